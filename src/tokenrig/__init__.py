@@ -1,0 +1,8 @@
+"""Serve language models behind an OpenAI-compatible API, and measure any such API.
+
+Only the names in `__all__` are public. Every submodule is internal.
+"""
+
+__version__ = "0.1.0"
+
+__all__ = ["__version__"]

@@ -1,0 +1,3 @@
+from tokenrig.cli.main import main
+
+main()

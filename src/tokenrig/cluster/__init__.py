@@ -1,0 +1,1 @@
+"""Starting an entry point as another process, and talking to it."""

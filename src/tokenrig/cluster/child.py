@@ -1,0 +1,80 @@
+"""The parent's end of a child process that runs an entry point."""
+
+import asyncio
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from typing import Generic, TypeVar
+
+from tokenrig.cluster.channel import FrameReader, frame
+
+T = TypeVar("T")
+
+
+class Child(asyncio.Protocol, Generic[T]):
+    """Starts at once. After `connect`, each message from the child is passed to `on_message`."""
+
+    def __init__(
+        self,
+        entry: str,
+        reader: FrameReader[T],
+        on_message: Callable[[T], None],
+        environment: Mapping[str, str],
+    ) -> None:
+        self._reader = reader
+        self._on_message = on_message
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                # -P: a file in the working folder must not shadow a library.
+                [sys.executable, "-P", "-m", "tokenrig.cluster.entry", entry, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=2,
+                pass_fds=[theirs.fileno()],
+                env=environment,
+                # Ctrl-C is for the parent, which decides when its children end.
+                start_new_session=True,
+            )
+        self._transport: asyncio.Transport | None = None
+        self._disconnected = asyncio.Event()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    async def connect(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._transport, _ = await loop.create_unix_connection(lambda: self, sock=self._socket)
+
+    def send(self, message: object) -> None:
+        """Does nothing once the child is gone: `ended` is how that is learnt."""
+        if self._transport is not None and not self._transport.is_closing():
+            self._transport.write(frame(message))
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    async def ended(self) -> str:
+        """Waits until every message is delivered and the child has exited, and says how it did."""
+        await self._disconnected.wait()
+        code = await asyncio.to_thread(self._process.wait)
+        if code < 0:
+            return f"was ended by signal {-code} ({signal.strsignal(-code)})"
+        return f"exited with code {code}"
+
+    async def close(self) -> None:
+        self.kill()
+        if self._transport is None:
+            self._socket.close()
+        else:
+            self._transport.abort()
+        await asyncio.to_thread(self._process.communicate)
+
+    def data_received(self, data: bytes) -> None:
+        for message in self._reader.feed(data):
+            self._on_message(message)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._disconnected.set()

@@ -1,0 +1,73 @@
+"""Reads `tokenrig.toml`."""
+
+import tomllib
+import typing
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from tokenrig.config.settings import ModelSettings, Settings
+from tokenrig.core.errors import InvalidInput
+from tokenrig.core.textfile import read_text
+from tokenrig.core.validation import locate, suggest
+
+S = TypeVar("S", bound=msgspec.Struct)
+
+
+def load_settings(path: Path) -> Settings:
+    try:
+        document = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidInput(f"{path} is not valid TOML: {error}.") from None
+    try:
+        models = document.get("models")
+        if isinstance(models, dict):
+            # One by one, so that an error can name its model.
+            document["models"] = {
+                name: _anchored(checked(table, ModelSettings, f"models.{name}."), path.parent)
+                for name, table in models.items()
+            }
+        return checked(document, Settings)
+    except InvalidInput as error:
+        raise InvalidInput(f"{path}: {error.message}", param=error.param) from None
+
+
+def checked(table: object, shape: type[S], prefix: str = "") -> S:
+    """Builds settings from plain values. Errors name the key, after `prefix`."""
+    if isinstance(table, dict):
+        _check_keys(table, shape, prefix)
+    try:
+        return msgspec.convert(table, shape)
+    except msgspec.ValidationError as error:
+        place, problem = locate(error)
+        key = (prefix + place).rstrip(".")
+        raise InvalidInput(f"{key}: {problem}.", param=place) from None
+
+
+def _check_keys(table: dict[str, Any], shape: type[msgspec.Struct], prefix: str) -> None:
+    types = typing.get_type_hints(shape)
+    for key, value in table.items():
+        if key not in types:
+            raise InvalidInput(f"unknown key '{prefix}{key}'. {suggest(key, types)}")
+        kind = types[key]
+        if isinstance(value, dict) and isinstance(kind, type) and issubclass(kind, msgspec.Struct):
+            _check_keys(value, kind, f"{prefix}{key}.")
+        elif isinstance(value, str) and (words := _choices(kind)) and value not in words:
+            raise InvalidInput(f"{prefix}{key} can't be '{value}'. Use one of: {', '.join(words)}.")
+
+
+def _choices(kind: object) -> list[str]:
+    if typing.get_origin(kind) is typing.Literal:
+        return list(typing.get_args(kind))
+    return [word for member in typing.get_args(kind) for word in _choices(member)]
+
+
+def _anchored(model: ModelSettings, folder: Path) -> ModelSettings:
+    """Paths in the file are relative to the file, wherever the server is started from."""
+    changes = {}
+    if (folder / model.source.partition(":")[0]).exists():
+        changes["source"] = str(folder.absolute() / model.source)
+    if model.chat_template is not None:
+        changes["chat_template"] = str(folder.absolute() / Path(model.chat_template).expanduser())
+    return msgspec.structs.replace(model, **changes)

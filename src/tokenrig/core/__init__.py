@@ -1,0 +1,1 @@
+"""Requests, events and errors: the vocabulary that every other layer shares."""

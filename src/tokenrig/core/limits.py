@@ -1,0 +1,20 @@
+"""Bounds on what one client can ask of the server: the `[limits]` table of the configuration."""
+
+from typing import Annotated
+
+import msgspec
+
+Positive = Annotated[int, msgspec.Meta(ge=1, le=2**62)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+
+
+class Limits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    body_bytes: Positive = 32 * 2**20
+    # The ceiling keeps everything that walks a request recursively inside Python's stack.
+    json_depth: Annotated[int, msgspec.Meta(ge=1, le=256)] = 64
+    choices: Positive = 128
+    # Prompts times `n`, for a text completion with several prompts.
+    total_choices: Positive = 2048
+    stop_strings: Count = 16
+    top_logprobs: Count = 20
+    waiting_requests: Count = 1024

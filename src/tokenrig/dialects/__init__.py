@@ -1,0 +1,1 @@
+"""What differs between model families, as pure text processing. No I/O."""

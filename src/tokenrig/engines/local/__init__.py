@@ -1,0 +1,1 @@
+"""Our scheduler, the worker process that runs it, and its backends."""

@@ -1,0 +1,166 @@
+"""The server's side of a worker: sends it requests, hands out its events, notices its end."""
+
+import asyncio
+import itertools
+import logging
+import os
+import time
+
+import msgspec
+
+from tokenrig.cluster.channel import FrameReader
+from tokenrig.cluster.child import Child
+from tokenrig.config.settings import ModelSettings
+from tokenrig.core.errors import Failure, Unavailable
+from tokenrig.core.requests import Generation, Prompt
+from tokenrig.engines.engine import EngineInfo, EventStream
+from tokenrig.engines.local import messages
+from tokenrig.engines.local.environment import worker_environment
+from tokenrig.engines.local.messages import Answer, Failed, Loaded, Progress, Report
+from tokenrig.engines.local.stream import BufferedStream
+from tokenrig.models.preparing import prepare_in_child
+
+log = logging.getLogger("tokenrig")
+
+
+class LocalEngine:
+    info: EngineInfo
+
+    def __init__(self, name: str, settings: ModelSettings) -> None:
+        self._name = name
+        self._settings = settings
+        self._ids = itertools.count(messages.LOADING + 1)
+        self._calls: dict[int, asyncio.Future[Loaded | Answer | Failed]] = {}
+        self._streams: dict[int, BufferedStream] = {}
+        # Since when the worker has had work and shown no progress.
+        self._silent_since: float | None = None
+        self._lost: str | None = None
+        self._child = Child(
+            "tokenrig.engines.local.worker:run",
+            FrameReader[Report](Report),
+            self._receive,
+            worker_environment(os.environ),
+        )
+        self._watchers: list[asyncio.Task[None]] = []
+
+    @classmethod
+    async def start(cls, name: str, settings: ModelSettings, threads: int) -> "LocalEngine":
+        # The worker does its imports while the files are found.
+        engine = cls(name, settings)
+        try:
+            await engine._load(threads)
+        except BaseException:
+            await engine.close()
+            raise
+        return engine
+
+    @property
+    def alive(self) -> bool:
+        return self._lost is None
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._streams)
+
+    async def generate(self, request: Generation) -> EventStream:
+        id = next(self._ids)
+        sampling = request.sampling.over(self._settings.defaults)
+        stream = self._streams[id] = BufferedStream(lambda: self._cancel(id))
+        try:
+            await self._ask(messages.Submit(id, msgspec.structs.replace(request, sampling=sampling)))
+        except BaseException:
+            stream.close()
+            raise
+        return stream
+
+    async def tokenize(self, prompt: Prompt, *, add_start: bool) -> list[int]:
+        return (await self._ask(messages.Tokenize(next(self._ids), prompt, add_start))).tokens
+
+    async def detokenize(self, tokens: tuple[int, ...]) -> str:
+        return (await self._ask(messages.Detokenize(next(self._ids), tokens))).text
+
+    async def close(self) -> None:
+        for watcher in self._watchers:
+            watcher.cancel()
+        self._lose(f"{self._name} was unloaded.")
+        await self._child.close()
+
+    async def _load(self, threads: int) -> None:
+        await self._child.connect()
+        self._watchers.append(asyncio.create_task(self._watch_exit()))
+        files = await prepare_in_child(self._settings)
+        loaded = await self._call(messages.LOADING, messages.Load(self._settings, files, threads))
+        assert isinstance(loaded, Loaded)
+        self.info = EngineInfo("llamacpp", loaded.context, self._settings.slots)
+        self._watchers.append(asyncio.create_task(self._watch_progress()))
+        for note in (*files.notes, *loaded.notes):
+            log.info("%s: %s", self._name, note)
+
+    async def _ask(
+        self, command: messages.Submit | messages.Tokenize | messages.Detokenize
+    ) -> Answer:
+        if self._silent_since is None:
+            self._silent_since = time.monotonic()
+        answer = await self._call(command.id, command)
+        assert isinstance(answer, Answer)
+        return answer
+
+    async def _call(self, id: int, command: messages.Command) -> Loaded | Answer:
+        if self._lost is not None:
+            raise Unavailable(self._lost)
+        call = self._calls[id] = asyncio.get_running_loop().create_future()
+        try:
+            self._child.send(command)
+            answer = await call
+        finally:
+            del self._calls[id]
+        if isinstance(answer, Failed):
+            raise answer.failure.to_error()
+        return answer
+
+    def _cancel(self, id: int) -> None:
+        if self._streams.pop(id, None) is not None:
+            self._child.send(messages.Cancel(id))
+
+    def _receive(self, report: Report) -> None:
+        streams = self._streams
+        if isinstance(report, Progress):
+            for id, events in report.events:
+                if (stream := streams.get(id)) is not None:
+                    stream.put(events)
+                    if stream.complete:
+                        del streams[id]
+            self._silent_since = time.monotonic()
+        else:
+            if (call := self._calls.get(report.id)) is not None and not call.done():
+                call.set_result(report)
+            if isinstance(report, Failed) and report.id in streams:
+                streams.pop(report.id).fail(report.failure.to_error())
+        if not streams and all(call.done() for call in self._calls.values()):
+            self._silent_since = None
+
+    async def _watch_exit(self) -> None:
+        how = await self._child.ended()
+        self._lose(f"The worker of {self._name} {how}. The next request starts a new one.", True)
+
+    async def _watch_progress(self) -> None:
+        timeout = self._settings.step_timeout
+        while self._silent_since is None or time.monotonic() - self._silent_since < timeout:
+            await asyncio.sleep(min(1, timeout / 4))
+        self._lose(
+            f"The worker of {self._name} made no progress for {timeout:g} s and was ended. "
+            "If the model is only slow, raise step_timeout or lower batch_tokens.",
+            True,
+        )
+        self._child.kill()
+
+    def _lose(self, message: str, unexpected: bool = False) -> None:
+        """Fails everything in flight. The first cause is the one that is kept."""
+        if self._lost is not None:
+            return
+        self._lost = message
+        if unexpected:
+            log.error("%s", message)
+        failure = Failure.of(Unavailable(message))
+        for id in {*self._calls, *self._streams}:
+            self._receive(Failed(id, failure))

@@ -1,0 +1,241 @@
+"""Every use of llama.cpp's C API. It moves between releases, so it stays in this one file."""
+
+import ctypes
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import llama_cpp
+import numpy as np
+
+from tokenrig.config.machine import available_memory
+from tokenrig.config.settings import ModelSettings
+from tokenrig.core.errors import InvalidInput, Unavailable
+from tokenrig.engines.local.backend import CacheFull, Logits, Slice
+from tokenrig.engines.local.sizing import choose_sizes
+from tokenrig.models.vocabulary import AddedToken
+
+# The bindings' annotations describe ctypes values loosely, and differ from what they accept.
+c: Any = llama_cpp
+
+# ggml's number for each type, and its bytes a value.
+_CACHE_TYPES = {
+    "f32": (0, 4.0),
+    "f16": (1, 2.0),
+    "bf16": (30, 2.0),
+    "q8_0": (8, 34 / 32),
+    "q4_0": (2, 18 / 32),
+}
+_errors: deque[str] = deque(maxlen=4)
+
+
+@llama_cpp.llama_log_callback
+def _keep_errors(level: int, text: bytes, _: object) -> None:
+    if level == 4:
+        _errors.append(text.decode(errors="replace").strip().partition(": ")[2])
+
+
+def _cause() -> str:
+    """The first error is the cause; later ones say only that something failed."""
+    return next(filter(None, _errors), "llama.cpp gave no reason").rstrip(".")
+
+
+class LlamaModel:
+    def __init__(self, path: str, settings: ModelSettings, *, with_vocabulary: bool) -> None:
+        c.llama_log_set(_keep_errors, None)
+        c.llama_backend_init()
+        _errors.clear()
+        has_gpu = c.llama_supports_gpu_offload()
+        if settings.gpu_layers and not has_gpu:
+            raise InvalidInput(
+                "gpu_layers is set, but this llama.cpp build sees no GPU. Remove the setting, or "
+                'reinstall llama-cpp-python with CMAKE_ARGS="-DGGML_CUDA=on".'
+            )
+        self.on_gpu: bool = has_gpu and settings.gpu_layers != 0
+        params = c.llama_model_default_params()
+        params.n_gpu_layers = -1 if settings.gpu_layers is None else settings.gpu_layers
+        # The array ends at its first empty key.
+        overrides = (c.llama_model_kv_override * 2)()
+        if not with_vocabulary:
+            overrides[0].tag = c.LLAMA_KV_OVERRIDE_TYPE_STR
+            overrides[0].key = b"tokenizer.ggml.model"
+            overrides[0].value.val_str = b"none"
+            params.kv_overrides = overrides
+        self.handle = c.llama_model_load_from_file(path.encode(errors="surrogateescape"), params)
+        if not self.handle:
+            raise InvalidInput(
+                f"llama.cpp cannot load {path}: {_cause()}. "
+                "Fetch the file again, or use another GGUF version of the model."
+            )
+        self.vocab = c.llama_model_get_vocab(self.handle)
+        if (
+            c.llama_model_has_encoder(self.handle)
+            or c.llama_model_is_diffusion(self.handle)
+            or self.setting("attention.causal") == "false"
+        ):
+            raise InvalidInput(f"{path} doesn't generate left to right. Use a causal model.")
+
+    def setting(self, key: str) -> str | None:
+        return self._metadata(f"{self._metadata('general.architecture')}.{key}")
+
+    def cache_values_per_token(self) -> int:
+        """An estimate, on the high side for models in which only some layers attend."""
+        heads = c.llama_model_n_head(self.handle)
+        if not heads:
+            return 0
+        usual = c.llama_model_n_embd(self.handle) // heads
+        sizes = (self.setting(f"attention.{part}_length") or usual for part in ("key", "value"))
+        layers = c.llama_model_n_layer(self.handle)
+        return int(layers * c.llama_model_n_head_kv(self.handle) * sum(map(int, sizes)))
+
+    def close(self) -> None:
+        c.llama_model_free(self.handle)
+
+    def _metadata(self, key: str) -> str | None:
+        value = ctypes.create_string_buffer(256)
+        found = c.llama_model_meta_val_str(self.handle, key.encode(), value, len(value)) >= 0
+        return value.value.decode(errors="replace") if found else None
+
+
+class LlamaBackend:
+    def __init__(self, model: LlamaModel, settings: ModelSettings, threads: int) -> None:
+        cache_type, value_bytes = _CACHE_TYPES[settings.cache_type]
+        self.context, self.capacity, self.lanes = choose_sizes(
+            settings,
+            model_context=c.llama_model_n_ctx_train(model.handle),
+            token_bytes=model.cache_values_per_token() * value_bytes,
+            spare_memory=available_memory() - c.llama_model_size(model.handle),
+        )
+        self.vocabulary_size: int = c.llama_vocab_n_tokens(model.vocab)
+        self._window: int = c.llama_model_n_swa(model.handle)
+        self._recurrent: bool = c.llama_model_is_recurrent(model.handle) or c.llama_model_is_hybrid(
+            model.handle
+        )
+        self.rewinds = not (self._recurrent or self._window)
+        # Attention reads only a sequence's own cells if the batch has equally many tokens of each.
+        # Otherwise every token meets all the batch's cells, which a CPU pays for in full.
+        self.mixes = model.on_gpu
+
+        params = c.llama_context_default_params()
+        params.n_batch = params.n_ubatch = max(settings.batch_tokens, self.lanes + 1)
+        params.n_ctx = max(self.capacity, params.n_batch)
+        params.n_seq_max = params.n_outputs_max = self.lanes
+        params.n_threads = params.n_threads_batch = threads
+        params.type_k = params.type_v = cache_type
+        if settings.flash_attention is not None:
+            params.flash_attn_type = int(settings.flash_attention)
+        # One pool for all lanes: a prefix is shared without copying, and no lane has a quota.
+        params.kv_unified = True
+        params.swa_full = False
+        params.no_perf = True
+        self._context = c.llama_init_from_model(model.handle, params)
+        if not self._context:
+            raise Unavailable(
+                f"llama.cpp cannot set up a cache of {self.capacity} tokens: {_cause()}. "
+                "Lower --cache-tokens or --slots, or check cache_type and flash_attention."
+            )
+        self._memory = c.llama_get_memory(self._context)
+        self._batch = c.llama_batch_ext_init(self._context)
+        self._row = ctypes.c_float * self.vocabulary_size
+
+    def forward(self, batch: Sequence[Slice]) -> list[Logits]:
+        handle, position, wanted = self._batch, ctypes.c_int32(), []
+        add, place = c.llama_batch_ext_add_token, c.llama_batch_ext_set_pos
+        c.llama_batch_ext_clear(handle)
+        for lane, start, tokens, wants_logits in batch:
+            for position.value, token in enumerate(tokens, start):
+                index = add(handle, lane, token)
+                if index < 0:
+                    raise Unavailable(f"llama.cpp refused token {token} (status {index}).")
+                place(handle, index, position)
+            if wants_logits:
+                c.llama_batch_ext_set_output_logits(handle, index, True)
+                wanted.append(index)
+        _errors.clear()
+        status = c.llama_process(self._context, c.LLAMA_PROCESS_TYPE_DECODE, handle)
+        if status == 1:
+            # A sliding window has a smaller pool of its own, which shared cells can fill.
+            raise CacheFull
+        if status != 0:
+            raise Unavailable(f"llama.cpp failed to run the model: {_cause()}.")
+        rows = (c.llama_get_logits_ith(self._context, index).contents for index in wanted)
+        return [
+            np.frombuffer(self._row.from_address(ctypes.addressof(row)), np.float32) for row in rows
+        ]
+
+    def shortest(self, lane: int, length: int) -> int:
+        if self._recurrent:
+            return length
+        # Removing a suffix reports success even when the window before it has been overwritten.
+        oldest = c.llama_memory_seq_pos_min(self._memory, lane) if self._window else 0
+        if oldest < 0:
+            return length + 1
+        return min(length, oldest + self._window) if oldest else 0
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        c.llama_memory_seq_cp(self._memory, source, target, 0, length)
+
+    def truncate(self, lane: int, length: int) -> None:
+        if not c.llama_memory_seq_rm(self._memory, lane, length, -1):
+            raise Unavailable("This model's cache can't be rewound. Set prefix_cache = false.")
+
+    def close(self) -> None:
+        c.llama_batch_ext_free(self._batch)
+        c.llama_free(self._context)
+
+
+class LlamaVocabulary:
+    """The tokenizer inside a GGUF file."""
+
+    def __init__(self, model: LlamaModel) -> None:
+        vocab = self._vocab = model.vocab
+        if c.llama_vocab_type(vocab) == c.LLAMA_VOCAB_TYPE_NONE:
+            raise InvalidInput("This GGUF file has no tokenizer. Serve the model it was made from.")
+        self.size: int = c.llama_vocab_n_tokens(vocab)
+        special = c.LLAMA_TOKEN_ATTR_CONTROL | c.LLAMA_TOKEN_ATTR_UNKNOWN
+        self.added: Mapping[str, AddedToken] = {
+            self._text(token): AddedToken(
+                token,
+                special=bool(flags & special),
+                strips_left=bool(flags & c.LLAMA_TOKEN_ATTR_LSTRIP),
+                strips_right=bool(flags & c.LLAMA_TOKEN_ATTR_RSTRIP),
+            )
+            for token in range(self.size)
+            if (flags := c.llama_vocab_get_attr(vocab, token))
+            & (special | c.LLAMA_TOKEN_ATTR_USER_DEFINED)
+        }
+        named = {name: getattr(c, f"llama_vocab_{name}")(vocab) for name in ("bos", "eos", "pad")}
+        self.named_tokens: Mapping[str, str] = {
+            f"{name}_token": self._text(token) for name, token in named.items() if token >= 0
+        }
+        likely = (named["eos"], c.llama_vocab_eot(vocab), *(t.id for t in self.added.values()))
+        self.end_ids = frozenset(token for token in likely if c.llama_vocab_is_eog(vocab, token))
+        template = c.llama_model_chat_template(model.handle, None)
+        self.chat_template: str | None = template.decode(errors="replace") if template else None
+
+    def encode(self, text: str, *, add_start: bool) -> list[int]:
+        return self._tokenize(text, add_start, parse_special=True)
+
+    def encode_plain(self, text: str, *, first: bool) -> list[int]:
+        # llama.cpp treats text after a special token just as it does the start of a prompt.
+        return self._tokenize(text, False, parse_special=False)
+
+    def piece(self, token: int) -> bytes:
+        size = max(0, -c.llama_token_to_piece(self._vocab, token, None, 0, 0, True))
+        buffer = ctypes.create_string_buffer(size)
+        c.llama_token_to_piece(self._vocab, token, buffer, size, 0, True)
+        return buffer.raw
+
+    def _tokenize(self, text: str, add_start: bool, parse_special: bool) -> list[int]:
+        data, room = text.encode(), len(text) + 8
+        while True:
+            tokens = (ctypes.c_int32 * room)()
+            count = c.llama_tokenize(
+                self._vocab, data, len(data), tokens, room, add_start, parse_special
+            )
+            if count >= 0:
+                return list(tokens[:count])
+            room = -count
+
+    def _text(self, token: int) -> str:
+        return str(c.llama_vocab_get_text(self._vocab, token).decode(errors="replace"))

@@ -1,0 +1,155 @@
+"""From logits to a token, in transformers' order: penalties, temperature, top-k, top-p, min-p.
+
+Nothing here sorts the whole vocabulary unless the answer really needs all of it.
+"""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenrig.core.errors import TokenrigError
+from tokenrig.core.requests import Sampling
+from tokenrig.engines.local.backend import Logits
+
+Ids = NDArray[np.intp]
+
+# JSON has no infinity. OpenAI reports an impossible token with this value.
+_IMPOSSIBLE = -9999.0
+# Colder than this is greedy, and dividing by it would overflow.
+_COLDEST = 1e-5
+_BLOCK = 256
+
+
+class Sampler:
+    def __init__(
+        self,
+        options: Sampling,
+        bias: Mapping[int, float],
+        prompt: Sequence[int],
+        chance: random.Random,
+    ) -> None:
+        self._temperature = 1.0 if options.temperature is None else options.temperature
+        self._top_k = max(options.top_k or 0, 0)
+        self._top_p = 1.0 if options.top_p is None else options.top_p
+        self._min_p = options.min_p or 0.0
+        self._frequency = options.frequency_penalty or 0.0
+        self._presence = options.presence_penalty or 0.0
+        self._repetition = options.repetition_penalty or 1.0
+        self._bias = bias
+        self._chance = chance
+        self._counts: Counter[int] = Counter()
+        self._seen = set(prompt) if self._repetition != 1 else set()
+        self._adjusts = bool(bias or self._frequency or self._presence or self._repetition != 1)
+
+    def choose(self, logits: Logits) -> int:
+        """Leaves `logits` as they are."""
+        if self._adjusts:
+            logits = self._adjusted(logits)
+        # argmax takes NaN for the largest value, so this one test finds any.
+        token = int(logits.argmax())
+        peak = float(logits[token])
+        if not math.isfinite(peak):
+            raise TokenrigError(
+                "The model computed NaN or infinite logits. Its file may be damaged; "
+                "if not, try other weights or cache_type = 'f32'.",
+                code="invalid_logits",
+            )
+        if self._temperature >= _COLDEST:
+            token = self._draw(logits, peak)
+        if self._adjusts:
+            self._counts[token] += 1
+            self._seen.add(token)
+        return token
+
+    def _adjusted(self, logits: Logits) -> Logits:
+        logits = logits.copy()
+        if self._repetition != 1:
+            ids = np.fromiter(self._seen, np.intp, len(self._seen))
+            seen = logits[ids]
+            logits[ids] = np.where(seen > 0, seen / self._repetition, seen * self._repetition)
+        if self._counts and (self._frequency or self._presence):
+            counts = np.fromiter(self._counts.values(), np.float32, len(self._counts))
+            logits[list(self._counts)] -= counts * self._frequency + self._presence
+        if self._bias:
+            logits[list(self._bias)] += np.fromiter(self._bias.values(), np.float32)
+        return logits
+
+    def _draw(self, logits: Logits, peak: float) -> int:
+        if 0 < self._top_k < len(logits):
+            ids = largest(logits, self._top_k)
+            weights = self._weights(logits[ids], peak)
+            mass = weights.cumsum(dtype=np.float64)
+            wanted = self._top_p * mass[-1]
+        else:
+            weights = self._weights(logits, peak)
+            if self._top_p >= 1:
+                if self._min_p:
+                    weights *= weights >= self._min_p
+                return _pick_unsorted(weights, self._chance)
+            total = float(weights.sum())
+            wanted = self._top_p * total
+            ids = _nucleus(weights, wanted, total)
+            weights = weights[ids]
+            mass = weights.cumsum(dtype=np.float64)
+        kept = min(len(ids), int(mass.searchsorted(wanted)) + 1)
+        if self._min_p:
+            kept = min(kept, int(np.count_nonzero(weights >= self._min_p)))
+        return int(ids[_pick(mass[:kept], self._chance)])
+
+    def _weights(self, logits: Logits, peak: float) -> Logits:
+        """Probabilities, relative to the likeliest token's."""
+        weights = logits - np.float32(peak)
+        if self._temperature != 1:
+            weights *= np.float32(1 / self._temperature)
+        return np.exp(weights, out=weights)
+
+
+def largest(values: Logits, count: int) -> Ids:
+    """The indexes of the `count` largest values, largest first."""
+    columns = max(512, 4 * count)
+    rows = len(values) // columns
+    if rows < 4:
+        return _descending(values, np.arange(len(values)))[:count]
+    # `count` columns each hold a value of at least `floor`, so no winner is below it. Few other
+    # values reach it, and two vectorized passes are much cheaper than partitioning everything.
+    peaks = values[: rows * columns].reshape(rows, columns).max(axis=0)
+    peaks.partition(columns - count)
+    return _descending(values, (values >= peaks[columns - count]).nonzero()[0])[:count]
+
+
+def logprobs(logits: Logits, chosen: int, count: int) -> list[tuple[int, float]]:
+    """The model's own log-probabilities: of `chosen`, then of the `count` likeliest tokens."""
+    peak = logits.max()
+    normalizer = float(peak) + math.log(np.exp(logits - peak).sum())
+    ids = [chosen, *(largest(logits, count).tolist() if count else ())]
+    return [(token, max(float(logits[token]) - normalizer, _IMPOSSIBLE)) for token in ids]
+
+
+def _descending(values: Logits, ids: Ids) -> Ids:
+    return ids[(-values[ids]).argsort(kind="stable")]
+
+
+def _nucleus(weights: Logits, wanted: float, total: float) -> Ids:
+    """The heaviest tokens, in order, and enough of them to weigh `wanted`."""
+    # All the tokens below the last floor together weigh less than what top-p leaves out.
+    last = (total - wanted) / len(weights)
+    for floor in (1e-2, 1e-3, 1e-4, 1e-5, last):
+        ids = (weights >= max(floor, last)).nonzero()[0]
+        if weights[ids].sum() >= wanted:
+            break
+    return _descending(weights, ids)
+
+
+def _pick(mass: NDArray[np.float64], chance: random.Random) -> int:
+    return int(mass.searchsorted(chance.random() * mass[-1], side="right"))
+
+
+def _pick_unsorted(weights: Logits, chance: random.Random) -> int:
+    """Picks a block, then a token in it: a running sum over everything costs several times more."""
+    blocks = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
+    start = _BLOCK * _pick(blocks.cumsum(dtype=np.float64), chance)
+    return start + _pick(weights[start : start + _BLOCK].cumsum(dtype=np.float64), chance)

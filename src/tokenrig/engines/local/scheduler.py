@@ -1,0 +1,136 @@
+"""Continuous batching: admit, plan, one forward pass, sample, emit."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from tokenrig.core.errors import Failure, TokenrigError
+from tokenrig.engines.local import policy
+from tokenrig.engines.local.backend import Backend, CacheFull, Slice
+from tokenrig.engines.local.cache import PrefixCache
+from tokenrig.engines.local.jobs import Sequence
+from tokenrig.engines.local.messages import Failed, Progress
+
+
+class Scheduler:
+    def __init__(
+        self,
+        backend: Backend,
+        cache: PrefixCache,
+        emit: Callable[[Progress | Failed], None],
+        *,
+        slots: int,
+        batch_tokens: int,
+    ) -> None:
+        self._backend = backend
+        self._cache = cache
+        self._emit = emit
+        self._slots = slots
+        self._batch_tokens = batch_tokens
+        self.waiting: deque[Sequence] = deque()
+        # Oldest first.
+        self.running: list[Sequence] = []
+        # After a preemption, nobody is admitted until somebody has left.
+        self._congested = False
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.running or self.waiting)
+
+    def add(self, sequences: Iterable[Sequence]) -> None:
+        self.waiting.extend(sequences)
+
+    def cancel(self, job_id: int) -> None:
+        self.waiting = deque(s for s in self.waiting if s.job.id != job_id)
+        for sequence in [s for s in self.running if s.job.id == job_id]:
+            self._retire(sequence)
+        self._congested = False
+
+    def step(self) -> None:
+        if self.waiting and not (self._congested and self.running):
+            self._admit()
+        decodes, slices = policy.plan(self.running, self._batch_tokens)
+        try:
+            for batch in [decodes + slices] if self._backend.mixes else [decodes, slices]:
+                # The first pass may have failed a job that the second also has a part of.
+                if batch := [entry for entry in batch if entry[0].lane >= 0]:
+                    self._run(batch)
+        except CacheFull:
+            self._relieve()
+
+    def _admit(self) -> None:
+        cache, running = self._cache, self.running
+        # Those who wait a step for a prefix keep their place in line, and their claim to a slot.
+        followers: list[Sequence] = []
+        while self.waiting and len(running) + len(followers) < self._slots:
+            if not policy.has_budget(running, self._batch_tokens):
+                break
+            newcomer = self.waiting[0]
+            match = cache.match(newcomer.tokens)
+            if cache.reuse and (lead := policy.leader(newcomer, match, running)):
+                leader, common = lead
+                if not self._backend.rewinds and not policy.is_covered(leader.checkpoints, common):
+                    leader.checkpoints.add(common)
+                followers.append(self.waiting.popleft())
+                continue
+            if running and policy.cells_wanted(newcomer, match, running) > cache.room(match):
+                break
+            newcomer.begin(cache.open(match), match.length)
+            if cache.reuse and not self._backend.rewinds:
+                newcomer.checkpoints = policy.checkpoints(newcomer, match)
+            running.append(self.waiting.popleft())
+        self.waiting.extendleft(reversed(followers))
+
+    def _run(self, batch: policy.Batch) -> None:
+        if not self._cache.make_room(sum(count for _, count in batch)):
+            raise CacheFull
+        slices = [
+            Slice(s.lane, s.computed, s.tokens[s.computed : s.computed + count], count == s.pending)
+            for s, count in batch
+        ]
+        rows = self._backend.forward(slices)
+        for (sequence, count), piece in zip(batch, slices, strict=True):
+            self._cache.extend(sequence.lane, piece.tokens)
+            sequence.computed += count
+            if sequence.computed in sequence.checkpoints:
+                sequence.checkpoints.remove(sequence.computed)
+                self._cache.checkpoint(sequence.lane)
+
+        progress = Progress([])
+        ready = [sequence for sequence, _ in batch if not sequence.pending]
+        for sequence, logits in zip(ready, rows, strict=True):
+            if sequence.lane < 0:
+                continue
+            try:
+                events = sequence.advance(logits)
+            except TokenrigError as error:
+                self._fail(sequence, error)
+                continue
+            if events:
+                progress.events.append((sequence.job.id, events))
+            if sequence.output.finished:
+                self._retire(sequence)
+        self._emit(progress)
+
+    def _relieve(self) -> None:
+        """Gives up the least that might let the next step fit."""
+        if self._cache.drop_oldest() is not None:
+            return
+        newest = self.running[-1]
+        if len(self.running) == 1:
+            message = "The model's cache can't hold this request alone. Raise --cache-tokens."
+            self._fail(newest, TokenrigError(message))
+            return
+        # Preempted. Its lane stays as an idle one, so only what gets evicted is computed again.
+        self._retire(newest)
+        self.waiting.appendleft(newest)
+        self._congested = True
+
+    def _retire(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._cache.release(sequence.lane)
+        sequence.lane = -1
+        self._congested = False
+
+    def _fail(self, sequence: Sequence, error: TokenrigError) -> None:
+        self.cancel(sequence.job.id)
+        self._emit(Failed(sequence.job.id, Failure.of(error)))

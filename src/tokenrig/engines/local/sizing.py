@@ -1,0 +1,38 @@
+"""How large the cache and the context are when the settings leave it open."""
+
+from typing import NamedTuple
+
+from tokenrig.config.settings import MAX_SLOTS, ModelSettings
+from tokenrig.core.errors import InvalidInput
+
+_MODEST_CACHE = 16384
+_SMALLEST_CACHE = 512
+
+
+class Sizes(NamedTuple):
+    context: int
+    cache_tokens: int
+    lanes: int
+
+
+def choose_sizes(
+    settings: ModelSettings, *, model_context: int, token_bytes: float, spare_memory: int
+) -> Sizes:
+    if settings.context is not None and settings.context > model_context:
+        raise InvalidInput(
+            f"A context of {settings.context} is more than the model's {model_context} tokens. "
+            "Lower --context."
+        )
+    cache = settings.cache_tokens
+    if cache is None:
+        affordable = int(spare_memory / 2 / max(token_bytes, 1)) // 256 * 256
+        cache = max(min(_MODEST_CACHE, affordable), _SMALLEST_CACHE, settings.context or 0)
+    context = settings.context or min(model_context, cache)
+    if context > cache:
+        raise InvalidInput(
+            f"A context of {context} doesn't fit a cache of {cache} tokens. "
+            "Raise --cache-tokens, or lower --context."
+        )
+    # Lanes beyond the slots hold what is kept for later turns.
+    spare = max(settings.slots, 8) if settings.prefix_cache else 0
+    return Sizes(context, cache, min(MAX_SLOTS, settings.slots + spare))

@@ -1,0 +1,46 @@
+"""Files in our cache appear whole or not at all."""
+
+import contextlib
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from tokenrig.config.machine import cache_folder
+from tokenrig.core.errors import Unavailable
+
+
+def entry(kind: str, label: str, key: object, suffix: str) -> Path:
+    """A path that is unique to `key`, and that a person can recognize by `label`."""
+    digest = hashlib.sha256(repr(key).encode(errors="backslashreplace")).hexdigest()[:16]
+    readable = re.sub(r"[^\w.-]+", "-", label, flags=re.ASCII).strip("-.")[-80:]
+    return cache_folder().absolute() / kind / f"{readable}-{digest}{suffix}"
+
+
+@contextlib.contextmanager
+def making(target: Path) -> Iterator[Path]:
+    """Gives a scratch path, which becomes `target` if it was written and all went well.
+
+    One process at a time holds it, so what a killed one left behind is simply written over.
+    """
+    from filelock import FileLock  # Slow to import, and not needed for a model that is ready.
+
+    scratch = target.with_suffix(".partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(target.with_suffix(".lock")):
+            try:
+                scratch.unlink(missing_ok=True)
+                yield scratch
+                if scratch.exists():
+                    with scratch.open("rb") as written:
+                        os.fsync(written.fileno())
+                    scratch.replace(target)
+            finally:
+                scratch.unlink(missing_ok=True)
+    except OSError as error:
+        raise Unavailable(
+            f"Cannot write {target}: {error.strerror or error}. "
+            "Free some space, or set TOKENRIG_CACHE to another folder."
+        ) from None

@@ -1,0 +1,92 @@
+"""A model's own tokenizer.json."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import tokenizers
+
+from tokenrig.core.errors import InvalidInput
+from tokenrig.models.description import Description, read_description
+from tokenrig.models.vocabulary import AddedToken
+
+# Noncharacters. Text placed after this token is tokenized as if in the middle of a prompt.
+_ANCHOR = "\ufdd0\ufdd1\ufdd0\ufdd2"
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def _byte_alphabet() -> dict[int, int]:
+    """Byte-level BPE writes printable bytes as themselves, and the others from U+0100 on."""
+    hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+    return {0x100 + place: byte for place, byte in enumerate(hidden)}
+
+
+_BYTES = _byte_alphabet()
+
+
+class HuggingFaceVocabulary:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        description = read_description(folder)
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # The library raises nothing narrower.
+            raise InvalidInput(f"Cannot read {path}: {error}. Fetch the model again.") from None
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._add_missing_tokens(description)
+        special = {*description.named_tokens.values(), *description.other_special_tokens}
+        self.added: Mapping[str, AddedToken] = {
+            t.content: AddedToken(i, t.special or t.content in special, t.lstrip, t.rstrip)
+            for i, t in self._tokenizer.get_added_tokens_decoder().items()
+        }
+        self.size: int = self._tokenizer.get_vocab_size()
+        self.chat_template = description.chat_template
+        self.named_tokens: Mapping[str, str] = description.named_tokens
+        end = self.added.get(description.named_tokens.get("eos_token", ""))
+        self.end_ids = description.end_ids | ({end.id} if end else set())
+
+        self._added_ids = {token.id for token in self.added.values()}
+        self._byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
+        self._anchor = self.size
+        self._tokenizer.add_tokens([tokenizers.AddedToken(_ANCHOR, normalized=False)])
+
+    def encode(self, text: str, *, add_start: bool) -> list[int]:
+        if _ANCHOR in text:
+            raise InvalidInput("The text holds a reserved run of noncharacters (U+FDD0...).")
+        return self._ids(text, add_start)
+
+    def encode_plain(self, text: str, *, first: bool) -> list[int]:
+        self._tokenizer.encode_special_tokens = True
+        try:
+            ids = self._ids(text if first else _ANCHOR + text, add_start=False)
+        finally:
+            self._tokenizer.encode_special_tokens = False
+        return [token for token in ids if token != self._anchor]
+
+    def piece(self, token: int) -> bytes:
+        text: str = (token != self._anchor and self._tokenizer.id_to_token(token)) or ""
+        if token in self._added_ids:
+            return text.encode()
+        if self._byte_level:
+            return text.translate(_BYTES).encode("latin-1", errors="replace")
+        if byte := _BYTE_TOKEN.fullmatch(text):
+            return bytes.fromhex(byte[1])
+        return text.replace("▁", " ").encode()
+
+    def _ids(self, text: str, add_start: bool) -> list[int]:
+        # Unlike `encode`, the batch call releases the GIL, so decoding goes on meanwhile.
+        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_start)
+        return list(encoding.ids)
+
+    def _add_missing_tokens(self, description: Description) -> None:
+        """Adds, as transformers does, the tokens that only tokenizer_config.json lists."""
+        known = {token.content for token in self._tokenizer.get_added_tokens_decoder().values()}
+        flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
+        for token in description.added_tokens:
+            if token["content"] not in known:
+                options = {flag: token[flag] for flag in flags if flag in token}
+                self._tokenizer.add_tokens([tokenizers.AddedToken(token["content"], **options)])
+                known.add(token["content"])
+        named = [*description.named_tokens.values(), *description.other_special_tokens]
+        self._tokenizer.add_special_tokens([text for text in named if text not in known])

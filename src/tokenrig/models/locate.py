@@ -1,0 +1,122 @@
+"""From a model's name to its original files, downloading them if need be."""
+
+import contextlib
+import re
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path, PurePosixPath
+
+import msgspec
+
+from tokenrig.core.errors import InvalidInput, ModelNotFound
+from tokenrig.core.textfile import read_json_object
+from tokenrig.models import cache, selection
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+class Located(msgspec.Struct, frozen=True):
+    folder: str
+    # GGUF parts, or safetensors shards.
+    weights: tuple[str, ...]
+    descriptions: tuple[str, ...] = ()
+
+    @property
+    def is_gguf(self) -> bool:
+        return not self.descriptions
+
+    @property
+    def paths(self) -> list[Path]:
+        return [Path(self.folder, name) for name in (*self.weights, *self.descriptions)]
+
+
+def locate(source: str) -> Located:
+    path = Path(source).expanduser()
+    if path.is_file():
+        return _single_file(path.absolute())
+    name, selector = source, None
+    if ":" in source and not path.exists():
+        name, _, selector = source.rpartition(":")
+    folder = Path(name).expanduser().absolute()
+    if name and folder.is_dir():
+        found = (*folder.glob("*"), *folder.glob("*/*.gguf"))
+        listing = [file.relative_to(folder).as_posix() for file in found if file.is_file()]
+        return _choose(name, listing, selector, lambda files: folder)
+    if not _HUB_NAME.fullmatch(name) or name.lower().endswith(".gguf"):
+        raise ModelNotFound(
+            f"There is no file or folder '{source}'. Give a path, or a Hugging Face name such as "
+            "owner/model or owner/model-GGUF:Q4_K_M."
+        )
+    return _from_hub(name, selector)
+
+
+def _single_file(path: Path) -> Located:
+    parts = selection.gguf_parts(path.name)
+    for part in parts:
+        try:
+            with path.with_name(part).open("rb") as file:
+                magic = file.read(4)
+        except FileNotFoundError:
+            raise InvalidInput(
+                f"{path.parent} lacks {part}. A split model needs all of its parts."
+            ) from None
+        if magic != b"GGUF":
+            raise InvalidInput(
+                f"{path.with_name(part)} is not a GGUF file. "
+                "For a safetensors model, give the folder that holds its config.json."
+            )
+    return Located(str(path.parent), tuple(parts))
+
+
+def _from_hub(name: str, selector: str | None) -> Located:
+    """A receipt records a finished download, so that later starts need no network."""
+    receipt = cache.entry("downloads", name, (name, selector), ".json")
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        known = msgspec.json.decode(receipt.read_bytes(), type=Located)
+        if all(path.is_file() for path in known.paths):
+            return known
+
+    from tokenrig.models.hub import Repository
+
+    repository = Repository(name)
+    located = _choose(name, repository.listing, selector, repository.fetch)
+    if repository.online:
+        with cache.making(receipt) as scratch:
+            scratch.write_bytes(msgspec.json.encode(located))
+    return located
+
+
+def _choose(
+    name: str,
+    listing: Collection[str],
+    selector: str | None,
+    fetch: Callable[[Sequence[str]], Path],
+) -> Located:
+    if selector is not None or not selection.is_safetensors(listing):
+        parts = selection.choose_gguf(name, listing, selector)
+        return Located(str(fetch(parts)), tuple(parts))
+
+    from tokenrig.models.convert.architecture import read_architecture
+
+    descriptions = tuple(file for file in selection.DESCRIPTIONS if file in listing)
+    folder = fetch(descriptions)
+    # Refusals come before gigabytes are downloaded.
+    read_architecture(folder)
+    if "tokenizer.json" not in listing:
+        raise InvalidInput(
+            f"{name} has no tokenizer.json. Use a GGUF version of the model, or save its "
+            "tokenizer again with transformers, which writes one."
+        )
+    shards = _shards(folder, listing)
+    if missing := [shard for shard in shards if shard not in listing]:
+        raise InvalidInput(f"{name} lacks {missing[0]}, which its index names. Fetch it again.")
+    return Located(str(fetch(shards)), shards, descriptions)
+
+
+def _shards(folder: Path, listing: Collection[str]) -> tuple[str, ...]:
+    if selection.SINGLE_WEIGHTS in listing:
+        return (selection.SINGLE_WEIGHTS,)
+    index = folder / selection.WEIGHTS_INDEX
+    files = read_json_object(index).get("weight_map")
+    if not isinstance(files, dict) or not files:
+        raise InvalidInput(f"{index} has no weight_map. Fetch the model again.")
+    return tuple(sorted({PurePosixPath(str(file)).as_posix() for file in files.values()}))

@@ -1,0 +1,55 @@
+"""Makes a model ready to load: downloaded, and converted if it is not GGUF."""
+
+from pathlib import Path
+
+from tokenrig.cluster.channel import Channel, FrameReader
+from tokenrig.config.settings import ModelSettings, Weights
+from tokenrig.core.errors import Failure, InvalidInput, TokenrigError
+from tokenrig.models import cache
+from tokenrig.models.convert.architecture import read_architecture
+from tokenrig.models.files import ModelFiles
+from tokenrig.models.locate import locate
+from tokenrig.models.preparing import Prepared
+
+DEFAULT_WEIGHTS: Weights = "q8_0"
+# Raise it when the converter's output changes, so that older files are not reused.
+_CONVERTER = 1
+
+
+def prepare(source: str, weights: Weights | None = None) -> ModelFiles:
+    located = locate(source)
+    if located.is_gguf:
+        if weights is not None:
+            raise InvalidInput(
+                f"{source} is GGUF already, so weights = {weights} can't apply. "
+                "Leave it out; in a GGUF repository, choose a file as NAME:Q4_K_M."
+            )
+        return ModelFiles(str(located.paths[0]))
+
+    weights = weights or DEFAULT_WEIGHTS
+    folder = Path(located.folder)
+    architecture = read_architecture(folder)
+    stamps = [(str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in located.paths]
+    label = f"{Path(source).absolute().name}-{weights}"
+    target = cache.entry("converted", label, (_CONVERTER, weights, stamps), ".gguf")
+    if not target.exists():
+        from tokenrig.models.convert.writer import convert
+
+        with cache.making(target) as scratch:
+            # Another process may have made it while we waited for our turn.
+            if not target.exists():
+                convert(folder, located.weights, architecture, weights, scratch, label=source)
+    note = f"using {weights} weights, converted from safetensors ({target})"
+    return ModelFiles(str(target), located.folder, (note, *architecture.notes))
+
+
+def run(channel: Channel) -> None:
+    """Entry point."""
+    settings = next(channel.receive(FrameReader[ModelSettings](ModelSettings)))
+    try:
+        channel.send(Prepared(files=prepare(settings.source, settings.weights)))
+    except TokenrigError as error:
+        channel.send(Prepared(failure=Failure.of(error)))
+    except OSError as error:
+        cause = InvalidInput(f"Cannot read {error.filename or settings.source}: {error.strerror}.")
+        channel.send(Prepared(failure=Failure.of(cause)))

@@ -1,0 +1,94 @@
+"""Which files of a repository or folder make up the model. Pure functions of a listing."""
+
+import re
+from collections.abc import Collection
+from pathlib import PurePosixPath
+
+from tokenrig.core.errors import InvalidInput, ModelNotFound
+
+WEIGHTS_INDEX = "model.safetensors.index.json"
+SINGLE_WEIGHTS = "model.safetensors"
+DESCRIPTIONS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    WEIGHTS_INDEX,
+)
+
+_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
+_PREFERRED = ("Q4_K_M", "Q8_0")
+
+
+def is_safetensors(listing: Collection[str]) -> bool:
+    return "config.json" in listing and (SINGLE_WEIGHTS in listing or WEIGHTS_INDEX in listing)
+
+
+def gguf_parts(name: str) -> list[str]:
+    """Every part of the split file that `name` belongs to, in order; else `name` alone."""
+    part = _PART.fullmatch(name)
+    if part is None or int(part[3]) == 0:
+        return [name]
+    return [f"{part[1]}-{i:05}-of-{part[3]}{part[4]}" for i in range(1, int(part[3]) + 1)]
+
+
+def choose_gguf(source: str, listing: Collection[str], selector: str | None) -> list[str]:
+    """The parts of the one GGUF model that `selector`, a file name or a quantization, means."""
+    models = sorted({gguf_parts(name)[0] for name in listing if _is_model(name)})
+    if not models:
+        raise InvalidInput(_nothing_to_load(source, listing, selector))
+    if selector is not None:
+        fitting = _matching(models, selector)
+        if not fitting:
+            raise ModelNotFound(f"{source} has no '{selector}'. It has: {', '.join(models)}.")
+    else:
+        preferred = (_matching(models, word) for word in _PREFERRED)
+        fitting = next((found for found in preferred if found), models)
+        # Only quantizations of one model are chosen among unasked.
+        if len({_without_quantization(name) for name in models}) > 1:
+            fitting = models
+    if len(fitting) > 1:
+        raise InvalidInput(
+            f"{source} has several GGUF files. Name one as {source}:FILE: {', '.join(fitting)}."
+        )
+    parts = gguf_parts(fitting[0])
+    if missing := [part for part in parts if part not in listing]:
+        raise InvalidInput(f"{source} lacks {missing[0]}. A split model needs all of its parts.")
+    return parts
+
+
+def _is_model(name: str) -> bool:
+    base = PurePosixPath(name).name.lower()
+    return base.endswith(".gguf") and not re.search("mmproj|imatrix", base)
+
+
+def _without_quantization(name: str) -> str:
+    base = _PART.sub(r"\1\4", PurePosixPath(name).name).lower()
+    return re.sub(r"[-._]?(ud-)?([it]?q\d|b?fp?(16|32)|mxfp4)[a-z0-9_]*\.gguf$", "", base)
+
+
+def _matching(models: list[str], selector: str) -> list[str]:
+    if selector.lower().endswith(".gguf"):
+        first = gguf_parts(selector)[0]
+        named = [name for name in models if PurePosixPath(name).name == first]
+        return [first] if first in models else named
+    # F16 must not find BF16, nor Q6_K find Q6_K_L.
+    word = re.compile(rf"(?<![a-z0-9]){re.escape(selector)}(?![a-z0-9_])", re.IGNORECASE)
+    return [name for name in models if word.search(name)]
+
+
+def _nothing_to_load(source: str, listing: Collection[str], selector: str | None) -> str:
+    if selector is not None and is_safetensors(listing):
+        return (
+            f"{source} has no GGUF files for ':{selector}' to choose from. "
+            "Leave that out, and choose the precision with --weights."
+        )
+    if any(name.endswith((".bin", ".pt", ".pth")) for name in listing):
+        return (
+            f"{source} has only pickled weights, which can run code and are never loaded. "
+            "Use a safetensors or GGUF version of the model."
+        )
+    return f"{source} holds no model: it needs a .gguf file, or config.json and {SINGLE_WEIGHTS}."

@@ -1,0 +1,1 @@
+"""SSE and the API formats, in both directions. No I/O."""

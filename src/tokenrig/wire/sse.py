@@ -1,0 +1,78 @@
+"""Server-sent events, in both directions."""
+
+import codecs
+
+from tokenrig.core.errors import TokenrigError
+
+DONE = b"[DONE]"
+KEEPALIVE = b": keep-alive\n\n"
+MAX_EVENT_BYTES = 16 * 2**20
+
+
+def encode_event(data: bytes) -> bytes:
+    """`data` is one line, as compact JSON always is."""
+    return b"data: " + data + b"\n\n"
+
+
+class EventTooLarge(TokenrigError):
+    default_code = "event_too_large"
+
+
+class EventDecoder:
+    """Gives the data of each event, however the stream is split.
+
+    Beyond the standard, a line that starts with `{` is an event: some servers send bare JSON lines.
+    """
+
+    def __init__(self, limit: int = MAX_EVENT_BYTES) -> None:
+        self._limit = limit
+        self._partial = bytearray()
+        self._data: list[bytes] = []
+        self._size = 0
+        self._at_start = True
+        self._after_cr = False
+
+    def feed(self, data: bytes) -> list[bytes]:
+        if not data:
+            return []
+        if self._after_cr:
+            data = data.removeprefix(b"\n")
+        self._after_cr = data.endswith(b"\r")
+        # For bytes, splitlines knows just the standard's three line ends.
+        lines = data.splitlines()
+        rest = lines.pop() if lines and not data.endswith((b"\n", b"\r")) else b""
+        if lines and self._partial:
+            lines[0] = bytes(self._partial) + lines[0]
+            self._partial.clear()
+        self._partial += rest
+        events = self._read(lines)
+        self._check(self._size + len(self._partial))
+        return events
+
+    def finish(self) -> list[bytes]:
+        """At the end of the stream: a last event that lacks its blank line."""
+        last = bytes(self._partial)
+        self._partial.clear()
+        return self._read([last, b""])
+
+    def _read(self, lines: list[bytes]) -> list[bytes]:
+        if self._at_start and lines:
+            lines[0], self._at_start = lines[0].removeprefix(codecs.BOM_UTF8), False
+        events = []
+        for line in lines:
+            if line.startswith(b"data:") or line == b"data":
+                self._data.append(line[5:].removeprefix(b" "))
+                self._size += len(line)
+                self._check(self._size)
+            elif not line:
+                if self._data:
+                    events.append(b"\n".join(self._data))
+                    self._data, self._size = [], 0
+            elif line.startswith(b"{"):
+                self._check(len(line))
+                events.append(line)
+        return events
+
+    def _check(self, size: int) -> None:
+        if size > self._limit:
+            raise EventTooLarge(f"The server sent an event of more than {self._limit} bytes.")
