@@ -1,0 +1,178 @@
+"""Reads what an OpenAI-style server answers: a chunk of a stream, a whole reply, or an error."""
+
+import json
+from typing import Annotated, Any
+
+import msgspec
+
+from tokenrig.core.errors import TokenrigError
+from tokenrig.core.events import Timings
+
+
+class MalformedChunk(TokenrigError):
+    default_code = "malformed_reply"
+
+
+class ToolCallPart(msgspec.Struct, frozen=True):
+    index: int
+    id: str | None
+    name: str
+    arguments: str
+
+
+class ReportedUsage(msgspec.Struct, frozen=True):
+    """`None` is a count that the server left out."""
+
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+
+class Chunk(msgspec.Struct, frozen=True):
+    """A whole reply reads as one large chunk. Several choices in one chunk are joined."""
+
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCallPart, ...] = ()
+    finish_reason: str | None = None
+    usage: ReportedUsage | None = None
+    timings: Timings | None = None
+    error: str | None = None
+
+
+def read_chunk(data: bytes) -> Chunk:
+    """`data` is the data of one event other than `[DONE]`, or the body of a reply."""
+    body = _decode(data)
+    if body.error or body.object == "error":
+        return Chunk(error=error_message(data))
+    text, reasoning, finish = "", "", None
+    calls: tuple[ToolCallPart, ...] = ()
+    for choice in body.choices or ():
+        finish = choice.finish_reason or finish
+        delta = choice.delta or choice.message
+        if delta is None:
+            text += choice.text or ""
+            continue
+        text += _text(delta.content) or delta.refusal or ""
+        reasoning += delta.reasoning_content or delta.reasoning or ""
+        if delta.tool_calls:
+            calls += tuple(_call(place, call) for place, call in enumerate(delta.tool_calls))
+    return Chunk(text, reasoning, calls, finish, _usage(body.usage), _timings(body.timings))
+
+
+def error_message(body: bytes) -> str:
+    """What an error's body says, whichever shape it has. It is the server's text: untrusted."""
+    text = body.decode(errors="replace").strip()
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    while value and not isinstance(value, str):
+        if isinstance(value, dict):
+            value = next(filter(None, map(value.get, ("message", "error", "detail"))), None)
+        else:
+            value = value[0] if isinstance(value, list) else None
+    return value.encode(errors="replace").decode() if value else text
+
+
+_Count = Annotated[int, msgspec.Meta(ge=-(2**53), le=2**53)] | None
+
+
+class _Function(msgspec.Struct):
+    name: str | None = None
+    arguments: str | dict[str, Any] | None = None
+
+
+class _ToolCall(msgspec.Struct):
+    index: int | None = None
+    id: str | None = None
+    function: _Function | None = None
+
+
+class _Part(msgspec.Struct):
+    text: str | None = None
+
+
+class _Delta(msgspec.Struct):
+    content: str | list[_Part] | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+
+
+class _Choice(msgspec.Struct):
+    delta: _Delta | None = None
+    message: _Delta | None = None
+    text: str | None = None
+    finish_reason: str | None = None
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: _Count = None
+    reasoning_tokens: _Count = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: _Count = None
+    completion_tokens: _Count = None
+    prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
+
+
+class _Body(msgspec.Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    timings: Any = None
+    error: Any = None
+    object: Any = None
+
+
+# Not strict, so that a count written as 12.0 or "12" is 12.
+_DECODER = msgspec.json.Decoder(_Body, strict=False)
+
+
+def _decode(data: bytes) -> _Body:
+    try:
+        try:
+            return _DECODER.decode(data)
+        except ValueError:
+            # Servers do send -Infinity, half a surrogate pair, and a character cut in two.
+            value = json.loads(data.decode("utf-8-sig", errors="replace"), parse_constant=str)
+            mended = json.dumps(value, ensure_ascii=False).encode(errors="replace")
+            return _DECODER.decode(mended)
+    except (ValueError, RecursionError) as error:
+        raise MalformedChunk(f"The reply is not in OpenAI's format: {error}.") from None
+
+
+def _text(content: str | list[_Part] | None) -> str | None:
+    return "".join(part.text or "" for part in content) if isinstance(content, list) else content
+
+
+def _call(place: int, call: _ToolCall) -> ToolCallPart:
+    function = call.function or _Function()
+    given = function.arguments
+    arguments = msgspec.json.encode(given).decode() if isinstance(given, dict) else given or ""
+    index = place if call.index is None else call.index
+    return ToolCallPart(index, call.id, function.name or "", arguments)
+
+
+def _usage(usage: _Usage | None) -> ReportedUsage | None:
+    if usage is None:
+        return None
+    counts = (
+        usage.prompt_tokens,
+        usage.completion_tokens,
+        (usage.prompt_tokens_details or _Details()).cached_tokens,
+        (usage.completion_tokens_details or _Details()).reasoning_tokens,
+    )
+    return ReportedUsage(*(None if count is None or count < 0 else count for count in counts))
+
+
+def _timings(timings: Any) -> Timings | None:
+    """Other servers keep other things under this name."""
+    try:
+        return None if timings is None else msgspec.convert(timings, Timings)
+    except msgspec.ValidationError:
+        return None
