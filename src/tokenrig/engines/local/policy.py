@@ -60,11 +60,13 @@ def leader(
     return None
 
 
-def checkpoints(sequence: Sequence, match: Match) -> set[int]:
+def checkpoints(sequence: Sequence, match: Match, next_in_line: Iterable[Sequence]) -> set[int]:
     """Near the prompt's end, for the next turn; and where it parts from what others sent."""
     wanted = {len(sequence.tokens) - _CHECKPOINT_MARGIN}
-    if match.common - match.length >= WORTH_SHARING and not is_covered(wanted, match.common):
-        wanted.add(match.common)
+    forks = (_common_length(other.tokens[:-1], sequence.tokens) for other in next_in_line)
+    for fork in sorted({match.common, *forks}):
+        if fork - match.length >= WORTH_SHARING and not is_covered(wanted, fork):
+            wanted.add(fork)
     return {length for length in wanted if length > match.length}
 
 

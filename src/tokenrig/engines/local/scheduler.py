@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from itertools import islice
 
 from tokenrig.core.errors import Failure, TokenrigError
 from tokenrig.engines.local import policy
@@ -75,9 +76,10 @@ class Scheduler:
             if running and policy.cells_wanted(newcomer, match, running) > cache.room(match):
                 break
             newcomer.begin(cache.open(match), match.length)
-            if cache.reuse and not self._backend.rewinds:
-                newcomer.checkpoints = policy.checkpoints(newcomer, match)
             running.append(self.waiting.popleft())
+            if cache.reuse and not self._backend.rewinds:
+                next_in_line = islice(self.waiting, self._slots)
+                newcomer.checkpoints = policy.checkpoints(newcomer, match, next_in_line)
         self.waiting.extendleft(reversed(followers))
 
     def _run(self, batch: policy.Batch) -> None:
@@ -103,6 +105,9 @@ class Scheduler:
             try:
                 events = sequence.advance(logits)
             except TokenrigError as error:
+                # Events of the job's other choices must not trail its failure.
+                self._emit(progress)
+                progress = Progress([])
                 self._fail(sequence, error)
                 continue
             if events:

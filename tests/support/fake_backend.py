@@ -1,0 +1,139 @@
+"""A backend with no model, as strict as llama.cpp's and with the same traps.
+
+Its logits are a hash of what a lane really holds, so any wrong reuse changes them.
+"""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenrig.engines.local.backend import CacheFull
+
+VOCABULARY_SIZE = 64
+KINDS = ("rewindable", "recurrent", "window")
+WINDOW = 12
+
+
+def absorb(state, token):
+    return hashlib.md5(state + bytes([token])).digest()
+
+
+def logits_of(state):
+    return np.frombuffer(hashlib.sha512(state).digest(), np.uint8).astype(np.float32) / 64
+
+
+def true_logits(tokens):
+    state = b""
+    for token in tokens:
+        state = absorb(state, token)
+    return logits_of(state)
+
+
+@dataclass(eq=False)
+class Cell:
+    position: int
+    # The digest of everything up to and including this cell's token.
+    state: bytes
+    lanes: set
+
+
+class FakeBackend:
+    vocabulary_size = VOCABULARY_SIZE
+
+    def __init__(self, kind, *, capacity, lanes, batch_tokens, mixes=False, poison=None):
+        """Logits that follow the token `poison` are NaN."""
+        self.kind, self.capacity, self.lanes, self.mixes = kind, capacity, lanes, mixes
+        self.rewinds = kind == "rewindable"
+        self._poison = poison
+        self._largest_batch = max(batch_tokens, lanes + 1)
+        self._lanes = [[] for _ in range(lanes)]
+        self._rows = []
+        self.used = 0
+        # The sliding layers' own, smaller pool, as an ordered set.
+        self._pool = {}
+        self._pool_size = min(capacity, WINDOW * lanes + self._largest_batch)
+        self.overwritten = self.refusals = 0
+
+    def length(self, lane):
+        return len(self._lanes[lane])
+
+    def forward(self, batch):
+        count = sum(len(piece.tokens) for piece in batch)
+        assert 0 < count <= self._largest_batch
+        assert len({piece.lane for piece in batch}) == len(batch)
+        assert self.used + count <= self.capacity, "the cells were counted wrongly"
+        for piece in batch:
+            assert piece.tokens
+            assert piece.lane >= 0
+            assert piece.start == self.length(piece.lane), "positions must be consecutive"
+        if self.kind == "window":
+            self._overwrite(len(self._pool) + count - self._pool_size)
+        for row in self._rows:
+            row[:] = np.nan
+        self._rows = []
+        for piece in batch:
+            state = self._append(piece.lane, piece.tokens)
+            if piece.wants_logits:
+                self._rows.append(logits_of(state))
+                if piece.tokens[-1] == self._poison:
+                    self._rows[-1][3] = np.nan
+        return list(self._rows)
+
+    def shortest(self, lane, length):
+        assert length == self.length(lane)
+        if self.kind == "recurrent":
+            return length
+        lost = [cell.position for cell in self._lanes[lane] if self._is_lost(cell)]
+        return min(length, lost[-1] + 1 + WINDOW) if lost else 0
+
+    def copy(self, source, target, length):
+        assert not self._lanes[target]
+        assert 0 < length <= self.length(source)
+        assert self.kind != "recurrent" or length == self.length(source), "a state has no prefix"
+        self._lanes[target] = self._lanes[source][:length]
+        for cell in self._lanes[target]:
+            cell.lanes.add(target)
+
+    def truncate(self, lane, length):
+        assert 0 <= length < self.length(lane)
+        assert self.kind != "recurrent" or length == 0, "a state can't be rewound"
+        for cell in self._lanes[lane][length:]:
+            cell.lanes.remove(lane)
+            if not cell.lanes:
+                self.used -= 1
+                self._pool.pop(cell, None)
+        del self._lanes[lane][length:]
+
+    def _append(self, lane, tokens):
+        cells = self._lanes[lane]
+        state = cells[-1].state if cells else b""
+        # As in llama.cpp, a hole in the window is no error. The result is just wrong.
+        if any(map(self._is_lost, cells[1 - WINDOW :])):
+            state += b"hole"
+        for token in tokens:
+            state = absorb(state, token)
+            cells.append(Cell(len(cells), state, {lane}))
+            if self.kind == "window":
+                self._pool[cells[-1]] = None
+        self.used += len(tokens)
+        return state
+
+    def _is_lost(self, cell):
+        return self.kind == "window" and cell not in self._pool
+
+    def _overwrite(self, count):
+        """Only a cell that has one lane, and has slid out of that lane's window, can be taken."""
+        if count <= 0:
+            return
+        stale = [
+            cell
+            for cell in self._pool
+            if len(cell.lanes) == 1 and self.length(min(cell.lanes)) - cell.position >= WINDOW
+        ]
+        if len(stale) < count:
+            self.refusals += 1
+            raise CacheFull
+        for cell in stale[:count]:
+            del self._pool[cell]
+        self.overwritten += count
