@@ -108,10 +108,6 @@ class LlamaBackend:
         )
         self.vocabulary_size: int = c.llama_vocab_n_tokens(model.vocab)
         self._window: int = c.llama_model_n_swa(model.handle)
-        self._recurrent: bool = c.llama_model_is_recurrent(model.handle) or c.llama_model_is_hybrid(
-            model.handle
-        )
-        self.rewinds = not (self._recurrent or self._window)
         # Attention reads only a sequence's own cells if the batch has equally many tokens of each.
         # Otherwise every token meets all the batch's cells, which a CPU pays for in full.
         self.mixes = model.on_gpu
@@ -135,8 +131,13 @@ class LlamaBackend:
                 "Lower --cache-tokens or --slots, or check cache_type and flash_attention."
             )
         self._memory = c.llama_get_memory(self._context)
+        if not self._memory:
+            c.llama_free(self._context)
+            raise InvalidInput("This model doesn't generate left to right. Use a causal model.")
         self._batch = c.llama_batch_ext_init(self._context)
         self._row = ctypes.c_float * self.vocabulary_size
+        self._whole_only = self._forgets_positions()
+        self.rewinds = not (self._whole_only or self._window)
 
     def forward(self, batch: Sequence[Slice]) -> list[Logits]:
         handle, position, wanted = self._batch, ctypes.c_int32(), []
@@ -164,7 +165,7 @@ class LlamaBackend:
         ]
 
     def shortest(self, lane: int, length: int) -> int:
-        if self._recurrent:
+        if self._whole_only:
             return length
         # Removing a suffix reports success even when the window before it has been overwritten.
         oldest = c.llama_memory_seq_pos_min(self._memory, lane) if self._window else 0
@@ -173,7 +174,8 @@ class LlamaBackend:
         return min(length, oldest + self._window) if oldest else 0
 
     def copy(self, source: int, target: int, length: int) -> None:
-        c.llama_memory_seq_cp(self._memory, source, target, 0, length)
+        # Some of the caches that only copy whole lanes abort if given an end, even the right one.
+        c.llama_memory_seq_cp(self._memory, source, target, 0, -1 if self._whole_only else length)
 
     def truncate(self, lane: int, length: int) -> None:
         if not c.llama_memory_seq_rm(self._memory, lane, length, -1):
@@ -182,6 +184,17 @@ class LlamaBackend:
     def close(self) -> None:
         c.llama_batch_ext_free(self._batch)
         c.llama_free(self._context)
+
+    def _forgets_positions(self) -> bool:
+        """Whether a lane is a running state, whose only usable prefix is the whole of it.
+
+        The cache itself is asked: some models that llama.cpp calls neither recurrent nor hybrid,
+        such as DeepSeek V4, have such a state too.
+        """
+        self.forward([Slice(0, 0, [0, 0], wants_logits=False)])
+        oldest: int = c.llama_memory_seq_pos_min(self._memory, 0)
+        self.truncate(0, 0)
+        return oldest != 0
 
 
 class LlamaVocabulary:
