@@ -1,0 +1,90 @@
+"""The endpoint under test, and the bytes of a request to it."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from tokenrig import __version__
+from tokenrig.core.errors import InvalidInput
+from tokenrig.loadtest.keys import KEY_HEADERS, Secrets, key_header, usual_variable
+from tokenrig.loadtest.plan import Endpoint
+from tokenrig.wire import urls
+
+_ROUTES: dict[Endpoint, str] = {"chat": urls.CHAT, "completions": urls.COMPLETIONS}
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_FRAMING = ("content-length", "transfer-encoding")
+
+
+class Target:
+    def __init__(
+        self,
+        url: str,
+        *,
+        endpoint: Endpoint | None = None,
+        headers: Sequence[tuple[str, str]] = (),
+        key_variable: str | None = None,
+        environment: Mapping[str, str],
+    ) -> None:
+        self.address = urls.parse_address(url)
+        self.endpoint = _choose_endpoint(self.address.route, endpoint)
+        self.shown_url = self.address.shown(_ROUTES[self.endpoint])
+        for name, value in headers:
+            _check_header(name, value)
+        given = [*headers, *self._key(headers, key_variable, environment)]
+        self.secrets = Secrets((value for _, value in given), self.address.query)
+        usual = {
+            "Host": self.address.authority,
+            "User-Agent": f"tokenrig/{__version__}",
+            "Accept": "*/*",
+            # A compressor holds chunks back.
+            "Accept-Encoding": "identity",
+            "Content-Type": "application/json",
+        }
+        replaced = {name.lower() for name, _ in given}
+        kept = [(name, value) for name, value in usual.items() if name.lower() not in replaced]
+        self._headers = "".join(f"{name}: {value}\r\n" for name, value in (*kept, *given))
+        self._post = self._head("POST", _ROUTES[self.endpoint])
+
+    def generation_request(self, body: bytes) -> bytes:
+        return b"%bContent-Length: %d\r\n\r\n%b" % (self._post, len(body), body)
+
+    def models_request(self) -> bytes:
+        return self._head("GET", urls.MODELS) + b"\r\n"
+
+    def _head(self, method: str, route: str) -> bytes:
+        return f"{method} {self.address.path(route)} HTTP/1.1\r\n{self._headers}".encode()
+
+    def _key(
+        self,
+        headers: Sequence[tuple[str, str]],
+        variable: str | None,
+        environment: Mapping[str, str],
+    ) -> list[tuple[str, str]]:
+        names = {name.lower() for name, _ in headers}
+        if variable is None:
+            variable = usual_variable(self.address)
+            if variable is None or not environment.get(variable) or names & KEY_HEADERS:
+                return []
+        name, value = key_header(self.address, variable, environment)
+        if name.lower() in names:
+            raise InvalidInput(f"--header and --api-key-env both set {name}. Give one of them.")
+        return [(name, value)]
+
+
+def _choose_endpoint(route: str | None, asked: Endpoint | None) -> Endpoint:
+    if route in (None, urls.MODELS):
+        return asked or "chat"
+    typed = next((name for name, its_route in _ROUTES.items() if its_route == route), None)
+    if typed is None:
+        raise InvalidInput(f"/{route} cannot be measured. Give a chat or completions URL.")
+    if asked not in (None, typed):
+        raise InvalidInput(f"The URL ends in /{route}, but --endpoint is {asked}. Leave one out.")
+    return typed
+
+
+def _check_header(name: str, value: str) -> None:
+    if not _HEADER_NAME.fullmatch(name):
+        raise InvalidInput("A --header's name is not valid. Write it as 'Name: value'.")
+    if not value.isprintable():
+        raise InvalidInput(f"The header {name} holds a line break or a control character.")
+    if name.lower() in _FRAMING:
+        raise InvalidInput(f"{name} is worked out for each request. Leave that --header out.")
