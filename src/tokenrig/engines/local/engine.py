@@ -67,7 +67,9 @@ class LocalEngine:
         sampling = request.sampling.over(self._settings.defaults)
         stream = self._streams[id] = BufferedStream(lambda: self._cancel(id))
         try:
-            await self._ask(messages.Submit(id, msgspec.structs.replace(request, sampling=sampling)))
+            await self._ask(
+                messages.Submit(id, msgspec.structs.replace(request, sampling=sampling))
+            )
         except BaseException:
             stream.close()
             raise
@@ -108,10 +110,10 @@ class LocalEngine:
     async def _call(self, id: int, command: messages.Command) -> Loaded | Answer:
         if self._lost is not None:
             raise Unavailable(self._lost)
-        call = self._calls[id] = asyncio.get_running_loop().create_future()
+        self._calls[id] = asyncio.get_running_loop().create_future()
         try:
             self._child.send(command)
-            answer = await call
+            answer = await self._calls[id]
         finally:
             del self._calls[id]
         if isinstance(answer, Failed):
@@ -145,8 +147,11 @@ class LocalEngine:
 
     async def _watch_progress(self) -> None:
         timeout = self._settings.step_timeout
-        while self._silent_since is None or time.monotonic() - self._silent_since < timeout:
-            await asyncio.sleep(min(1, timeout / 4))
+        left = timeout
+        while left > 0:
+            await asyncio.sleep(left)
+            since = self._silent_since
+            left = timeout if since is None else since + timeout - time.monotonic()
         self._lose(
             f"The worker of {self._name} made no progress for {timeout:g} s and was ended. "
             "If the model is only slow, raise step_timeout or lower batch_tokens.",

@@ -1,0 +1,57 @@
+"""The `tokenrig` command: its subcommands, and how every one of them ends."""
+
+import logging
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from tokenrig import __version__
+from tokenrig.cli.bench import bench
+from tokenrig.cli.chat import chat
+from tokenrig.cli.demo import demo
+from tokenrig.cli.serve import serve
+from tokenrig.cli.terminal import printable
+from tokenrig.core.errors import InvalidInput, TokenrigError
+
+app = typer.Typer(
+    help="Serve language models behind an OpenAI-compatible API, and measure any such API.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for command in (demo, serve, chat, bench):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"tokenrig {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    from tokenrig.cli.dotenv import load_dotenv
+
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("tokenrig").setLevel(logging.INFO)
+    load_dotenv(os.environ)
+
+
+def main() -> None:
+    try:
+        app(prog_name="tokenrig")
+    except TokenrigError as error:
+        print(f"Error: {printable(error.message)}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InvalidInput) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,55 @@
+"""Puts routes, guards and error handling together."""
+
+from collections.abc import Callable
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from tokenrig.config.settings import Settings
+from tokenrig.core.errors import InvalidInput, TokenrigError
+from tokenrig.runtime.runtime import Runtime
+from tokenrig.server.guards import Guard, cors_origins
+from tokenrig.server.openapi import openapi_document
+from tokenrig.server.responses import error_response, json_response
+from tokenrig.server.routes import Api
+
+
+def create_app(
+    runtime: Runtime, settings: Settings, keys: tuple[str, ...], is_ready: Callable[[], bool]
+) -> ASGIApp:
+    endpoints = Api(runtime, settings, is_ready).endpoints()
+
+    async def openapi(request: Request) -> Response:
+        return json_response(openapi_document(endpoints, needs_key=bool(keys)))
+
+    routes = [Route(e.path, e.handler, methods=[e.method]) for e in endpoints]
+    handlers = dict.fromkeys((TokenrigError, HTTPException, ClientDisconnect, Exception), _failed)
+    api = Starlette(routes=[*routes, Route("/openapi.json", openapi)], exception_handlers=handlers)
+    app = Guard(api, settings.server, keys)
+    if origins := cors_origins(settings.server):
+        # Outside the guard: a browser's preflight has no key, and its page must see a refusal.
+        exposed = ["retry-after", "x-request-id"]
+        return CORSMiddleware(app, origins, ["*"], ["*"], expose_headers=exposed)
+    return app
+
+
+async def _failed(request: Request, error: Exception) -> Response:
+    if isinstance(error, TokenrigError):
+        return error_response(error)
+    if isinstance(error, ClientDisconnect):
+        return error_response(InvalidInput("The body ended early."))
+    if isinstance(error, HTTPException):
+        unknown = InvalidInput(
+            f"There is no route {request.method} {request.scope['path'][:200]}. "
+            "OpenAI's routes start with /v1, and /openapi.json lists them all."
+        )
+        unknown.status = error.status_code
+        response = error_response(unknown)
+        response.headers.update(error.headers or {})
+        return response
+    return error_response(TokenrigError("The server failed. Its log has the cause."))

@@ -1,0 +1,16 @@
+"""The server's keys, which come from the environment and never from a file of settings."""
+
+from collections.abc import Mapping
+
+from tokenrig.core.errors import InvalidInput
+
+KEY_VARIABLES = ("TOKENRIG_API_KEY", "TOKENRIG_ADMIN_KEY")
+
+
+def read_keys(environment: Mapping[str, str]) -> dict[str, str]:
+    """The keys that are set, by variable."""
+    keys = {name: key for name in KEY_VARIABLES if (key := environment.get(name, "").strip())}
+    for name, key in keys.items():
+        if not (key.isascii() and key.isprintable()):
+            raise InvalidInput(f"{name} can't be sent in a header. Use printable ASCII only.")
+    return keys

@@ -1,0 +1,80 @@
+"""Starts the server and its first models, and ends them in order."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+
+from tokenrig.config.machine import raise_open_file_limit
+from tokenrig.config.settings import Settings
+from tokenrig.runtime.runtime import Runtime
+from tokenrig.server.listener import BACKLOG
+
+# How long requests in flight get to finish when the server is told to stop.
+_GRACE_S = 3
+# Longer than clients keep an idle connection, so that they never reuse one as it is closed.
+_IDLE_CONNECTION_S = 120
+
+
+@contextlib.asynccontextmanager
+async def serving(
+    listener: socket.socket, settings: Settings, preload: Iterable[str], keys: tuple[str, ...]
+) -> AsyncIterator[None]:
+    """Enters once the `preload` models are loaded. Connections are answered from before that."""
+    raise_open_file_limit(2**16)
+    runtime = Runtime(settings)
+    loading = asyncio.gather(*map(runtime.load, preload))
+    try:
+        # Lets the workers start, so that they load while the HTTP libraries are imported.
+        await asyncio.wait([loading], timeout=0.02)
+        async with _http(listener, runtime, settings, keys, loading.done):
+            await loading
+            yield
+    finally:
+        loading.cancel()
+        await runtime.close()
+        await asyncio.gather(loading, return_exceptions=True)
+
+
+@contextlib.asynccontextmanager
+async def _http(
+    listener: socket.socket,
+    runtime: Runtime,
+    settings: Settings,
+    keys: tuple[str, ...],
+    is_ready: Callable[[], bool],
+) -> AsyncIterator[None]:
+    import uvicorn
+
+    from tokenrig.server.app import create_app
+
+    class Server(uvicorn.Server):
+        @contextlib.contextmanager
+        def capture_signals(self) -> Iterator[None]:
+            """Signals belong to the caller."""
+            yield
+
+    config = uvicorn.Config(
+        create_app(runtime, settings, keys, is_ready),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=_IDLE_CONNECTION_S,
+        timeout_graceful_shutdown=_GRACE_S + 2,
+    )
+    server = Server(config)
+    running = asyncio.create_task(server.serve([listener]))
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        await asyncio.wait([running], timeout=_GRACE_S)
+        # What is still in flight gets an error, which a client can tell from a finished reply.
+        await runtime.close()
+        await running

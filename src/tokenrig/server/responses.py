@@ -1,0 +1,121 @@
+"""Answers: a JSON value, an error, or a generation that ends when its client leaves."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from tokenrig.core.errors import TokenrigError
+from tokenrig.core.reply import Reply
+from tokenrig.engines.engine import EventStream
+from tokenrig.wire import sse
+from tokenrig.wire.errors import encode_error
+from tokenrig.wire.replies import ReplyEncoder
+
+_JSON = "application/json"
+_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    # Or nginx would hold the chunks back.
+    (b"x-accel-buffering", b"no"),
+]
+
+Start = Callable[[], Awaitable[EventStream]]
+
+
+def json_response(value: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(value), status, media_type=_JSON)
+
+
+def error_response(error: TokenrigError) -> Response:
+    return Response(encode_error(error), error.status, _ERROR_HEADERS.get(error.status), _JSON)
+
+
+class _Generating(Response):
+    """Loading, queueing and generating all happen in here, so a disconnect cancels any of them."""
+
+    def __init__(self, start: Start, encoder: ReplyEncoder) -> None:
+        self._start = start
+        self._encoder = encoder
+        self._id_header = (b"x-request-id", encoder.id.encode())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answering = asyncio.create_task(self._answer(scope, receive, send))
+        # The body has been read, so the next message can only be the disconnect.
+        leaving = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if answering.done():
+                answering.result()
+        finally:
+            answering.cancel()
+            leaving.cancel()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        raise NotImplementedError
+
+
+class WholeResponse(_Generating):
+    def __init__(self, start: Start, encoder: ReplyEncoder, choices: int) -> None:
+        super().__init__(start, encoder)
+        self._reply = Reply(choices)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with contextlib.closing(await self._start()) as stream:
+            async for events in stream:
+                self._reply.add(events)
+        response = Response(self._encoder.whole(self._reply), media_type=_JSON)
+        response.raw_headers.append(self._id_header)
+        await response(scope, receive, send)
+
+
+class StreamedResponse(_Generating):
+    """Headers wait until the request is known to be valid, so that a refusal has its status.
+
+    Only a model that is slow to load makes them go earlier, with the first keep-alive comment.
+    """
+
+    def __init__(self, start: Start, encoder: ReplyEncoder, keepalive: float) -> None:
+        super().__init__(start, encoder)
+        self._keepalive = keepalive
+        self._begun = False
+        self._last_write = time.monotonic()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        keeping_alive = asyncio.create_task(self._keep_alive(send))
+        last = b""
+        try:
+            with contextlib.closing(await self._start()) as stream:
+                await self._begin(send)
+                async for events in stream:
+                    if chunks := self._encoder.stream(events):
+                        await self._write(send, chunks)
+        except TokenrigError as error:
+            if not self._begun:
+                raise
+            last = sse.encode_event(encode_error(error)) + sse.encode_event(sse.DONE)
+        finally:
+            keeping_alive.cancel()
+        await send({"type": "http.response.body", "body": last})
+
+    async def _keep_alive(self, send: Send) -> None:
+        while True:
+            await asyncio.sleep(self._last_write + self._keepalive - time.monotonic())
+            if time.monotonic() - self._last_write >= self._keepalive:
+                await self._begin(send)
+                await self._write(send, sse.KEEPALIVE)
+
+    async def _begin(self, send: Send) -> None:
+        if not self._begun:
+            self._begun = True
+            headers = [*_STREAM_HEADERS, self._id_header]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    def _write(self, send: Send, data: bytes) -> Awaitable[None]:
+        self._last_write = time.monotonic()
+        return send({"type": "http.response.body", "body": data, "more_body": True})

@@ -1,0 +1,100 @@
+"""From a request's bytes to a typed value, or to an error that names the field."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import msgspec
+
+from tokenrig.core.errors import InvalidInput
+from tokenrig.core.validation import locate
+
+log = logging.getLogger("tokenrig")
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
+# A client that invents names can't fill the log, or memory.
+_MOST_NAMES_LOGGED = 256
+
+
+class Unsupported(NamedTuple):
+    """An option that would change the reply, and that can't be honoured."""
+
+    remedy: str
+    # Values that ask for nothing. Clients often send these unbidden.
+    neutral: tuple[object, ...] = ()
+
+
+class Body(msgspec.Struct, kw_only=True, frozen=True):
+    unsupported: ClassVar[Mapping[str, Unsupported]] = {}
+    # Accepted without a word, because they don't change the reply.
+    hints: ClassVar[frozenset[str]] = frozenset()
+
+
+B = TypeVar("B", bound=Body)
+
+
+class BodyDecoder:
+    def __init__(self, depth_limit: int) -> None:
+        self._depth_limit = depth_limit
+        self._logged: set[str] = set()
+
+    def decode(self, data: bytes, shape: type[B]) -> B:
+        """A field that is `null` counts as left out."""
+        given = {key: value for key, value in self._object(data).items() if value is not None}
+        for key in sorted(given.keys() - shape.__struct_fields__ - shape.hints):
+            option = shape.unsupported.get(key)
+            if option is None:
+                self._log_once(key[:80])
+            elif given[key] not in option.neutral:
+                raise unsupported(key, option.remedy)
+        try:
+            return msgspec.convert(given, shape, str_keys=True)
+        except msgspec.ValidationError as error:
+            place, problem = locate(error)
+            place = place.removesuffix("[...]")
+            raise InvalidInput(f"Invalid '{place}': {problem[:300]}.", param=place) from None
+
+    def _object(self, data: bytes) -> dict[str, Any]:
+        if not data.strip():
+            raise InvalidInput("The request has no body. Send a JSON object.")
+        if nests_deeper(data, self._depth_limit):
+            raise InvalidInput(
+                f"The body is nested more than {self._depth_limit} deep. "
+                "Flatten it, or raise json_depth under [limits]."
+            )
+        try:
+            document = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"))
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise InvalidInput(f"The body is not valid JSON in UTF-8: {error}.") from None
+        if not isinstance(document, dict):
+            raise InvalidInput("The body must be a JSON object.")
+        return document
+
+    def _log_once(self, key: str) -> None:
+        if key not in self._logged and len(self._logged) < _MOST_NAMES_LOGGED:
+            self._logged.add(key)
+            log.warning("Requests have the unknown field %r, which is ignored.", key)
+
+
+def unsupported(option: str, remedy: str) -> InvalidInput:
+    return InvalidInput(
+        f"'{option}' is not supported here. {remedy}", param=option, code="unsupported_parameter"
+    )
+
+
+def nests_deeper(document: bytes, limit: int) -> bool:
+    """Exact for valid JSON. Works on the bytes, so that nothing recurses or loops over values."""
+    if document.count(b"[") + document.count(b"{") <= limit:
+        return False
+    plain = document.replace(b"\\\\", b"").replace(b'\\"', b"")
+    # Dropping two neighbouring quotes never moves a bracket into or out of a string.
+    marks = plain.translate(_AS_BRACKETS, _NOT_STRUCTURE).replace(b'""', b"")
+    brackets = b"".join(marks.split(b'"')[::2])
+    for _ in range(limit):
+        # Each pass removes the innermost level.
+        peeled = brackets.replace(b"[]", b"")
+        if len(peeled) == len(brackets):
+            return b"[" * (limit + 1) in brackets
+        brackets = peeled
+    return b"[" in brackets

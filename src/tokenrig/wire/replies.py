@@ -1,0 +1,105 @@
+"""What the replies of chat and text completions share: the envelope, usage, and when to send."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import ClassVar, Generic, TypeVar
+
+import msgspec
+from msgspec import UNSET, UnsetType
+
+from tokenrig.core.events import Event, Finish, Logprobs, Text, Timings, Usage
+from tokenrig.core.reply import Choice, Reply
+from tokenrig.core.requests import Generation
+from tokenrig.wire import sse
+
+C = TypeVar("C")
+
+_encode = msgspec.json.Encoder().encode
+
+
+class PromptTokensDetails(msgspec.Struct):
+    cached_tokens: int
+
+
+class CompletionUsage(msgspec.Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+    @classmethod
+    def of(cls, usage: Usage) -> "CompletionUsage":
+        total = usage.input_tokens + usage.output_tokens
+        details = PromptTokensDetails(usage.cached_tokens)
+        return cls(usage.input_tokens, usage.output_tokens, total, details)
+
+
+class Completion(msgspec.Struct, Generic[C]):
+    """A whole reply, or one chunk of a stream. `timings` comes with the last chunk."""
+
+    id: str
+    object: str
+    created: int
+    model: str
+    choices: list[C]
+    usage: CompletionUsage | UnsetType | None = UNSET
+    timings: Timings | UnsetType = UNSET
+
+
+class ReplyEncoder(ABC):
+    """One request's reply, as a stream of chunks or whole."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, model: str, request: Generation, *, include_usage: bool) -> None:
+        self.id = self.id_prefix + secrets.token_hex(12)
+        self._created = int(time.time())
+        self._model = model
+        self._include_usage = include_usage
+        self._wants_logprobs = request.top_logprobs is not None
+        # A token whose text is held back has its logprobs sent with the text, not before.
+        self._unsent: defaultdict[int, list[Logprobs]] = defaultdict(list)
+
+    def whole(self, reply: Reply) -> bytes:
+        assert reply.usage is not None
+        choices = [self._whole_choice(i, choice) for i, choice in enumerate(reply.choices)]
+        usage, timings = CompletionUsage.of(reply.usage), reply.usage.timings
+        head = (self.id, self.whole_object, self._created, self._model)
+        return _encode(Completion(*head, choices, usage, timings))
+
+    def stream(self, events: Iterable[Event]) -> bytes:
+        chunks, end = [], b""
+        for event in events:
+            if isinstance(event, Text):
+                logprobs = self._unsent.pop(event.choice, [])
+                chunks.append(self._chunk([self._delta(event.choice, event.text, logprobs, None)]))
+            elif isinstance(event, Logprobs):
+                self._unsent[event.choice].append(event)
+            elif isinstance(event, Finish):
+                logprobs = self._unsent.pop(event.choice, [])
+                chunks.append(self._chunk([self._delta(event.choice, "", logprobs, event)]))
+            else:
+                if self._include_usage:
+                    chunks.append(self._chunk([]))
+                    chunks[-1].usage = CompletionUsage.of(event)
+                if chunks:
+                    chunks[-1].timings = event.timings
+                end = sse.encode_event(sse.DONE)
+        return b"".join([sse.encode_event(_encode(chunk)) for chunk in chunks]) + end
+
+    def _chunk(self, choices: list[object]) -> Completion[object]:
+        usage = None if self._include_usage else UNSET
+        return Completion(self.id, self.chunk_object, self._created, self._model, choices, usage)
+
+    @abstractmethod
+    def _whole_choice(self, index: int, choice: Choice) -> object: ...
+
+    @abstractmethod
+    def _delta(
+        self, index: int, text: str, logprobs: list[Logprobs], finish: Finish | None
+    ) -> object: ...

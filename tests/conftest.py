@@ -1,0 +1,31 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.server import Server
+from tests.support.smol import SMOL
+from tokenrig.models.prepare import prepare
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The real model's files. They stay in the usual caches, so only the first run fetches them."""
+    return prepare(SMOL)
+
+
+@pytest.fixture(scope="session")
+def server(smol):
+    with Server(SMOL, "--context", 2048, "--cache-tokens", 4096) as running:
+        yield running

@@ -1,0 +1,90 @@
+import pytest
+
+from tests.support.server import Server, run_tokenrig
+
+# Never loaded: these tests stop at the door.
+MODEL = '[models.m]\nsource = "absent.gguf"\n'
+NAMES = '[server]\nallowed_hosts = ["Box.example"]\ncors_origins = ["https://app.example/"]\n'
+
+
+@pytest.fixture(scope="module")
+def keyless():
+    with Server(config=NAMES + MODEL) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def keyed():
+    keys = {"TOKENRIG_API_KEY": "user-secret", "TOKENRIG_ADMIN_KEY": "admin-secret"}
+    with Server(config=NAMES + MODEL, **keys) as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"host": "localhost:1"},
+        {"host": "[::1]:8100"},
+        {"host": "box.example:443"},
+        {"host": "localhost:8100", "origin": "http://localhost:8100"},
+        {"authorization": "Bearer anything"},
+    ],
+)
+def test_without_a_key_local_callers_are_let_in(keyless, headers):
+    assert keyless.ask("/v1/models", headers=headers).status == 200
+
+
+@pytest.mark.parametrize(
+    ("headers", "setting"),
+    [
+        ({"host": "other.example"}, "allowed_hosts"),
+        ({"host": "127.0.0.1.other.example"}, "allowed_hosts"),
+        ({"host": "other.example@localhost"}, "allowed_hosts"),
+        ({"host": "[broken"}, "allowed_hosts"),
+        ({"origin": "https://other.example"}, "cors_origins"),
+        ({"origin": "null"}, "cors_origins"),
+        ({"host": "localhost:8100", "origin": "http://localhost:3000"}, "cors_origins"),
+    ],
+)
+def test_without_a_key_a_foreign_page_is_refused(keyless, headers, setting):
+    answer = keyless.ask("/v1/completions", {"prompt": "a"}, headers)
+    assert answer.status == 403
+    assert setting in answer.error["message"]
+    assert "access-control-allow-origin" not in answer.headers
+
+
+def test_a_listed_origin_may_call_from_a_browser(keyless, keyed):
+    origin = {"origin": "https://app.example"}
+    asking = {
+        "access-control-request-method": "POST",
+        "access-control-request-headers": "authorization,content-type",
+    }
+    preflight = keyed.ask("/v1/completions", headers=origin | asking, method="OPTIONS")
+    for answer in (preflight, keyless.ask("/v1/models", headers=origin)):
+        assert answer.status == 200
+        assert answer.headers["access-control-allow-origin"] == "https://app.example"
+
+
+@pytest.mark.parametrize("key", ["user-secret", "admin-secret"])
+def test_a_key_is_taken_from_any_of_three_headers(keyed, key):
+    for headers in ({"authorization": f"Bearer {key}"}, {"api-key": key}, {"x-api-key": key}):
+        assert keyed.ask("/v1/models", headers=headers | {"host": "any.example"}).status == 200
+    assert key not in keyed.log
+
+
+@pytest.mark.parametrize("value", ["Bearer user-secre", "Bearer ", "Basic user-secret", "Bearer é"])
+def test_a_wrong_key_is_refused(keyed, value):
+    answer = keyed.ask("/v1/models", headers={"authorization": value})
+    assert (answer.status, answer.error["code"]) == (401, "invalid_api_key")
+
+
+def test_with_a_key_only_health_is_open(keyed):
+    document = keyed.ask("/openapi.json", headers={"api-key": "user-secret"}).json()
+    paths = [*document["paths"], "/openapi.json", "/no/such/route", "/health/../v1/models"]
+    assert {path for path in paths if keyed.ask(path).status != 401} == {"/health", "/healthz"}
+
+
+def test_listening_beyond_loopback_needs_a_key():
+    result = run_tokenrig("serve", "absent.gguf", "--host", "0.0.0.0", "--port", 0)
+    assert result.returncode == 2
+    assert "TOKENRIG_API_KEY" in result.stderr

@@ -1,0 +1,3 @@
+"""The real model that the tests use."""
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
