@@ -1,0 +1,58 @@
+# Everything is installed into $(VENV), at the versions in constraints.txt.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+
+.PHONY: demo test lint install constraints
+
+demo: install
+	@$(BIN)/tokenrig demo
+
+test: $(VENV)/has-test
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: $(VENV)/has-tokenrig
+
+# Pins whatever the environment holds now. torch's own dependencies differ from build to build.
+constraints: $(VENV)/has-test $(VENV)/has-lint
+	{ echo "# The tested versions. Written by 'make constraints'."; \
+	  $(BIN)/python -m pip list --format freeze --exclude-editable \
+	  | grep -viE '^(nvidia|cuda|triton)' | sed 's/+.*//'; } > constraints.txt
+
+$(VENV)/has-pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+	  echo "tokenrig needs Python 3.11 or newer. Name one, as in: make demo PYTHON=python3.12"; \
+	  exit 1; }
+	@echo "Making a virtual environment in $(VENV)."
+	@$(PYTHON) -m venv $(VENV)
+	@$(INSTALL) pip
+	@touch $@
+
+$(VENV)/has-llamacpp: $(VENV)/has-pip constraints.txt
+	@command -v $(firstword $(CXX)) >/dev/null || command -v c++ >/dev/null || { \
+	  echo "llama.cpp needs a C++ compiler. Install one (g++ or clang++), then run make again."; \
+	  exit 1; }
+	@$(BIN)/python -c 'import llama_cpp' 2>/dev/null || \
+	  echo "Compiling llama.cpp for this machine. It takes about 3 minutes on two cores, once."
+	@CMAKE_BUILD_PARALLEL_LEVEL=$${CMAKE_BUILD_PARALLEL_LEVEL:-$$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)} \
+	  $(INSTALL) llama-cpp-python \
+	  -C cmake.define.LLAVA_BUILD=OFF \
+	  -C "cmake.define.CMAKE_PROJECT_INCLUDE=$(CURDIR)/build-support/trim-llama.cmake"
+	@touch $@
+
+$(VENV)/has-tokenrig: $(VENV)/has-llamacpp pyproject.toml
+	@echo "Installing tokenrig."
+	@$(INSTALL) --editable ".[llamacpp]"
+	@touch $@
+
+$(VENV)/has-test $(VENV)/has-lint: $(VENV)/has-%: $(VENV)/has-tokenrig
+	@echo "Installing the $* tools."
+	@$(INSTALL) --group $*
+	@touch $@
