@@ -17,7 +17,7 @@ def load_dotenv(environment: MutableMapping[str, str], path: Path = Path(".env")
 
     values = {}
     for binding in parse_stream(io.StringIO(read_text(path))):
-        if binding.error or "=" in (binding.key or ""):
+        if binding.error or (binding.key and ("=" in binding.key or binding.value is None)):
             # Skipping the line might leave a server without its key. Quoting it might show one.
             text = binding.original.string
             line = binding.original.line + text[: -len(text.lstrip())].count("\n")

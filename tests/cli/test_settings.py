@@ -1,0 +1,46 @@
+import pytest
+
+from tokenrig.cli.settings import gather_settings
+from tokenrig.core.errors import InvalidInput
+
+CONFIG = """
+[models.a]
+source = "owner/a"
+aliases = ["owner/other"]
+slots = 2
+defaults = { top_k = 5 }
+
+[models.b]
+source = "owner/b"
+slots = 3
+"""
+
+
+@pytest.fixture(autouse=True)
+def file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (path := tmp_path / "tokenrig.toml").write_text(CONFIG)
+    return path
+
+
+def slots(typed, **options):
+    settings, _ = gather_settings(None, typed, options)
+    return {name: model.slots for name, model in settings.models.items()}
+
+
+def test_options_apply_to_the_typed_models_or_else_to_all():
+    assert slots(["a", "new"], slots=9) == {"a": 9, "b": 3, "new": 9}
+    assert slots([], slots=9) == {"a": 9, "b": 9}
+    assert slots(["a"], slots=None) == {"a": 2, "b": 3}
+
+
+def test_an_alias_wins_over_any_other_reading_of_a_name():
+    settings, preload = gather_settings(None, ["owner/other", "a"], {"threads": 1})
+    assert preload == ["a"]
+    assert (settings.models["a"].source, settings.models["a"].defaults.top_k) == ("owner/a", 5)
+
+
+def test_an_alias_may_mean_only_one_model(file):
+    file.write_text(CONFIG + 'aliases = ["a"]')
+    with pytest.raises(InvalidInput, match="both a and b"):
+        gather_settings(None, [], {})
