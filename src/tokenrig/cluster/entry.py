@@ -22,6 +22,7 @@ def main() -> None:
     channel = Channel(socket.socket(fileno=int(sys.argv[2])))
     with contextlib.suppress(ConnectionError):
         getattr(importlib.import_module(module), function)(channel)
+    sys.stdout.flush()
     sys.stderr.flush()
     # Skips native destructors, which may wait on threads that will never finish.
     os._exit(0)

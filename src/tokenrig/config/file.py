@@ -1,5 +1,6 @@
 """Reads `tokenrig.toml`."""
 
+import os
 import tomllib
 import typing
 from pathlib import Path
@@ -18,7 +19,7 @@ S = TypeVar("S", bound=msgspec.Struct)
 def load_settings(path: Path) -> Settings:
     try:
         document = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise InvalidInput(f"{path} is not valid TOML: {error}.") from None
     try:
         models = document.get("models")
@@ -49,7 +50,11 @@ def _check_keys(table: dict[str, Any], shape: type[msgspec.Struct], prefix: str)
     types = typing.get_type_hints(shape)
     for key, value in table.items():
         if key not in types:
-            raise InvalidInput(f"unknown key '{prefix}{key}'. {suggest(key, types)}")
+            remedy = suggest(key, types)
+            if shape is ModelSettings and isinstance(value, dict) and "source" not in table:
+                name = f"{prefix}{key}".removeprefix("models.")
+                remedy = f'A name with a dot needs quotes: [models."{name}"].'
+            raise InvalidInput(f"unknown key '{prefix}{key}'. {remedy}")
         kind = types[key]
         if isinstance(value, dict) and isinstance(kind, type) and issubclass(kind, msgspec.Struct):
             _check_keys(value, kind, f"{prefix}{key}.")
@@ -66,8 +71,16 @@ def _choices(kind: object) -> list[str]:
 def _anchored(model: ModelSettings, folder: Path) -> ModelSettings:
     """Paths in the file are relative to the file, wherever the server is started from."""
     changes = {}
-    if (folder / model.source.partition(":")[0]).exists():
-        changes["source"] = str(folder.absolute() / model.source)
+    source = model.source
+    # Anything else may be a Hugging Face name.
+    surely_path = source.startswith(("./", "../")) or (
+        source.lower().endswith(".gguf") and ":" not in source and not source.startswith("~")
+    )
+    readings = filter(None, (source, source.rpartition(":")[0]))
+    # Unlike pathlib, os.path doesn't raise for a name that is too long, or an unknown ~user.
+    if surely_path or any(os.path.exists(folder / name) for name in readings):  # noqa: PTH110
+        changes["source"] = str(folder.absolute() / source)
     if model.chat_template is not None:
-        changes["chat_template"] = str(folder.absolute() / Path(model.chat_template).expanduser())
+        template = os.path.expanduser(model.chat_template)  # noqa: PTH111
+        changes["chat_template"] = str(folder.absolute() / template)
     return msgspec.structs.replace(model, **changes)

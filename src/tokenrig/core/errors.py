@@ -64,7 +64,9 @@ class Failure(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, error: TokenrigError) -> "Failure":
-        return cls(error.status, error.message, error.param, error.code)
+        # A lone surrogate, as from a file name that is not UTF-8, could not be sent.
+        message = error.message.encode(errors="backslashreplace").decode()
+        return cls(error.status, message, error.param, error.code)
 
     def to_error(self) -> TokenrigError:
         kind = _BY_STATUS.get(self.status, TokenrigError)

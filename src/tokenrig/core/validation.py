@@ -3,8 +3,14 @@
 import difflib
 import re
 from collections.abc import Iterable
+from pathlib import Path
+from typing import TypeVar
 
 import msgspec
+
+from tokenrig.core.errors import InvalidInput
+
+T = TypeVar("T")
 
 _PLACE = re.compile(r" - at (?:`key` in )?`\$\.?(.*)`$")
 
@@ -17,6 +23,15 @@ def locate(error: msgspec.ValidationError) -> tuple[str, str]:
     if missing := re.fullmatch(r"Object missing required field `(.*)`", problem):
         return ".".join(filter(None, (path, missing[1]))), "a value is required"
     return path, problem[0].lower() + problem[1:]
+
+
+def shaped(document: object, shape: type[T], path: Path) -> T:
+    """Types what was read from the JSON file at `path`."""
+    try:
+        return msgspec.convert(document, shape, str_keys=True)
+    except msgspec.ValidationError as error:
+        cause = ": ".join(filter(None, locate(error)))
+        raise InvalidInput(f"{path}: {cause}. Mend or replace it.") from None
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
