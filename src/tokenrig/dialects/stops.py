@@ -7,7 +7,7 @@ class StopStrings:
     """The winner is the stop string that is complete first; of those, the one that began first."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+        self._stops = [stop for stop in stops if stop]
         self._held = ""
         self.matched: str | None = None
 

@@ -1,65 +1,28 @@
-"""Chat templates, run in Jinja's sandbox with the environment that transformers gives them."""
+"""A model's chat template, which turns messages into the text of a prompt."""
 
-import json
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-from jinja2 import nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.requests import Message
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        next(parser.stream)
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise jinja2.TemplateError(reason)
-
-
-def _to_json(
-    value: object,
-    ensure_ascii: bool = False,
-    indent: int | str | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    # Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on.
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-
-
-def _environment() -> jinja2.Environment:
-    environment = ImmutableSandboxedEnvironment(
-        extensions=[loopcontrols, _GenerationTag], trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _refuse
-    environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
-    return environment
+from tokenrig.dialects.markers import MARK
+from tokenrig.dialects.sandbox import compile_template
 
 
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         """`named_tokens` holds the variables `bos_token`, `eos_token` and their like."""
         try:
-            self._template = _environment().from_string(source)
-        except jinja2.TemplateSyntaxError as error:
+            self._template = compile_template(source)
+        # Python's own compiler finds a misplaced `break`, and nesting that is too deep.
+        except (jinja2.TemplateSyntaxError, SyntaxError, RecursionError) as error:
+            cause = str(error)
+            if isinstance(error, jinja2.TemplateSyntaxError):
+                cause = f"line {error.lineno}: {error.message}"
             raise InvalidInput(
-                f"The chat template is not valid Jinja (line {error.lineno}: {error.message}). "
+                f"The chat template is not valid Jinja ({cause}). "
                 "Name a working one with the model's chat_template setting."
             ) from None
         self._variables = {"tools": None, "documents": None, **named_tokens}
@@ -77,8 +40,9 @@ class ChatTemplate:
         try:
             return self._template.render(variables)
         except Exception as error:  # A template is a stranger's program, and can raise anything.
+            cause = str(error).replace(MARK, "")[:500] or type(error).__name__
             raise InvalidInput(
-                f"The model's chat template rejected these messages: {error}", param="messages"
+                f"The model's chat template rejected these messages: {cause}", param="messages"
             ) from None
 
     def _plain(self, message: Message) -> dict[str, str]:

@@ -1,0 +1,62 @@
+"""As much of Hugging Face's API as a download needs, on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+_COMMIT = "c0" * 20
+
+
+class FakeHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        # By name: each file's bytes by its path, or None for a file that can't be had.
+        self.repositories = {}
+        self.gated = set()
+        self.requests = []
+        self.downloads = []
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests.append(path)
+        name, _, file = path.removeprefix("/api/models")[1:].partition(f"/resolve/{_COMMIT}/")
+        files = hub.repositories.get(name)
+        if files is None:
+            self._reply(404, error="RepoNotFound")
+        elif not file:
+            listing = [{"rfilename": file} for file in files]
+            self._reply(200, json.dumps({"id": name, "sha": _COMMIT, "siblings": listing}).encode())
+        elif name in hub.gated:
+            self._reply(403, error="GatedRepo")
+        elif files.get(file) is None:
+            self._reply(404, error="EntryNotFound")
+        else:
+            if self.command == "GET":
+                hub.downloads.append(file)
+            self._reply(200, files[file])
+
+    do_HEAD = do_GET
+
+    def _reply(self, status, body=b"", error=None):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
+        self.send_header("X-Repo-Commit", _COMMIT)
+        if error:
+            self.send_header("X-Error-Code", error)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
