@@ -40,6 +40,9 @@ def making(target: Path) -> Iterator[Path]:
             finally:
                 scratch.unlink(missing_ok=True)
     except OSError as error:
+        failed = Path(error.filename or target)
+        if failed.parent != target.parent and failed not in target.parents:
+            raise  # The caller could not read its input.
         raise Unavailable(
             f"Cannot write {target}: {error.strerror or error}. "
             "Free some space, or set TOKENRIG_CACHE to another folder."

@@ -19,15 +19,16 @@ class Repository:
         self._name = name
         self._revision: str | None = None
         self.folder: Path | None = None
-        self.online = True
+        # Why the hub could not be asked, if it couldn't.
+        self.outage: TokenrigError | None = None
         try:
             with self._translated():
                 info = huggingface_hub.model_info(name, timeout=30)
-        except TokenrigError:
+        except TokenrigError as error:
             self.folder = self._cached_folder()
             if self.folder is None:
                 raise
-            self.online = False
+            self.outage = error
             found = (path for path in self.folder.rglob("*") if path.is_file())
             self.listing = [path.relative_to(self.folder).as_posix() for path in found]
         else:
@@ -36,7 +37,7 @@ class Repository:
 
     def fetch(self, files: Sequence[str]) -> Path:
         """The folder that now holds `files`."""
-        if self.online:
+        if self.outage is None:
             for file in files:
                 with self._translated():
                     path = huggingface_hub.hf_hub_download(
@@ -71,8 +72,8 @@ class Repository:
                     f"'{name}' is not a file or folder here, and Hugging Face doesn't offer it. "
                     "Check the spelling; for a private model, set HF_TOKEN."
                 ) from None
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
             raise Unavailable(
-                f"Cannot download {name}: {cause} Check the network and the free disk space, "
+                f"Cannot download {name}: {cause}. Check the network and the free disk space, "
                 "or give a local file or folder."
             ) from None

@@ -1,17 +1,20 @@
 """A model's own tokenizer.json."""
 
 import re
+import secrets
 from collections.abc import Mapping
 from pathlib import Path
 
+import msgspec
 import tokenizers
 
 from tokenrig.core.errors import InvalidInput
+from tokenrig.core.textfile import read_text
 from tokenrig.models.description import Description, read_description
 from tokenrig.models.vocabulary import AddedToken
 
-# Noncharacters. Text placed after this token is tokenized as if in the middle of a prompt.
-_ANCHOR = "\ufdd0\ufdd1\ufdd0\ufdd2"
+# A token that no text holds. What follows it is tokenized as if in the middle of a prompt.
+_ANCHOR = f"\ufdd0{secrets.token_hex(16)}\ufdd0"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -28,8 +31,9 @@ class HuggingFaceVocabulary:
     def __init__(self, folder: Path) -> None:
         path = folder / "tokenizer.json"
         description = read_description(folder)
+        source = read_text(path)
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
+            self._tokenizer = tokenizers.Tokenizer.from_str(source)
         except Exception as error:  # The library raises nothing narrower.
             raise InvalidInput(f"Cannot read {path}: {error}. Fetch the model again.") from None
         self._tokenizer.no_truncation()
@@ -46,14 +50,17 @@ class HuggingFaceVocabulary:
         end = self.added.get(description.named_tokens.get("eos_token", ""))
         self.end_ids = description.end_ids | ({end.id} if end else set())
 
-        self._added_ids = {token.id for token in self.added.values()}
         self._byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
-        self._anchor = self.size
+        # SentencePiece's added words write spaces and bytes as its other tokens do.
+        self._literal = {
+            token.id: text
+            for text, token in self.added.items()
+            if token.special or self._byte_level
+        }
         self._tokenizer.add_tokens([tokenizers.AddedToken(_ANCHOR, normalized=False)])
+        self._anchor = self._tokenizer.token_to_id(_ANCHOR)
 
     def encode(self, text: str, *, add_start: bool) -> list[int]:
-        if _ANCHOR in text:
-            raise InvalidInput("The text holds a reserved run of noncharacters (U+FDD0...).")
         return self._ids(text, add_start)
 
     def encode_plain(self, text: str, *, first: bool) -> list[int]:
@@ -65,9 +72,9 @@ class HuggingFaceVocabulary:
         return [token for token in ids if token != self._anchor]
 
     def piece(self, token: int) -> bytes:
+        if token in self._literal:
+            return self._literal[token].encode()
         text: str = (token != self._anchor and self._tokenizer.id_to_token(token)) or ""
-        if token in self._added_ids:
-            return text.encode()
         if self._byte_level:
             return text.translate(_BYTES).encode("latin-1", errors="replace")
         if byte := _BYTE_TOKEN.fullmatch(text):
@@ -82,11 +89,10 @@ class HuggingFaceVocabulary:
     def _add_missing_tokens(self, description: Description) -> None:
         """Adds, as transformers does, the tokens that only tokenizer_config.json lists."""
         known = {token.content for token in self._tokenizer.get_added_tokens_decoder().values()}
-        flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
         for token in description.added_tokens:
-            if token["content"] not in known:
-                options = {flag: token[flag] for flag in flags if flag in token}
-                self._tokenizer.add_tokens([tokenizers.AddedToken(token["content"], **options)])
-                known.add(token["content"])
+            if token.content not in known:
+                given = {k: v for k, v in msgspec.structs.asdict(token).items() if v is not None}
+                self._tokenizer.add_tokens([tokenizers.AddedToken(**given)])
+                known.add(token.content)
         named = [*description.named_tokens.values(), *description.other_special_tokens]
         self._tokenizer.add_special_tokens([text for text in named if text not in known])

@@ -1,6 +1,7 @@
 """From a model's name to its original files, downloading them if need be."""
 
 import contextlib
+import os
 import re
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path, PurePosixPath
@@ -30,13 +31,14 @@ class Located(msgspec.Struct, frozen=True):
 
 
 def locate(source: str) -> Located:
-    path = Path(source).expanduser()
+    path = _expanded(source)
     if path.is_file():
         return _single_file(path.absolute())
     name, selector = source, None
     if ":" in source and not path.exists():
         name, _, selector = source.rpartition(":")
-    folder = Path(name).expanduser().absolute()
+        selector = selector or None
+    folder = _expanded(name).absolute()
     if name and folder.is_dir():
         found = (*folder.glob("*"), *folder.glob("*/*.gguf"))
         listing = [file.relative_to(folder).as_posix() for file in found if file.is_file()]
@@ -47,6 +49,11 @@ def locate(source: str) -> Located:
             "owner/model or owner/model-GGUF:Q4_K_M."
         )
     return _from_hub(name, selector)
+
+
+def _expanded(name: str) -> Path:
+    # pathlib's own method raises for a ~user who doesn't exist.
+    return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def _single_file(path: Path) -> Located:
@@ -78,8 +85,12 @@ def _from_hub(name: str, selector: str | None) -> Located:
     from tokenrig.models.hub import Repository
 
     repository = Repository(name)
-    located = _choose(name, repository.listing, selector, repository.fetch)
-    if repository.online:
+    try:
+        located = _choose(name, repository.listing, selector, repository.fetch)
+    except InvalidInput as error:
+        # What the cache lacks says nothing about the repository.
+        raise repository.outage or error from None
+    if repository.outage is None:
         with cache.making(receipt) as scratch:
             scratch.write_bytes(msgspec.json.encode(located))
     return located

@@ -20,6 +20,7 @@ DESCRIPTIONS = (
 )
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
+_QUANTIZATION = r"(ud-)?([it]?q\d|b?fp?(16|32)|mxfp4)"
 _PREFERRED = ("Q4_K_M", "Q8_0")
 
 
@@ -62,12 +63,14 @@ def choose_gguf(source: str, listing: Collection[str], selector: str | None) -> 
 
 def _is_model(name: str) -> bool:
     base = PurePosixPath(name).name.lower()
-    return base.endswith(".gguf") and not re.search("mmproj|imatrix", base)
+    # Beside a quantization, "imatrix" says how a model was made; alone, it is calibration data.
+    calibration = "imatrix" in base and not re.search(rf"[-._]{_QUANTIZATION}", base)
+    return base.endswith(".gguf") and not (calibration or "mmproj" in base or base[0] == ".")
 
 
 def _without_quantization(name: str) -> str:
     base = _PART.sub(r"\1\4", PurePosixPath(name).name).lower()
-    return re.sub(r"[-._]?(ud-)?([it]?q\d|b?fp?(16|32)|mxfp4)[a-z0-9_]*\.gguf$", "", base)
+    return re.sub(rf"[-._]?{_QUANTIZATION}\w*(-imat(rix)?)?\.gguf$", "", base)
 
 
 def _matching(models: list[str], selector: str) -> list[str]:

@@ -8,10 +8,10 @@ import msgspec
 
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.textfile import read_json_object
-from tokenrig.core.validation import locate
+from tokenrig.core.validation import shaped
 
 Size = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
-Scale = Annotated[float, msgspec.Meta(gt=0)]
+Scale = Annotated[float, msgspec.Meta(gt=0, le=1e38)]
 
 
 @dataclass(frozen=True)
@@ -98,10 +98,12 @@ _INSTEAD = "Use a GGUF version of the model (owner/name-GGUF on Hugging Face, or
 def read_architecture(folder: Path) -> Architecture:
     path = folder / "config.json"
     raw = read_json_object(path)
-    family = _FAMILIES.get(str(raw.get("model_type")))
+    if raw.get("model_type") is None:
+        raise InvalidInput(f"{path} has no model_type, so it can't be converted. {_INSTEAD}")
+    family = _FAMILIES.get(str(raw["model_type"]))
     if family is None:
         raise InvalidInput(
-            f"The '{raw.get('model_type')}' architecture can't be converted; only "
+            f"The '{raw['model_type']}' architecture can't be converted; only "
             f"{', '.join(known.title for known in _FAMILIES.values())} can. {_INSTEAD}"
         )
     assumed = {
@@ -110,11 +112,8 @@ def read_architecture(folder: Path) -> Architecture:
         "max_position_embeddings": family.context,
         "sliding_window": family.window,
     }
-    try:
-        config = msgspec.convert(assumed | raw, Config)
-        rope = _rope(family, config, raw.get("rope_theta"))
-    except msgspec.ValidationError as error:
-        raise InvalidInput("{}: {}: {}. Mend or replace it.".format(path, *locate(error))) from None
+    config = shaped(assumed | raw, Config, path)
+    rope = _rope(family, config, raw, path)
     head_size = config.head_dim or config.hidden_size // config.num_attention_heads
     kv_heads = config.num_key_value_heads or config.num_attention_heads
     _check_options(family, config, raw, head_size, kv_heads)
@@ -130,18 +129,25 @@ def read_architecture(folder: Path) -> Architecture:
     return Architecture(family, config, rope, kv_heads, head_size, context, tuple(notes))
 
 
-def _rope(family: Family, config: Config, theta: object) -> Rope:
+def _rope(family: Family, config: Config, raw: dict[str, Any], path: Path) -> Rope:
     given = config.rope_scaling or config.rope_parameters or {}
     given = {key: value for key, value in given.items() if value is not None}
     assumed = {
         "rope_type": given.get("type", "default"),
-        "rope_theta": theta or 10000.0,
+        "rope_theta": raw.get("rope_theta", 10000.0),
         "original_max_position_embeddings": config.max_position_embeddings,
     }
-    rope = msgspec.convert(assumed | given, Rope)
+    # transformers lets this one, at the top level, override the table's.
+    if original := raw.get("original_max_position_embeddings"):
+        given["original_max_position_embeddings"] = original
+    rope = shaped(assumed | given, Rope, path)
     kinds = ["default", "linear", "yarn", *(["llama3"] if family.gguf_name == "llama" else [])]
     if rope.rope_type not in kinds:
         _refuse("rope_scaling.rope_type", rope.rope_type)
+    if rope.rope_type != "default" and "factor" not in given:
+        _refuse("rope_scaling.factor", None)
+    if rope.high_freq_factor < rope.low_freq_factor:
+        _refuse("rope_scaling.high_freq_factor", rope.high_freq_factor)
     for key, value in given.items():
         if key not in Rope.__struct_fields__ and value not in _FIXED_ROPE.get(key, ()):
             _refuse(f"rope_scaling.{key}", value)
@@ -154,14 +160,17 @@ def _check_options(
     for key, allowed in _FIXED.items():
         if raw.get(key) is not None and raw[key] not in allowed:
             _refuse(key, raw[key])
-    if config.architectures and f"{family.title}ForCausalLM" not in config.architectures:
+    # The first Llama conversions spelt it LLaMA.
+    classes = [name.lower() for name in config.architectures or ()]
+    if classes and f"{family.title}ForCausalLM".lower() not in classes:
         _refuse("architectures", config.architectures)
     if isinstance(raw.get("auto_map"), dict) and "AutoModelForCausalLM" in raw["auto_map"]:
         _refuse("auto_map", raw["auto_map"])
     if family.title == "Qwen3" and config.attention_bias:
         _refuse("attention_bias", True)
     heads = config.num_attention_heads
-    if head_size % 2 or (family.title == "Qwen2" and head_size * heads != config.hidden_size):
+    pairs_up = head_size > 0 and head_size % 2 == 0
+    if not pairs_up or (family.title == "Qwen2" and head_size * heads != config.hidden_size):
         _refuse("head_dim", head_size)
     if heads % kv_heads:
         _refuse("num_key_value_heads", kv_heads)

@@ -18,9 +18,10 @@ class Placement:
 
 
 def lay_out(architecture: Architecture, stored: Mapping[str, StoredTensor]) -> list[Placement]:
-    placements = list(_placements(architecture, "lm_head.weight" in stored))
+    placements = []
     remedy = "Fetch the model again, or use a GGUF version of it."
-    for placement in placements:
+    for placement in _placements(architecture, "lm_head.weight" in stored):
+        placements.append(placement)
         if placement.source not in stored:
             raise InvalidInput(f"The weights lack {placement.source}. {remedy}")
         if (shape := stored[placement.source].shape) != placement.shape:

@@ -85,13 +85,17 @@ def _splitter(tokenizer: dict[str, Any]) -> str | None:
     pre = tokenizer.get("pre_tokenizer") or {}
     steps = pre.get("pretokenizers", [pre])
     kinds = [step.get("type") for step in steps]
-    if tokenizer["model"].get("type") != "BPE":
+    model = tokenizer["model"]
+    if model.get("type") != "BPE" or not model.get("merges") or not steps:
         return None
-    if kinds == ["ByteLevel"] and not steps[0].get("add_prefix_space"):
+    if steps[-1].get("add_prefix_space"):
+        return None
+    splits_words = steps[-1].get("use_regex", True)
+    if kinds == ["ByteLevel"] and splits_words:
         return "gpt-2"
-    if kinds == ["Digits", "ByteLevel"] and steps[0].get("individual_digits"):
+    if kinds == ["Digits", "ByteLevel"] and splits_words and steps[0].get("individual_digits"):
         return "smollm"
-    if kinds == ["Split", "ByteLevel"]:
+    if kinds == ["Split", "ByteLevel"] and not splits_words:
         pattern = steps[0]["pattern"].get("Regex", "")
         if r"?\p{L}+|\p{N}{1,3}|" in pattern:
             return "llama-bpe"

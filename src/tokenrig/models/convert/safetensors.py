@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -11,7 +11,13 @@ from numpy.typing import NDArray
 
 from tokenrig.core.errors import InvalidInput
 
-_STORAGE = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+_STORAGE: dict[str, np.dtype[Any]] = {
+    "F32": np.dtype("<f4"),
+    "F16": np.dtype("<f2"),
+    "BF16": np.dtype("<u2"),
+}
+# The format's own limit.
+_LONGEST_HEADER = 100_000_000
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -42,14 +48,17 @@ def read_index(path: Path) -> dict[str, StoredTensor]:
     damaged = InvalidInput(f"{path} is cut short, or is not safetensors. Fetch it again.")
     size = path.stat().st_size
     with path.open("rb") as file:
-        data_start = 8 + int.from_bytes(file.read(8), "little")
-        if data_start > size:
+        length = file.read(8)
+        if length == b"version ":
+            raise InvalidInput(f"{path} is only a Git LFS pointer. Run `git lfs pull` there.")
+        data_start = 8 + int.from_bytes(length, "little")
+        if data_start > min(size, _LONGEST_HEADER):
             raise damaged
         try:
             header = msgspec.json.decode(file.read(data_start - 8), type=dict[str, object])
             header.pop("__metadata__", None)
             entries = msgspec.convert(header, dict[str, _Entry])
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             raise damaged from None
     tensors = {}
     for name, entry in entries.items():

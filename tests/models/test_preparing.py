@@ -1,0 +1,23 @@
+import asyncio
+
+import pytest
+
+from tokenrig.config.settings import ModelSettings
+from tokenrig.core.errors import InvalidInput, ModelNotFound
+from tokenrig.models.prepare import prepare
+from tokenrig.models.preparing import prepare_in_child
+
+
+def test_the_child_prepares_what_the_settings_ask_for(llama):
+    files = asyncio.run(prepare_in_child(ModelSettings(str(llama), weights="bf16")))
+    assert files == prepare(str(llama), "bf16")
+
+
+def test_the_childs_refusal_arrives_as_the_same_error(tmp_path):
+    with pytest.raises(ModelNotFound, match="no file or folder"):
+        asyncio.run(prepare_in_child(ModelSettings(str(tmp_path / "absent"))))
+
+
+def test_a_path_that_the_system_rejects_is_a_plain_error(tmp_path):
+    with pytest.raises(InvalidInput, match=r"too long|no file or folder"):
+        asyncio.run(prepare_in_child(ModelSettings(str(tmp_path / ("a" * 300)))))
