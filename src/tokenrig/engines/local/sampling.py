@@ -1,5 +1,6 @@
-"""From logits to a token, in transformers' order: penalties, temperature, top-k, top-p, min-p.
+"""From logits to a token, in transformers' order.
 
+That is: bias, penalties, temperature, top-k, top-p, min-p.
 Nothing here sorts the whole vocabulary unless the answer really needs all of it.
 """
 
@@ -67,6 +68,8 @@ class Sampler:
 
     def _adjusted(self, logits: Logits) -> Logits:
         logits = logits.copy()
+        if self._bias:
+            logits[list(self._bias)] += np.fromiter(self._bias.values(), np.float32)
         if self._repetition != 1:
             ids = np.fromiter(self._seen, np.intp, len(self._seen))
             seen = logits[ids]
@@ -74,8 +77,6 @@ class Sampler:
         if self._counts and (self._frequency or self._presence):
             counts = np.fromiter(self._counts.values(), np.float32, len(self._counts))
             logits[list(self._counts)] -= counts * self._frequency + self._presence
-        if self._bias:
-            logits[list(self._bias)] += np.fromiter(self._bias.values(), np.float32)
         return logits
 
     def _draw(self, logits: Logits, peak: float) -> int:
@@ -105,7 +106,8 @@ class Sampler:
         weights = logits - np.float32(peak)
         if self._temperature != 1:
             weights *= np.float32(1 / self._temperature)
-        return np.exp(weights, out=weights)
+        np.exp(weights, out=weights)
+        return weights
 
 
 def largest(values: Logits, count: int) -> Ids:
