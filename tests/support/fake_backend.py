@@ -42,10 +42,10 @@ class FakeBackend:
     vocabulary_size = VOCABULARY_SIZE
 
     def __init__(self, kind, *, capacity, lanes, batch_tokens, mixes=False, poison=None):
-        """Logits that follow the token `poison` are NaN."""
+        """Once the token `poison` has been in any cell, all logits hold NaN until a wipe."""
         self.kind, self.capacity, self.lanes, self.mixes = kind, capacity, lanes, mixes
         self.rewinds = kind == "rewindable"
-        self._poison = poison
+        self._poison, self._spoilt = poison, False
         self._largest_batch = max(batch_tokens, lanes + 1)
         self._lanes = [[] for _ in range(lanes)]
         self._rows = []
@@ -53,7 +53,7 @@ class FakeBackend:
         # The sliding layers' own, smaller pool, as an ordered set.
         self._pool = {}
         self._pool_size = min(capacity, WINDOW * lanes + self._largest_batch)
-        self.overwritten = self.refusals = 0
+        self.refusals = 0
 
     def length(self, lane):
         return len(self._lanes[lane])
@@ -72,11 +72,12 @@ class FakeBackend:
         for row in self._rows:
             row[:] = np.nan
         self._rows = []
+        self._spoilt |= any(self._poison in piece.tokens for piece in batch)
         for piece in batch:
             state = self._append(piece.lane, piece.tokens)
             if piece.wants_logits:
                 self._rows.append(logits_of(state))
-                if piece.tokens[-1] == self._poison:
+                if self._spoilt:
                     self._rows[-1][3] = np.nan
         return list(self._rows)
 
@@ -104,6 +105,10 @@ class FakeBackend:
                 self.used -= 1
                 self._pool.pop(cell, None)
         del self._lanes[lane][length:]
+
+    def wipe(self):
+        assert self.used == 0
+        self._spoilt = False
 
     def _append(self, lane, tokens):
         cells = self._lanes[lane]
@@ -136,4 +141,3 @@ class FakeBackend:
             raise CacheFull
         for cell in stale[:count]:
             del self._pool[cell]
-        self.overwritten += count

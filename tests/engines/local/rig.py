@@ -141,8 +141,9 @@ def _watch(sampler):
     seen, choose = [], sampler.choose
 
     def noted_choose(logits):
+        token = choose(logits)
         seen.append(logits.copy())
-        return choose(logits)
+        return token
 
     sampler.choose = noted_choose
     return seen

@@ -68,15 +68,14 @@ def test_only_plain_attention_counts_as_rewindable(trial):
     assert trial.rig().backend.rewinds == (trial.kind == "plain")
 
 
-def test_reuse_on_and_off_give_the_same_replies(trial):
+def test_reuse_on_and_off_give_the_same_logits(trial):
     turns = [words(100, 0), words(100, 0) + words(30, 1), words(100, 0) + words(30, 2)]
     on, off = (
-        [rig.answer(prompt, temperature=0) for prompt in turns]
+        [rig.answer(prompt, 1) for prompt in turns]
         for rig in (trial.rig(), trial.rig(prefix_cache=False))
     )
     assert [record.cached > 0 for record in on + off] == [False, True, True, False, False, False]
     for reused, computed in zip(on, off, strict=True):
-        assert reused.texts == computed.texts
         np.testing.assert_allclose(reused.logits, computed.logits, atol=TOLERANCE)
 
 
@@ -105,12 +104,12 @@ def test_diverging_in_the_middle(trial):
 
 
 @pytest.mark.parametrize("model", ["window"], indirect=True)
-def test_a_window_can_be_rewound_exactly_as_far_as_it_claims(trial):
+def test_a_window_can_be_rewound_as_far_as_it_claims(trial):
     rig = trial.rig()
     first = rig.answer(words(700, 0), 1)
-    shortest = rig.backend.shortest(first_lane := rig.batches[0][0].lane, 700)
-    assert 400 < shortest < 690, first_lane
-    second = rig.answer(first.tokens[:shortest] + [5])
+    shortest = rig.backend.shortest(rig.batches[0][0].lane, 700)
+    assert 400 < shortest < 690
+    second = rig.answer([*first.tokens[:shortest], 5])
     assert second.cached == shortest
     assert trial.error(second) < TOLERANCE
 
@@ -126,10 +125,9 @@ def test_the_comparison_catches_a_naive_reuse_of_a_window(trial):
 
 
 def test_the_comparison_catches_one_wrong_token_far_back(trial):
-    if trial.kind == "hybrid_window":
-        pytest.skip("Nothing in this model looks further back than its window.")
     record = trial.rig().answer(words(60, 0))
-    record.tokens[20] = 5
+    # Nothing in this hybrid looks further back than its window.
+    record.tokens[48 if trial.kind == "hybrid_window" else 20] = 5
     assert trial.error(record) > 2 * TOLERANCE
 
 

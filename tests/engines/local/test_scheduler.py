@@ -343,19 +343,38 @@ def test_the_end_token_stops_a_reply_and_frees_its_slot():
     assert len(rig.batches) == 1
 
 
+@every_kind
 @pytest.mark.parametrize("mixes", [False, True])
-def test_nan_logits_fail_that_whole_job_and_no_other(mixes):
-    rig = fake_rig(slots=8, poison=POISON, mixes=mixes)
+@pytest.mark.parametrize("rest", [0, 200], ids=["last_token", "early_slice"])
+def test_nan_fails_the_whole_job_that_caused_it_and_no_other(kind, mixes, rest):
+    rig = fake_rig(kind, slots=8, poison=POISON, mixes=mixes)
     healthy = {"logit_bias": {POISON: -100}}
-    before = rig.ask(words(5, 1), **healthy)
-    prompts = ((11, 12), (POISON,), (13,), tuple(words(200, 5)))
-    doomed = rig.ask([], prompts=(TokenIds((14,)), *map(TokenIds, prompts)), **healthy)
-    after = rig.ask(words(5, 2), **healthy)
+    before = [rig.ask(words(30, seed), 50, **healthy) for seed in (1, 2)]
+    rig.step(3)
+    prompts = (TokenIds((14,)), TokenIds((15, POISON, *words(rest, 5))), TokenIds((16,)))
+    doomed = rig.ask([], 50, prompts=prompts, **healthy)
+    after = rig.ask(words(5, 3), 50, **healthy)
     rig.finish()
     assert doomed.failure.code == "invalid_logits"
     assert not doomed.done
-    assert rig.computed < 100
-    assert_right(before, after)
+    assert rig.computed < 1000
+    assert len(rig.batches[-20]) == 3
+    assert_right(*before, after, rig.answer(words(5, 4), **healthy))
+
+
+def test_nan_left_behind_by_a_cancelled_prompt_fails_nobody():
+    rig = fake_rig(poison=POISON)
+    leaver = rig.ask([POISON, *words(200, 1)])
+    rig.step()
+    rig.scheduler.cancel(leaver.id)
+    assert_right(rig.answer(words(5, 2), logit_bias={POISON: -100}))
+
+
+def test_a_model_that_always_computes_nan_fails_every_request():
+    rig = fake_rig(poison=POISON)
+    records = [rig.ask([POISON, *words(30, seed)], n=2) for seed in range(6)]
+    rig.finish()
+    assert [record.failure.code for record in records] == ["invalid_logits"] * 6
 
 
 def test_timings_split_a_request_into_queue_prefill_and_decode(monkeypatch):
@@ -367,3 +386,10 @@ def test_timings_split_a_request_into_queue_prefill_and_decode(monkeypatch):
     rig.finish()
     timings = record.reply.usage.timings
     assert (timings.queue_ms, timings.prefill_ms, timings.decode_ms) == (7000, 3000, 4000)
+
+
+def test_a_seed_repeats_a_reply_and_no_seed_does_not():
+    rig = fake_rig()
+    replies = [rig.answer(words(5, 0), 20, seed=seed).texts[0] for seed in (1, 1, -1, None, None)]
+    assert replies[0] == replies[1]
+    assert len(set(replies)) == 4

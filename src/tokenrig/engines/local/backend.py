@@ -43,3 +43,6 @@ class Backend(Protocol):
 
     def truncate(self, lane: int, length: int) -> None:
         """Cuts a lane back to a usable prefix, or to nothing."""
+
+    def wipe(self) -> None:
+        """Erases the values that emptied lanes have left behind in their cells."""

@@ -123,6 +123,12 @@ class PrefixCache:
             self._truncate(lane, 0)
         return lane
 
+    def wipe(self) -> None:
+        """Leaves no trace of anything computed. No lane may be busy."""
+        while self._idle:
+            self.drop_oldest()
+        self._backend.wipe()
+
     def _vacate(self, keep: int | None) -> int | None:
         for lane, length in enumerate(self._lengths):
             if length == 0 and lane not in self._busy:

@@ -45,6 +45,8 @@ class Sequence:
     computed: int = 0
     # Lengths at which to checkpoint, for a cache that can't be rewound.
     checkpoints: set[int] = field(default_factory=set)
+    # It was running when NaN appeared, and has not produced a token since.
+    suspect: bool = False
 
     @property
     def pending(self) -> int:
@@ -63,6 +65,7 @@ class Sequence:
     def advance(self, logits: Logits) -> list[Event]:
         job, token = self.job, self.sampler.choose(logits)
         self.tokens.append(token)
+        self.suspect = False
         if job.first_token is None:
             job.first_token = time.monotonic()
         events = self.output.add(token, logits)

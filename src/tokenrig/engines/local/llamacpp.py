@@ -29,10 +29,13 @@ _CACHE_TYPES = {
 _errors: deque[str] = deque(maxlen=4)
 
 
-@llama_cpp.llama_log_callback
 def _keep_errors(level: int, text: bytes, _: object) -> None:
     if level == 4:
         _errors.append(text.decode(errors="replace").strip().partition(": ")[2])
+
+
+# Kept here, since llama.cpp holds only a pointer to it.
+_log_callback = c.llama_log_callback(_keep_errors)
 
 
 def _cause() -> str:
@@ -42,7 +45,7 @@ def _cause() -> str:
 
 class LlamaModel:
     def __init__(self, path: str, settings: ModelSettings, *, with_vocabulary: bool) -> None:
-        c.llama_log_set(_keep_errors, None)
+        c.llama_log_set(_log_callback, None)
         c.llama_backend_init()
         _errors.clear()
         has_gpu = c.llama_supports_gpu_offload()
@@ -79,7 +82,10 @@ class LlamaModel:
         return self._metadata(f"{self._metadata('general.architecture')}.{key}")
 
     def cache_values_per_token(self) -> int:
-        """An estimate, on the high side for models in which only some layers attend."""
+        """An estimate, as if all layers were like the first.
+
+        That is 0 for a hybrid whose first layer has no heads, but few of its layers attend.
+        """
         heads = c.llama_model_n_head(self.handle)
         if not heads:
             return 0
@@ -87,6 +93,15 @@ class LlamaModel:
         sizes = (self.setting(f"attention.{part}_length") or usual for part in ("key", "value"))
         layers = c.llama_model_n_layer(self.handle)
         return int(layers * c.llama_model_n_head_kv(self.handle) * sum(map(int, sizes)))
+
+    def state_bytes_per_lane(self) -> int:
+        """An estimate, as if all layers were recurrent. 0 for plain attention."""
+        inner, state, head = (
+            int(self.setting(key) or 0)
+            for key in ("ssm.inner_size", "ssm.state_size", "wkv.head_size")
+        )
+        values = inner * state + head * c.llama_model_n_embd(self.handle)
+        return int(4 * values * c.llama_model_n_layer(self.handle))
 
     def close(self) -> None:
         c.llama_model_free(self.handle)
@@ -104,6 +119,7 @@ class LlamaBackend:
             settings,
             model_context=c.llama_model_n_ctx_train(model.handle),
             token_bytes=model.cache_values_per_token() * value_bytes,
+            lane_bytes=model.state_bytes_per_lane(),
             spare_memory=available_memory() - c.llama_model_size(model.handle),
         )
         self.vocabulary_size: int = c.llama_vocab_n_tokens(model.vocab)
@@ -180,6 +196,9 @@ class LlamaBackend:
     def truncate(self, lane: int, length: int) -> None:
         if not c.llama_memory_seq_rm(self._memory, lane, length, -1):
             raise Unavailable("This model's cache can't be rewound. Set prefix_cache = false.")
+
+    def wipe(self) -> None:
+        c.llama_memory_clear(self._memory, True)
 
     def close(self) -> None:
         c.llama_batch_ext_free(self._batch)

@@ -52,7 +52,7 @@ class Scheduler:
         decodes, slices = policy.plan(self.running, self._batch_tokens)
         try:
             for batch in [decodes + slices] if self._backend.mixes else [decodes, slices]:
-                # The first pass may have failed a job that the second also has a part of.
+                # NaN in the first pass sends everyone back to wait.
                 if batch := [entry for entry in batch if entry[0].lane >= 0]:
                     self._run(batch)
         except CacheFull:
@@ -63,7 +63,8 @@ class Scheduler:
         # Those who wait a step for a prefix keep their place in line, and their claim to a slot.
         followers: list[Sequence] = []
         while self.waiting and len(running) + len(followers) < self._slots:
-            if not policy.has_budget(running, self._batch_tokens):
+            on_trial = running and running[-1].suspect
+            if on_trial or not policy.has_budget(running, self._batch_tokens):
                 break
             newcomer = self.waiting[0]
             match = cache.match(newcomer.tokens)
@@ -97,24 +98,21 @@ class Scheduler:
                 sequence.checkpoints.remove(sequence.computed)
                 self._cache.checkpoint(sequence.lane)
 
-        progress = Progress([])
+        progress, invalid = Progress([]), None
         ready = [sequence for sequence, _ in batch if not sequence.pending]
         for sequence, logits in zip(ready, rows, strict=True):
-            if sequence.lane < 0:
-                continue
             try:
                 events = sequence.advance(logits)
             except TokenrigError as error:
-                # Events of the job's other choices must not trail its failure.
-                self._emit(progress)
-                progress = Progress([])
-                self._fail(sequence, error)
+                invalid = error
                 continue
             if events:
                 progress.events.append((sequence.job.id, events))
             if sequence.output.finished:
                 self._retire(sequence)
         self._emit(progress)
+        if invalid is not None:
+            self._start_afresh(invalid)
 
     def _relieve(self) -> None:
         """Gives up the least that might let the next step fit."""
@@ -129,6 +127,20 @@ class Scheduler:
         self._retire(newest)
         self.waiting.appendleft(newest)
         self._congested = True
+
+    def _start_afresh(self, error: TokenrigError) -> None:
+        """NaN in one lane's cells leaks into other lanes' attention, even once they are freed.
+
+        So everyone is computed again, joining one at a time, newest first. Only a sequence that
+        meets NaN once more, with nobody beside it, is to blame.
+        """
+        if len(self.running) == 1 and self.running[0].suspect:
+            self._fail(self.running[0], error)
+        for sequence in self.running.copy():
+            self._retire(sequence)
+            sequence.suspect = True
+            self.waiting.appendleft(sequence)
+        self._cache.wipe()
 
     def _retire(self, sequence: Sequence) -> None:
         self.running.remove(sequence)

@@ -7,6 +7,8 @@ from tokenrig.core.errors import InvalidInput
 
 _MODEST_CACHE = 16384
 _SMALLEST_CACHE = 512
+# One for a shared prompt, one for the last turn.
+_FEWEST_SPARE_LANES = 2
 
 
 class Sizes(NamedTuple):
@@ -16,13 +18,21 @@ class Sizes(NamedTuple):
 
 
 def choose_sizes(
-    settings: ModelSettings, *, model_context: int, token_bytes: float, spare_memory: int
+    settings: ModelSettings,
+    *,
+    model_context: int,
+    token_bytes: float,
+    lane_bytes: int,
+    spare_memory: int,
 ) -> Sizes:
+    """`lane_bytes` is a recurrent state, which every lane takes whether it is used or not."""
     if settings.context is not None and settings.context > model_context:
         raise InvalidInput(
             f"A context of {settings.context} is more than the model's {model_context} tokens. "
             "Lower --context."
         )
+    lanes = _lanes(settings, lane_bytes, spare_memory)
+    spare_memory -= lanes * lane_bytes
     cache = settings.cache_tokens
     if cache is None:
         affordable = int(spare_memory / 2 / max(token_bytes, 1)) // 256 * 256
@@ -33,6 +43,15 @@ def choose_sizes(
             f"A context of {context} doesn't fit a cache of {cache} tokens. "
             "Raise --cache-tokens, or lower --context."
         )
-    # Lanes beyond the slots hold what is kept for later turns.
-    spare = max(settings.slots, 8) if settings.prefix_cache else 0
-    return Sizes(context, cache, min(MAX_SLOTS, settings.slots + spare))
+    return Sizes(context, cache, lanes)
+
+
+def _lanes(settings: ModelSettings, lane_bytes: int, spare_memory: int) -> int:
+    """Lanes beyond the slots hold what is kept for later turns."""
+    if not settings.prefix_cache:
+        return settings.slots
+    spare = max(settings.slots, 8)
+    if lane_bytes:
+        affordable = spare_memory // 2 // lane_bytes - settings.slots
+        spare = max(_FEWEST_SPARE_LANES, min(spare, affordable))
+    return min(MAX_SLOTS, settings.slots + spare)

@@ -1,0 +1,63 @@
+import pytest
+
+from tokenrig.config.settings import ModelSettings
+from tokenrig.core.errors import InvalidInput
+from tokenrig.engines.local.sizing import choose_sizes
+
+GIB = 2**30
+
+
+def sizes(
+    *, model_context=131072, token_bytes=2**17, lane_bytes=0, spare_memory=64 * GIB, **settings
+):
+    return choose_sizes(
+        ModelSettings("m", **settings),
+        model_context=model_context,
+        token_bytes=token_bytes,
+        lane_bytes=lane_bytes,
+        spare_memory=spare_memory,
+    )
+
+
+@pytest.mark.parametrize(
+    ("given", "context", "cache"),
+    [
+        ({}, 16384, 16384),
+        ({"model_context": 2048}, 2048, 16384),
+        ({"token_bytes": 0}, 16384, 16384),
+        ({"spare_memory": GIB}, 4096, 4096),
+        ({"spare_memory": -GIB}, 512, 512),
+        ({"context": 1000}, 1000, 16384),
+        ({"context": 50000}, 50000, 50000),
+        ({"cache_tokens": 100}, 100, 100),
+        ({"cache_tokens": 200000, "spare_memory": GIB}, 131072, 200000),
+    ],
+    ids=str,
+)
+def test_what_is_left_open_is_modest_and_what_is_set_is_kept(given, context, cache):
+    assert sizes(**given)[:2] == (context, cache)
+
+
+@pytest.mark.parametrize(
+    ("given", "remedy"),
+    [
+        ({"context": 2049, "model_context": 2048}, "Lower --context"),
+        ({"context": 1025, "cache_tokens": 1024}, "Raise --cache-tokens"),
+    ],
+)
+def test_a_context_that_cannot_be_had_is_refused(given, remedy):
+    with pytest.raises(InvalidInput, match=remedy):
+        sizes(**given)
+
+
+@pytest.mark.parametrize(("slots", "lanes"), [(1, 9), (32, 64), (200, 256), (256, 256)])
+def test_spare_lanes_exist_only_for_the_prefix_cache(slots, lanes):
+    assert sizes(slots=slots).lanes == lanes
+    assert sizes(slots=slots, prefix_cache=False).lanes == slots
+
+
+@pytest.mark.parametrize(
+    ("spare_gib", "lanes", "cache"), [(64, 64, 16384), (10, 40, 16384), (5, 34, 3072)]
+)
+def test_recurrent_states_cost_spare_lanes_first_and_then_cache(spare_gib, lanes, cache):
+    assert sizes(lane_bytes=GIB // 8, spare_memory=spare_gib * GIB)[1:] == (cache, lanes)
