@@ -15,7 +15,7 @@ from tokenrig.wire.urls import ApiAddress
 _CONNECT_S = 20.0
 # Opening more at once would overflow a listen queue, and time our own queue as the server's.
 _AT_ONCE = 32
-_PROBATION_S = 0.1
+_PROBATION_S = 0.025
 _OUR_OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -65,7 +65,9 @@ class Dialer:
             return connection.is_open
         if self._keeps_alive is None and self._on_probation is None:
             self._on_probation = connection
-            asyncio.get_running_loop().call_later(_PROBATION_S, self._judge, connection)
+            # In two halves: after a blocked loop, a timer fires before a waiting close is read.
+            later = asyncio.get_running_loop().call_later
+            later(_PROBATION_S, later, _PROBATION_S, self._judge, connection)
         else:
             connection.close()
         return False

@@ -15,12 +15,18 @@ _BLOCK = 2**18
 class Spool:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
+        self._torn = False
 
     def add(self, exchange: Exchange) -> None:
+        """After one has failed, later ones are dropped: they couldn't be told from its remains."""
+        if self._torn:
+            return
+        self._torn = True
         data = memoryview(frame(exchange))
         with _explained():
             while data:
                 data = data[self._file.write(data) :]
+        self._torn = False
 
     def __iter__(self) -> Iterator[Exchange]:
         """A last record that was cut short is left out."""
