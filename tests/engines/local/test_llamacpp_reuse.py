@@ -148,6 +148,17 @@ def test_arriving_together(trial, mixes):
     assert trial.error(*records) < TOLERANCE
 
 
+def test_decoding_beside_a_long_prompt_that_is_cancelled_and_sent_again(trial):
+    rig = trial.rig()
+    talker, leaver = rig.ask(words(5, 1), 30), rig.ask(words(700, 2))
+    rig.step(5)
+    assert (len(talker.logits[0]), len(leaver.logits[0])) == (5, 0)
+    rig.scheduler.cancel(leaver.id)
+    again = rig.answer(words(700, 2))
+    assert again.cached == leaver.sequences[0].computed > 300
+    assert trial.error(talker, again) < TOLERANCE
+
+
 def test_choices_in_waves(trial):
     rig = trial.rig()
     record = rig.answer(words(150, 0), 6, n=10)

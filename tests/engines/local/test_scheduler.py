@@ -194,6 +194,13 @@ def test_a_prompt_that_does_not_fit_beside_another_waits(kind):
     assert_right(first, second)
 
 
+def test_nobody_is_admitted_only_to_be_preempted_a_few_tokens_later():
+    rig = fake_rig(capacity=200, batch_tokens=512)
+    rig.ask(words(98, 1), 10)
+    rig.answer(words(98, 2), 10)
+    assert not rig.preempted
+
+
 def test_a_shared_prefix_takes_its_cells_once():
     rig = fake_rig(capacity=300, batch_tokens=512)
     records = [rig.ask(words(200, 0) + words(5, seed), 10) for seed in range(1, 5)]
