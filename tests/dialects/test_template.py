@@ -85,8 +85,20 @@ def test_the_real_models_template_renders_what_transformers_renders(reference, s
     ("mention", "role"), [("", "system"), ("{% set a = 'developer' %}", "developer")]
 )
 def test_developer_means_system_unless_the_template_knows_it(mention, role):
-    template = ChatTemplate(mention + "{{ messages[0].role }}", {})
-    assert template.render([Message("developer", "a")], {}) == role
+    template = ChatTemplate(mention + "{{ messages[0].role }} {{ messages[0].content }}", {})
+    assert template.render([Message("developer", "a")], {}) == f"{role} a"
+
+
+def test_a_developer_message_that_the_template_would_drop_becomes_a_system_one():
+    source = (
+        "{% for m in messages if m.role != 'developer' %}{{ m.role }}: {{ m.content }}{% endfor %}"
+    )
+    assert ChatTemplate(source, {}).render([Message("developer", "a")], {}) == "system: a"
+
+
+def test_an_empty_template_is_refused():
+    with pytest.raises(InvalidInput, match=r"is empty.*chat_template setting"):
+        ChatTemplate("\n", {})
 
 
 def test_options_cannot_replace_the_messages():

@@ -1,5 +1,6 @@
 """A model's chat template, which turns messages into the text of a prompt."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,10 +11,15 @@ from tokenrig.core.requests import Message
 from tokenrig.dialects.markers import MARK
 from tokenrig.dialects.sandbox import compile_template
 
+_REMEDY = "Name a working one with the model's chat_template setting."
+_DEVELOPER_PROBE = (Message("developer", "probe of the developer role"), Message("user", "a"))
+
 
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         """`named_tokens` holds the variables `bos_token`, `eos_token` and their like."""
+        if not source.strip():
+            raise InvalidInput(f"The chat template is empty. {_REMEDY}")
         try:
             self._template = compile_template(source)
         # Python's own compiler finds a misplaced `break`, and nesting that is too deep.
@@ -22,11 +28,16 @@ class ChatTemplate:
             if isinstance(error, jinja2.TemplateSyntaxError):
                 cause = f"line {error.lineno}: {error.message}"
             raise InvalidInput(
-                f"The chat template is not valid Jinja ({cause}). "
-                "Name a working one with the model's chat_template setting."
+                f"The chat template is not valid Jinja ({cause}). {_REMEDY}"
             ) from None
         self._variables = {"tools": None, "documents": None, **named_tokens}
         self._knows_developer = "'developer'" in source or '"developer"' in source
+        if self._knows_developer:
+            # A template may name the role and still drop such a message.
+            rendered = ""
+            with contextlib.suppress(InvalidInput):
+                rendered = self.render(_DEVELOPER_PROBE, {})
+            self._knows_developer = _DEVELOPER_PROBE[0].content in rendered
 
     def render(
         self, messages: Sequence[Message], options: Mapping[str, Any], *, open_reply: bool = True
