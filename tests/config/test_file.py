@@ -44,6 +44,8 @@ def test_every_table_is_read(tmp_path):
     [
         ("[server\n", "is not valid TOML.*line 1"),
         ("a = " + "[" * 5000, "is not valid TOML"),
+        ("[limits]\nchoices =\xa04", "line 2.*NO-BREAK SPACE"),
+        (MODEL + "weights = “f16”", "line 3.*LEFT DOUBLE QUOTATION MARK"),
         ("[model.chat]", "unknown key 'model'. Did you mean 'models'"),
         ("[server]\nallowed_host = []", "'server.allowed_host'. Did you mean 'allowed_hosts'"),
         ("[limits]\nzzz = 1", "'limits.zzz'. Use one of: body_bytes"),

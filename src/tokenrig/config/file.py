@@ -1,8 +1,10 @@
 """Reads `tokenrig.toml`."""
 
 import os
+import re
 import tomllib
 import typing
+import unicodedata
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,10 +19,13 @@ S = TypeVar("S", bound=msgspec.Struct)
 
 
 def load_settings(path: Path) -> Settings:
+    text = read_text(path)
     try:
-        document = tomllib.loads(read_text(path))
+        document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InvalidInput(f"{path} is not valid TOML: {error}.") from None
+        raise InvalidInput(
+            f"{path} is not valid TOML: {error}.{_look_alike(text, error)}"
+        ) from None
     try:
         models = document.get("models")
         if isinstance(models, dict):
@@ -44,6 +49,15 @@ def checked(table: object, shape: type[S], prefix: str = "") -> S:
         place, problem = locate(error)
         key = (prefix + place).rstrip(".")
         raise InvalidInput(f"{key}: {problem}.", param=place) from None
+
+
+def _look_alike(text: str, error: Exception) -> str:
+    """Text pasted from a page brings quotes and spaces that only look like TOML's."""
+    place = re.search(r"at line (\d+), column (\d+)", str(error))
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    if found.isascii():
+        return ""
+    return f" The character there is {unicodedata.name(found, ascii(found))}: retype or quote it."
 
 
 def _check_keys(table: dict[str, Any], shape: type[msgspec.Struct], prefix: str) -> None:
