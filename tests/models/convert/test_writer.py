@@ -1,5 +1,7 @@
 """A converted model computes what transformers computes."""
 
+from pathlib import Path
+
 import gguf
 import numpy as np
 import pytest
@@ -169,3 +171,8 @@ def test_the_real_model_predicts_what_transformers_predicts(smol):
     ours, theirs = llamacpp_logits(smol.gguf, tokens), transformers_logits(smol.original, tokens)
     assert (ours.argmax(axis=1) == theirs.argmax(axis=1)).mean() > 0.85
     assert np.corrcoef(ours.ravel(), theirs.ravel())[0, 1] > 0.99
+
+    exact = Path(prepare(smol.original, "f16").gguf)
+    error = relative_error(llamacpp_logits(exact, tokens), theirs)
+    exact.unlink()
+    assert error < F16_ROUNDING
