@@ -65,7 +65,7 @@ class Answer(NamedTuple):
 class Server:
     """`tokenrig serve` with one thread, on a free port."""
 
-    def __init__(self, *arguments, config=None, port=0, **variables):
+    def __init__(self, *arguments, config=None, port=0, threads=1, **variables):
         self._folder = tempfile.TemporaryDirectory()
         folder = Path(self._folder.name)
         if config is not None:
@@ -73,7 +73,7 @@ class Server:
         self._log = folder / "log"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [*TOKENRIG, "serve", *map(str, arguments), "--port", str(port), "--threads", "1"],
+                [*TOKENRIG, "serve", *map(str, [*arguments, "--port", port, "--threads", threads])],
                 cwd=folder,
                 env=environment(**variables),
                 stdin=subprocess.DEVNULL,

@@ -9,11 +9,11 @@ from tests.support.server import TOKENRIG, environment
 
 
 class Terminal:
-    def __init__(self, *arguments, cwd, prefix=()):
+    def __init__(self, *arguments, cwd):
         self._screen, theirs = pty.openpty()
         self._unread = b""
         self.process = subprocess.Popen(
-            [*prefix, *TOKENRIG, *arguments],
+            [*TOKENRIG, *arguments],
             cwd=cwd,
             env=environment(TERM="dumb"),
             stdin=theirs,

@@ -96,7 +96,7 @@ class RemoteReplier:
                         yield event
         except aiohttp.ClientConnectorError as error:
             refused = isinstance(error.os_error, ConnectionRefusedError)
-            cause = "nothing listens there" if refused else error.strerror
+            cause = "nothing listens there" if refused else str(error.strerror)
             raise self._failure(f"can't be reached: {cause}. Check --url and the server.") from None
         except aiohttp.ClientError as error:
             raise self._failure(f"broke off its reply ({type(error).__name__}).") from None

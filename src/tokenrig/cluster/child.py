@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
+from tokenrig.cluster.affinity import keep_off
 from tokenrig.cluster.channel import FrameReader, frame
 
 T = TypeVar("T")
@@ -37,6 +38,8 @@ class Child(asyncio.Protocol, Generic[T]):
                 # Ctrl-C is for the parent, which decides when its children end.
                 start_new_session=True,
             )
+        # It would inherit whatever this thread is keeping off for another child.
+        keep_off(None, self.pid)
         self._transport: asyncio.Transport | None = None
         self._disconnected = asyncio.Event()
 

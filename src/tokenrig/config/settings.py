@@ -26,6 +26,7 @@ class ModelSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     batch_tokens: Annotated[int, Meta(ge=1, le=2**16)] = 512
     threads: Annotated[int, Meta(ge=1, le=512)] | None = None
     gpu_layers: Annotated[int, Meta(ge=0, le=2**16)] | None = None
+    mmap: bool | None = None
     flash_attention: bool | None = None
     cache_type: Literal["f32", "f16", "bf16", "q8_0", "q4_0"] = "f16"
     prefix_cache: bool = True

@@ -8,6 +8,7 @@ import time
 
 import msgspec
 
+from tokenrig.cluster.affinity import CORES, keep_off
 from tokenrig.cluster.channel import FrameReader
 from tokenrig.cluster.child import Child
 from tokenrig.config.settings import ModelSettings
@@ -26,7 +27,7 @@ log = logging.getLogger("tokenrig")
 class LocalEngine:
     info: EngineInfo
 
-    def __init__(self, name: str, settings: ModelSettings) -> None:
+    def __init__(self, name: str, settings: ModelSettings, threads: int) -> None:
         self._name = name
         self._settings = settings
         self._ids = itertools.count(messages.LOADING + 1)
@@ -35,18 +36,19 @@ class LocalEngine:
         # Since when the worker has had work and shown no progress.
         self._silent_since: float | None = None
         self._lost: str | None = None
+        self._every_core = 1 < threads == len(CORES)
         self._child = Child(
             "tokenrig.engines.local.worker:run",
             FrameReader[Report](Report),
             self._receive,
-            worker_environment(os.environ),
+            worker_environment(os.environ, every_core=self._every_core),
         )
         self._watchers: list[asyncio.Task[None]] = []
 
     @classmethod
     async def start(cls, name: str, settings: ModelSettings, threads: int) -> "LocalEngine":
         # The worker does its imports while the files are found.
-        engine = cls(name, settings)
+        engine = cls(name, settings, threads)
         try:
             await engine._load(threads)
         except BaseException:
@@ -102,7 +104,7 @@ class LocalEngine:
         self, command: messages.Submit | messages.Tokenize | messages.Detokenize
     ) -> Answer:
         if self._silent_since is None:
-            self._silent_since = time.monotonic()
+            self._set_busy(True)
         answer = await self._call(command.id, command)
         assert isinstance(answer, Answer)
         return answer
@@ -139,7 +141,14 @@ class LocalEngine:
             if isinstance(report, Failed) and report.id in streams:
                 streams.pop(report.id).fail(report.failure.to_error())
         if not streams and all(call.done() for call in self._calls.values()):
-            self._silent_since = None
+            self._set_busy(False)
+
+    def _set_busy(self, busy: bool) -> None:
+        self._silent_since = time.monotonic() if busy else None
+        if self._every_core:
+            # With no core idle, Linux would wake us on that of the worker's main thread, which
+            # all the others are waiting for.
+            keep_off(min(CORES) if busy else None)
 
     async def _watch_exit(self) -> None:
         how = await self._child.ended()

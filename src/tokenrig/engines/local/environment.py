@@ -8,14 +8,22 @@ _NEEDED = re.compile(
     r"CUDA|NVIDIA|HIP|ROCR|HSA|VK|ONEAPI|SYCL|ZES)_"
 )
 _SECRET = re.compile("KEY|TOKEN|SECRET|PASSWORD")
-
-
-def worker_environment(parent: Mapping[str, str]) -> dict[str, str]:
-    kept = {k: v for k, v in parent.items() if _NEEDED.match(k) and not _SECRET.search(k)}
+# Whatever the user has set wins over these.
+_DEFAULTS = {
     # Any other pool of threads would fight the model's for cores.
-    pools = {
-        "OPENBLAS_NUM_THREADS": "1",
-        "RAYON_NUM_THREADS": "1",
-        "TOKENIZERS_PARALLELISM": "false",
-    }
-    return pools | kept
+    "OPENBLAS_NUM_THREADS": "1",
+    "RAYON_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    # Makes glibc ask for huge pages for large allocations.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
+
+
+def worker_environment(parent: Mapping[str, str], *, every_core: bool) -> dict[str, str]:
+    """A worker that has `every_core` binds a thread to each, its main thread to the first.
+
+    Otherwise one busy neighbour makes the system put two of them on one core, where each spins
+    waiting for the other, and decoding gets ten times slower or worse.
+    """
+    kept = {k: v for k, v in parent.items() if _NEEDED.match(k) and not _SECRET.search(k)}
+    return _DEFAULTS | ({"OMP_PROC_BIND": "true"} if every_core else {}) | kept

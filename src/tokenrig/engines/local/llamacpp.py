@@ -3,6 +3,7 @@
 import ctypes
 from collections import deque
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import llama_cpp
@@ -12,6 +13,7 @@ from tokenrig.config.machine import available_memory
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput, Unavailable
 from tokenrig.engines.local.backend import CacheFull, Logits, Slice
+from tokenrig.engines.local.pages import is_worth_copying, small_pages
 from tokenrig.engines.local.sizing import choose_sizes
 from tokenrig.models.vocabulary import AddedToken
 
@@ -57,6 +59,9 @@ class LlamaModel:
         self.on_gpu: bool = has_gpu and settings.gpu_layers != 0
         params = c.llama_model_default_params()
         params.n_gpu_layers = -1 if settings.gpu_layers is None else settings.gpu_layers
+        copies = not self.on_gpu and is_worth_copying(Path(path))
+        if settings.mmap is False or (settings.mmap is None and copies):
+            params.load_mode = c.LLAMA_LOAD_MODE_NONE
         # The array ends at its first empty key.
         overrides = (c.llama_model_kv_override * 2)()
         if not with_vocabulary:
@@ -140,7 +145,8 @@ class LlamaBackend:
         params.kv_unified = True
         params.swa_full = False
         params.no_perf = True
-        self._context = c.llama_init_from_model(model.handle, params)
+        with small_pages():
+            self._context = c.llama_init_from_model(model.handle, params)
         if not self._context:
             raise Unavailable(
                 f"llama.cpp cannot set up a cache of {self.capacity} tokens: {_cause()}. "
