@@ -1,6 +1,5 @@
 """`tokenrig chat`."""
 
-import os
 import sys
 from typing import Annotated
 
@@ -42,10 +41,7 @@ def chat(
     else:
         if config is not None:
             raise InvalidInput("With --url the server's own configuration counts. Drop --config.")
-        key = None if api_key_env is None else os.environ.get(api_key_env, "").strip()
-        if key is not None and not (key and key.isascii() and key.isprintable()):
-            raise InvalidInput("--api-key-env must name a variable that holds the key.")
-        replier = RemoteReplier(parse_address(url), model, key)
+        replier = RemoteReplier(parse_address(url), model, api_key_env)
     if prompt is None and not sys.stdin.isatty():
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace").strip()
     if prompt is not None and not prompt.strip():

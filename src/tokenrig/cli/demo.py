@@ -34,7 +34,7 @@ async def _demo() -> None:
     from tokenrig.wire.urls import parse_address
 
     keys = read_keys(os.environ)
-    variable, key = next(iter(keys.items()), (None, None))
+    variable = next(iter(keys), None)
     try:
         listener = listen("127.0.0.1", _PORT, has_key=bool(keys))
     except PortInUse:
@@ -46,7 +46,7 @@ async def _demo() -> None:
     print(f"Starting {_MODEL}. The first time, this downloads 270 MB.", flush=True)
     async with serving(listener, settings, [_MODEL], tuple(keys.values())):
         print(f"\n> {_QUESTION}", flush=True)
-        replier = RemoteReplier(parse_address(url), _MODEL, key)
+        replier = RemoteReplier(parse_address(url), _MODEL, variable)
         sampling = Sampling(temperature=0, max_tokens=100)
         await show(replier.reply([Message("user", _QUESTION)], sampling))
         await _run(["bench", url, *_LOAD, *keyed])

@@ -1,6 +1,7 @@
 """Where `tokenrig chat` gets its replies: a model loaded for the purpose, or a server."""
 
 import contextlib
+import os
 from collections.abc import AsyncGenerator, Sequence
 from typing import Protocol
 
@@ -10,6 +11,7 @@ from tokenrig.config.settings import Settings
 from tokenrig.core.errors import TokenrigError
 from tokenrig.core.events import Text
 from tokenrig.core.requests import Conversation, Generation, Message, Sampling
+from tokenrig.loadtest.keys import Secrets, key_header
 from tokenrig.runtime.runtime import Runtime
 from tokenrig.wire import sse
 from tokenrig.wire.chunks import error_message, read_chunk
@@ -47,10 +49,12 @@ class LocalReplier:
 
 
 class RemoteReplier:
-    def __init__(self, address: ApiAddress, model: str, key: str | None) -> None:
+    def __init__(self, address: ApiAddress, model: str, key_variable: str | None) -> None:
         self._address = address
         self._model = model
-        self._key = key
+        keyed = [] if key_variable is None else [key_header(address, key_variable, os.environ)]
+        self._headers = dict([("content-type", "application/json"), *keyed])
+        self._secrets = Secrets((value for _, value in keyed), address.query)
 
     async def open(self) -> None:
         """Each reply has a connection of its own."""
@@ -68,7 +72,7 @@ class RemoteReplier:
                     return
                 chunk = read_chunk(data)
                 if chunk.error is not None:
-                    raise self._failure(f"failed: {chunk.error}")
+                    raise self._failure(f"failed: {self._secrets.quote(chunk.error)}")
                 finished |= chunk.finish_reason is not None
                 yield chunk.text
         if not finished:
@@ -77,19 +81,16 @@ class RemoteReplier:
     async def _events(self, body: bytes) -> AsyncGenerator[bytes]:
         import aiohttp
 
-        headers = {"content-type": "application/json"}
-        if self._key is not None:
-            headers["authorization"] = f"Bearer {self._key}"
         timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_S, sock_read=_SILENCE_S)
         decoder, url = sse.EventDecoder(), self._address.url(CHAT)
         try:
             async with (
-                aiohttp.ClientSession(timeout=timeout, headers=headers) as session,
+                aiohttp.ClientSession(timeout=timeout, headers=self._headers) as session,
                 session.post(url, data=body, allow_redirects=False) as response,
             ):
                 if response.status != 200:
                     hint = " Name the key with --api-key-env." if response.status == 401 else ""
-                    cause = error_message(await response.read())[:500]
+                    cause = self._secrets.quote(error_message(await response.read()))
                     raise self._failure(f"answered {response.status}: {cause}{hint}")
                 async for data in response.content.iter_any():
                     for event in decoder.feed(data):
@@ -104,5 +105,4 @@ class RemoteReplier:
             yield event
 
     def _failure(self, what: str) -> TokenrigError:
-        what = what.replace(self._key, "[key]") if self._key else what
         return TokenrigError(f"{self._address.shown(CHAT)} {what}")
