@@ -1,0 +1,28 @@
+import contextlib
+import json
+import re
+import signal
+import urllib.request
+
+from tests.support.server import run_tokenrig
+from tests.support.smol import SMOL
+from tests.support.terminal import Terminal
+
+
+def test_without_a_terminal_it_answers_measures_and_ends(smol):
+    result = run_tokenrig("demo", TOKENRIG_API_KEY="demo-secret")
+    assert result.returncode == 0, result.stderr
+    assert re.search(r"two sentences\.\n.*language model", result.stdout)
+    rows = re.findall(r"^ *(\d+) +(\d+) +(\d+) ", result.stdout, re.MULTILINE)
+    assert rows == [("1", "2", "0"), ("8", "16", "0"), ("32", "64", "0")]
+    assert "demo-secret" not in result.stdout + result.stderr
+
+
+def test_on_a_terminal_it_keeps_serving_and_says_where(smol, tmp_path):
+    with contextlib.closing(Terminal("demo", cwd=tmp_path)) as terminal:
+        terminal.read_through("Still serving at ")
+        url = terminal.read_through("/v1")
+        with urllib.request.urlopen(f"{url}/models") as answer:
+            assert json.load(answer)["data"][0]["id"] == SMOL
+        terminal.process.send_signal(signal.SIGINT)
+        assert terminal.process.wait(60) == 130
