@@ -91,3 +91,13 @@ def test_a_large_body_of_unknown_length_is_refused_before_it_ends(server):
     for _ in range(33):
         connection.send(b"100000\r\n" + b" " * 2**20 + b"\r\n")
     assert answer_on(connection).status == 413
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_an_offer_of_http2_is_declined_and_the_request_served(server, chunked):
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAMA"}
+    connection = server.connect()
+    for text in ("first", "second"):
+        body = json.dumps({"prompt": text}).encode()
+        connection.request("POST", "/tokenize", iter([body]) if chunked else body, offer)
+        assert json.load(connection.getresponse())["count"] == 1

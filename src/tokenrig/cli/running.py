@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import os
 import signal
+import sys
 from collections.abc import Awaitable
 
 import uvloop
@@ -10,12 +12,25 @@ import uvloop
 
 def run_until_stopped(work: Awaitable[None]) -> None:
     """Ctrl-C comes out as KeyboardInterrupt. SIGTERM is an orderly end."""
+    received: list[signal.Signals] = []
+
+    def stop(task: asyncio.Task[None], number: signal.Signals) -> None:
+        if not received:
+            received.append(number)
+            print("Stopping. Ctrl-C skips the wait.", file=sys.stderr, flush=True)
+            task.cancel()
+        elif number == signal.SIGINT:
+            # Children end with their parent.
+            os._exit(130)
 
     async def main() -> None:
         task = asyncio.current_task()
         assert task is not None
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop, task, number)
         await work
 
     with contextlib.suppress(asyncio.CancelledError):
         uvloop.run(main())
+    if signal.SIGINT in received:
+        raise KeyboardInterrupt

@@ -1,6 +1,7 @@
 """The one owner of what is loaded."""
 
 import asyncio
+import logging
 
 from tokenrig.config.machine import usable_cores
 from tokenrig.config.settings import Settings
@@ -9,6 +10,10 @@ from tokenrig.core.requests import Generation
 from tokenrig.engines.engine import Engine, EventStream
 from tokenrig.engines.registry import start_engine
 from tokenrig.runtime.catalogue import Catalogue
+
+log = logging.getLogger("tokenrig")
+
+_CLOSING = "The server is shutting down."
 
 
 class Runtime:
@@ -21,6 +26,7 @@ class Runtime:
         self._engines: dict[str, Engine] = {}
         self._loads: dict[str, asyncio.Task[Engine]] = {}
         self._awaiting_load = dict.fromkeys(settings.models, 0)
+        self._requested: set[str] = set()
         self._closed = False
 
     def loaded(self, name: str) -> Engine | None:
@@ -30,18 +36,23 @@ class Runtime:
     async def load(self, name: str) -> Engine:
         """Loads once, however many ask together, and goes on if they stop waiting."""
         if self._closed:
-            raise Unavailable("The server is shutting down.")
+            raise Unavailable(_CLOSING)
         if engine := self.loaded(name):
             return engine
         if name not in self._loads:
             load = self._loads[name] = asyncio.create_task(self._start(name))
             # Marks a failure as seen, in case nobody is left waiting.
             load.add_done_callback(lambda task: task.cancelled() or task.exception())
-        return await asyncio.shield(self._loads[name])
+        load = self._loads[name]
+        await asyncio.wait([load])
+        if load.cancelled():
+            raise Unavailable(_CLOSING)
+        return load.result()
 
     async def engine(self, name: str) -> Engine:
         """`load` for a client, whose request is not at fault if the model is."""
         self._awaiting_load[name] += 1
+        self._requested.add(name)
         try:
             return await self.load(name)
         except TokenrigError as error:
@@ -75,5 +86,10 @@ class Runtime:
             settings = self.catalogue.models[name]
             engine = self._engines[name] = await start_engine(name, settings, self._threads)
             return engine
+        except TokenrigError as error:
+            # A client may be gone by now, and it isn't the one who can mend this.
+            if name in self._requested:
+                log.error("%s could not be loaded. %s", name, error.message)
+            raise
         finally:
             del self._loads[name]

@@ -47,6 +47,7 @@ async def _http(
     import uvicorn
 
     from tokenrig.server.app import create_app
+    from tokenrig.server.protocol import DecliningProtocol
 
     class Server(uvicorn.Server):
         @contextlib.contextmanager
@@ -56,7 +57,7 @@ async def _http(
 
     config = uvicorn.Config(
         create_app(runtime, settings, keys, is_ready),
-        http="httptools",
+        http=DecliningProtocol,
         ws="none",
         lifespan="off",
         log_config=None,
@@ -66,7 +67,6 @@ async def _http(
         server_header=False,
         backlog=BACKLOG,
         timeout_keep_alive=_IDLE_CONNECTION_S,
-        timeout_graceful_shutdown=_GRACE_S + 2,
     )
     server = Server(config)
     running = asyncio.create_task(server.serve([listener]))
@@ -77,4 +77,8 @@ async def _http(
         await asyncio.wait([running], timeout=_GRACE_S)
         # What is still in flight gets an error, which a client can tell from a finished reply.
         await runtime.close()
+        await asyncio.wait([running], timeout=1)
+        # These clients have stopped sending or reading.
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()
         await running
