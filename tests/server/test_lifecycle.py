@@ -1,17 +1,19 @@
 """Starting, loading on demand, losing a worker, and stopping."""
 
 import contextlib
+import http.client
 import json
 import os
 import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import psutil
 import pytest
 
-from tests.support.server import Server, wait_until
+from tests.support.server import Server, answer_on, wait_until
 from tests.support.smol import SMOL
 
 CONFIG = f"""
@@ -24,6 +26,15 @@ defaults = {{ temperature = 0, max_tokens = 3 }}
 
 [models.broken]
 source = "absent.gguf"
+"""
+FAULT = """
+from tokenrig.core.errors import Unavailable
+from tokenrig.engines.local.scheduler import Scheduler
+
+def step(self):
+    raise Unavailable("The device fell off the bus.")
+
+Scheduler.step = step
 """
 COUNT = {"model": "chat", "prompt": "one, two, three, four,"}
 ENDLESS = {"prompt": "a", "max_tokens": 8000, "ignore_eos": True, "stream": True}
@@ -67,6 +78,7 @@ def test_a_model_that_cannot_load_fails_only_its_own_requests(configured):
     answer = configured.ask("/v1/completions", COUNT | {"model": "broken"})
     assert answer.status == 503
     assert "absent.gguf" in answer.error["message"]
+    assert "broken could not be loaded" in configured.log
     assert configured.ask("/v1/completions", COUNT).status == 200
 
 
@@ -117,6 +129,53 @@ def test_a_hung_worker_is_ended(smol):
         answer = server.ask("/v1/completions", {"prompt": "a"})
         assert answer.status == 503
         assert "step_timeout" in answer.error["message"]
+        wait_until(lambda: is_gone(worker))
+
+
+def test_a_backends_failure_reaches_the_client_with_its_cause(smol, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(FAULT)
+    with Server(SMOL, PYTHONPATH=str(tmp_path)) as server:
+        answer = server.ask("/v1/completions", {"prompt": "a"})
+    assert answer.status == 503
+    assert "The device fell off the bus." in answer.error["message"]
+
+
+def test_a_server_that_was_suspended_does_not_blame_its_worker(smol):
+    with Server("m", config=f'[models.m]\nsource = "{SMOL}"\nstep_timeout = 2') as server:
+        connection = server.send("/v1/completions", ENDLESS | {"max_tokens": 300})
+        response = connection.getresponse()
+        server.process.send_signal(signal.SIGSTOP)
+        # The passing of more than step_timeout is the very thing tested.
+        time.sleep(2.5)
+        server.process.send_signal(signal.SIGCONT)
+        assert b'"finish_reason":"length"' in response.read()
+
+
+def test_stopping_fails_requests_that_wait_for_a_load_or_never_end(smol, tmp_path):
+    os.mkfifo(template := tmp_path / "never written")
+    with Server(config=f'[models.m]\nsource = "{SMOL}"\nchat_template = "{template}"') as server:
+        unfinished = server.send("/v1/completions", b"{", {"content-length": "100"})
+        waiting = server.send("/v1/completions", {"prompt": "a"})
+        wait_until(psutil.Process(server.process.pid).children)
+        server.process.terminate()
+        assert "shutting down" in answer_on(waiting).error["message"]
+        assert server.process.wait(60) == 0
+        assert "Traceback" not in server.log
+        unfinished.close()
+
+
+def test_a_second_ctrl_c_stops_at_once(smol):
+    with Server(SMOL) as server:
+        worker = server.worker
+        connection = server.send("/v1/completions", ENDLESS)
+        response = connection.getresponse()
+        server.process.send_signal(signal.SIGINT)
+        wait_until(lambda: "Stopping" in server.log)
+        server.process.send_signal(signal.SIGINT)
+        with pytest.raises(http.client.IncompleteRead):
+            response.read()
+        assert server.process.wait(60) == 130
+        assert "Traceback" not in server.log
         wait_until(lambda: is_gone(worker))
 
 

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import logging
 import os
-import time
 
 import msgspec
 
@@ -17,11 +16,13 @@ from tokenrig.core.requests import Generation, Prompt
 from tokenrig.engines.engine import EngineInfo, EventStream
 from tokenrig.engines.local import messages
 from tokenrig.engines.local.environment import worker_environment
-from tokenrig.engines.local.messages import Answer, Failed, Loaded, Progress, Report
+from tokenrig.engines.local.messages import Answer, Broken, Failed, Loaded, Progress, Report
 from tokenrig.engines.local.stream import BufferedStream
 from tokenrig.models.preparing import prepare_in_child
 
 log = logging.getLogger("tokenrig")
+
+_CHECKS = 20
 
 
 class LocalEngine:
@@ -33,8 +34,8 @@ class LocalEngine:
         self._ids = itertools.count(messages.LOADING + 1)
         self._calls: dict[int, asyncio.Future[Loaded | Answer | Failed]] = {}
         self._streams: dict[int, BufferedStream] = {}
-        # Since when the worker has had work and shown no progress.
-        self._silent_since: float | None = None
+        # Checks that the worker has had work for and shown no progress. None while it has none.
+        self._silent_checks: int | None = None
         self._lost: str | None = None
         self._every_core = 1 < threads == len(CORES)
         self._child = Child(
@@ -103,7 +104,7 @@ class LocalEngine:
     async def _ask(
         self, command: messages.Submit | messages.Tokenize | messages.Detokenize
     ) -> Answer:
-        if self._silent_since is None:
+        if self._silent_checks is None:
             self._set_busy(True)
         answer = await self._call(command.id, command)
         assert isinstance(answer, Answer)
@@ -134,7 +135,9 @@ class LocalEngine:
                     stream.put(events)
                     if stream.complete:
                         del streams[id]
-            self._silent_since = time.monotonic()
+            self._silent_checks = 0
+        elif isinstance(report, Broken):
+            self._lose(f"The worker of {self._name} failed. {report.cause}", True)
         else:
             if (call := self._calls.get(report.id)) is not None and not call.done():
                 call.set_result(report)
@@ -144,7 +147,7 @@ class LocalEngine:
             self._set_busy(False)
 
     def _set_busy(self, busy: bool) -> None:
-        self._silent_since = time.monotonic() if busy else None
+        self._silent_checks = 0 if busy else None
         if self._every_core:
             # With no core idle, Linux would wake us on that of the worker's main thread, which
             # all the others are waiting for.
@@ -156,11 +159,11 @@ class LocalEngine:
 
     async def _watch_progress(self) -> None:
         timeout = self._settings.step_timeout
-        left = timeout
-        while left > 0:
-            await asyncio.sleep(left)
-            since = self._silent_since
-            left = timeout if since is None else since + timeout - time.monotonic()
+        # Not by the clock: time in which we were stopped, and read nothing, is not the worker's.
+        while (self._silent_checks or 0) <= _CHECKS:
+            await asyncio.sleep(timeout / _CHECKS)
+            if self._silent_checks is not None:
+                self._silent_checks += 1
         self._lose(
             f"The worker of {self._name} made no progress for {timeout:g} s and was ended. "
             "If the model is only slow, raise step_timeout or lower batch_tokens.",

@@ -25,5 +25,6 @@ def worker_environment(parent: Mapping[str, str], *, every_core: bool) -> dict[s
     Otherwise one busy neighbour makes the system put two of them on one core, where each spins
     waiting for the other, and decoding gets ten times slower or worse.
     """
-    kept = {k: v for k, v in parent.items() if _NEEDED.match(k) and not _SECRET.search(k)}
+    needed = (name for name in parent if _NEEDED.match(name) and not _SECRET.search(name))
+    kept = {name: parent[name] for name in (*needed, *_DEFAULTS) if name in parent}
     return _DEFAULTS | ({"OMP_PROC_BIND": "true"} if every_core else {}) | kept

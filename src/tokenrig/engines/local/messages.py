@@ -61,6 +61,12 @@ class Failed(_Message):
     failure: Failure
 
 
+class Broken(_Message):
+    """The worker's last message: its backend failed."""
+
+    cause: str
+
+
 class Progress(_Message):
     """One for each forward pass, with or without events: it also shows the worker is not hung."""
 
@@ -68,4 +74,4 @@ class Progress(_Message):
 
 
 Command = Load | Submit | Cancel | Tokenize | Detokenize
-Report = Loaded | Answer | Failed | Progress
+Report = Loaded | Answer | Failed | Broken | Progress

@@ -60,7 +60,11 @@ def run(channel: Channel) -> None:
                 channel.send(Progress([]))
             else:
                 scheduler.add(item)
-        scheduler.step()
+        try:
+            scheduler.step()
+        except TokenrigError as error:
+            channel.send(messages.Broken(error.message))
+            return
 
 
 def _load(load: Load) -> tuple[LlamaBackend, TokenCodec, list[str]]:
