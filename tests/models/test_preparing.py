@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from tests.support.server import wait_until
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput, ModelNotFound
 from tokenrig.models.prepare import prepare
@@ -21,3 +22,15 @@ def test_the_childs_refusal_arrives_as_the_same_error(tmp_path):
 def test_a_path_that_the_system_rejects_is_a_plain_error(tmp_path):
     with pytest.raises(InvalidInput, match=r"too long|no file or folder"):
         asyncio.run(prepare_in_child(ModelSettings(str(tmp_path / ("a" * 300)))))
+
+
+def test_an_interrupted_conversion_leaves_no_file_behind(smol, cache):
+    async def interrupt():
+        settings = ModelSettings(smol.original, weights="q4_0")
+        preparing = asyncio.create_task(prepare_in_child(settings))
+        await asyncio.to_thread(wait_until, lambda: list(cache.rglob("*.partial")))
+        preparing.cancel()
+        await asyncio.wait([preparing])
+
+    asyncio.run(interrupt())
+    assert {file.suffix for file in cache.rglob("*.*")} <= {".lock"}

@@ -1,6 +1,7 @@
 """The parent's end of a child process that runs an entry point."""
 
 import asyncio
+import contextlib
 import signal
 import socket
 import subprocess
@@ -67,7 +68,12 @@ class Child(asyncio.Protocol, Generic[T]):
             return f"was ended by signal {-code} ({signal.strsignal(-code)})"
         return f"exited with code {code}"
 
-    async def close(self) -> None:
+    async def close(self, grace_s: float = 0) -> None:
+        """With `grace_s`, the child gets SIGTERM and that long to clean up."""
+        if grace_s and self._process.poll() is None:
+            self._process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                await asyncio.to_thread(self._process.wait, grace_s)
         self.kill()
         if self._transport is None:
             self._socket.close()

@@ -1,6 +1,7 @@
 """Downloads from Hugging Face, into its usual cache."""
 
 import contextlib
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -39,6 +40,7 @@ class Repository:
         """The folder that now holds `files`."""
         if self.outage is None:
             for file in files:
+                self._announce(file)
                 with self._translated():
                     path = huggingface_hub.hf_hub_download(
                         self._name, file, revision=self._revision
@@ -46,6 +48,12 @@ class Repository:
                 self.folder = Path(path).parents[file.count("/")]
         assert self.folder is not None
         return self.folder
+
+    def _announce(self, file: str) -> None:
+        """The hub's own progress bars show only on a terminal."""
+        cached = huggingface_hub.try_to_load_from_cache(self._name, file, revision=self._revision)
+        if cached is None and file.lower().endswith((".gguf", ".safetensors")):
+            print(f"Downloading {file!r} of {self._name}", file=sys.stderr, flush=True)
 
     def _cached_folder(self) -> Path | None:
         with contextlib.suppress(errors.CacheNotFound):

@@ -1,5 +1,7 @@
 """Makes a model ready to load: downloaded, and converted if it is not GGUF."""
 
+import signal
+import sys
 from pathlib import Path
 
 from tokenrig.cluster.channel import Channel, FrameReader
@@ -45,6 +47,8 @@ def prepare(source: str, weights: Weights | None = None) -> ModelFiles:
 
 def run(channel: Channel) -> None:
     """Entry point."""
+    # Unwinding removes half-written files, and gives a terminal its cursor back.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     settings = next(channel.receive(FrameReader[ModelSettings](ModelSettings)))
     try:
         channel.send(Prepared(files=prepare(settings.source, settings.weights)))

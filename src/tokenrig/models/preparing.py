@@ -25,7 +25,7 @@ async def prepare_in_child(settings: ModelSettings) -> ModelFiles:
         child.send(settings)
         how = await child.ended()
     finally:
-        await child.close()
+        await child.close(grace_s=2)
     for result in results:
         if result.failure is not None:
             raise result.failure.to_error()
