@@ -34,6 +34,7 @@ def test_heavy_libraries_stay_out_of_the_command_and_the_server(module):
         (["serve", "--config", "absent.toml"], "absent.toml"),
         (["chat", "m", "hi", "--temperature", 3], "--temperature"),
         (["chat", "m", "hi", "--api-key-env", "K"], "--url"),
+        (["serve", "caf\udce9.gguf"], "not plain UTF-8"),
         (["chat", "m"], "prompt is empty"),
     ],
 )

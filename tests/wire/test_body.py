@@ -112,6 +112,8 @@ def test_the_limits_themselves_are_allowed():
         ({"tool_choice": "required"}, "tool_choice"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"reasoning_effort": "low"}, "reasoning_effort"),
+        ({"continue_final_message": True}, "continue_final_message"),
+        ({"best_of": 2}, "best_of"),
         ({"messages": [{"role": "tool", "content": "1"}]}, "messages[0].role"),
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
         (
@@ -137,6 +139,12 @@ def test_an_option_that_cannot_be_honoured_is_refused_not_dropped(change, param)
 )
 def test_a_text_completion_refuses_what_it_cannot_do(change):
     assert [refusal({"prompt": "a"} | change, CompletionRequest).param] == list(change)
+
+
+def test_an_unknown_stream_option_is_logged(caplog):
+    read(CHAT | {"stream_options": {"include_usage": True, "continuous_usage_stats": True}})
+    (message,) = caplog.messages
+    assert "stream_options.continuous_usage_stats" in message
 
 
 def test_options_that_ask_for_nothing_are_accepted():

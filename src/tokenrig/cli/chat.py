@@ -26,9 +26,9 @@ def chat(
     """Stream a model's replies in the terminal."""
     from tokenrig.cli.conversation import converse
     from tokenrig.cli.repliers import LocalReplier, RemoteReplier, Replier
-    from tokenrig.cli.settings import gather_settings
+    from tokenrig.cli.settings import check_name, gather_settings
     from tokenrig.config.file import checked
-    from tokenrig.core.requests import Message, Sampling
+    from tokenrig.core.requests import Sampling
     from tokenrig.wire.urls import parse_address
 
     sampling = checked({"temperature": temperature, "max_tokens": max_tokens}, Sampling, "--")
@@ -41,9 +41,9 @@ def chat(
     else:
         if config is not None:
             raise InvalidInput("With --url the server's own configuration counts. Drop --config.")
-        replier = RemoteReplier(parse_address(url), model, api_key_env)
+        replier = RemoteReplier(parse_address(url), check_name(model), api_key_env)
     if prompt is None and not sys.stdin.isatty():
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace").strip()
     if prompt is not None and not prompt.strip():
         raise InvalidInput("The prompt is empty. Give one after the model, or on standard input.")
-    converse(replier, [] if system is None else [Message("system", system)], prompt, sampling)
+    converse(replier, system, prompt, sampling)

@@ -13,14 +13,13 @@ from tokenrig.core.errors import TokenrigError
 from tokenrig.core.requests import Message, Sampling
 
 
-def converse(
-    replier: Replier, history: list[Message], prompt: str | None, sampling: Sampling
-) -> None:
+def converse(replier: Replier, system: str | None, prompt: str | None, sampling: Sampling) -> None:
     """Answers `prompt`; without one, whatever is typed, until the input ends."""
+    history = [] if system is None else [Message("system", _as_text(system))]
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
 
         def ask(text: str) -> None:
-            question = user_message(text)
+            question = Message("user", _as_text(text))
             answer = runner.run(show(replier.reply([*history, question], sampling)))
             history.extend([question, Message("assistant", answer)])
 
@@ -41,9 +40,9 @@ def converse(
             runner.run(replier.close())
 
 
-def user_message(text: str) -> Message:
+def _as_text(typed: str) -> str:
     # Bytes that are not UTF-8 reach Python as surrogates, which no encoder takes.
-    return Message("user", text.encode(errors="replace").decode())
+    return typed.encode(errors="replace").decode()
 
 
 async def show(reply: AsyncGenerator[str]) -> str:

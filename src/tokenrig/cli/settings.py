@@ -28,7 +28,7 @@ def gather_settings(
         log.info("Using %s", file)
     settings = Settings() if file is None else load_settings(file)
     configured = Catalogue(settings.models)
-    names = [configured.resolve(name) if name in configured else name for name in typed]
+    names = [configured.resolve(name) if name in configured else check_name(name) for name in typed]
     given = {key: value for key, value in options.items() if value is not None}
     models = dict(settings.models)
     for name in names or settings.models:
@@ -40,3 +40,9 @@ def gather_settings(
             shown = "MODEL" if key == "source" else "--" + key.replace("_", "-")
             raise InvalidInput(error.message.replace(key, shown, 1)) from None
     return msgspec.structs.replace(settings, models=models), list(dict.fromkeys(names))
+
+
+def check_name(model: str) -> str:
+    if not model.isprintable():
+        raise InvalidInput(f"The model name {model!a} is not plain UTF-8 text. Rename the file.")
+    return model

@@ -45,15 +45,22 @@ class BodyDecoder:
         for key in sorted(given.keys() - shape.__struct_fields__ - shape.hints):
             option = shape.unsupported.get(key)
             if option is None:
-                self._log_once(key[:80])
+                self._log_once(key)
             elif given[key] not in option.neutral:
                 raise unsupported(key, option.remedy)
         try:
-            return msgspec.convert(given, shape, str_keys=True)
+            body = msgspec.convert(given, shape, str_keys=True)
         except msgspec.ValidationError as error:
             place, problem = locate(error)
             place = place.removesuffix("[...]")
             raise InvalidInput(f"Invalid '{place}': {problem[:300]}.", param=place) from None
+        for key, value in given.items():
+            if isinstance(value, dict) and isinstance(
+                part := getattr(body, key, 0), msgspec.Struct
+            ):
+                for inner in value.keys() - part.__struct_fields__:
+                    self._log_once(f"{key}.{inner}")
+        return body
 
     def _object(self, data: bytes) -> dict[str, Any]:
         if not data.strip():
@@ -72,6 +79,7 @@ class BodyDecoder:
         return document
 
     def _log_once(self, key: str) -> None:
+        key = key[:80]
         if key not in self._logged and len(self._logged) < _MOST_NAMES_LOGGED:
             self._logged.add(key)
             log.warning("Requests have the unknown field %r, which is ignored.", key)

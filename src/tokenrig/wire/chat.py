@@ -11,26 +11,14 @@ from tokenrig.core.limits import Limits
 from tokenrig.core.reply import Choice
 from tokenrig.core.requests import Generation, Sampling
 from tokenrig.wire.body import Unsupported
-from tokenrig.wire.messages import NO_TOOLS, ChatMessages, TemplateOptions, conversation
-from tokenrig.wire.options import Count, GenerationBody, check_limit
+from tokenrig.wire.messages import ChatMessages, TemplateOptions, conversation
+from tokenrig.wire.options import PICK_YOURSELF, UNSUPPORTED, Count, GenerationBody, check_limit
 from tokenrig.wire.replies import ReplyEncoder
-
-_TEXT_ONLY = "This model only writes text."
 
 
 class ChatRequest(GenerationBody, kw_only=True, frozen=True):
-    hints: ClassVar = GenerationBody.hints | {"parallel_tool_calls", "prediction"}
-    unsupported: ClassVar = {
-        "tools": Unsupported(NO_TOOLS, ([],)),
-        "functions": Unsupported(NO_TOOLS, ([],)),
-        "tool_choice": Unsupported(NO_TOOLS, ("none", "auto")),
-        "function_call": Unsupported(NO_TOOLS, ("none", "auto")),
-        "web_search_options": Unsupported(NO_TOOLS),
-        "response_format": Unsupported("Ask for the format in the prompt.", ({"type": "text"},)),
-        "reasoning_effort": Unsupported("Pass the template's own switch in chat_template_kwargs."),
-        "verbosity": Unsupported("Ask for the length in the prompt.", ("medium",)),
-        "modalities": Unsupported(_TEXT_ONLY, (["text"],)),
-        "audio": Unsupported(_TEXT_ONLY),
+    unsupported: ClassVar = UNSUPPORTED | {
+        "best_of": Unsupported(PICK_YOURSELF, (1,)),
     }
 
     messages: ChatMessages

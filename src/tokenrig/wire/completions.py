@@ -11,17 +11,22 @@ from tokenrig.core.limits import Limits
 from tokenrig.core.reply import Choice
 from tokenrig.core.requests import Generation, Prompt, RawText, Sampling, TokenIds
 from tokenrig.wire.body import Unsupported, unsupported
-from tokenrig.wire.options import Count, GenerationBody, TokenId, check_limit
+from tokenrig.wire.options import (
+    PICK_YOURSELF,
+    UNSUPPORTED,
+    Count,
+    GenerationBody,
+    TokenId,
+    check_limit,
+)
 from tokenrig.wire.replies import ReplyEncoder
 
 _DEFAULTS = Sampling(max_tokens=16)
 
 
 class CompletionRequest(GenerationBody, kw_only=True, frozen=True):
-    unsupported: ClassVar = {
-        "echo": Unsupported("Put the prompt before the reply yourself.", (False,)),
-        "suffix": Unsupported("Write the model's infill tokens into the prompt.", ("",)),
-        "response_format": Unsupported("Ask for the format in the prompt.", ({"type": "text"},)),
+    unsupported: ClassVar = UNSUPPORTED | {
+        "top_logprobs": Unsupported("Give the number as logprobs.", (0,)),
     }
 
     prompt: str | Annotated[tuple[str | TokenId | tuple[TokenId, ...], ...], Meta(min_length=1)]
@@ -30,7 +35,7 @@ class CompletionRequest(GenerationBody, kw_only=True, frozen=True):
 
     def generation(self, limits: Limits, defaults: Sampling) -> Generation:
         if self.best_of not in (1, self.n):
-            raise unsupported("best_of", "Ask for n choices with logprobs, and pick among them.")
+            raise unsupported("best_of", PICK_YOURSELF)
         check_limit("logprobs", self.logprobs or 0, limits, "top_logprobs")
         check_limit("n", self.n, limits, "choices")
         prompts = self._prompts(limits)

@@ -8,9 +8,17 @@ from msgspec import Meta
 
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.requests import Conversation, Message
-from tokenrig.wire.body import unsupported
+from tokenrig.wire.body import Unsupported, unsupported
 
-NO_TOOLS = "Local models can't call tools yet; send the request without them."
+NO_TOOLS = "Local models can't call tools; send the request without them."
+_OPEN_REPLY = "Set add_generation_prompt in chat_template_kwargs, or use /v1/completions."
+# Options that would change how a conversation becomes a prompt.
+UNSUPPORTED_IN_CONVERSATIONS = {
+    "tools": Unsupported(NO_TOOLS, ([],)),
+    "add_generation_prompt": Unsupported(_OPEN_REPLY, (True,)),
+    "continue_final_message": Unsupported(_OPEN_REPLY, (False,)),
+    "chat_template": Unsupported("Set chat_template in the model's configuration."),
+}
 TemplateOptions = Annotated[dict[str, Any], Meta(description="Variables for the chat template.")]
 
 

@@ -18,11 +18,28 @@ from tokenrig.core.requests import (
     TokenCount,
     TopK,
 )
-from tokenrig.wire.body import Body
+from tokenrig.wire.body import Body, Unsupported
+from tokenrig.wire.messages import NO_TOOLS, UNSUPPORTED_IN_CONVERSATIONS
 
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 ModelName = Annotated[str | None, Meta(description="May be left out if there is only one.")]
+
+PICK_YOURSELF = "Ask for n choices with logprobs, and pick among them."
+_TEXT_ONLY = "This model only writes text."
+UNSUPPORTED = UNSUPPORTED_IN_CONVERSATIONS | {
+    "functions": Unsupported(NO_TOOLS, ([],)),
+    "tool_choice": Unsupported(NO_TOOLS, ("none", "auto")),
+    "function_call": Unsupported(NO_TOOLS, ("none", "auto")),
+    "web_search_options": Unsupported(NO_TOOLS),
+    "response_format": Unsupported("Ask for the format in the prompt.", ({"type": "text"},)),
+    "reasoning_effort": Unsupported("Pass the template's own switch in chat_template_kwargs."),
+    "verbosity": Unsupported("Ask for the length in the prompt.", ("medium",)),
+    "modalities": Unsupported(_TEXT_ONLY, (["text"],)),
+    "audio": Unsupported(_TEXT_ONLY),
+    "echo": Unsupported("Put the prompt before the reply yourself.", (False,)),
+    "suffix": Unsupported("Write the model's infill tokens into the prompt.", ("",)),
+}
 
 
 class StreamOptions(msgspec.Struct, frozen=True):
@@ -33,6 +50,8 @@ class GenerationBody(Body, kw_only=True, frozen=True):
     hints: ClassVar = frozenset(
         {
             "metadata",
+            "parallel_tool_calls",
+            "prediction",
             "prompt_cache_key",
             "prompt_cache_retention",
             "safety_identifier",

@@ -8,16 +8,18 @@ from msgspec import Meta
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.limits import Limits
 from tokenrig.core.requests import Prompt, RawText
-from tokenrig.wire.body import Body, Unsupported
-from tokenrig.wire.messages import NO_TOOLS, ChatMessages, TemplateOptions, conversation
+from tokenrig.wire.body import Body
+from tokenrig.wire.messages import (
+    UNSUPPORTED_IN_CONVERSATIONS,
+    ChatMessages,
+    TemplateOptions,
+    conversation,
+)
 from tokenrig.wire.options import ModelName, TokenId, check_limit
 
 
 class TokenizeRequest(Body, kw_only=True, frozen=True):
-    unsupported: ClassVar = {
-        "tools": Unsupported(NO_TOOLS, ([],)),
-        "add_generation_prompt": Unsupported("Set it in chat_template_kwargs.", (True,)),
-    }
+    unsupported: ClassVar = UNSUPPORTED_IN_CONVERSATIONS
 
     model: ModelName = None
     prompt: str | None = None
