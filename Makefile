@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test lint install constraints
+.PHONY: demo test lint check-wheel install constraints
 
 demo: install
 	@$(BIN)/tokenrig demo
@@ -17,6 +17,14 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The base install, from a wheel, must work with nothing else beside it.
+check-wheel: $(VENV)/has-pip
+	rm -rf build/wheel && $(PYTHON) -m venv --without-pip build/wheel
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir build/wheel .
+	$(BIN)/python -m pip --python build/wheel install --quiet -c constraints.txt build/wheel/*.whl
+	cd build/wheel && bin/python -c 'import tokenrig.loadtest.run, tokenrig.cli.conversation'
+	cd build/wheel && bin/tokenrig serve any --port 0 2>&1 | grep -F 'pip install ".[llamacpp]"'
 
 install: $(VENV)/has-tokenrig
 
