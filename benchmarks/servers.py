@@ -48,6 +48,7 @@ class Server:
             self.close()
             raise
         self.first_answer_s = time.monotonic() - started
+        self.model = self._model_name()
         self._freeze()
 
     @contextlib.contextmanager
@@ -77,6 +78,11 @@ class Server:
 
     def _family(self) -> list[psutil.Process]:
         return [*self._process.children(recursive=True), self._process]
+
+    def _model_name(self) -> str:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
+            connection.request("GET", "/v1/models")
+            return json.load(connection.getresponse())["data"][0]["id"]
 
     def _answers(self) -> bool:
         connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=_START_TIMEOUT_S)

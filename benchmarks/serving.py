@@ -5,21 +5,19 @@ python -m benchmarks.serving PATH/TO/llama-server
 
 import argparse
 import contextlib
-import json
 import secrets
 import shlex
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
 from benchmarks.servers import Server
+from benchmarks.turns import TOKENRIG, Load, run_round
 from tokenrig.config.machine import usable_cores
 from tokenrig.models.prepare import prepare
 
-TOKENRIG = [sys.executable, "-m", "tokenrig"]
 OURS, THEIRS = "tokenrig", "llama-server"
 CACHE_TOKENS = 16384
 SAMPLING = {
@@ -41,46 +39,38 @@ class Comparison:
         with self._both(slots=32, their_cache=CACHE_TOKENS) as servers:
             for users in self._options.users:
                 for sampling, flags in SAMPLING.items():
-                    figure = f"{users} at once, {sampling}, tokens/s"
-                    # One user's request is so short that a hiccup would decide the round.
-                    each = 4 if users == 1 else 1
-                    self._throughput(figure, servers, users, each, 128, [*DISTINCT, *flags])
+                    # One request alone is over in too few turns.
+                    load = Load(users, 4 if users == 1 else 1, 128, [*DISTINCT, *flags])
+                    self._throughput(f"{users} at once, {sampling}, tokens/s", servers, load)
 
     def shared(self) -> None:
         # llama-server gives each slot an equal part of its cache, and a prompt must fit in one.
         with self._both(slots=16, their_cache=2 * CACHE_TOKENS) as servers:
-            figure = "16 with a new shared prompt, tokens/s"
-            self._throughput(figure, servers, 16, 1, 32, [*SHARED, *SAMPLING["greedy"]])
+            load = Load(16, 1, 32, [*SHARED, *SAMPLING["greedy"]])
+            self._throughput("16 with a new shared prompt, tokens/s", servers, load)
 
     def start(self) -> None:
         commands = self._commands(slots=32, their_cache=CACHE_TOKENS)
-        for _, name in self._turns():
-            with contextlib.closing(Server(commands[name])) as server:
-                self._record("first answer after start, s", name, server.first_answer_s)
-                self._record("memory after the first answer, MiB", name, server.memory_mib())
-                _bench(server, 32, 1, 128, [*DISTINCT, *SAMPLING["sampled"]])
-                self._record("memory after 32 at once, MiB", name, server.memory_mib())
+        load = Load(32, 1, 128, [*DISTINCT, *SAMPLING["sampled"]])
+        for names in self._orders():
+            for name in names:
+                with contextlib.closing(Server(commands[name])) as server:
+                    self._record("first answer after start, s", name, server.first_answer_s)
+                    self._record("memory after the first answer, MiB", name, server.memory_mib())
+                    run_round([server], load, self._options.turn)
+                    self._record("memory after 32 at once, MiB", name, server.memory_mib())
 
-    def _throughput(
-        self,
-        figure: str,
-        servers: dict[str, Server],
-        users: int,
-        each: int,
-        tokens: int,
-        flags: list[str],
-    ) -> None:
-        # Both get the same prompts in a round, and neither has seen them before.
-        seed = secrets.randbelow(2**30)
-        for number, name in self._turns():
-            seeded = [*flags, "--seed", str(seed + number)]
-            self._record(figure, name, _bench(servers[name], users, each, tokens, seeded))
+    def _throughput(self, figure: str, servers: dict[str, Server], load: Load) -> None:
+        for names in self._orders():
+            # Both get the same prompts, and neither has seen them before.
+            seeded = load._replace(flags=[*load.flags, "--seed", str(secrets.randbelow(2**30))])
+            speeds = run_round([servers[name] for name in names], seeded, self._options.turn)
+            for name, speed in zip(names, speeds, strict=True):
+                self._record(figure, name, speed)
 
-    def _turns(self) -> Iterator[tuple[int, str]]:
-        """Who goes first alternates, so that a drift in the machine's speed favours neither."""
-        for number in range(self._options.rounds):
-            for name in (THEIRS, OURS) if number % 2 else (OURS, THEIRS):
-                yield number, name
+    def _orders(self) -> list[tuple[str, str]]:
+        """For each round, who goes first."""
+        return [(THEIRS, OURS) if n % 2 else (OURS, THEIRS) for n in range(self._options.rounds)]
 
     def _record(self, figure: str, name: str, value: float) -> None:
         self.figures.setdefault(figure, {OURS: [], THEIRS: []})[name].append(value)
@@ -106,18 +96,6 @@ class Comparison:
             }
 
 
-def _bench(server: Server, users: int, each: int, tokens: int, flags: list[str]) -> float:
-    """Output tokens a second. A round counts only if the server did all the work asked for."""
-    load = f"--concurrency {users} --requests-per-user {each} --max-tokens {tokens} --ignore-eos"
-    command = [*TOKENRIG, "bench", server.url, *load.split(), *flags, "--idle-timeout", "10m"]
-    with server.turn():
-        run = subprocess.run([*command, "--json", "-"], capture_output=True, text=True)
-    level = json.loads(run.stdout)["levels"][0] if run.returncode == 0 else None
-    if level is None or level["output_tokens"] != users * each * tokens:
-        raise SystemExit(f"A round was not completed:\n{run.stderr}")
-    return float(level["output_tokens_per_s"])
-
-
 def table(figures: dict[str, dict[str, list[float]]]) -> str:
     rows = [f"| Median | {OURS} | {THEIRS} | Ratio | Range of ratios |", "|---|--:|--:|--:|--:|"]
     for figure, values in figures.items():
@@ -136,6 +114,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=5, choices=range(3, 101), metavar="3..100")
+    parser.add_argument("--turn", type=float, default=0.5, help="Seconds. Default: 0.5.")
     parser.add_argument("--users", type=int, nargs="+", default=[1, 8, 32])
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--their-flags", default="", help="More options for llama-server.")

@@ -1,0 +1,86 @@
+"""One round: every server gets the same load, and they take short turns at having the machine.
+
+A shared machine's speed can change by a third from one second to the next, which drowns a
+difference of a few percent between runs made one after the other. Short turns give each server the
+same share of the slow spells. Only the time in which a server was not frozen counts against it.
+"""
+
+import contextlib
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from benchmarks.servers import Server
+
+TOKENRIG = [sys.executable, "-m", "tokenrig"]
+# For the load tester to connect and send, so that its clock starts before any turn does.
+_SETTLE_S = 0.3
+
+
+class Load(NamedTuple):
+    users: int
+    requests_each: int
+    tokens_out: int
+    flags: Sequence[str]
+
+
+class _Contestant:
+    def __init__(self, server: Server, load: Load) -> None:
+        self._server = server
+        self._tokens = load.users * load.requests_each * load.tokens_out
+        self._turns: list[tuple[float, float]] = []
+        options = (
+            f"--concurrency {load.users} --max-tokens {load.tokens_out} "
+            f"--requests-per-user {load.requests_each} --ignore-eos --json - "
+            "--timeout 1h --idle-timeout 1h"
+        )
+        self.tester = subprocess.Popen(
+            [
+                *TOKENRIG,
+                "bench",
+                server.url,
+                "--model",
+                server.model,
+                *options.split(),
+                *load.flags,
+            ],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        # It says "Measuring" just before it connects and its clock starts.
+        self._said = self.tester.stderr.readline()
+        self._started = time.monotonic()
+
+    def take_turn(self, seconds: float) -> None:
+        with self._server.turn():
+            began = time.monotonic()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.tester.wait(seconds)
+        self._turns.append((began, time.monotonic()))
+
+    def tokens_per_s(self) -> float:
+        """A round counts only if the server did all the work that was asked for."""
+        document, rest = self.tester.communicate()
+        level = json.loads(document)["levels"][0] if self.tester.returncode == 0 else None
+        if level is None or level["output_tokens"] != self._tokens:
+            raise SystemExit(f"A round was not completed:\n{self._said}{rest}")
+        end = self._started + level["duration_s"]
+        return self._tokens / sum(max(0, min(stop, end) - began) for began, stop in self._turns)
+
+
+def run_round(servers: Sequence[Server], load: Load, turn_s: float) -> list[float]:
+    """Each server's output tokens a second."""
+    with contextlib.ExitStack() as stack:
+        contestants = []
+        for server in servers:
+            contestants.append(_Contestant(server, load))
+            stack.callback(contestants[-1].tester.kill)
+        time.sleep(_SETTLE_S)
+        while busy := [one for one in contestants if one.tester.poll() is None]:
+            for contestant in busy:
+                contestant.take_turn(turn_s)
+        return [contestant.tokens_per_s() for contestant in contestants]
