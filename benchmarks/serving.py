@@ -113,7 +113,7 @@ def main() -> None:
     parser.add_argument("llama_server", help="Built for this CPU.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--threads", type=int, default=usable_cores())
-    parser.add_argument("--rounds", type=int, default=5, choices=range(3, 101), metavar="3..100")
+    parser.add_argument("--rounds", type=int, default=5, choices=range(1, 101), metavar="N")
     parser.add_argument("--turn", type=float, default=0.5, help="Seconds. Default: 0.5.")
     parser.add_argument("--users", type=int, nargs="+", default=[1, 8, 32])
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)

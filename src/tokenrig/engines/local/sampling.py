@@ -6,8 +6,10 @@ Nothing here sorts the whole vocabulary unless the answer really needs all of it
 
 import math
 import random
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +25,8 @@ _IMPOSSIBLE = -9999.0
 # Colder than this is greedy, and dividing by it would overflow.
 _COLDEST = 1e-5
 _BLOCK = 256
+# The largest top-k that is drawn from in plain Python.
+_FEW = 128
 
 
 class Sampler:
@@ -50,17 +54,12 @@ class Sampler:
         """Leaves `logits` as they are."""
         if self._adjusts:
             logits = self._adjusted(logits)
-        # argmax takes NaN for the largest value, so this one test finds any.
-        token = int(logits.argmax())
-        peak = float(logits[token])
-        if not math.isfinite(peak):
-            raise TokenrigError(
-                "The model computed NaN or infinite logits. Its file may be damaged; "
-                "if not, try other weights or cache_type = 'f32'.",
-                code="invalid_logits",
-            )
-        if self._temperature >= _COLDEST:
-            token = self._draw(logits, peak)
+        if self._temperature < _COLDEST:
+            token, _ = _likeliest(logits)
+        elif 0 < self._top_k <= _FEW:
+            token = self._draw_among_few(logits)
+        else:
+            token = self._draw(logits, _likeliest(logits)[1])
         if self._adjusts:
             self._counts[token] += 1
             self._seen.add(token)
@@ -78,6 +77,19 @@ class Sampler:
             counts = np.fromiter(self._counts.values(), np.float32, len(self._counts))
             logits[list(self._counts)] -= counts * self._frequency + self._presence
         return logits
+
+    def _draw_among_few(self, logits: Logits) -> int:
+        """In plain Python: just after a forward pass, each numpy call finds the caches cold."""
+        ids = _contenders(logits, self._top_k)
+        values = logits.take(ids).tolist()
+        ranked = sorted(range(len(values)), key=values.__getitem__, reverse=True)[: self._top_k]
+        peak, scale = _finite(values[ranked[0]] if ranked else math.nan), 1 / self._temperature
+        weights = [math.exp((values[place] - peak) * scale) for place in ranked]
+        mass = list(accumulate(weights))
+        kept = bisect_left(mass, self._top_p * mass[-1]) + 1
+        if self._min_p:
+            kept = min(kept, sum(weight >= self._min_p for weight in weights))
+        return ids.item(ranked[bisect_right(mass, self._chance.random() * mass[kept - 1])])
 
     def _draw(self, logits: Logits, peak: float) -> int:
         if 0 < self._top_k < len(logits):
@@ -112,15 +124,7 @@ class Sampler:
 
 def largest(values: Logits, count: int) -> Ids:
     """The indexes of the `count` largest values, largest first."""
-    columns = max(512, 4 * count)
-    rows = len(values) // columns
-    if rows < 4:
-        return _descending(values, np.arange(len(values)))[:count]
-    # `count` columns each hold a value of at least `floor`, so no winner is below it. Few other
-    # values reach it, and two vectorized passes are much cheaper than partitioning everything.
-    peaks = values[: rows * columns].reshape(rows, columns).max(axis=0)
-    peaks.partition(columns - count)
-    return _descending(values, (values >= peaks[columns - count]).nonzero()[0])[:count]
+    return _descending(values, _contenders(values, count))[:count]
 
 
 def logprobs(logits: Logits, chosen: int, count: int) -> list[tuple[int, float]]:
@@ -129,6 +133,39 @@ def logprobs(logits: Logits, chosen: int, count: int) -> list[tuple[int, float]]
     normalizer = float(peak) + math.log(np.exp(logits - peak).sum())
     ids = [chosen, *(largest(logits, count).tolist() if count else ())]
     return [(token, max(float(logits[token]) - normalizer, _IMPOSSIBLE)) for token in ids]
+
+
+def _likeliest(logits: Logits) -> tuple[int, float]:
+    # argmax takes NaN for the largest value, so this one test finds any.
+    token = int(logits.argmax())
+    return token, _finite(logits.item(token))
+
+
+def _finite(peak: float) -> float:
+    if not math.isfinite(peak):
+        raise TokenrigError(
+            "The model computed NaN or infinite logits. Its file may be damaged; "
+            "if not, try other weights or cache_type = 'f32'.",
+            code="invalid_logits",
+        )
+    return peak
+
+
+def _contenders(values: Logits, count: int) -> Ids:
+    """The indexes of the `count` largest values and a few more. Empty if any value is NaN."""
+    columns = min(max(1024, 4 * count), len(values))
+    whole = len(values) // columns * columns
+    # `count` columns each hold a value of at least `floor`, so no winner is below it. Few other
+    # values reach it, and two vectorized passes are much cheaper than partitioning everything.
+    peaks = np.maximum.reduce(values[:whole].reshape(-1, columns))
+    if whole < len(values):
+        rest = peaks[: len(values) - whole]
+        np.maximum(rest, values[whole:], out=rest)
+    peaks.sort()
+    # NaN is sorted last, and nothing compares as at least NaN.
+    floor = peaks[-1] if math.isnan(peaks[-1]) else peaks[-min(count, columns)]
+    ids: Ids = (values >= floor).nonzero()[0]
+    return ids
 
 
 def _descending(values: Logits, ids: Ids) -> Ids:
