@@ -9,8 +9,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 demo: install
 	@$(BIN)/tokenrig demo
 
+# The tests start hundreds of processes, which must not each compile the package.
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
@@ -61,7 +62,8 @@ $(VENV)/has-tokenrig: $(VENV)/has-llamacpp pyproject.toml
 	@$(INSTALL) --editable ".[llamacpp]"
 	@touch $@
 
+# Most of torch, transformers and Ray is never imported, so it isn't compiled beforehand.
 $(VENV)/has-test $(VENV)/has-lint: $(VENV)/has-%: $(VENV)/has-tokenrig
 	@echo "Installing the $* tools."
-	@$(INSTALL) --group $*
+	@$(INSTALL) --no-compile --group $*
 	@touch $@
