@@ -4,14 +4,17 @@ import msgspec
 
 from tokenrig.core.errors import InvalidInput
 
-_ANY = {"source", "engine", "aliases", "fallback", "defaults", "task"}
+_ANY = {"source", "engine", "aliases", "fallback", "defaults", "task", "tool_format"}
 _HERE = _ANY | {"memory", "idle_unload", "slots", "context", "prefix_cache", "chat_template"}
 _LOCAL = _HERE | {
-    *("weights", "cache_tokens", "batch_tokens", "threads", "step_timeout", "pooling", "truncate")
+    *("weights", "cache_tokens", "batch_tokens", "threads", "step_timeout", "pooling", "truncate"),
+    *("replicas", "gpus"),
 }
+_SCHEDULED = {"speculation"}
 _LLAMA = {"gpu_layers", "mmap", "mlock", "flash_attention", "cache_type"}
 _TORCH = {"device", "trust_remote_code"}
-_GENERATING = {"defaults", "prefix_cache", "chat_template", "cache_tokens"}
+_GENERATING = {"defaults", "prefix_cache", "chat_template", "cache_tokens", "tool_format"}
+_GENERATING |= _SCHEDULED
 _EMBEDDING = {"pooling", "truncate"}
 _OVER_HTTP = {"timeout", "idle_timeout"}
 _MANAGED = _HERE | _OVER_HTTP | {"command", "args", "env", "start_timeout", "step_timeout"}
@@ -19,12 +22,14 @@ _REMOTE = (
     _ANY
     | _OVER_HTTP
     | {"base_url", "api_key_env", "headers", "ca_bundle", "retries", "reasoning_model"}
+    | {"reasoning_opened", "event_bytes"}
 )
 
 TAKES: dict[str, set[str]] = {
-    "auto": _LOCAL | _LLAMA | _TORCH,
-    "llamacpp": _LOCAL | _LLAMA,
-    "transformers": _LOCAL | _TORCH,
+    "auto": _LOCAL | _SCHEDULED | _LLAMA | _TORCH,
+    "llamacpp": _LOCAL | _SCHEDULED | _LLAMA,
+    "transformers": _LOCAL | _SCHEDULED | _TORCH,
+    "openvino": (_LOCAL - _EMBEDDING) | {"cache_type"},
     "vllm": _MANAGED | {"trust_remote_code"},
     "llama-server": _MANAGED | {"weights", "threads", "cache_tokens", "gpu_layers"},
     "openai": _REMOTE,

@@ -20,7 +20,10 @@ S = TypeVar("S", bound=msgspec.Struct)
 
 
 def load_settings(path: Path) -> Settings:
-    text = read_text(path)
+    return parse_settings(read_text(path), path)
+
+
+def parse_settings(text: str, path: Path) -> Settings:
     try:
         document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
@@ -77,6 +80,17 @@ def _check_keys(table: dict[str, Any], shape: type[msgspec.Struct], prefix: str)
             _check_keys(value, kind, f"{prefix}{key}.")
         elif isinstance(value, str) and (words := _choices(kind)) and value not in words:
             raise InvalidInput(f"{prefix}{key} can't be '{value}'. Use one of: {', '.join(words)}.")
+        elif _holds_nul(value):
+            raise InvalidInput(f"{prefix}{key} holds a NUL character. Remove it.", param=key)
+
+
+def _holds_nul(value: object) -> bool:
+    """No path, argument, variable or header can."""
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list | tuple):
+        return any(isinstance(item, str) and "\0" in item for item in value)
+    return isinstance(value, str) and "\0" in value
 
 
 def _choices(kind: object) -> list[str]:

@@ -10,8 +10,26 @@ from tokenrig.config.values import read_duration, read_size
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.limits import Limits
 from tokenrig.core.requests import Sampling
+from tokenrig.wire.sse import MAX_EVENT_BYTES
 
-EngineName = Literal["auto", "llamacpp", "transformers", "vllm", "llama-server", "openai", "azure"]
+EngineName = Literal[
+    "auto", "llamacpp", "transformers", "openvino", "vllm", "llama-server", "openai", "azure"
+]
+ToolFormat = Literal[
+    "auto",
+    "hermes",
+    "qwen-xml",
+    "llama",
+    "function-tag",
+    "pythonic",
+    "rubra",
+    "mistral",
+    "deepseek",
+    "glm",
+    "kimi",
+    "harmony",
+    "gemma",
+]
 Task = Literal["generate", "embed"]
 Weights = Literal["f32", "f16", "bf16", "q8_0", "q4_0"]
 Tokens = Annotated[int, Meta(ge=16, le=2**24)]
@@ -52,6 +70,7 @@ class ModelSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omi
     defaults: Sampling = Sampling()
     # None leaves it to the model's files.
     task: Task | None = None
+    tool_format: ToolFormat = "auto"
     # What to count against the server's memory_limit, in place of an estimate.
     memory: Size | None = None
     idle_unload: Duration | None = None
@@ -92,10 +111,34 @@ class ModelSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omi
     timeout: Duration = 600
     idle_timeout: Duration = 120
     reasoning_model: bool | None = None
+    # With a tool_format: whether the remote's template ends its prompts inside the reasoning.
+    reasoning_opened: bool = False
+
+    speculation: bool = False
+
+    # With a ray_address, any number, even 1, puts the model on the cluster.
+    replicas: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    # What each replica asks of Ray, besides a CPU for each of its threads.
+    gpus: Annotated[float, Meta(ge=0, le=64)] = 0
+
+    # The most in one event of a remote's stream.
+    event_bytes: Annotated[int, Meta(ge=1, le=2**31)] = MAX_EVENT_BYTES
 
     def __post_init__(self) -> None:
         _check_units(self, "idle_unload step_timeout start_timeout timeout idle_timeout", "memory")
         check_applicable(self, self.engine)
+        if self.reasoning_opened and self.tool_format == "auto":
+            raise InvalidInput(
+                "reasoning_opened needs a tool_format, which says how reasoning ends. Set one, "
+                "or take it out.",
+                param="reasoning_opened",
+            )
+        if self.gpus > 1 and self.gpus % 1:
+            raise InvalidInput("gpus must be a whole number, or a part of one GPU.", param="gpus")
+
+    @property
+    def workers(self) -> int:
+        return self.replicas or 1
 
 
 class ServerSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -113,7 +156,51 @@ class ServerSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         _check_units(self, "idle_unload drain_timeout", "memory_limit")
 
 
+class ConsoleSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    parallel_runs: Annotated[int, Meta(ge=1, le=64)] = 1
+    # How long a sign-in lasts.
+    session: Duration = "12h"
+    upload_limit: Size = "256MiB"
+    # For one run's processes together. By default, runs share half of the machine's memory.
+    run_memory: Size | None = None
+    # Where people reach the console, for the links in notifications.
+    url: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_units(self, "session", "upload_limit run_memory")
+
+
+class ClusterSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    # The HOST:PORT of a Ray cluster's head.
+    ray_address: Annotated[str, Meta(min_length=1)] | None = None
+
+    def address_for(self, model: ModelSettings) -> str | None:
+        """Of the cluster that the model runs on. None if it runs on this machine."""
+        return self.ray_address if model.replicas else None
+
+
+def check_placement(name: str, model: ModelSettings, ray_address: str | None) -> None:
+    if model.gpus and ray_address is None:
+        raise InvalidInput(
+            f"models.{name}.gpus is what a replica asks of Ray, so it needs replicas, and "
+            "ray_address under [cluster]. Set them, or take it out.",
+            param="gpus",
+        )
+    if model.memory is not None and ray_address is not None:
+        raise InvalidInput(
+            f"models.{name}.memory counts against this machine's memory_limit, and its replicas "
+            "run on Ray. Take it out.",
+            param="memory",
+        )
+
+
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     server: ServerSettings = ServerSettings()
     limits: Limits = Limits()
     models: dict[str, ModelSettings] = {}
+    console: ConsoleSettings = ConsoleSettings()
+    cluster: ClusterSettings = ClusterSettings()
+
+    def __post_init__(self) -> None:
+        for name, model in self.models.items():
+            check_placement(name, model, self.cluster.address_for(model))

@@ -16,6 +16,13 @@ Capability = Literal[
     "media",
     # The same, behind a URL that the engine would fetch.
     "media_urls",
+    # A required or named call, and `strict` tools.
+    "enforced_calls",
+    "logit_bias",
+    "top_logprobs",
+    "repetition_penalty",
+    # Also a `max_tokens` of 0.
+    "echo",
 ]
 
 _REMEDIES: dict[Capability, str] = {
@@ -26,6 +33,11 @@ _REMEDIES: dict[Capability, str] = {
     "suffix": "doesn't fill in. Write the model's infill tokens into the prompt.",
     "media": "reads only text parts.",
     "media_urls": "may not fetch URLs. Send the content as a data: URL.",
+    "enforced_calls": 'can\'t enforce a call. Use tool_choice "auto", and tools without strict.',
+    "logit_bias": "can't bias tokens. Leave it out, or use another engine.",
+    "top_logprobs": "gives only the chosen token's logprob. Ask for 0 others.",
+    "repetition_penalty": "has no such penalty. Use frequency_penalty or presence_penalty.",
+    "echo": "can't echo or score a prompt. Use llamacpp, transformers or vllm.",
 }
 
 
@@ -49,6 +61,24 @@ def _needs(request: Generation) -> Iterator[tuple[Capability, str]]:
     yield from ((name, name) for name in options if getattr(request, name) is not None)
     if request.tools:
         yield "tools", "tools"
+        older = request.older_call_fields
+        if request.tool_choice not in (None, "none", "auto"):
+            yield "enforced_calls", "function_call" if older else "tool_choice"
+        for i, tool in enumerate(request.tools):
+            if tool.strict and request.tool_choice != "none":
+                yield (
+                    "enforced_calls",
+                    f"functions[{i}]" if older else f"tools[{i}].function.strict",
+                )
+    if request.echo or request.prompt_only:
+        yield "echo", "echo" if request.echo else "max_tokens"
+    if request.logit_bias:
+        yield "logit_bias", "logit_bias"
+    if request.top_logprobs:
+        chat = isinstance(request.prompts[0], Conversation)
+        yield "top_logprobs", "top_logprobs" if chat else "logprobs"
+    if request.sampling.repetition_penalty not in (None, 1):
+        yield "repetition_penalty", "repetition_penalty"
     for prompt in request.prompts:
         for i, message in enumerate(prompt.messages if isinstance(prompt, Conversation) else ()):
             if message.role == "tool" or message.tool_calls:

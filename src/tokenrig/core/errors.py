@@ -44,6 +44,11 @@ class Forbidden(InvalidInput):
     default_code = "forbidden"
 
 
+class NotFound(InvalidInput):
+    status = 404
+    default_code = "not_found"
+
+
 class ModelNotFound(InvalidInput):
     status = 404
     default_code = "model_not_found"
@@ -78,17 +83,19 @@ class Failure(msgspec.Struct, frozen=True):
     message: str
     param: str | None = None
     code: str | None = None
-    cannot_run: bool = False
+    # Its class's name, where the status doesn't tell that.
+    named: str | None = None
 
     @classmethod
     def of(cls, error: TokenrigError) -> "Failure":
         # A lone surrogate, as from a file name that is not UTF-8, could not be sent.
         message = error.message.encode(errors="backslashreplace").decode()
-        return cls(error.status, message, error.param, error.code, isinstance(error, CannotRun))
+        named = next((name for name, kind in _BY_NAME.items() if isinstance(error, kind)), None)
+        return cls(error.status, message, error.param, error.code, named)
 
     def to_error(self) -> TokenrigError:
-        if self.cannot_run:
-            return CannotRun(self.message, param=self.param, code=self.code)
+        if self.named is not None:
+            return _BY_NAME[self.named](self.message, param=self.param, code=self.code)
         return error_with_status(self.status, self.message, param=self.param, code=self.code)
 
 
@@ -106,6 +113,7 @@ def unsupported(option: str, remedy: str) -> InvalidInput:
     )
 
 
+_BY_NAME = {kind.__name__: kind for kind in (CannotRun, NotFound)}
 _BY_STATUS = {
     kind.status: kind
     for kind in (

@@ -1,12 +1,14 @@
 """What an engine answers with. A stream holds one `Finish` a choice, and ends with `Usage`."""
 
 from itertools import pairwise
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
 # OpenAI's logprob for a token that is too unlikely to have one. JSON has no infinity.
 IMPOSSIBLE = -9999.0
+# The logprob of an echoed prompt's first token, which nothing predicts.
+UNSCORED = float("nan")
 
 FinishReason = Annotated[
     str,
@@ -34,13 +36,15 @@ class Reasoning(_Event, frozen=True):
     text: str
 
 
-class ToolCallStart(_Event, frozen=True):
+class ToolCallStart(_Event, frozen=True, repr_omit_defaults=True):
     """A choice's calls are numbered from 0, in the order in which they start."""
 
     choice: int
     index: int
     id: str
     name: str
+    # As a `ToolCall`'s.
+    extra_content: Any = None
 
 
 class ToolCallArguments(_Event, frozen=True):
@@ -61,7 +65,7 @@ class TokenLogprob(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Logprobs(_Event, frozen=True):
-    """One generated token. It comes before any text that the token releases."""
+    """One generated or echoed token. It comes before any text that the token releases."""
 
     choice: int
     chosen: TokenLogprob

@@ -22,3 +22,11 @@ class Limits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     # Characters for /tokenize, tokens for /detokenize: new requests wait while either runs.
     tokenize_length: Positive = 2**22
     waiting_requests: Count = 1024
+    # Strings, keys, arrays and objects in a body: every stream waits while they are read.
+    json_items: Positive = 2**20
+    # The request line and headers.
+    header_bytes: Positive = 2**16
+    # What all requests together may hold, by the estimates of `allowance.py`.
+    request_memory: Positive = 2 * 2**30
+    # How long a client may take over its headers, or neither send nor read.
+    client_seconds: Annotated[float, msgspec.Meta(gt=0, le=10**9)] = 120

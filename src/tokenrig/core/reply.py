@@ -35,7 +35,10 @@ class Choice:
 
     @property
     def tool_calls(self) -> list[ToolCall]:
-        return [ToolCall(start.id, start.name, "".join(pieces)) for start, pieces in self.calls]
+        return [
+            ToolCall(start.id, start.name, "".join(pieces), start.extra_content)
+            for start, pieces in self.calls
+        ]
 
 
 class Reply:

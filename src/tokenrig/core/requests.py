@@ -1,9 +1,11 @@
 """What an engine is asked to do, whichever API the request came through."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta
+
+from tokenrig.core.errors import unsupported
 
 Temperature = Annotated[float, Meta(ge=0, le=2)]
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -30,11 +32,13 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
         return msgspec.structs.replace(defaults, **{k: v for k, v in given if v is not None})
 
 
-class ToolCall(msgspec.Struct, frozen=True):
+class ToolCall(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     id: str
     name: str
     # JSON, as the model wrote it.
     arguments: str
+    # What a provider wants back with the call, such as Gemini's thought signature.
+    extra_content: Any = None
 
 
 class Message(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -81,6 +85,14 @@ class TokenIds(msgspec.Struct, frozen=True, tag=True):
 Prompt = Conversation | RawText | TokenIds
 
 
+class JsonFormat(NamedTuple):
+    schema: dict[str, Any]
+    # Whether a schema that can't be enforced in full is an error.
+    strict: bool
+    # Where the request has the schema, for errors.
+    param: str
+
+
 class Generation(msgspec.Struct, frozen=True, omit_defaults=True):
     """`n` continuations of each prompt. Choice `i` of prompt `p` has the index `p * n + i`."""
 
@@ -104,18 +116,41 @@ class Generation(msgspec.Struct, frozen=True, omit_defaults=True):
     suffix: str | None = None
     # Whether the caller's name for `max_tokens` was max_completion_tokens.
     newer_limit_name: bool = False
+    # Whether the caller gave its tools as `functions`, and reads a call as `function_call`.
+    older_call_fields: bool = False
     # Whether a local engine may start from what it has cached, which changes rounding.
     reuse_prefix: bool = True
+    # Whether a local engine leaves reasoning and calls in the text, as the model wrote them.
+    verbatim: bool = False
     # Whether the caller reads the events as they come. If not, an engine may deliver all at once.
     streamed: bool = True
     # Hints and unknown fields, which only openai and azure pass on.
     extra: dict[str, Any] = {}
     # Headers that tie this request to the caller's: x-request-id, traceparent and tracestate.
     trace: dict[str, str] = {}
+    # Whether each choice begins with its prompt: its text, and with `top_logprobs` its tokens.
+    echo: bool = False
+    # Whether nothing is generated, whatever `max_tokens` is.
+    prompt_only: bool = False
 
     @property
     def choices(self) -> int:
         return len(self.prompts) * self.n
+
+    def json_format(self) -> JsonFormat | None:
+        """What `response_format` asks for. Refuses a type that only some other server knows."""
+        given = self.response_format
+        if given is None:
+            return None
+        if given["type"] == "json_object":
+            # llama.cpp's servers take a schema here, and their clients send one.
+            schema = given.get("schema") or {"type": "object"}
+            return JsonFormat(schema, False, "response_format.schema")
+        if given["type"] == "json_schema":
+            named = given.get("json_schema") or given
+            param = "response_format.json_schema.schema"
+            return JsonFormat(named.get("schema") or {}, bool(named.get("strict")), param)
+        raise unsupported("response_format.type", "Use text, json_object or json_schema.")
 
 
 class Embedding(msgspec.Struct, frozen=True, omit_defaults=True):

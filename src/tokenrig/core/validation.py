@@ -34,6 +34,16 @@ def shaped(document: object, shape: type[T], path: Path) -> T:
         raise InvalidInput(f"{path}: {cause}. Mend or replace it.") from None
 
 
+def check_numbers(value: object, param: str) -> None:
+    """Refuses what a worker could not be sent."""
+    try:
+        msgspec.msgpack.encode(value)
+    except OverflowError:
+        raise InvalidInput(
+            f"'{param}' holds a number beyond 64 bits. Use a smaller one.", param=param
+        ) from None
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence naming the nearest known word, or all of them when none is near."""
     words = list(known)

@@ -1,0 +1,79 @@
+"""The memory that a server's requests may hold, by estimate: bodies, choices and unread replies.
+
+A request may grow only while it holds no more than is left for the others. So the large ones are
+turned away first, and no crowd of them can keep a small one out.
+"""
+
+from collections.abc import Iterable
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from tokenrig.core.errors import Overloaded, TooLarge
+from tokenrig.core.events import Event, Logprobs, Reasoning, Text, ToolCallArguments
+
+# As objects, and again as they are encoded.
+_EVENT_BYTES, _LOGPROB_BYTES = 200, 400
+_TEXTS = (Text, Reasoning, ToolCallArguments)
+
+
+@dataclass
+class Pool:
+    size: int
+    used: int = 0
+
+
+class Allowance:
+    """One request's share of a pool. With none, or once it is closed, it counts nothing."""
+
+    def __init__(self, pool: Pool | None = None) -> None:
+        self._pool = pool
+        self._held = 0
+
+    def check(self, size: int, remedy: str) -> None:
+        """Raises if `size` more would be too much even on an idle server."""
+        if self._pool is not None and 2 * (self._held + size) > self._pool.size:
+            raise TooLarge(
+                f"This request needs more than the {self._pool.size // 2} bytes of memory that one "
+                f"may have. {remedy}, or raise request_memory under [limits]."
+            )
+
+    def take(self, size: int, remedy: str) -> None:
+        if (pool := self._pool) is None:
+            return
+        if self._held + size > pool.size - pool.used - size:
+            self.check(size, remedy)
+            raise Overloaded(
+                "The server's other requests leave too little memory for this one. Try again "
+                "shortly, or raise request_memory under [limits]."
+            )
+        self._held += size
+        pool.used += size
+
+    def take_reply(self, events: Iterable[Event]) -> int:
+        """Returns what they were charged."""
+        size = sum(map(_weight, events))
+        self.take(size, "Ask for fewer choices, tokens or logprobs, read them as a stream")
+        return size
+
+    def give_back(self, size: int) -> None:
+        if self._pool is not None:
+            self._held -= size
+            self._pool.used -= size
+
+    def close(self) -> None:
+        self.give_back(self._held)
+        self._pool = None
+
+
+# Of the request that the running task serves. The library's calls have none.
+CURRENT = ContextVar("allowance", default=Allowance())  # noqa: B039 (it has no pool, so no state)
+
+
+def _weight(event: Event) -> int:
+    if isinstance(event, _TEXTS):
+        return _EVENT_BYTES + 3 * len(event.text)
+    return token_weight(len(event.top)) if isinstance(event, Logprobs) else _EVENT_BYTES
+
+
+def token_weight(top_logprobs: int) -> int:
+    return _EVENT_BYTES + _LOGPROB_BYTES * (1 + top_logprobs)
