@@ -119,7 +119,6 @@ def test_the_limits_themselves_are_allowed():
     [
         ({"tools": [TOOL]}, "tools"),
         ({"tools": [{"type": "custom"}]}, "tools[0].type"),
-        ({"functions": [TOOL["function"]]}, "functions"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"reasoning_effort": "low"}, "reasoning_effort"),
         ({"continue_final_message": True}, "continue_final_message"),

@@ -51,7 +51,7 @@ class BodyDecoder:
 
     def decode(self, data: bytes, shape: type[B]) -> Decoded[B]:
         """A field that is `null` counts as left out."""
-        given = {key: value for key, value in self._object(data).items() if value is not None}
+        given = {key: value for key, value in self.read_object(data).items() if value is not None}
         extra = {}
         for key in sorted(given.keys() - shape.__struct_fields__ - _IGNORED):
             option = shape.unsupported.get(key)
@@ -94,7 +94,7 @@ class BodyDecoder:
                     found[index] = inner
         return found
 
-    def _object(self, data: bytes) -> dict[str, Any]:
+    def read_object(self, data: bytes) -> dict[str, Any]:
         if not data.strip():
             raise InvalidInput("The request has no body. Send a JSON object.")
         if nests_deeper(data, self._depth_limit):

@@ -1,13 +1,14 @@
 """`/v1/chat/completions`: its request, and its reply."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
-from msgspec import UNSET, UnsetType
+from msgspec import UNSET, Meta, UnsetType
 
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.events import (
+    Event,
     Finish,
     FinishReason,
     Logprobs,
@@ -19,30 +20,42 @@ from tokenrig.core.events import (
 )
 from tokenrig.core.limits import Limits
 from tokenrig.core.reply import Choice
-from tokenrig.core.requests import Generation
+from tokenrig.core.requests import Generation, NamedTool, TokenCount, Tool
 from tokenrig.wire.body import Unsupported
-from tokenrig.wire.messages import ChatMessages, TemplateOptions, conversation
+from tokenrig.wire.functions import FunctionChoice, Functions, mixed, read_function_choice
+from tokenrig.wire.messages import ChatMessages, TemplateOptions, conversation, passed_on
 from tokenrig.wire.options import PICK_YOURSELF, UNSUPPORTED, Count, GenerationBody, check_limit
 from tokenrig.wire.replies import Piece, ReplyEncoder
-from tokenrig.wire.tools import FunctionCall, FunctionTool, GivenChoice, read_choice, read_tools
-
-_PLAIN_TEXT = {"type": "text"}
+from tokenrig.wire.response_format import ResponseFormat, read_format
+from tokenrig.wire.tools import (
+    CalledFunction,
+    FunctionTool,
+    GivenChoice,
+    RepliedCall,
+    allowed_tools,
+    read_choice,
+    read_tools,
+)
 
 
 class ChatRequest(GenerationBody, kw_only=True, frozen=True):
     unsupported: ClassVar = UNSUPPORTED | {
         "best_of": Unsupported(PICK_YOURSELF, (1,)),
         "suffix": Unsupported("Use /v1/completions.", ("",)),
+        "echo": Unsupported("Use /v1/completions.", (False,)),
     }
 
     messages: ChatMessages
+    max_tokens: Annotated[TokenCount, Meta(description="Cut to fit the context.")] | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
     chat_template_kwargs: TemplateOptions = {}
     tools: tuple[FunctionTool, ...] = ()
     tool_choice: GivenChoice | None = None
     parallel_tool_calls: bool | None = None
-    response_format: dict[str, Any] | None = None
+    functions: Functions = ()
+    function_call: FunctionChoice | None = None
+    response_format: ResponseFormat | None = None
     reasoning_effort: str | None = None
     verbosity: str = "medium"
 
@@ -53,16 +66,44 @@ class ChatRequest(GenerationBody, kw_only=True, frozen=True):
             raise InvalidInput("'top_logprobs' needs 'logprobs': true.", param="top_logprobs")
         prompt = conversation(self.messages, self.chat_template_kwargs)
         top_logprobs = self.top_logprobs if self.logprobs else None
-        tools = read_tools(self.tools)
+        parallel: bool | None
+        if self.functions or isinstance(self.function_call, NamedTool):
+            self._check_unmixed()
+            check_limit("functions", len(self.functions), limits, "tools")
+            tools, parallel = self.functions, False
+            choice = read_function_choice(self.function_call, tools)
+        else:
+            tools = allowed_tools(self.tool_choice, read_tools(self.tools))
+            choice, parallel = read_choice(self.tool_choice, tools), self.parallel_tool_calls
         return msgspec.structs.replace(
-            self._generation((prompt,), top_logprobs, limits, extra),
+            self._generation((prompt,), top_logprobs, limits, self._passed_on(extra, tools)),
             tools=tools,
-            tool_choice=read_choice(self.tool_choice, tools),
-            parallel_tool_calls=self.parallel_tool_calls if tools else None,
-            response_format=None if self.response_format == _PLAIN_TEXT else self.response_format,
+            tool_choice=choice,
+            parallel_tool_calls=parallel if tools else None,
+            older_call_fields=bool(self.functions),
+            response_format=read_format(self.response_format),
             reasoning_effort=self.reasoning_effort,
             verbosity=None if self.verbosity == "medium" else self.verbosity,
         )
+
+    def _check_unmixed(self) -> None:
+        for newer in ("tools", "tool_choice", "parallel_tool_calls"):
+            if getattr(self, newer):
+                raise mixed(newer, "functions" if self.functions else "function_call")
+
+    def _passed_on(self, extra: dict[str, Any], tools: tuple[Tool, ...]) -> dict[str, Any]:
+        """Moves the unknown fields of items to where those items are in the `Generation`."""
+        extra = dict(extra)
+        if of_messages := passed_on(self.messages, extra.pop("messages", {})):
+            extra["messages"] = of_messages
+        if unknown := extra.pop("functions", None):
+            extra["tools"] = {i: {"function": fields} for i, fields in unknown.items()}
+        elif unknown := extra.pop("tools", None):
+            kept = set(map(id, tools))
+            places = [i for i, tool in enumerate(self.tools) if id(tool.function) in kept]
+            if moved := {new: unknown[old] for new, old in enumerate(places) if old in unknown}:
+                extra["tools"] = moved
+        return extra
 
 
 class TopLogprob(msgspec.Struct):
@@ -85,7 +126,8 @@ class AssistantMessage(msgspec.Struct):
     content: str | None
     refusal: str | None = None
     reasoning_content: str | UnsetType = UNSET
-    tool_calls: list[FunctionCall] | UnsetType = UNSET
+    tool_calls: list[RepliedCall] | UnsetType = UNSET
+    function_call: CalledFunction | UnsetType = UNSET
 
 
 class ChatChoice(msgspec.Struct):
@@ -106,6 +148,7 @@ class CallDelta(msgspec.Struct, kw_only=True):
     id: str | UnsetType = UNSET
     type: Literal["function"] | UnsetType = UNSET
     function: FunctionDelta
+    extra_content: Any = UNSET
 
 
 class Delta(msgspec.Struct):
@@ -116,6 +159,7 @@ class Delta(msgspec.Struct):
     refusal: str | UnsetType = UNSET
     reasoning_content: str | UnsetType = UNSET
     tool_calls: list[CallDelta] | UnsetType = UNSET
+    function_call: FunctionDelta | UnsetType = UNSET
 
 
 class ChatChunkChoice(msgspec.Struct):
@@ -144,13 +188,16 @@ class ChatEncoder(ReplyEncoder):
             message.content, message.refusal = None, choice.text
         if choice.calls:
             message.content = message.content or None
-            message.tool_calls = list(map(FunctionCall.of, choice.tool_calls))
-        logprobs = _logprobs(choice.logprobs) if self._wants_logprobs else None
+            message.tool_calls = list(map(RepliedCall.of, choice.tool_calls))
+        logprobs = ChatLogprobs(token_logprobs(choice.logprobs)) if self._wants_logprobs else None
         return ChatChoice(index, message, logprobs, choice.finish.reason, choice.finish.stop_reason)
 
-    def _before(self, choice: int) -> Iterator[ChatChunkChoice]:
-        """The openai SDK's stream helper crashes on a choice that begins before an earlier one."""
-        while self._begun < choice:
+    def _before(self, choice: int, *, scored: bool) -> Iterator[ChatChunkChoice]:
+        """The openai SDK's stream helper crashes on a choice that begins before an earlier one.
+
+        It also counts twice the logprobs in the first chunk of any choice but the first.
+        """
+        while self._begun < choice + scored:
             self._begun += 1
             yield ChatChunkChoice(self._begun - 1, Delta("assistant"), None)
 
@@ -160,10 +207,43 @@ class ChatEncoder(ReplyEncoder):
             # In the first text's chunk: a chunk of its own would be timed as the first token.
             self._begun += 1
             delta.role = "assistant"
-        choice = ChatChunkChoice(index, delta, _logprobs(logprobs) if logprobs else None)
+        scores = ChatLogprobs(token_logprobs(logprobs)) if logprobs else None
+        choice = ChatChunkChoice(index, delta, scores)
         if isinstance(piece, Finish):
             choice.finish_reason, choice.stop_reason = piece.reason, piece.stop_reason
         return choice
+
+
+class FunctionCallEncoder(ChatEncoder):
+    """For a request with `functions`, whose reply has room for a choice's first call alone."""
+
+    def stream(self, events: list[Event]) -> bytes:
+        calls = ToolCallStart | ToolCallArguments
+        return super().stream([e for e in events if not (isinstance(e, calls) and e.index)])
+
+    def _whole_choice(self, index: int, choice: Choice) -> ChatChoice:
+        whole = super()._whole_choice(index, choice)
+        if calls := choice.tool_calls:
+            whole.message.tool_calls = UNSET
+            whole.message.function_call = CalledFunction(calls[0].name, calls[0].arguments)
+        whole.finish_reason = _older(whole.finish_reason)
+        return whole
+
+    def _delta(self, piece: Piece, logprobs: list[Logprobs]) -> ChatChunkChoice:
+        choice = super()._delta(piece, logprobs)
+        if calls := choice.delta.tool_calls:
+            choice.delta.tool_calls, choice.delta.function_call = UNSET, calls[0].function
+        choice.finish_reason = choice.finish_reason and _older(choice.finish_reason)
+        return choice
+
+
+def chat_encoder(model: str, request: Generation, *, include_usage: bool) -> ChatEncoder:
+    kind = FunctionCallEncoder if request.older_call_fields else ChatEncoder
+    return kind(model, request, include_usage=include_usage)
+
+
+def _older(reason: FinishReason) -> FinishReason:
+    return "function_call" if reason == "tool_calls" else reason
 
 
 def _as_delta(piece: Piece) -> Delta:
@@ -175,6 +255,7 @@ def _as_delta(piece: Piece) -> Delta:
         case ToolCallStart():
             function = FunctionDelta(name=piece.name, arguments="")
             call = CallDelta(index=piece.index, id=piece.id, type="function", function=function)
+            call.extra_content = piece.extra_content or UNSET
         case ToolCallArguments():
             call = CallDelta(index=piece.index, function=FunctionDelta(arguments=piece.text))
         case Finish():
@@ -182,13 +263,11 @@ def _as_delta(piece: Piece) -> Delta:
     return Delta(tool_calls=[call])
 
 
-def _logprobs(tokens: list[Logprobs]) -> ChatLogprobs:
-    return ChatLogprobs(
-        [
-            ChatTokenLogprob(*_fields(token.chosen), [TopLogprob(*_fields(t)) for t in token.top])
-            for token in tokens
-        ]
-    )
+def token_logprobs(tokens: list[Logprobs]) -> list[ChatTokenLogprob]:
+    return [
+        ChatTokenLogprob(*_fields(token.chosen), [TopLogprob(*_fields(t)) for t in token.top])
+        for token in tokens
+    ]
 
 
 def _fields(entry: TokenLogprob) -> tuple[str, float, list[int]]:

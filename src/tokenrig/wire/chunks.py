@@ -66,7 +66,7 @@ def read_chunk(data: bytes) -> Chunk:
             calls += tuple(read_call(place, call) for place, call in enumerate(delta.tool_calls))
     if body.usage is None and body.timings is None:
         return Chunk(text, reasoning, calls, finish)
-    return Chunk(text, reasoning, calls, finish, read_usage(body.usage), _timings(body.timings))
+    return Chunk(text, reasoning, calls, finish, read_usage(body.usage), read_timings(body.timings))
 
 
 def read_embeddings(data: bytes) -> tuple[int, Chunk]:
@@ -105,6 +105,7 @@ class GivenToolCall(msgspec.Struct):
     index: int | None = None
     id: str | None = None
     function: _Function | None = None
+    extra_content: Any = None
 
 
 class _Part(msgspec.Struct):
@@ -167,14 +168,16 @@ class _Timings(msgspec.Struct):
     prompt_ms: Milliseconds = None
 
 
-_B = TypeVar("_B", bound=GivenBody)
+_B = TypeVar("_B", bound=msgspec.Struct)
 
 # Not strict, so that a count written as 12.0 or "12" is 12.
 _DECODER = msgspec.json.Decoder(GivenBody, strict=False)
 _EMBEDDINGS_DECODER = msgspec.json.Decoder(_Embeddings, strict=False)
 
 
-def decode_reply(data: bytes, decoder: msgspec.json.Decoder[_B]) -> _B:
+def decode_reply(
+    data: bytes, decoder: msgspec.json.Decoder[_B], format: str = "OpenAI's format"
+) -> _B:
     try:
         try:
             return decoder.decode(data)
@@ -184,7 +187,7 @@ def decode_reply(data: bytes, decoder: msgspec.json.Decoder[_B]) -> _B:
             mended = json.dumps(value, ensure_ascii=False).encode(errors="replace")
             return decoder.decode(mended)
     except (ValueError, RecursionError) as error:
-        raise MalformedChunk(f"The reply is not in OpenAI's format: {error}.") from None
+        raise MalformedChunk(f"The reply is not in {format}: {error}.") from None
 
 
 def text_of(content: str | list[_Part] | None) -> str | None:
@@ -211,7 +214,7 @@ def read_usage(usage: GivenUsage | None) -> ReportedUsage | None:
     return ReportedUsage(*(None if count is None or count < 0 else count for count in counts))
 
 
-def _timings(timings: Any) -> ReportedTimings | None:
+def read_timings(timings: Any) -> ReportedTimings | None:
     """Other servers keep other things under this name."""
     try:
         given = msgspec.convert(timings or {}, _Timings)

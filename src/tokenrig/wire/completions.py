@@ -1,5 +1,6 @@
 """`/v1/completions`: its request, and its reply."""
 
+import math
 from typing import Annotated, Any, ClassVar
 
 import msgspec
@@ -38,6 +39,7 @@ class CompletionRequest(GenerationBody, kw_only=True, frozen=True):
 
     prompt: TextsOrTokens
     suffix: str = ""
+    echo: Annotated[bool, Meta(description="The reply and its logprobs begin with it.")] = False
     logprobs: Count | None = None
     best_of: Annotated[Count, Meta(description="Only 1, or the same as n.")] = 1
 
@@ -49,14 +51,16 @@ class CompletionRequest(GenerationBody, kw_only=True, frozen=True):
             texts_or_tokens(self.prompt, "prompt"), self.logprobs, limits, extra
         )
         check_limit("prompt", request.choices, limits, "total_choices")
-        return msgspec.structs.replace(request, suffix=self.suffix or None)
+        return msgspec.structs.replace(
+            request, suffix=self.suffix or None, echo=self.echo, prompt_only=self.max_tokens == 0
+        )
 
 
 class TextLogprobs(msgspec.Struct):
     tokens: list[str]
-    token_logprobs: list[float]
-    top_logprobs: list[dict[str, float]]
-    text_offset: Annotated[list[int], Meta(description="Counted from the start of the reply.")]
+    token_logprobs: Annotated[list[float | None], Meta(description="A prompt's first is null.")]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: Annotated[list[int], Meta(description="Characters into the choice's text.")]
 
 
 class TextChoice(msgspec.Struct):
@@ -88,11 +92,22 @@ class CompletionEncoder(ReplyEncoder):
 def _logprobs(tokens: list[Logprobs]) -> TextLogprobs:
     return TextLogprobs(
         [_spelling(token.chosen) for token in tokens],
-        [token.chosen.logprob for token in tokens],
-        # As at OpenAI, the chosen token is there even when it is not among the likeliest.
-        [{_spelling(t): t.logprob for t in (*token.top, token.chosen)} for token in tokens],
+        [None if math.isnan(token.chosen.logprob) else token.chosen.logprob for token in tokens],
+        list(map(_likeliest, tokens)),
         [token.offset for token in tokens],
     )
+
+
+def _likeliest(token: Logprobs) -> dict[str, float] | None:
+    """As at OpenAI, the chosen token is there even when it is not among the likeliest."""
+    if math.isnan(token.chosen.logprob):
+        return None
+    # Of two tokens with one spelling the likelier stays, since harnesses look for the maximum.
+    entries = sorted((*token.top, token.chosen), key=lambda entry: -entry.logprob)
+    spelt: dict[str, float] = {}
+    for entry in entries:
+        spelt.setdefault(_spelling(entry), entry.logprob)
+    return spelt
 
 
 def _spelling(entry: TokenLogprob) -> str:

@@ -28,6 +28,7 @@ _RENAMED = {
     "flash_attn": "flash_attention",
     "use_mmap": "mmap",
     "mlock": "mlock",
+    "tool_format": "tool_format",
     "caching_enabled": "prefix_cache",
 }
 # llama.cpp's ways of saying "you choose".
@@ -80,6 +81,7 @@ class LoadRequest(ModelBody, frozen=True):
     use_mmap: bool | None = None
     mlock: bool | None = None
     caching_enabled: bool | None = None
+    tool_format: str | None = None
     cont_batching: bool = True
     embedding: bool = False
     model_type: Literal["llm", "embedding"] | None = None
@@ -119,6 +121,7 @@ class PullRequest(ModelBody, frozen=True):
     id: Annotated[Text, Meta(description="The name to serve it under.")] | None = None
     engine: str | None = None
     weights: str | None = None
+    tool_format: str | None = None
 
     @property
     def source(self) -> str:
@@ -138,6 +141,7 @@ class ImportRequest(ModelBody, frozen=True):
 
     modelPath: Text
     engine: str | None = None
+    tool_format: str | None = None
 
 
 def engine_name(given: str | None) -> str:

@@ -22,10 +22,14 @@ class ErrorReply(msgspec.Struct):
     message: Annotated[str, Meta(description="On cortex.cpp's routes.")] | UnsetType = UNSET
 
 
-def encode_error(error: TokenrigError, *, for_cortex: bool = False) -> bytes:
+def detail_of(error: TokenrigError) -> ErrorDetail:
     usual = "invalid_request_error" if error.status < 500 else "server_error"
     # A file's name can hold bytes that are not text.
     message = error.message.encode(errors="replace").decode()
     kind = error.kind or _TYPES.get(error.status, usual)
-    detail = ErrorDetail(message, kind, error.param, error.code)
-    return msgspec.json.encode(ErrorReply(detail, message if for_cortex else UNSET))
+    return ErrorDetail(message, kind, error.param, error.code)
+
+
+def encode_error(error: TokenrigError, *, for_cortex: bool = False) -> bytes:
+    detail = detail_of(error)
+    return msgspec.json.encode(ErrorReply(detail, detail.message if for_cortex else UNSET))

@@ -12,6 +12,7 @@ from tokenrig.wire.urls import ApiAddress
 _AZURE_HOSTS = (".openai.azure.com", ".cognitiveservices.azure.com", ".services.ai.azure.com")
 _USUAL_VARIABLES = {
     "api.openai.com": "OPENAI_API_KEY",
+    "api.anthropic.com": "ANTHROPIC_API_KEY",
     "api.deepseek.com": "DEEPSEEK_API_KEY",
     "api.groq.com": "GROQ_API_KEY",
     "api.mistral.ai": "MISTRAL_API_KEY",
@@ -47,8 +48,12 @@ def key_header(
     *,
     option: str = "--api-key-env",
     azure: bool = False,
+    messages: bool = False,
 ) -> tuple[str, str]:
-    """`azure` says that the address is Azure's, whatever it looks like."""
+    """`azure` says that the address is Azure's, whatever it looks like.
+
+    `messages` says that the key is for Anthropic's API, on any host.
+    """
     key = environment.get(variable, "").strip()
     # People paste the key itself where its variable's name belongs.
     named = variable if re.fullmatch(r"[A-Z][A-Z_]*\d{0,2}[A-Z_]*", variable) else "That variable"
@@ -63,6 +68,8 @@ def key_header(
     token = _SIGNED_TOKEN.fullmatch(key)
     if token and _has_expired(token[1]):
         raise InvalidInput(f"{named} holds a token that has expired. Get a new one.")
+    if messages and not token:
+        return "x-api-key", key
     if (azure or is_azure(address)) and not token:
         return "api-key", key
     return "Authorization", f"Bearer {key}"

@@ -6,12 +6,13 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from tokenrig.core.errors import InvalidInput, unsupported
+from tokenrig.core.errors import InvalidInput
 from tokenrig.core.requests import Conversation, Message
+from tokenrig.core.validation import check_numbers
 from tokenrig.wire.body import Unsupported
+from tokenrig.wire.functions import PastFunctions, mixed
 from tokenrig.wire.tools import FunctionCall, read_calls
 
-OLD_FUNCTIONS = "Use tools, tool_calls and the role 'tool', which replaced functions."
 _OPEN_REPLY = "Set add_generation_prompt in chat_template_kwargs, or use /v1/completions."
 # Options that would change how a conversation becomes a prompt.
 UNSUPPORTED_IN_CONVERSATIONS = {
@@ -25,50 +26,87 @@ ContentPart = Annotated[
 ]
 
 
+class PastCall(msgspec.Struct, frozen=True):
+    """Some clients send an empty one with every message."""
+
+    name: str = ""
+    arguments: str = ""
+
+
 class ChatMessage(msgspec.Struct, frozen=True):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | tuple[ContentPart, ...] | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
+    reasoning: Annotated[Any, Meta(description="A text is the same as reasoning_content.")] = None
     tool_calls: tuple[FunctionCall, ...] | None = None
     tool_call_id: str | None = None
-    function_call: Any = None
+    function_call: PastCall | None = None
 
 
 ChatMessages = Annotated[tuple[ChatMessage, ...], Meta(min_length=1)]
 
 
 def conversation(messages: Sequence[ChatMessage], options: dict[str, Any]) -> Conversation:
+    past = PastFunctions()
+    plain = (_message(message, f"messages[{i}]", past) for i, message in enumerate(messages))
+    return with_options(tuple(plain), options)
+
+
+def with_options(messages: tuple[Message, ...], options: dict[str, Any]) -> Conversation:
     param = "chat_template_kwargs"
     if "messages" in options:
         raise InvalidInput(f"'{param}' can't hold 'messages'. Take that key out.", param=param)
-    _check_numbers(options, param)
-    plain = (_message(message, f"messages[{i}]") for i, message in enumerate(messages))
-    return Conversation(tuple(plain), options)
+    check_numbers(options, param)
+    return Conversation(messages, options)
 
 
-def _message(message: ChatMessage, place: str) -> Message:
+def _message(message: ChatMessage, place: str, past: PastFunctions) -> Message:
     role, content = message.role, message.content
-    if role == "function":
-        raise unsupported(f"{place}.role", OLD_FUNCTIONS)
-    if message.function_call:
-        raise unsupported(f"{place}.function_call", OLD_FUNCTIONS)
     parts = content if isinstance(content, tuple) else ()
     if isinstance(content, tuple):
-        _check_numbers(parts, f"{place}.content")
+        check_numbers(parts, f"{place}.content")
         content = "".join(_text(part, f"{place}.content[{i}]") for i, part in enumerate(parts))
-    elif content is None and role != "assistant":
+    elif content is None and role not in ("assistant", "function"):
         raise _required(f"{place}.content")
-    return Message(
-        role,
+    calls = read_calls(message.tool_calls or (), f"{place}.tool_calls")
+    if (function := message.function_call) and (function.name or function.arguments):
+        if calls:
+            raise mixed(f"{place}.tool_calls", f"{place}.function_call")
+        if not function.name:
+            raise _required(f"{place}.function_call.name")
+        calls = (past.call(function.name, function.arguments),)
+    if role == "function" and not message.name:
+        raise _required(f"{place}.name")
+    reasoning = message.reasoning_content
+    if reasoning is None and isinstance(message.reasoning, str):
+        reasoning = message.reasoning
+    read = Message(
+        "tool" if role == "function" else role,
         content or message.refusal or "",
         message.name,
-        message.reasoning_content,
-        read_calls(message.tool_calls or (), f"{place}.tool_calls"),
+        reasoning,
+        calls,
         message.tool_call_id,
         parts,
     )
+    return past.result(read) if role == "function" else read
+
+
+def passed_on(messages: Sequence[ChatMessage], unknown: dict[int, Any]) -> dict[int, Any]:
+    """Their unknown fields, as a remote is to get them. None takes a field out."""
+    fields = {i: dict(given) for i, given in unknown.items()}
+    for i, message in enumerate(messages):
+        if message.reasoning is not None:
+            # Providers know one name or the other, and the client knows which.
+            names = {"reasoning": message.reasoning, "reasoning_content": message.reasoning_content}
+            fields[i] = fields.get(i, {}) | names
+        if (function := message.function_call) is not None:
+            inner = fields.get(i, {}).pop("function_call", None)
+            if inner and function.name:
+                fields[i]["tool_calls"] = {0: {"function": inner}}
+    return fields
 
 
 def _text(part: ContentPart, place: str) -> str:
@@ -83,11 +121,3 @@ def _text(part: ContentPart, place: str) -> str:
 
 def _required(param: str) -> InvalidInput:
     return InvalidInput(f"Invalid '{param}': a text is required.", param=param)
-
-
-def _check_numbers(value: object, param: str) -> None:
-    """A worker could not be sent it."""
-    try:
-        msgspec.msgpack.encode(value)
-    except OverflowError:
-        raise InvalidInput(f"'{param}' holds a number beyond 64 bits.", param=param) from None

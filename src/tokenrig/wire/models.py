@@ -39,8 +39,24 @@ class Model(msgspec.Struct):
     origin: Literal["configured", "pulled", "imported", "temporary"]
     load_error: Annotated[str | None, Meta(description="Why its last load failed.")]
     pull: Annotated[PullTask | None, Meta(description="Its last pull on this server.")]
+    task: Annotated[str | None, Meta(description="generate or embed, once it is known.")]
 
 
 class ModelList(msgspec.Struct):
     object: Literal["list"]
     data: list[Model]
+
+
+class ActiveModel(Model):
+    remote: bool
+    memory_bytes: Annotated[int | None, Meta(description="What counts against memory_limit.")]
+    slots: int | None
+    in_flight: Annotated[int, Meta(description="Requests, with those that wait for a load.")]
+    running: Annotated[int | None, Meta(description="Choices. Null for a remote, or if unloaded.")]
+    waiting: int | None
+    output_tokens_per_s: Annotated[float, Meta(description="Over the last 2 to 3 seconds.")]
+    last_minute: Annotated[list[int], Meta(description="Output tokens a second, oldest first.")]
+
+
+class ActiveModels(msgspec.Struct):
+    models: list[ActiveModel]

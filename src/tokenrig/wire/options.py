@@ -1,11 +1,11 @@
-"""The fields that chat and text completions have in common."""
+"""The fields that requests for generated text have in common."""
 
 from typing import Annotated, Any, ClassVar, cast
 
 import msgspec
 from msgspec import Meta
 
-from tokenrig.core.errors import InvalidInput
+from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.core.limits import Limits
 from tokenrig.core.requests import (
     Generation,
@@ -21,7 +21,7 @@ from tokenrig.core.requests import (
     TopK,
 )
 from tokenrig.wire.body import Body, Unsupported
-from tokenrig.wire.messages import OLD_FUNCTIONS, UNSUPPORTED_IN_CONVERSATIONS
+from tokenrig.wire.messages import UNSUPPORTED_IN_CONVERSATIONS
 from tokenrig.wire.tools import ONLY_FUNCTIONS
 
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -30,14 +30,14 @@ TextsOrTokens = str | Annotated[tuple[str | TokenId | tuple[TokenId, ...], ...],
 ModelName = Annotated[str | None, Meta(description="May be left out if there is only one.")]
 
 PICK_YOURSELF = "Ask for n choices with logprobs, and pick among them."
+_CHAT_ONLY = "Use /v1/chat/completions."
 _TEXT_ONLY = "Replies hold only text."
 UNSUPPORTED = UNSUPPORTED_IN_CONVERSATIONS | {
-    "functions": Unsupported(OLD_FUNCTIONS, ([],)),
-    "function_call": Unsupported(OLD_FUNCTIONS, ("none", "auto")),
+    "functions": Unsupported(_CHAT_ONLY, ([],)),
+    "function_call": Unsupported(_CHAT_ONLY, ("none", "auto")),
     "web_search_options": Unsupported(ONLY_FUNCTIONS),
     "modalities": Unsupported(_TEXT_ONLY, (["text"],)),
     "audio": Unsupported(_TEXT_ONLY),
-    "echo": Unsupported("Put the prompt before the reply yourself.", (False,)),
 }
 
 
@@ -45,7 +45,68 @@ class StreamOptions(msgspec.Struct, frozen=True):
     include_usage: bool | None = None
 
 
-class GenerationBody(Body, kw_only=True, frozen=True):
+class SampledBody(Body, kw_only=True, frozen=True):
+    # Fields of a `Generation` that it is sent again without, if its model refuses them.
+    preferences: ClassVar[tuple[str, ...]] = ()
+
+    model: ModelName = None
+    stream: bool = False
+    temperature: Temperature | None = None
+    top_p: Share | None = None
+    top_k: Annotated[TopK, Meta(description="0 and -1 mean off.")] | None = None
+    min_p: Share | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    logit_bias: dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    ignore_eos: Annotated[bool, Meta(description="Go on past the model's end tokens.")] = False
+
+    def generation(self, limits: Limits, extra: dict[str, Any]) -> Generation:
+        raise NotImplementedError
+
+    def left_out(self) -> list[str]:
+        """What it offers that its `Generation` goes without, for the log."""
+        return []
+
+    def translate(self, error: TokenrigError) -> None:
+        """Makes an engine's refusal name the field as this request does."""
+
+    def _sampled(
+        self,
+        prompts: tuple[Prompt, ...],
+        max_tokens: int | None,
+        stop: str | tuple[str, ...],
+        stop_param: str,
+        limits: Limits,
+    ) -> Generation:
+        stops = (stop,) if isinstance(stop, str) else stop
+        check_limit(stop_param, len(stops), limits, "stop_strings")
+        sampling = Sampling(
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            min_p=self.min_p,
+            frequency_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty,
+            repetition_penalty=self.repetition_penalty,
+            max_tokens=max_tokens,
+        )
+        return Generation(
+            prompts,
+            sampling,
+            # Forms send an empty string for "none".
+            stop=tuple(filter(None, stops)),
+            seed=self.seed,
+            logit_bias=self.logit_bias,
+            ignore_eos=self.ignore_eos,
+            streamed=self.stream,
+        )
+
+
+class GenerationBody(SampledBody, kw_only=True, frozen=True):
+    """Of a chat or a text completion."""
+
     hints: ClassVar = frozenset(
         {
             "metadata",
@@ -59,31 +120,18 @@ class GenerationBody(Body, kw_only=True, frozen=True):
         }
     )
 
-    model: ModelName = None
-    stream: bool = False
     stream_options: StreamOptions | None = None
-    max_tokens: Annotated[TokenCount, Meta(description="Cut to fit the context.")] | None = None
+    max_tokens: (
+        Annotated[int, Meta(ge=0, le=2**63 - 1, description="Cut to fit the context.")] | None
+    ) = None
     max_completion_tokens: TokenCount | None = None
     max_length: Annotated[TokenCount, Meta(description="The same as max_tokens.")] | None = None
-    temperature: Temperature | None = None
-    top_p: Share | None = None
-    top_k: Annotated[TopK, Meta(description="0 and -1 mean off.")] | None = None
-    min_p: Share | None = None
-    frequency_penalty: Penalty | None = None
-    presence_penalty: Penalty | None = None
-    repetition_penalty: RepetitionPenalty | None = None
-    logit_bias: dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]] = {}
-    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     n: Annotated[int, Meta(ge=1, lt=2**31)] = 1
     stop: str | tuple[str, ...] = ()
-    ignore_eos: Annotated[bool, Meta(description="Go on past the model's end tokens.")] = False
 
     @property
     def include_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
-
-    def generation(self, limits: Limits, extra: dict[str, Any]) -> Generation:
-        raise NotImplementedError
 
     def _generation(
         self,
@@ -92,32 +140,13 @@ class GenerationBody(Body, kw_only=True, frozen=True):
         limits: Limits,
         extra: dict[str, Any],
     ) -> Generation:
-        stop = (self.stop,) if isinstance(self.stop, str) else self.stop
         check_limit("n", self.n, limits, "choices")
-        check_limit("stop", len(stop), limits, "stop_strings")
-        lengths = (self.max_tokens, self.max_completion_tokens, self.max_length)
-        sampling = Sampling(
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            min_p=self.min_p,
-            frequency_penalty=self.frequency_penalty,
-            presence_penalty=self.presence_penalty,
-            repetition_penalty=self.repetition_penalty,
-            max_tokens=min(filter(None, lengths), default=None),
-        )
-        return Generation(
-            prompts,
-            sampling,
+        lengths = filter(None, (self.max_tokens, self.max_completion_tokens, self.max_length))
+        return msgspec.structs.replace(
+            self._sampled(prompts, min(lengths, default=None), self.stop, "stop", limits),
             n=self.n,
-            # Forms send an empty string for "none".
-            stop=tuple(filter(None, stop)),
-            seed=self.seed,
-            logit_bias=self.logit_bias,
-            ignore_eos=self.ignore_eos,
             top_logprobs=top_logprobs,
             newer_limit_name=self.max_completion_tokens is not None,
-            streamed=self.stream,
             extra=extra,
         )
 

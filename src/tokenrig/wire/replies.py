@@ -1,15 +1,17 @@
 """What the replies of chat and text completions share: the envelope, usage, and when to send."""
 
+import functools
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, Protocol, TypeVar
 
 import msgspec
 from msgspec import UNSET, UnsetType
 
+from tokenrig.core.errors import TokenrigError
 from tokenrig.core.events import (
     Event,
     Finish,
@@ -24,6 +26,7 @@ from tokenrig.core.events import (
 from tokenrig.core.reply import Choice, Reply
 from tokenrig.core.requests import Generation
 from tokenrig.wire import sse
+from tokenrig.wire.errors import encode_error
 
 C = TypeVar("C")
 # The events that get a chunk each.
@@ -73,9 +76,29 @@ class Completion(msgspec.Struct, Generic[C]):
     timings: Timings | UnsetType = UNSET
 
 
-class ReplyEncoder(ABC):
-    """One request's reply, as a stream of chunks or whole."""
+class Encoder(Protocol):
+    """One request's reply in some API: streamed, or else gathered and given whole."""
 
+    # Both may be changed until it is first called, to what answers in the end.
+    model: str
+    request: Generation
+    keepalive: bytes
+
+    def stream(self, events: list[Event]) -> bytes:
+        """With no events, whatever a stream begins with."""
+
+    def failure(self, error: TokenrigError) -> bytes:
+        """The end of a stream that has failed."""
+
+    def gather(self, events: list[Event]) -> None: ...
+
+    def gathered(self) -> bytes: ...
+
+
+class ReplyEncoder(ABC):
+    """The `Encoder` of chat and text completions."""
+
+    keepalive = sse.KEEPALIVE
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -84,12 +107,26 @@ class ReplyEncoder(ABC):
         self.id = self.id_prefix + secrets.token_hex(12)
         self._created = int(time.time())
         self.model = model
+        self.request = request
         self._include_usage = include_usage
         self._wants_logprobs = request.top_logprobs is not None
         # A token whose text is held back has its logprobs sent with the text, not before.
         self._unsent: defaultdict[int, list[Logprobs]] = defaultdict(list)
         # For each choice that has begun, what comes before and after the text in its chunks.
         self._frames: dict[int, tuple[bytes, bytes]] = {}
+
+    @functools.cached_property
+    def _reply(self) -> Reply:
+        return Reply(self.request.choices)
+
+    def gather(self, events: list[Event]) -> None:
+        self._reply.add(events)
+
+    def gathered(self) -> bytes:
+        return self.whole(self._reply)
+
+    def failure(self, error: TokenrigError) -> bytes:
+        return sse.encode_event(encode_error(error)) + sse.encode_event(sse.DONE)
 
     def whole(self, reply: Reply) -> bytes:
         assert reply.usage is not None
@@ -124,7 +161,8 @@ class ReplyEncoder(ABC):
             else:
                 logprobs = self._unsent.pop(event.choice, [])
                 if event.choice:
-                    chunks += [self._chunk([opening]) for opening in self._before(event.choice)]
+                    openings = self._before(event.choice, scored=bool(logprobs))
+                    chunks += [self._chunk([opening]) for opening in openings]
                 chunks.append(self._chunk([self._delta(event, logprobs)]))
                 if not (self._wants_logprobs or event.choice in self._frames):
                     self._frames[event.choice] = self._frame(event.choice)
@@ -139,8 +177,8 @@ class ReplyEncoder(ABC):
         usage = None if self._include_usage else UNSET
         return Completion(self.id, self.chunk_object, self._created, self.model, choices, usage)
 
-    def _before(self, choice: int) -> Iterable[object]:
-        """What other choices must send before this one can."""
+    def _before(self, choice: int, *, scored: bool) -> Iterable[object]:
+        """What must be sent before a chunk of this choice. `scored`: the chunk has logprobs."""
         return ()
 
     @abstractmethod

@@ -18,6 +18,10 @@ def encode_event(data: bytes) -> bytes:
     return b"data: " + data + b"\n\n"
 
 
+def encode_named(name: str, data: bytes) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), data)
+
+
 class EventTooLarge(TokenrigError):
     default_code = "event_too_large"
 

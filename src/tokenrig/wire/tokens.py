@@ -7,8 +7,8 @@ from msgspec import Meta
 
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.limits import Limits
-from tokenrig.core.requests import Prompt, RawText
-from tokenrig.wire.body import Body, Unsupported
+from tokenrig.core.requests import Generation, Prompt, RawText
+from tokenrig.wire.body import Body
 from tokenrig.wire.messages import (
     UNSUPPORTED_IN_CONVERSATIONS,
     ChatMessages,
@@ -16,18 +16,46 @@ from tokenrig.wire.messages import (
     conversation,
 )
 from tokenrig.wire.options import ModelName, TokenId, check_limit
+from tokenrig.wire.response_format import ResponseFormat, read_format
+from tokenrig.wire.tools import FunctionTool, GivenChoice, allowed_tools, read_choice, read_tools
+
+_OF_A_CHAT = ("tools", "response_format", "reasoning_effort")
 
 
 class TokenizeRequest(Body, kw_only=True, frozen=True):
-    unsupported: ClassVar = UNSUPPORTED_IN_CONVERSATIONS | {
-        "tools": Unsupported("Tokenize the conversation without them.", ([],))
-    }
+    unsupported: ClassVar = UNSUPPORTED_IN_CONVERSATIONS
 
     model: ModelName = None
     prompt: str | None = None
     messages: ChatMessages | None = None
     add_special_tokens: Annotated[bool, Meta(description="For a prompt: the start token.")] = True
     chat_template_kwargs: TemplateOptions = {}
+    tools: tuple[FunctionTool, ...] = ()
+    tool_choice: GivenChoice | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: ResponseFormat | None = None
+    reasoning_effort: str | None = None
+
+    def generation(self, limits: Limits) -> Generation:
+        """The request whose prompt is wanted."""
+        prompt = self.to_prompt(limits)
+        for name in _OF_A_CHAT:
+            if isinstance(prompt, RawText) and getattr(self, name):
+                raise InvalidInput(f"'{name}' goes with 'messages', not 'prompt'.", param=name)
+        check_limit("tools", len(self.tools), limits, "tools")
+        size = len(msgspec.json.encode((self.tools, self.response_format)))
+        if self.tools or self.response_format:
+            param = "tools" if self.tools else "response_format"
+            check_limit(param, size, limits, "tokenize_length")
+        tools = allowed_tools(self.tool_choice, read_tools(self.tools))
+        return Generation(
+            (prompt,),
+            tools=tools,
+            tool_choice=read_choice(self.tool_choice, tools),
+            parallel_tool_calls=self.parallel_tool_calls if tools else None,
+            response_format=read_format(self.response_format),
+            reasoning_effort=self.reasoning_effort,
+        )
 
     def to_prompt(self, limits: Limits) -> Prompt:
         if self.prompt is not None and self.messages is None:

@@ -12,6 +12,8 @@ from tokenrig.core.errors import InvalidInput
 CHAT = "chat/completions"
 COMPLETIONS = "completions"
 EMBEDDINGS = "embeddings"
+RESPONSES = "responses"
+MESSAGES = "messages"
 MODELS = "models"
 
 _PORTS = {"http": 80, "https": 443}
@@ -24,6 +26,13 @@ _HOST = re.compile(r"[\w.-]+|[0-9a-f:.]+", re.ASCII)
 _URL_SAFE = "/%:@!$&'()*+,;=?[]"
 # No message repeats the URL, which may hold a key.
 _FORMS = "Give a host (127.0.0.1:8100), a base (https://host/v1) or an endpoint's full URL."
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
 
 
 class ApiAddress(msgspec.Struct, frozen=True):

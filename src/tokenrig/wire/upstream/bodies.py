@@ -40,6 +40,7 @@ def generation_body(request: Generation, model: str | None) -> tuple[str, Fields
             "prompt": _inputs(request.prompts),
             "logprobs": request.top_logprobs,
             "suffix": request.suffix,
+            "echo": request.echo or None,
         }
     fields = {
         "model": model,
@@ -51,6 +52,8 @@ def generation_body(request: Generation, model: str | None) -> tuple[str, Fields
         "logit_bias": {str(token): bias for token, bias in request.logit_bias.items()} or None,
         "ignore_eos": request.ignore_eos or None,
     }
+    if request.prompt_only:
+        fields["max_tokens"] = 0
     if request.streamed:
         fields |= {"stream": True, "stream_options": {"include_usage": True}}
     return route, _with_extra(route, fields, request.extra)
@@ -86,7 +89,8 @@ def _chat(request: Generation, conversation: Conversation) -> Fields:
         "top_logprobs": request.top_logprobs or None,
         "tools": list(map(_function, request.tools)) or None,
         "tool_choice": _function(choice) if isinstance(choice, NamedTool) else choice,
-        "parallel_tool_calls": request.parallel_tool_calls,
+        # Some models refuse it, and a caller of `functions` has not sent it.
+        "parallel_tool_calls": None if request.older_call_fields else request.parallel_tool_calls,
         "response_format": request.response_format,
         "reasoning_effort": request.reasoning_effort,
         "verbosity": request.verbosity,
@@ -114,9 +118,11 @@ def _with_extra(route: str, fields: Fields, extra: Fields) -> Fields:
 
 
 def _fill(target: Any, unknown: dict[Any, Any]) -> None:
-    """Puts unknown fields back into the items that they came in."""
+    """Puts unknown fields back into the items that they came in. None takes one out."""
     for key, value in unknown.items():
-        if isinstance(target, list) or key in target:
+        if value is None:
+            target.pop(key, None)
+        elif isinstance(target, list) or (key in target and isinstance(value, dict)):
             _fill(target[key], value)
         else:
             target[key] = value

@@ -3,6 +3,7 @@
 import json
 import secrets
 from dataclasses import dataclass, field
+from typing import Any
 
 from tokenrig.core.events import Event, ToolCallArguments, ToolCallStart
 from tokenrig.wire.chunks import GivenToolCall, read_call
@@ -13,6 +14,7 @@ from tokenrig.wire.upstream.failures import bad_reply
 class _Call:
     id: str | None = None
     name: str = ""
+    extra_content: Any = None
     # Ours, once its start has been given out.
     number: int | None = None
     arguments: list[str] = field(default_factory=list)
@@ -61,6 +63,7 @@ class Calls:
             self._calls.append(call := _Call())
         self._by_index[given.index] = self._by_index[None] = call
         call.id = call.id or part.id
+        call.extra_content = call.extra_content or given.extra_content
         if call.number is None and part.name != call.name:
             call.name += part.name
         if part.arguments.strip() or (part.arguments and call.arguments):
@@ -97,7 +100,8 @@ class Calls:
             # A tool's result is matched to its call by the id.
             fit = call.id if call.id not in self._ids else None
             self._ids.add(id_ := fit or f"call_{secrets.token_hex(12)}")
-            events.append(ToolCallStart(self._choice, call.number, id_, call.name))
+            start = ToolCallStart(self._choice, call.number, id_, call.name, call.extra_content)
+            events.append(start)
         for text in call.arguments[call.given :]:
             events.append(ToolCallArguments(self._choice, call.number, text))
         call.given = len(call.arguments)

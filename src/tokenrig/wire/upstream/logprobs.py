@@ -9,7 +9,7 @@ from typing import Annotated
 
 import msgspec
 
-from tokenrig.core.events import IMPOSSIBLE, Logprobs, TokenLogprob
+from tokenrig.core.events import IMPOSSIBLE, UNSCORED, Logprobs, TokenLogprob
 
 _SPELT_BYTES = re.compile(r"bytes:((?:\\x[0-9a-fA-F]{2})+)")
 
@@ -32,7 +32,9 @@ class GivenLogprobs(msgspec.Struct):
 class LogprobReader:
     """For one choice. Offsets are counted here, since a remote's may include the prompt."""
 
-    def __init__(self, choice: int, top: int) -> None:
+    def __init__(self, choice: int, top: int, *, echo: bool = False) -> None:
+        self._echo = echo
+        self.count = 0
         self._choice = choice
         self._top = top
         self._offset = 0
@@ -42,6 +44,9 @@ class LogprobReader:
         for chosen, others in _tokens(given):
             # Text completions list the chosen token even when it is not among the likeliest.
             top = sorted(others, key=lambda entry: -entry.logprob)[: self._top]
+            if self._echo and not self.count and chosen.logprob == IMPOSSIBLE:
+                chosen = TokenLogprob(chosen.piece, UNSCORED)
+            self.count += 1
             yield Logprobs(self._choice, chosen, tuple(top), self._offset)
             self._offset += len(self._characters.decode(chosen.piece))
 

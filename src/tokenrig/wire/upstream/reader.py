@@ -53,12 +53,21 @@ class ReplyReader:
     one, and some servers send one after each tool call.
     """
 
-    def __init__(self, request: Generation, secrets: Secrets, *, streamed: bool) -> None:
+    def __init__(
+        self,
+        request: Generation,
+        secrets: Secrets,
+        *,
+        streamed: bool,
+        event_bytes: int = sse.MAX_EVENT_BYTES,
+    ) -> None:
         """`streamed`: the reply's type says that it is a stream. If not, its first byte tells."""
         self._count = request.choices
         self._top = request.top_logprobs
+        self._echo = request.echo
         self._secrets = secrets
-        self._events = sse.EventDecoder() if streamed else None
+        self._event_bytes = event_bytes
+        self._events = sse.EventDecoder(event_bytes) if streamed else None
         self._body = bytearray()
         self._is_whole = False
         self._seen: set[int] = set()
@@ -104,7 +113,7 @@ class ReplyReader:
         if not self._is_whole and (first := data.lstrip(_BLANK)[:1]):
             self._is_whole = first in b"{[<"
             if not self._is_whole:
-                self._events = sse.EventDecoder()
+                self._events = sse.EventDecoder(self._event_bytes)
                 return self._events.feed(bytes(self._body))
         return [] if data else [bytes(self._body)]
 
@@ -120,7 +129,7 @@ class ReplyReader:
                 self._seen.add(index)
             if choice.logprobs is not None and self._top is not None:
                 if index not in self._logprobs:
-                    self._logprobs[index] = LogprobReader(index, self._top)
+                    self._logprobs[index] = LogprobReader(index, self._top, echo=self._echo)
                 events += self._logprobs[index].read(choice.logprobs)
             # Some servers send both, whether or not they stream.
             if choice.message is not None and (choice.delta is None or self._is_whole):
@@ -169,6 +178,9 @@ class ReplyReader:
             raise bad_reply(
                 f"The remote's reply holds {len(self._seen)} choices of {self._count}.{remedy}"
             )
+        scored = sum(reader.count for reader in self._logprobs.values())
+        if self._echo and self._top is not None and 2 * scored <= (self._usage.prompt_tokens or 0):
+            raise bad_reply("The remote ignored echo, or gave no logprobs for the prompt.")
         for calls in self._calls.values():
             calls.finish(events)
         for index in range(self._count):
