@@ -34,3 +34,12 @@ def test_a_template_reads_no_files(tmp_path):
 def test_huge_ranges_are_refused():
     with pytest.raises(OverflowError):
         compile_template("{{ range(10 ** 9) | length }}").render()
+
+
+def test_a_template_may_change_a_list_of_its_own():
+    template = compile_template(
+        "{% set ids = [1] %}{% set _ = ids.append(2) %}{{ ids.pop(0) }}{{ ids }}"
+    )
+    assert [template.render(), template.render()] == ["1[2]", "1[2]"]
+    with pytest.raises(SecurityError):
+        compile_template("{{ [given][0].append(1) }}").render(given=[])

@@ -11,13 +11,30 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
+
+
+class _OwnList(list[Any]):
+    """A list that the template wrote itself, and so may change. What it is given, it may not."""
+
+
+class _OwnLists(NodeTransformer):
+    def visit_List(self, node: nodes.List) -> nodes.Node:
+        self.generic_visit(node)
+        # Jinja would fold a list of constants back into a plain one, were this a filter.
+        maker = nodes.EnvironmentAttribute("own_list", lineno=node.lineno)
+        return nodes.Call(maker, [node], [], None, None, lineno=node.lineno)
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    own_list = _OwnList
+
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         # Jinja guards instances only, so `dict.update(message, ...)` would get past it.
         if isinstance(obj, type) and attr != "fromkeys":
             return False
+        if isinstance(obj, _OwnList) and attr in ("append", "pop"):
+            return True
         return super().is_safe_attribute(obj, attr, value)
 
 
@@ -70,4 +87,6 @@ def compile_template(source: str) -> jinja2.Template:
     environment.globals["namespace"] = _PublicNamespace
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
-    return environment.from_string(source)
+    tree = _OwnLists().visit(environment.parse(source))
+    tree.set_environment(environment)
+    return environment.from_string(tree)

@@ -1,0 +1,99 @@
+"""A run of calls, in any syntax."""
+
+import functools
+
+from tokenrig.dialects.expected import Expected
+from tokenrig.dialects.formats.syntax import (
+    Envelope,
+    Filler,
+    Name,
+    Pattern,
+    Syntax,
+    Tagged,
+    markers_in,
+)
+from tokenrig.dialects.parsing.envelope import read_envelope
+from tokenrig.dialects.parsing.literals import read_value
+from tokenrig.dialects.parsing.markup import Names, read_or_leave, read_pattern, skip_closers
+from tokenrig.dialects.parsing.source import Source, Waits
+from tokenrig.dialects.parsing.tagged import read_tagged
+from tokenrig.dialects.parsing.transcript import Transcript
+
+
+class Calls:
+    """A call commits at the character that completes its name. After that it stays a call."""
+
+    def __init__(self, source: Source, expected: Expected, out: Transcript) -> None:
+        self._source = source
+        self._parameters = {tool.name: tool.parameters for tool in expected.tools}
+        self._names = Names(self._parameters)
+        self._out = out
+        self._framing = expected.format.framing
+        # Closing markers that were not in their place. Stray text may have come before them.
+        self.owed: frozenset[str] = frozenset()
+
+    def read(self, syntax: Syntax) -> Waits[bool]:
+        """The source must be held. False if the first call fails before it commits."""
+        source = self._source
+        if (yield from read_pattern(source, syntax.open)) is None:
+            return False
+        if not (yield from self._call(syntax)):
+            return False
+        while True:
+            start = source.hold()
+            separated = (yield from read_pattern(source, syntax.between)) is not None
+            if not (separated and (yield from self._call(syntax))):
+                break
+        source.back_to(start)
+        yield from self._close(syntax.close)
+        source.release()
+        return True
+
+    def _call(self, syntax: Syntax) -> Waits[bool]:
+        source, stops = self._source, _stops(syntax) + self._framing
+        if isinstance(syntax.body, Envelope):
+            if (yield from read_pattern(source, syntax.head)) is None:
+                return False
+            if not (yield from read_envelope(source, self._names, self._out, stops)):
+                return False
+        elif not (yield from self._named(syntax, stops)):
+            return False
+        self._out.end_call()
+        yield from self._close(syntax.tail)
+        return True
+
+    def _close(self, closers: Pattern) -> Waits[None]:
+        missing = yield from skip_closers(self._source, closers)
+        # Brackets and fences are ordinary text too.
+        self.owed |= {marker for marker in missing if any(map(str.isalpha, marker))}
+
+    def _named(self, syntax: Syntax, stops: tuple[str, ...]) -> Waits[bool]:
+        source, out, head, body = self._source, self._out, syntax.head, syntax.body
+        place, slot = next((i, piece) for i, piece in enumerate(head) if isinstance(piece, Name))
+        if (yield from read_pattern(source, head[:place])) is None:
+            return False
+        yield from source.spaces()
+        if not (name := (yield from self._names.read(source, slot.ends))):
+            return False
+        words = yield from read_or_leave(source, head[place + 1 :])
+        id = syntax.id.format(name=name, filler=words[Filler]) if syntax.id and words else None
+        out.start_call(name, id)
+        assert not isinstance(body, Envelope)
+        if isinstance(body, Tagged):
+            yield from read_tagged(source, body, self._parameters.get(name), out)
+            return True
+        start = source.hold()
+        yield from source.spaces()
+        if (yield from source.peek()) == body.opener:
+            source.release()
+            yield from read_value(source, out.arguments, stops, body)
+        else:
+            source.back_to(start)
+        return True
+
+
+@functools.cache
+def _stops(syntax: Syntax) -> tuple[str, ...]:
+    """Markers that end arguments whose brackets were never closed."""
+    around = (*markers_in(syntax.tail + syntax.close + syntax.between), syntax.trigger)
+    return tuple(marker for marker in around if len(marker) > 1)

@@ -1,0 +1,110 @@
+"""Tools, calls and results said in plain messages, for a model that is given them no other way."""
+
+import functools
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from tokenrig.core.requests import Generation, Message, NamedTool, Tool
+from tokenrig.dialects.declarations import as_json, json_lines, typescript
+from tokenrig.dialects.expected import callable_tools
+from tokenrig.dialects.formats.syntax import Format
+from tokenrig.dialects.history import arguments_of, exchanges
+from tokenrig.dialects.turns import instructed, joined
+from tokenrig.dialects.writer import write_calls
+
+_EXAMPLE = ("tool_name", {"argument_name": "value"})
+_OBSERVES = "rubra"
+
+
+def teach(
+    messages: Sequence[Message], format: Format, request: Generation, *, enforced: bool = False
+) -> tuple[Message, ...]:
+    """No message that it gives has calls, or the role of a tool.
+
+    A demand for a call comes last, since it changes from one request to the next, and whatever
+    follows a change can't be taken from a cache. A call that is `enforced` needs none.
+    """
+    told = retold(messages, format)
+    if not (tools := callable_tools(request)):
+        return tuple(told)
+    told = instructed(told, lesson(tools, format, single=request.parallel_tool_calls is False))
+    if enforced or (choice := request.tool_choice) in (None, "auto"):
+        return tuple(told)
+    wanted = f"the tool {choice.name}" if isinstance(choice, NamedTool) else "one of the tools"
+    demand = f"Reply with a call to {wanted}."
+    # Rubra's models know an observation only in its exact form.
+    if told[-1].role != "user" or (format.name == _OBSERVES and messages[-1].role == "tool"):
+        return tuple(instructed(told, demand))
+    return (*told[:-1], joined(told[-1], Message("user", demand)))
+
+
+def lesson(tools: Sequence[Tool], format: Format, *, single: bool = False) -> str:
+    """The tools, and how to call one."""
+    listed = typescript(tools) if format.name == _OBSERVES else json_lines(tools)
+    count = "You may make several calls in one reply."
+    if single or not format.parallel:
+        count = "Make at most one call in a reply."
+    return (
+        f"You can call these tools:\n\n{listed}\n\n"
+        "To call a tool, write its name and its arguments in exactly this form:\n\n"
+        f"{write_calls(format.calls[0], [_EXAMPLE])}\n\n"
+        f"{count} Then stop: the result comes in the next message. "
+        "When you need no tool, answer in plain words."
+    )
+
+
+def describe_response_format(request: Generation) -> str:
+    """What the answer must be, in words for a system message. Empty for plain text."""
+    if (wanted := request.json_format()) is None:
+        return ""
+    if wanted.schema in ({}, {"type": "object"}):
+        return "Give your answer as one JSON object, with no other text."
+    named = (request.response_format or {}).get("json_schema") or {}
+    purpose = f"\nIts purpose: {named['description']}" if named.get("description") else ""
+    return (
+        "Give your answer as JSON that fits this schema, with no other text:\n"
+        f"{as_json(wanted.schema)}{purpose}"
+    )
+
+
+def retold(messages: Sequence[Message], format: Format) -> list[Message]:
+    told: list[Message] = []
+    after_results = False
+    for message, results in exchanges(messages):
+        stray = message.role == "tool"
+        said = reported([message], format) if stray else spoken(message, format)
+        # Many templates refuse two turns of the user's in a row.
+        if after_results and said.role == "user" and format.name != _OBSERVES:
+            said = joined(told.pop(), said)
+        told += [said, reported(results, format)] if results else [said]
+        after_results = stray or bool(results)
+    return told
+
+
+def without_strays(messages: Sequence[Message], format: Format) -> list[Message]:
+    """A result that answers no call comes from the user: templates refuse it, or drop it."""
+    told: list[Message] = []
+    for message, results in exchanges(messages):
+        told += [reported([message], format)] if message.role == "tool" else [message, *results]
+    return told
+
+
+def spoken(message: Message, format: Format) -> Message:
+    """With its calls in its text, as the model would have written them."""
+    if not message.tool_calls:
+        return message
+    syntax = format.calls[0]
+    calls = write_calls(syntax, [(call.name, arguments_of(call)) for call in message.tool_calls])
+    return joined(replace(message, tool_calls=()), Message("assistant", calls), syntax.lead)
+
+
+def reported(results: Sequence[Message], format: Format) -> Message:
+    """One message from the user. Parts that aren't text follow the results."""
+    if format.name == _OBSERVES:
+        text = f"start observation {as_json([r.content for r in results])} end observation"
+    else:
+        text = "\n".join(f"<tool_response>\n{r.content}\n</tool_response>" for r in results)
+    media = (part for r in results for part in r.parts if part.get("type") != "text")
+    attached = (Message("user", "", parts=(part,)) for part in media)
+    return functools.reduce(lambda a, b: joined(a, b, ""), attached, Message("user", text))

@@ -1,0 +1,135 @@
+import json
+
+import pytest
+
+from tests.support.replies import parse
+from tokenrig.core.requests import Generation, Message, NamedTool, Tool, ToolCall
+from tokenrig.dialects.declarations import typescript
+from tokenrig.dialects.expected import Expected
+from tokenrig.dialects.formats import VERSIONS, any_version
+from tokenrig.dialects.history import arguments_of
+from tokenrig.dialects.teaching import describe_response_format, teach
+
+PROPERTIES = {"port": {"type": "string", "description": "A harbour."}, "days": {"type": "integer"}}
+TIDE = Tool("tide", "Gives tides.", {"properties": PROPERTIES, "required": ["port"]})
+TOOLS = (TIDE, Tool("clock"))
+CALLS = (ToolCall("a", "tide", '{"port": "Brest", "days": 2}'), ToolCall("b", "clock", ""))
+QUESTION = Message("user", "When?")
+LOOP = (
+    QUESTION,
+    Message("assistant", "", tool_calls=CALLS),
+    Message("tool", "second", tool_call_id="b"),
+    Message("tool", "first", tool_call_id="a"),
+)
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+
+
+def taught(messages, name="hermes", **fields):
+    return teach(messages, any_version(name), Generation((), **{"tools": TOOLS} | fields))
+
+
+@pytest.mark.parametrize("name", VERSIONS)
+def test_a_loop_becomes_plain_turns_whose_calls_parse_back(name):
+    system, question, calls, results = told = taught(LOOP, name)
+    assert [m.role for m in told] == ["system", "user", "assistant", "user"]
+    assert not any(m.tool_calls or m.tool_call_id for m in told)
+    assert all(word in system.content for word in ("tide", "Gives tides.", "A harbour.", "clock"))
+    assert question == QUESTION
+    read = parse(Expected(any_version(name), tools=TOOLS), calls.content)
+    assert read.values == [("tide", {"port": "Brest", "days": 2}), ("clock", {})]
+    assert results.content.index("first") < results.content.index("second")
+
+
+@pytest.mark.parametrize("name", VERSIONS)
+def test_the_example_in_the_lesson_is_a_call(name):
+    example = taught([QUESTION], name)[0].content.split("form:\n\n")[1].rsplit("\n\n", 1)[0]
+    read = parse(Expected(any_version(name)), example)
+    assert read.values == [("tool_name", {"argument_name": "value"})]
+
+
+def test_rubra_declares_in_typescript_and_observes_in_call_order():
+    system, *_, results = taught(LOOP, "rubra", tool_choice="required")
+    assert (
+        "/**\n * Gives tides.\n * @param port - A harbour.\n */\n"
+        "function tide(port: string, days?: number): any {}"
+    ) in system.content
+    assert results.content == 'start observation ["first", "second"] end observation'
+
+
+def test_typescript_follows_references_but_not_for_ever():
+    node = {"properties": {"next": {"$ref": "#/$defs/node"}, "n": {"type": ["integer", "null"]}}}
+    sides = {"type": "array", "items": {"enum": ["l", "r"]}}
+    properties = {"head": {"$ref": "#/$defs/node"}, "a-b": sides}
+    text = typescript([Tool("f", None, {"$defs": {"node": node}, "properties": properties})])
+    assert 'f(head?: { next?: any, n?: number | null }, "a-b"?: ("l" | "r")[])' in text
+
+
+def test_a_demand_for_a_call_changes_only_the_last_message():
+    free, required = taught(LOOP), taught(LOOP, tool_choice="required")
+    assert required[:-1] == free[:-1]
+    assert required[-1].content.startswith(free[-1].content + "\n\nReply with a call")
+
+
+def test_a_named_choice_and_a_single_call_are_said():
+    system, question = taught([QUESTION], tool_choice=NamedTool("clock"), parallel_tool_calls=False)
+    assert "at most one call" in system.content
+    assert "tide" not in system.content
+    assert question.content.endswith("the tool clock.")
+
+
+def test_with_no_callable_tools_the_history_is_still_told():
+    assert taught(LOOP, tool_choice="none") == taught(LOOP)[1:]
+
+
+def test_images_survive():
+    text = {"type": "text", "text": "Look."}
+    messages = [
+        Message("system", "Look.", parts=(text,)),
+        *LOOP[:2],
+        Message("tool", "Look.", tool_call_id="a", parts=(text, IMAGE)),
+        Message("user", "", parts=(IMAGE,)),
+    ]
+    system, *_, last = taught(messages, tool_choice="required")
+    assert last.parts.count(IMAGE) == 2
+    for message in (system, last):
+        assert "".join(part.get("text", "") for part in message.parts) == message.content
+
+
+@pytest.mark.parametrize("text", ['{"a": "cut', "[1]", "7", '{"a": "\\ud800"}', "[" * 9999])
+def test_arguments_that_are_no_object_are_kept_as_text(text):
+    assert arguments_of(ToolCall("a", "f", text)) == {"arguments": text}
+
+
+def test_arguments_that_a_client_encoded_twice_are_read():
+    assert arguments_of(ToolCall("a", "f", json.dumps('{"n": 1}'))) == {"n": 1}
+
+
+def test_a_response_format_is_put_in_words():
+    named = {"name": "n", "description": "A tide.", "schema": TIDE.parameters}
+    given = (None, {"type": "json_object"}, {"type": "json_schema", "json_schema": named})
+    plain, free, shaped = (
+        describe_response_format(Generation((), response_format=f)) for f in given
+    )
+    assert plain == ""
+    assert "JSON object" in free
+    assert json.dumps(TIDE.parameters) in shaped
+    assert "A tide." in shaped
+
+
+@pytest.mark.parametrize(
+    ("arguments", "meant"),
+    [("null", {}), ('""', {}), (r'{"s": "\udfff"}', {"arguments": r'{"s": "\udfff"}'})],
+)
+def test_odd_past_arguments_can_be_told(arguments, meant):
+    assert arguments_of(ToolCall("1", "f", arguments)) == meant
+
+
+def test_references_that_nest_without_end_are_cut_short():
+    links = []
+    for number in range(60):
+        link = {"$ref": f"#/links/{number + 1}"}
+        for _ in range(20):
+            link = {"type": "array", "items": link}
+        links.append(link)
+    schema = {"properties": {"a": {"$ref": "#/links/0"}}, "links": links}
+    assert "function f(a?: any[][]" in typescript([Tool("f", parameters=schema)])
