@@ -49,6 +49,11 @@ class Channel:
         with self._sending:
             self.connection.sendall(data)
 
+    def receive_one(self, shape: type[T]) -> T:
+        """Reads no byte of what follows it."""
+        (size,) = _LENGTH.unpack(self.connection.recv(_LENGTH.size, socket.MSG_WAITALL))
+        return msgspec.msgpack.decode(self.connection.recv(size, socket.MSG_WAITALL), type=shape)
+
     def receive(self, reader: FrameReader[T]) -> Iterator[T]:
         """Messages until the parent closes its end."""
         while data := self.connection.recv(2**16):

@@ -1,7 +1,10 @@
 """What a child inherits of our environment."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+
+# Makes a child's environment out of that of the machine it runs on. `dict` keeps all of it.
+Filter = Callable[[Mapping[str, str]], Mapping[str, str]]
 
 _SECRET = re.compile("KEY|TOKEN|SECRET|PASSWORD")
 
