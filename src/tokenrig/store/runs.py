@@ -1,20 +1,29 @@
 """Reads and writes runs. It knows their documents and cursors only as text."""
 
+import math
 import time
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import sqlalchemy as sa
 
 from tokenrig.store.database import Database
 from tokenrig.store.records import Chunks, Record, Transcript
-from tokenrig.store.tables import requests, runs
+from tokenrig.store.tables import digests, jobs, requests, runs
 
+QUEUED = "queued"
 RUNNING = "running"
+# No run's status: the row is hidden, and goes when its requests have gone.
+REMOVED = "removed"
+
+_Query = TypeVar("_Query", bound=sa.GenerativeSelect)
 
 _BATCH = 256
+_REMOVED_AT_ONCE = 500
+# The last two only settle ties, so that reading can go on from any request.
+_IN_ORDER = ("level", "start_s", "warmup", "number")
 _pack = msgspec.msgpack.encode
 _unpack_chunks = msgspec.msgpack.Decoder(Chunks).decode
 _unpack_transcript = msgspec.msgpack.Decoder(Transcript).decode
@@ -30,6 +39,7 @@ class StoredRun(NamedTuple):
 
 class RunStore:
     def __init__(self, database: Database) -> None:
+        self.database = database
         self._transaction = database.transaction
 
     def create(self, run_id: str, document: str) -> None:
@@ -41,16 +51,31 @@ class RunStore:
             )
 
     def add_requests(self, run_id: str, records: Sequence[Record], cursor: str) -> None:
-        """All or nothing, so that no request is stored twice. It is also a sign of life."""
+        """All or nothing, so that no request is stored twice. It is also a sign of life.
+
+        It may be repeated after `StoreAway`.
+        """
         rows = [_row(run_id, record) for record in records]
         with self._transaction() as connection:
             if rows:
-                connection.execute(requests.insert(), rows)
+                connection.execute(_insert_requests(connection), rows)
             connection.execute(_update(run_id), {"cursor": cursor, "alive_at": time.time()})
 
-    def set_result(self, run_id: str, status: str, document: str) -> None:
+    def show_life(self, run_id: str) -> None:
         with self._transaction() as connection:
-            connection.execute(_update(run_id), {"status": status, "document": document})
+            connection.execute(_update(run_id), {"alive_at": time.time()})
+
+    def set_result(self, run_id: str, status: str, document: str) -> None:
+        """A run that has ended stays as it is."""
+        change = _update(run_id).where(runs.c.status == RUNNING)
+        with self._transaction() as connection:
+            connection.execute(change, {"status": status, "document": document})
+
+    def end_queued(self, run_id: str, status: str, document: str) -> bool:
+        """False if it has left the queue."""
+        change = _update(run_id).where(runs.c.status == QUEUED)
+        with self._transaction() as connection:
+            return connection.execute(change, {"status": status, "document": document}).rowcount > 0
 
     def ask_to_stop(self, run_id: str) -> None:
         with self._transaction() as connection:
@@ -64,15 +89,24 @@ class RunStore:
         """The runs whose ids open like that, newest first."""
         query = (
             sa.select(*(runs.c[name] for name in StoredRun._fields))
-            .where(runs.c.id.startswith(opening, autoescape=True))
-            .order_by(runs.c.created_at.desc())
-            .limit(limit)
+            .where(runs.c.id.istartswith(opening, autoescape=True), runs.c.status != REMOVED)
+            .order_by(runs.c.created_at.desc(), runs.c.id.desc())
         )
         with self._transaction() as connection:
-            return [StoredRun(*row) for row in connection.execute(query)]
+            return [StoredRun(*row) for row in connection.execute(paged(query, 0, limit))]
+
+    def with_status(self, status: str) -> list[StoredRun]:
+        query = sa.select(*(runs.c[name] for name in StoredRun._fields))
+        with self._transaction() as connection:
+            return [StoredRun(*r) for r in connection.execute(query.where(runs.c.status == status))]
 
     def records(
-        self, run_id: str, level: int | None = None, *, transcripts: bool = False
+        self,
+        run_id: str,
+        level: int | None = None,
+        *,
+        transcripts: bool = False,
+        after: Record | None = None,
     ) -> Iterator[Record]:
         """In the order in which they started, a few in memory at a time."""
         left_out = ("run_id",) if transcripts else ("run_id", "transcript")
@@ -80,19 +114,61 @@ class RunStore:
         query = sa.select(*(requests.c[name] for name in names)).where(requests.c.run_id == run_id)
         if level is not None:
             query = query.where(requests.c.level == level)
-        query = query.order_by(requests.c.level, requests.c.start_s)
-        with self._transaction() as connection:
-            for row in connection.execute(query.execution_options(yield_per=_BATCH)):
+        order = [requests.c[name] for name in _IN_ORDER]
+        if after is not None:
+            query = query.where(sa.tuple_(*order) > tuple(getattr(after, n) for n in _IN_ORDER))
+        query = query.order_by(*order).execution_options(yield_per=_BATCH)
+        with self._transaction() as connection, connection.execute(query) as rows:
+            for row in rows:
                 fields = dict(zip(names, row, strict=True))
                 fields["chunks"] = _unpack_chunks(fields["chunks"])
                 if transcripts:
                     fields["transcript"] = _unpack_transcript(zlib.decompress(fields["transcript"]))
                 yield Record(**fields)
 
-    def remove(self, run_id: str) -> None:
+    def remove(self, run_id: str, patience_s: float = math.inf) -> None:
+        """It is hidden at once. What is left after `patience_s` waits for another call."""
         with self._transaction() as connection:
-            connection.execute(requests.delete().where(requests.c.run_id == run_id))
-            connection.execute(runs.delete().where(runs.c.id == run_id))
+            connection.execute(_update(run_id), {"status": REMOVED})
+            connection.execute(jobs.delete().where(jobs.c.run_id == run_id))
+        deadline = time.monotonic() + patience_s
+        while (began := time.monotonic()) < deadline and self._remove_some(run_id):
+            # SQLite keeps no queue of writers. Only in a pause does another get its turn.
+            time.sleep(min(1, time.monotonic() - began))
+
+    def _remove_some(self, run_id: str) -> bool:
+        """Whether any of it is left."""
+        key = requests.primary_key.columns
+        some = sa.select(*key).where(requests.c.run_id == run_id).limit(_REMOVED_AT_ONCE)
+        with self._transaction() as connection:
+            hold_run(connection, run_id)
+            gone = connection.execute(requests.delete().where(sa.tuple_(*key).in_(some))).rowcount
+            if gone < _REMOVED_AT_ONCE:
+                connection.execute(digests.delete().where(digests.c.run_id == run_id))
+                connection.execute(runs.delete().where(runs.c.id == run_id))
+        return gone == _REMOVED_AT_ONCE
+
+
+def hold_run(connection: sa.Connection, run_id: str) -> None:
+    """Others who change its rows wait for our commit, as in SQLite they do anyway."""
+    connection.execute(sa.select(runs.c.id).where(runs.c.id == run_id).with_for_update())
+
+
+def paged(query: _Query, skip: int, size: int | None) -> _Query:
+    return query.offset(_wide(skip)).limit(None if size is None else _wide(size))
+
+
+def _wide(number: int) -> sa.BindParameter[int]:
+    """PostgreSQL would be told that it has 32 bits."""
+    return sa.literal(min(number, 2**62), sa.BigInteger)
+
+
+def _insert_requests(connection: sa.Connection) -> sa.Insert:
+    if connection.dialect.name == "sqlite":
+        return requests.insert()
+    from sqlalchemy.dialects.postgresql import insert
+
+    return insert(requests).on_conflict_do_nothing()
 
 
 def _update(run_id: str) -> sa.Update:
@@ -100,7 +176,9 @@ def _update(run_id: str) -> sa.Update:
 
 
 def _row(run_id: str, record: Record) -> dict[str, Any]:
-    row = msgspec.structs.asdict(record)
+    # SQLite makes NaN null. PostgreSQL would keep it, and sort it above every number.
+    fields = msgspec.structs.asdict(record).items()
+    row = {k: None if type(v) is float and math.isnan(v) else v for k, v in fields}
     row["run_id"] = run_id
     row["chunks"] = _pack(record.chunks)
     row["transcript"] = zlib.compress(_pack(record.transcript or Transcript()), 1)

@@ -1,4 +1,4 @@
-"""Brings a database to the newest schema."""
+"""Brings a database to the newest schema, and lets writers take turns."""
 
 from pathlib import Path
 
@@ -13,14 +13,27 @@ _VERSION = sa.Table(
     sa.Column("version_num", sa.String(32), nullable=False),
     sa.PrimaryKeyConstraint("version_num", name="alembic_version_pkc"),
 )
+# Of PostgreSQL's advisory lock. Every release must use the same.
+_SCHEMA_LOCK = int.from_bytes(b"tokenrig")
+
+
+def take_turn(connection: sa.Connection) -> None:
+    """Writing a row that always exists makes others wait for our commit, in any database."""
+    connection.execute(_VERSION.update().values(version_num=_VERSION.c.version_num))
 
 
 def bring_up_to_date(connection: sa.Connection) -> None:
-    """The caller keeps other processes out, and commits."""
+    """The caller keeps other processes out of SQLite, and commits."""
     found = _revision(connection)
     if found == REVISION:
         return
-    if connection.dialect.name == "sqlite":
+    if connection.dialect.name == "postgresql":
+        # Another machine may be at it, and for long.
+        connection.exec_driver_sql("SET LOCAL lock_timeout = 0")
+        connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_SCHEMA_LOCK})")
+        if (found := _revision(connection)) == REVISION:
+            return
+    else:
         if found is None:
             # So that removing a run gives its space back. It can only be set on an empty file.
             connection.exec_driver_sql("PRAGMA auto_vacuum = FULL")
@@ -49,7 +62,7 @@ def migrate(connection: sa.Connection) -> None:
     except CommandError:
         raise TokenrigError(
             "The database was written by a newer tokenrig, or by another program. Upgrade "
-            "tokenrig, or set TOKENRIG_HOME to another folder."
+            "tokenrig, or choose another with TOKENRIG_HOME or TOKENRIG_DATABASE_URL."
         ) from None
 
 

@@ -11,42 +11,46 @@ from sqlalchemy import (
     LargeBinary,
     MetaData,
     Table,
-    Text,
 )
 
-REVISION = "0001"
+from tokenrig.store.text import AnyText
+
+REVISION = "0002"
 
 metadata = MetaData(naming_convention={"pk": "pk_%(table_name)s", "fk": "fk_%(column_0_label)s"})
 
 runs = Table(
     "runs",
     metadata,
-    Column("id", Text, primary_key=True),
-    Column("status", Text, nullable=False),
-    # Seconds since 1970: when it began, and the last sign of its tester.
+    Column("id", AnyText, primary_key=True),
+    Column("status", AnyText, nullable=False),
+    # Seconds since 1970: when it began or was queued, and the last sign of its tester.
     Column("created_at", Double, nullable=False),
     Column("alive_at", Double, nullable=False),
     Column("stop_asked", Boolean, nullable=False),
     # JSON: the result document so far.
-    Column("document", Text, nullable=False),
+    Column("document", AnyText, nullable=False),
     # JSON: how far the spool has been stored. It changes together with the requests.
-    Column("cursor", Text, nullable=False),
+    Column("cursor", AnyText, nullable=False),
+    # Open pages ask for the list every few seconds, and its rows are long.
+    Index("runs_by_age", "created_at", "id"),
+    Index("runs_by_status", "status", "created_at", "id"),
 )
 
 requests = Table(
     "requests",
     metadata,
-    Column("run_id", Text, ForeignKey("runs.id"), primary_key=True),
+    Column("run_id", AnyText, ForeignKey("runs.id"), primary_key=True),
     Column("level", Integer, primary_key=True),
     Column("warmup", Boolean, primary_key=True),
     Column("number", BigInteger, primary_key=True),
     Column("user", BigInteger, nullable=False),
     Column("turn", Integer, nullable=False),
-    Column("outcome", Text, nullable=False),
-    Column("detail", Text),
+    Column("outcome", AnyText, nullable=False),
+    Column("detail", AnyText),
     Column("http_status", Integer),
-    Column("request_id", Text),
-    Column("finish_reason", Text),
+    Column("request_id", AnyText),
+    Column("finish_reason", AnyText),
     Column("start_s", Double, nullable=False),
     Column("start_delay_ms", Double),
     Column("wait_ms", Double, nullable=False),
@@ -64,11 +68,89 @@ requests = Table(
     Column("cached_tokens", BigInteger),
     Column("reasoning_tokens", BigInteger),
     Column("max_tokens", BigInteger),
-    Column("token_source", Text),
+    Column("token_source", AnyText),
     Column("characters", BigInteger, nullable=False),
     Column("chunk_count", BigInteger),
     # MessagePack of `Chunks`; and of `Transcript`, compressed with zlib.
     Column("chunks", LargeBinary, nullable=False),
     Column("transcript", LargeBinary, nullable=False),
     Index("requests_in_order", "run_id", "level", "start_s"),
+)
+
+# Of a level, what pages need without reading its chunks. It can always be made again.
+digests = Table(
+    "digests",
+    metadata,
+    Column("run_id", AnyText, ForeignKey("runs.id"), primary_key=True),
+    Column("level", Integer, primary_key=True),
+    Column("kind", AnyText, primary_key=True),
+    Column("content", LargeBinary, nullable=False),
+)
+
+users = Table(
+    "users",
+    metadata,
+    Column("id", AnyText, primary_key=True),
+    Column("name", AnyText, nullable=False),
+    Column("password_hash", AnyText, nullable=False),
+    Column("admin", Boolean, nullable=False),
+    Column("disabled", Boolean, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Index("users_by_name", "name", unique=True),
+)
+
+sessions = Table(
+    "sessions",
+    metadata,
+    # Of its token, which is not kept.
+    Column("digest", AnyText, primary_key=True),
+    # None for a sign-in with the admin key.
+    Column("user_id", AnyText, ForeignKey("users.id")),
+    Column("expires_at", Double, nullable=False),
+)
+
+
+def _documents(name: str) -> Table:
+    """Things that the console keeps, each a JSON document."""
+    return Table(
+        name,
+        metadata,
+        Column("id", AnyText, primary_key=True),
+        # A user's id. It outlives the user, and what has none is seen by admins alone.
+        Column("owner_id", AnyText),
+        Column("created_at", Double, nullable=False),
+        Column("updated_at", Double, nullable=False),
+        Column("document", AnyText, nullable=False),
+    )
+
+
+targets = _documents("targets")
+webhooks = _documents("webhooks")
+tests = _documents("tests")
+uploads = _documents("uploads")
+
+upload_parts = Table(
+    "upload_parts",
+    metadata,
+    Column("upload_id", AnyText, ForeignKey("uploads.id"), primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("content", LargeBinary, nullable=False),
+)
+
+# A run that was started from the console has one, from when it is queued until it is deleted.
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("run_id", AnyText, ForeignKey("runs.id"), primary_key=True),
+    Column("owner_id", AnyText),
+    Column("test_id", AnyText),
+    Column("queued_at", Double, nullable=False),
+    # JSON: the test as it was then.
+    Column("document", AnyText, nullable=False),
+    # The console that took it, and when.
+    Column("claimed_by", AnyText),
+    Column("claimed_at", Double),
+    # The last event that webhooks were sent for, and a line for each that did not arrive.
+    Column("announced", AnyText),
+    Column("undelivered", AnyText),
 )

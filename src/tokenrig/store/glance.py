@@ -1,0 +1,89 @@
+"""The little that a server needs of the database, read without SQLAlchemy where that can be."""
+
+import contextlib
+import os
+import re
+import sqlite3
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from tokenrig.core.errors import TokenrigError
+
+if TYPE_CHECKING:
+    from tokenrig.store.database import Database
+
+_PLAIN_SQLITE = re.compile(r"sqlite(?:\+pysqlite)?:///(?!:memory:)([^?%]+)")
+_PATIENCE_S = 8
+_ANY_USER = "SELECT 1 FROM users LIMIT 1"
+_ANY_JOB = (
+    "SELECT 1 FROM jobs JOIN runs ON runs.id = jobs.run_id "
+    "WHERE runs.status IN ('queued', 'running') LIMIT 1"
+)
+
+
+class Glance(NamedTuple):
+    has_users: bool = False
+    # Runs from the console that have not ended.
+    has_work: bool = False
+
+
+def users_signal(home: Path) -> Path:
+    """It is replaced when a user is added or removed, which one `stat` can tell."""
+    return home / "users.changed"
+
+
+class Glancer:
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self._database: Database | None = None
+
+    def look(self) -> Glance:
+        """A database that is missing, or older than the console, has neither."""
+        typed = os.environ.get("TOKENRIG_DATABASE_URL")
+        if not typed:
+            return _look_in_file(self._home / "tokenrig.db")
+        if plain := _PLAIN_SQLITE.fullmatch(typed):
+            return _look_in_file(Path(plain[1]).absolute())
+        from tokenrig.store.database import Database
+
+        self._database = self._database or Database(self._home)
+        with self._database.transaction() as connection:
+            return _glance(lambda sql: connection.exec_driver_sql(sql).first(), ("users", "jobs"))
+
+    def close(self) -> None:
+        if self._database is not None:
+            self._database.close()
+
+
+def _look_in_file(path: Path) -> Glance:
+    try:
+        path.stat()
+        try:
+            return _read(f"{path.as_uri()}?mode=rw")
+        except sqlite3.OperationalError as error:
+            # On a full or read-only disk SQLite can't index its log. An empty log needs no index.
+            log = Path(f"{path.resolve()}-wal")
+            if "BUSY" in error.sqlite_errorname or (log.exists() and log.stat().st_size):
+                raise
+            return _read(f"{path.as_uri()}?immutable=1")
+    except (FileNotFoundError, NotADirectoryError):
+        return Glance()
+    except (OSError, sqlite3.Error) as error:
+        raise TokenrigError(
+            f"Cannot read the database {path}: {getattr(error, 'strerror', error)}. Repair it, or "
+            "choose another place with TOKENRIG_HOME or TOKENRIG_DATABASE_URL."
+        ) from None
+
+
+def _read(uri: str) -> Glance:
+    with contextlib.closing(sqlite3.connect(uri, _PATIENCE_S, uri=True)) as connection:
+        tables = [name for (name,) in connection.execute("SELECT name FROM sqlite_master")]
+        return _glance(lambda sql: connection.execute(sql).fetchone(), tables)
+
+
+def _glance(first_row: Callable[[str], object], tables: Collection[str]) -> Glance:
+    return Glance(
+        "users" in tables and first_row(_ANY_USER) is not None,
+        "jobs" in tables and first_row(_ANY_JOB) is not None,
+    )

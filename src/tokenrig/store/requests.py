@@ -1,0 +1,118 @@
+"""Finds a few of a run's requests, without reading the chunks of the rest."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import sqlalchemy as sa
+
+from tokenrig.store.database import Database
+from tokenrig.store.records import CANCELLED, OK, Chunks, Record, Transcript
+from tokenrig.store.runs import paged
+from tokenrig.store.tables import requests
+
+# As an outcome to select by: any cause of failure.
+FAILED = "failed"
+
+_c = requests.c
+_KEY = (_c.level, _c.warmup, _c.number)
+_LIGHT = [column for column in _c if column.name not in ("run_id", "chunks", "transcript")]
+
+
+class Key(NamedTuple):
+    level: int
+    warmup: bool
+    number: int
+
+    @classmethod
+    def of(cls, record: Record) -> "Key":
+        return cls(record.level, record.warmup, record.number)
+
+
+class Selection(NamedTuple):
+    """None stands for any."""
+
+    run_id: str
+    level: int | None = None
+    warmup: bool | None = None
+    outcome: str | None = None
+
+
+class RequestStore:
+    def __init__(self, database: Database) -> None:
+        self._transaction = database.transaction
+
+    def one(self, run_id: str, key: Key) -> Record | None:
+        """With its chunks and its transcript."""
+        query = sa.select(*_LIGHT, _c.chunks, _c.transcript).where(*_at(run_id, key))
+        with self._transaction() as connection:
+            row = connection.execute(query).mappings().first()
+        if row is None:
+            return None
+        chunks = msgspec.msgpack.decode(row["chunks"], type=Chunks)
+        transcript = msgspec.msgpack.decode(zlib.decompress(row["transcript"]), type=Transcript)
+        return Record(**{**row, "chunks": chunks, "transcript": transcript})
+
+    def neighbours(self, run_id: str, key: Key) -> tuple[Key | None, Key | None]:
+        """The one before and the one after, by number, in the same level or warm-up."""
+        stage = _where(Selection(run_id, key.level, key.warmup))
+        queries = (
+            sa.select(*_KEY).where(*stage, _c.number < key.number).order_by(_c.number.desc()),
+            sa.select(*_KEY).where(*stage, _c.number > key.number).order_by(_c.number),
+        )
+        with self._transaction() as connection:
+            before, after = (connection.execute(query.limit(1)).first() for query in queries)
+        return Key(*before) if before else None, Key(*after) if after else None
+
+    def count(self, selection: Selection) -> int:
+        with self._transaction() as connection:
+            return connection.scalar(sa.select(sa.func.count()).where(*_where(selection))) or 0
+
+    def page(
+        self, selection: Selection, by: str, *, descending: bool, skip: int, size: int
+    ) -> list[Record]:
+        """Without chunks or transcripts. Those that lack the figure come last."""
+        column = _c[by].desc() if descending else _c[by].asc()
+        order = [column.nulls_last() if _c[by].nullable else column, *_KEY]
+        # Sorting keys alone, and then fetching a few rows, is several times as fast.
+        keys = paged(sa.select(*_KEY).where(*_where(selection)).order_by(*order), skip, size)
+        names = ("run_id", *Key._fields)
+        fetch = sa.select(*_LIGHT).where(*(_c[name] == sa.bindparam(name) for name in names))
+        with self._transaction() as connection:
+            return [
+                Record(**row)
+                for key in connection.execute(keys).mappings().all()
+                for row in connection.execute(fetch, {"run_id": selection.run_id, **key}).mappings()
+            ]
+
+    def count_before(self, run_id: str, level: int, start_s: float) -> int:
+        where = (*_where(Selection(run_id, level)), _c.start_s < start_s)
+        with self._transaction() as connection:
+            return connection.scalar(sa.select(sa.func.count()).where(*where)) or 0
+
+    def numbers_since(
+        self, run_id: str, level: int, start_s: float, names: Sequence[str]
+    ) -> list[tuple[Any, ...]]:
+        """For each request that started then or later: those columns, success, and failure."""
+        query = sa.select(*(_c[name] for name in names), _c.outcome == OK, _failed()).where(
+            *_where(Selection(run_id, level)), _c.start_s >= start_s
+        )
+        with self._transaction() as connection:
+            return list(map(tuple, connection.execute(query)))
+
+
+def _at(run_id: str, key: Key) -> list[sa.ColumnElement[bool]]:
+    return [*_where(Selection(run_id, key.level, key.warmup)), _c.number == key.number]
+
+
+def _failed() -> sa.ColumnElement[bool]:
+    return (_c.outcome != OK) & (_c.outcome != CANCELLED)
+
+
+def _where(selection: Selection) -> list[sa.ColumnElement[bool]]:
+    return [
+        _failed() if (name, value) == ("outcome", FAILED) else _c[name] == value
+        for name, value in selection._asdict().items()
+        if value is not None
+    ]
