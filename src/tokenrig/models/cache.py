@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,6 +17,18 @@ def entry(kind: str, label: str, key: object, suffix: str) -> Path:
     digest = hashlib.sha256(repr(key).encode(errors="backslashreplace")).hexdigest()[:16]
     readable = re.sub(r"[^\w.-]+", "-", label, flags=re.ASCII).strip("-.")[-80:]
     return cache_folder().absolute() / kind / f"{readable}-{digest}{suffix}"
+
+
+def files_of(path: Path) -> list[Path]:
+    """An entry is a file, or a folder of files."""
+    return list(path.iterdir()) if path.is_dir() else [path]
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -31,17 +44,18 @@ def making(target: Path) -> Iterator[Path]:
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(target.with_suffix(".lock")):
             try:
-                scratch.unlink(missing_ok=True)
+                remove(scratch)
                 yield scratch
                 if scratch.exists():
-                    with scratch.open("rb") as written:
-                        os.fsync(written.fileno())
+                    for file in files_of(scratch):
+                        with file.open("rb") as written:
+                            os.fsync(written.fileno())
                     scratch.replace(target)
             finally:
-                scratch.unlink(missing_ok=True)
+                remove(scratch)
     except OSError as error:
         failed = Path(error.filename or target)
-        if failed.parent != target.parent and failed not in target.parents:
+        if failed.parent not in (target.parent, scratch) and failed not in target.parents:
             raise  # The caller could not read its input.
         raise Unavailable(
             f"Cannot write {target}: {error.strerror or error}. "

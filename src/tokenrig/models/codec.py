@@ -1,29 +1,30 @@
 """Prompts to token ids, and token ids to bytes, for one model."""
 
-import contextlib
 import functools
 from collections.abc import Collection
 
-import msgspec
-
 from tokenrig.core.errors import InvalidInput
-from tokenrig.core.requests import Conversation, Message, Prompt, RawText, TokenIds
+from tokenrig.core.requests import Conversation, Generation, Prompt, RawText, TokenIds
+from tokenrig.dialects.defuser import Defuser
+from tokenrig.dialects.dialect import Dialect
+from tokenrig.dialects.expected import Expected
 from tokenrig.dialects.markers import MARK, Markers
-from tokenrig.dialects.template import ChatTemplate
 from tokenrig.models.vocabulary import Vocabulary
 
 # No real text averages this many characters a token, so a longer one is refused unread.
 MOST_CHARACTERS_A_TOKEN = 128
-_PROBE = (Message("user", "a"), Message("assistant", "b"), Message("user", "c"))
 
 
 class TokenCodec:
     """`piece` and `visible_piece` may be called beside the thread that encodes."""
 
-    def __init__(self, vocabulary: Vocabulary, template: str | None, size: int) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, template: str | None, size: int, tool_format: str = "auto"
+    ) -> None:
         """`size` is the model's count of tokens, which can differ from its tokenizer's."""
         self._vocabulary = vocabulary
-        self._size = size
+        self.size = size
+        self._tool_format = tool_format
         self._source = template
         self.end_ids = vocabulary.end_ids
         self.piece = functools.cache(vocabulary.piece)
@@ -33,32 +34,53 @@ class TokenCodec:
         word = vocabulary.encode("a", add_start=False)
         self.prefixes_space = b"".join(map(self.piece, word)).startswith(b" ")
 
-    def visible_piece(self, token: int) -> bytes:
-        return b"" if token in self._hidden else self.piece(token)
+    def visible_piece(self, token: int, markup: bool = False) -> bytes:
+        """With `markup`, special tokens that are part of the format's markers show too."""
+        hidden = self._hidden_in_markup if markup else self._hidden
+        return b"" if token in hidden else self.piece(token)
 
     def check(self, tokens: Collection[int], param: str) -> None:
-        check_ids(tokens, self._size, param)
+        check_ids(tokens, self.size, param)
+
+    def read(
+        self, request: Generation, prompt: Prompt, *, limit: int | None = None
+    ) -> tuple[list[int], Expected | None]:
+        """The prompt's tokens, and what its reply may hold: None for plain text."""
+        tokens, text = self._encode(request, prompt, True, limit)
+        chat = isinstance(prompt, Conversation)
+        return tokens, self.dialect.expected(request, text) if chat else None
 
     def encode(
-        self, prompt: Prompt, *, add_start: bool = True, limit: int | None = None
+        self,
+        prompt: Prompt,
+        *,
+        add_start: bool = True,
+        limit: int | None = None,
+        request: Generation | None = None,
     ) -> list[int]:
         """A chat template writes its own start token, whatever `add_start` says."""
+        return self._encode(request or Generation((prompt,)), prompt, add_start, limit)[0]
+
+    def _encode(
+        self, request: Generation, prompt: Prompt, add_start: bool, limit: int | None
+    ) -> tuple[list[int], str]:
         param = "messages" if isinstance(prompt, Conversation) else "prompt"
         if isinstance(prompt, TokenIds):
-            tokens = list(prompt.ids)
+            tokens, text = list(prompt.ids), ""
         else:
-            text = prompt.text if isinstance(prompt, RawText) else self._render(prompt)
+            text = self._text(request, prompt)
             if limit is not None and len(text) > (limit + 1) * MOST_CHARACTERS_A_TOKEN:
                 raise too_long(f"{len(text)} characters", limit, param)
             add_start &= isinstance(prompt, RawText) or self._source is None
-            if MARK in text:
-                tokens = self._encode_marked(text, add_start)
+            if isinstance(prompt, Conversation) and MARK in text:
+                markers = self._defuser.markers_for(request, prompt)
+                tokens = self._encode_marked(text, markers, add_start)
             else:
                 tokens = self._vocabulary.encode(text, add_start=add_start)
-        if limit is not None and len(tokens) > limit:
+        if limit is not None and len(tokens) > limit + request.prompt_only:
             raise too_long(f"{len(tokens)} tokens", limit, param)
         self.check(tokens, param)
-        return tokens
+        return tokens, text
 
     def decode(self, tokens: Collection[int]) -> str:
         self.check(tokens, "tokens")
@@ -66,45 +88,54 @@ class TokenCodec:
         return text.removeprefix(" ") if self.prefixes_space else text
 
     @functools.cached_property
-    def _template(self) -> ChatTemplate | None:
-        """Compiled on first use, so that a broken template leaves text completions working."""
-        source = self._source
-        return None if source is None else ChatTemplate(source, self._vocabulary.named_tokens)
+    def dialect(self) -> Dialect:
+        """Made on first use, so that a broken template leaves text completions working."""
+        vocabulary = self._vocabulary
+        own = self._source == vocabulary.chat_template
+        return Dialect(
+            self._source,
+            vocabulary.named_tokens,
+            self._tool_format,
+            tool_source=vocabulary.tool_template if own else None,
+            tokens=vocabulary.added,
+        )
 
     @functools.cached_property
-    def _control(self) -> set[str]:
-        """The special tokens, and any other added token that the template puts between turns."""
-        frame = ""
-        if self._template is not None:
-            with contextlib.suppress(InvalidInput):
-                frame = self._template.render(_PROBE, {}, open_reply=False)
-        framing = (text for text in self._vocabulary.added if text in frame)
-        return self._special | {text for text in framing if text.startswith(("<", "["))}
+    def reply_end_ids(self) -> frozenset[int]:
+        """What ends a reply that is parsed. Files call harmony's <|end|> an end, for one."""
+        format, added = self.dialect.format, self._vocabulary.added
+        ends = {added[text].id for text in format.ends if text in added}
+        # A model with none of the format's own end tokens has no other way to stop.
+        inside = self._ids_in(format.markers - set(format.ends)) if ends else set()
+        return (self.end_ids - inside) | ends
 
     @functools.cached_property
-    def _markers(self) -> Markers:
-        return Markers(self._control)
+    def marker_ids(self) -> set[int]:
+        """The added tokens that are part of the format's markers."""
+        return self._ids_in(self.dialect.format.markers)
 
     @functools.cached_property
-    def _reply_markers(self) -> Markers:
-        """Templates look for tags such as </think> in earlier replies, so those are left whole."""
-        tags = {text for text in self._control - self._special if "think" in text}
-        return Markers(self._control - tags) if tags else self._markers
+    def _hidden_in_markup(self) -> set[int]:
+        return self._hidden - self.marker_ids
 
-    def _render(self, conversation: Conversation) -> str:
-        messages = [self._defused(message) for message in conversation.messages]
-        if self._template is None:
-            return "\n\n".join(message.content for message in messages)
-        return self._template.render(messages, self._markers.defuse(conversation.template_options))
+    def _ids_in(self, markers: Collection[str]) -> set[int]:
+        text = "\0".join(markers)
+        return {token.id for name, token in self._vocabulary.added.items() if name in text}
 
-    def _defused(self, message: Message) -> Message:
-        markers = self._reply_markers if message.role == "assistant" else self._markers
-        return Message(**markers.defuse(msgspec.structs.asdict(message)))
+    @functools.cached_property
+    def _defuser(self) -> Defuser:
+        return Defuser(self.dialect, self._vocabulary.added, self._special)
 
-    def _encode_marked(self, text: str, add_start: bool) -> list[int]:
-        parts = self._markers.split(text)
+    def _text(self, request: Generation, prompt: RawText | Conversation) -> str:
+        if isinstance(prompt, RawText):
+            return prompt.text
+        text = self.dialect.render(self._defuser.request(request), self._defuser.chat(prompt))
+        return self._defuser.markers_for(request, prompt).unescaped(text)
+
+    def _encode_marked(self, text: str, markers: Markers, add_start: bool) -> list[int]:
+        parts = markers.split(text)
         written = [self._vocabulary.added[part] for part in parts[1::2]]
-        control = {self._vocabulary.added[text].id for text in self._control}
+        control = {self._vocabulary.added[text].id for text in markers.texts}
         tokens = self._vocabulary.encode("", add_start=True)[:1] if add_start else []
         for place, run in enumerate(parts[::2]):
             before, after = written[max(place - 1, 0) : place], written[place : place + 1]

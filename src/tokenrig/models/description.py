@@ -10,6 +10,7 @@ from tokenrig.core.textfile import read_json_object, read_text
 from tokenrig.core.validation import shaped
 
 S = TypeVar("S", bound=msgspec.Struct)
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 
 class ListedToken(msgspec.Struct, frozen=True):
@@ -45,6 +46,8 @@ class Description:
     # tokenizer_config.json's list, by id. It can be longer than tokenizer.json's.
     added_tokens: list[ListedToken]
     end_ids: frozenset[int]
+    # The one named tool_use.
+    tool_template: str | None = None
 
 
 def read_description(folder: Path) -> Description:
@@ -64,6 +67,10 @@ def read_description(folder: Path) -> Description:
         added = config.added_tokens_decoder or added
         template = config.chat_template or template
 
+    listed = template if isinstance(template, list) else []
+    for_tools = next((t.template for t in listed if t.name == "tool_use"), None)
+    if (folder / TOOL_TEMPLATE).exists():
+        for_tools = read_text(folder / TOOL_TEMPLATE)
     if (folder / "chat_template.jinja").exists():
         template = read_text(folder / "chat_template.jinja")
     elif isinstance(template, list):
@@ -80,6 +87,7 @@ def read_description(folder: Path) -> Description:
         other_special_tokens=others,
         added_tokens=[added[id] for id in sorted(added)],
         end_ids=frozenset(id for id in end_ids if id >= 0),
+        tool_template=for_tools or None,
     )
 
 

@@ -12,3 +12,5 @@ class ModelFiles(msgspec.Struct, frozen=True):
     notes: tuple[str, ...] = ()
     # On disk.
     weight_bytes: int = 0
+    # The folder with the model in OpenVINO's format.
+    graph: str | None = None

@@ -46,6 +46,7 @@ class HuggingFaceVocabulary:
         }
         self.size: int = self._tokenizer.get_vocab_size()
         self.chat_template = description.chat_template
+        self.tool_template = description.tool_template
         self.named_tokens: Mapping[str, str] = description.named_tokens
         end = self.added.get(description.named_tokens.get("eos_token", ""))
         self.end_ids = description.end_ids | ({end.id} if end else set())

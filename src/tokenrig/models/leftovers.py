@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tokenrig.config.machine import cache_folder
+from tokenrig.models import cache
 
 
 @contextlib.contextmanager
@@ -48,4 +49,4 @@ def _remove_unless_locked(scratch: Path, lock: Path) -> None:
     from filelock import FileLock
 
     with contextlib.suppress(OSError), FileLock(lock, timeout=0):
-        scratch.unlink()
+        cache.remove(scratch)

@@ -18,8 +18,8 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _OR_GGUF = "or run GGUF on the llamacpp engine."
 
 # What is wanted: GGUF or safetensors to convert; or safetensors as they are, with or without the
-# model's own code.
-Form = Literal["gguf", "safetensors", "safetensors and code"]
+# model's own code; or an OpenVINO export or safetensors to convert to one.
+Form = Literal["gguf", "safetensors", "safetensors and code", "openvino"]
 
 
 class Located(msgspec.Struct, frozen=True):
@@ -35,6 +35,11 @@ class Located(msgspec.Struct, frozen=True):
     @property
     def paths(self) -> list[Path]:
         return [Path(self.folder, name) for name in (*self.weights, *self.descriptions)]
+
+    @property
+    def stamps(self) -> list[tuple[str, int, int]]:
+        """They change if a file does."""
+        return [(str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in self.paths]
 
     @property
     def weight_bytes(self) -> int:
@@ -71,6 +76,15 @@ def is_local(source: str) -> bool:
     return _exists(split_source(source)[0])
 
 
+def is_local_export(source: str) -> bool:
+    """Whether it is a folder with a model in OpenVINO's format, and in no other."""
+    folder = _expanded(source)
+    if not _exists(str(folder / selection.GRAPH)):
+        return False
+    listing = _listing(folder)
+    return not (selection.is_safetensors(listing) or any(n.endswith(".gguf") for n in listing))
+
+
 def anchored(source: str) -> str:
     """The same source from any working folder."""
     return str(_expanded(source).absolute()) if is_local(source) else source
@@ -84,7 +98,9 @@ def check_local(source: str) -> None:
     try:
         if Path(source).is_file():
             _single_file(Path(source))
-        elif not selection.is_safetensors(listing := _listing(Path(name))) or selector:
+            return
+        listing = _listing(Path(name))
+        if selector or not (selection.is_safetensors(listing) or selection.is_export(listing)):
             selection.choose_gguf(name, listing, selector)
     except OSError as error:
         raise InvalidInput(f"Cannot read {source}: {error.strerror}.") from None
@@ -165,17 +181,21 @@ def _choose(
     form: Form,
     fetch: Callable[[Sequence[str]], Path],
 ) -> Located:
+    descriptions = tuple(file for file in selection.DESCRIPTIONS if file in listing)
+    if form == "openvino" and selector is None and selection.is_export(listing):
+        _check_tokenizer(name, listing)
+        graph = (selection.GRAPH, selection.GRAPH_WEIGHTS)
+        return Located(str(fetch((*descriptions, *graph))), graph, descriptions)
     if selector is not None or not selection.is_safetensors(listing):
         parts = selection.choose_gguf(name, listing, selector)
         if form != "gguf":
             raise CannotRun(f"{name} is GGUF. Name a safetensors model, {_OR_GGUF}")
         return Located(str(fetch(parts)), tuple(parts))
 
-    if form == "gguf":
-        descriptions = tuple(file for file in selection.DESCRIPTIONS if file in listing)
+    if form in ("gguf", "openvino"):
         folder = fetch(descriptions)
         # Refusals come before gigabytes are downloaded.
-        _check_convertible(name, folder, listing)
+        (_check_convertible if form == "gguf" else _check_buildable)(name, folder, listing)
     else:
         descriptions = selection.companions(listing, with_code=form != "safetensors")
         folder = fetch(descriptions)
@@ -194,6 +214,25 @@ def _check_convertible(name: str, folder: Path, listing: Collection[str]) -> Non
             "Use a GGUF version of it, or the transformers engine."
         )
     read_architecture(folder)
+    _check_tokenizer(name, listing)
+
+
+def _check_buildable(name: str, folder: Path, listing: Collection[str]) -> None:
+    from tokenrig.models.convert.architecture import INSTEAD, read_architecture
+
+    if selection.MODULES in listing:
+        raise CannotRun(
+            f"{name} is a sentence-transformers model, and the openvino engine gives no "
+            "embeddings. Use the transformers engine."
+        )
+    try:
+        read_architecture(folder)
+    except CannotRun as error:
+        raise CannotRun(error.message.replace(INSTEAD, selection.EXPORTING.format(name))) from None
+    _check_tokenizer(name, listing)
+
+
+def _check_tokenizer(name: str, listing: Collection[str]) -> None:
     if "tokenizer.json" not in listing:
         raise CannotRun(
             f"{name} has no tokenizer.json. Use a GGUF version of the model, or save its "

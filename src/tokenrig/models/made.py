@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tokenrig.config.machine import cache_folder
+from tokenrig.models import cache
 from tokenrig.models.locate import Form, anchored, receipt_of, split_source
 
 
@@ -26,14 +27,15 @@ def discard(source: str, in_use: Iterable[str]) -> int:
         return 0
     files = [receipt_of(*split_source(source), form) for form in typing.get_args(Form)]
     for note in cache_folder().glob("converted/*.source"):
-        converted = note.with_suffix(".gguf")
+        graph = note.with_suffix(".openvino")
+        converted = graph if graph.exists() else note.with_suffix(".gguf")
         with contextlib.suppress(OSError):
             if os.fsdecode(note.read_bytes()) == source and os.path.realpath(converted) not in kept:
                 files += [converted, note]
     freed = 0
     for file in files:
         with contextlib.suppress(OSError):
-            size = file.stat().st_size
-            file.unlink()
+            size = sum(part.stat().st_size for part in cache.files_of(file))
+            cache.remove(file)
             freed += size
     return freed

@@ -11,6 +11,7 @@ from tokenrig.core.errors import Failure, InvalidInput, TokenrigError
 from tokenrig.models import cache
 from tokenrig.models.convert.architecture import read_architecture
 from tokenrig.models.files import ModelFiles
+from tokenrig.models.ir.prepare import prepare_graph
 from tokenrig.models.leftovers import sweep
 from tokenrig.models.locate import locate
 from tokenrig.models.made import note_conversion
@@ -39,9 +40,8 @@ def prepare(source: str, weights: Weights | None = None, report: Report = None) 
     weights = weights or DEFAULT_WEIGHTS
     folder = Path(located.folder)
     architecture = read_architecture(folder)
-    stamps = [(str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in located.paths]
     label = f"{Path(source).absolute().name}-{weights}"
-    target = cache.entry("converted", label, (_CONVERTER, weights, stamps), ".gguf")
+    target = cache.entry("converted", label, (_CONVERTER, weights, located.stamps), ".gguf")
     if not target.exists():
         if importlib.util.find_spec("gguf") is None:
             raise InvalidInput(
@@ -70,6 +70,8 @@ def prepare(source: str, weights: Weights | None = None, report: Report = None) 
 
 
 def prepare_for(settings: ModelSettings, report: Report = None) -> ModelFiles:
+    if settings.engine == "openvino":
+        return prepare_graph(settings.source, settings.weights, report)
     if settings.engine not in ("transformers", "vllm"):
         return prepare(settings.source, settings.weights, report)
     code = settings.trust_remote_code
@@ -77,21 +79,24 @@ def prepare_for(settings: ModelSettings, report: Report = None) -> ModelFiles:
     return ModelFiles(None, located.folder, weight_bytes=located.weight_bytes)
 
 
+def attempt(settings: ModelSettings, report: Report) -> Prepared:
+    try:
+        sweep()
+        return Prepared(files=prepare_for(settings, report))
+    except TokenrigError as error:
+        return Prepared(failure=Failure.of(error))
+    except OSError as error:
+        cause = InvalidInput(f"Cannot read {error.filename or settings.source}: {error.strerror}.")
+        return Prepared(failure=Failure.of(cause))
+
+
 def run(channel: Channel) -> None:
     """Entry point."""
     # Unwinding removes half-written files, and gives a terminal its cursor back.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     order = next(channel.receive(FrameReader[Order](Order)))
-    settings = order.settings
 
     def report(progress: Progress) -> None:
         channel.send(Prepared(progress=progress))
 
-    try:
-        sweep()
-        channel.send(Prepared(files=prepare_for(settings, report if order.reporting else None)))
-    except TokenrigError as error:
-        channel.send(Prepared(failure=Failure.of(error)))
-    except OSError as error:
-        cause = InvalidInput(f"Cannot read {error.filename or settings.source}: {error.strerror}.")
-        channel.send(Prepared(failure=Failure.of(cause)))
+    channel.send(attempt(order.settings, report if order.reporting else None))

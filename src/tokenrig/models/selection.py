@@ -8,6 +8,12 @@ from tokenrig.core.errors import InvalidInput, ModelNotFound
 
 WEIGHTS_INDEX = "model.safetensors.index.json"
 SINGLE_WEIGHTS = "model.safetensors"
+# A model in OpenVINO's format.
+GRAPH, GRAPH_WEIGHTS = "openvino_model.xml", "openvino_model.bin"
+EXPORTING = (
+    "Export it for the openvino engine, and serve that folder: optimum-cli export openvino "
+    "--model {} --task text-generation-with-past --weight-format int8 FOLDER"
+)
 DESCRIPTIONS = (
     "config.json",
     "generation_config.json",
@@ -16,6 +22,7 @@ DESCRIPTIONS = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
     WEIGHTS_INDEX,
 )
 
@@ -24,6 +31,7 @@ MODULES = "modules.json"
 
 _BESIDE_WEIGHTS = re.compile(
     r"[^/]*\.(json|jinja|model|tiktoken)|(vocab|merges)\.txt|\d+_\w+/[^/]*\.(json|safetensors)"
+    r"|additional_chat_templates/tool_use\.jinja"
 )
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _QUANTIZATION = r"(ud-)?([it]?q\d|b?fp?(16|32)|mxfp4)"
@@ -32,6 +40,10 @@ _PREFERRED = ("Q4_K_M", "Q8_0")
 
 def is_safetensors(listing: Collection[str]) -> bool:
     return "config.json" in listing and (SINGLE_WEIGHTS in listing or WEIGHTS_INDEX in listing)
+
+
+def is_export(listing: Collection[str]) -> bool:
+    return all(name in listing for name in ("config.json", GRAPH, GRAPH_WEIGHTS))
 
 
 def companions(listing: Collection[str], *, with_code: bool) -> tuple[str, ...]:
@@ -101,6 +113,10 @@ def _nothing_to_load(source: str, listing: Collection[str], selector: str | None
             f"{source} has no GGUF files for ':{selector}' to choose from. "
             "Leave that out, and choose the precision with --weights."
         )
+    if is_export(listing):
+        return f"{source} is in OpenVINO's format. Serve it as it is, with --engine openvino."
+    if GRAPH in listing or GRAPH_WEIGHTS in listing:
+        return f"{source} needs all of config.json, {GRAPH} and {GRAPH_WEIGHTS}. Export it again."
     if any(name.endswith((".bin", ".pt", ".pth")) for name in listing):
         return (
             f"{source} has only pickled weights, which can run code and are never loaded. "

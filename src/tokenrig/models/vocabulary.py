@@ -21,6 +21,8 @@ class Vocabulary(Protocol):
     end_ids: frozenset[int]
     named_tokens: Mapping[str, str]
     chat_template: str | None
+    # The template named tool_use, if the model has one beside its usual one.
+    tool_template: str | None
 
     def encode(self, text: str, *, add_start: bool) -> list[int]:
         """Special tokens in `text` are special. `add_start` adds what the model puts around it."""

@@ -92,19 +92,19 @@ _FIXED_ROPE: dict[str, tuple[object, ...]] = {
     "finetuned": (True, False),
     "type": ("default", "linear", "llama3", "yarn"),
 }
-_INSTEAD = "Use a GGUF version (owner/name-GGUF, or a .gguf file), or the transformers engine."
+INSTEAD = "Use a GGUF version (owner/name-GGUF, or a .gguf file), or the transformers engine."
 
 
 def read_architecture(folder: Path) -> Architecture:
     path = folder / "config.json"
     raw = read_json_object(path)
     if raw.get("model_type") is None:
-        raise CannotRun(f"{path} has no model_type, so it can't be converted. {_INSTEAD}")
+        raise CannotRun(f"{path} has no model_type, so it can't be converted. {INSTEAD}")
     family = _FAMILIES.get(str(raw["model_type"]))
     if family is None:
         raise CannotRun(
             f"The '{raw['model_type']}' architecture can't be converted; only "
-            f"{', '.join(known.title for known in _FAMILIES.values())} can. {_INSTEAD}"
+            f"{', '.join(known.title for known in _FAMILIES.values())} can. {INSTEAD}"
         )
     assumed = {
         "num_key_value_heads": family.kv_heads,
@@ -179,4 +179,4 @@ def _check_options(
 def _refuse(option: str, value: object) -> NoReturn:
     shown = msgspec.json.encode(value).decode()
     shown = shown if len(shown) <= 60 else shown[:57] + "..."
-    raise CannotRun(f"config.json has {option} = {shown}, which can't be converted. {_INSTEAD}")
+    raise CannotRun(f"config.json has {option} = {shown}, which can't be converted. {INSTEAD}")

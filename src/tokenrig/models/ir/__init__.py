@@ -1,0 +1,1 @@
+"""OpenVINO's own format: writing it from safetensors, and reading what an export says."""
