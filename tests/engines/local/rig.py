@@ -20,7 +20,7 @@ def words(count, seed):
 
 
 class ListedVocabulary:
-    chat_template = None
+    chat_template = tool_template = None
 
     def __init__(self, pieces, end_ids=(), added=None):
         self._pieces, self.size = pieces, len(pieces)
@@ -62,14 +62,14 @@ class Record:
 
 
 class Rig:
-    def __init__(self, backend, context, *, slots, batch_tokens, reuse=True, codec=None):
+    def __init__(self, backend, context, *, slots, batch_tokens, reuse=True, codec=None, **more):
         size = backend.vocabulary_size
         pieces = [b"%d," % token for token in range(size)]
         self.codec = codec or TokenCodec(ListedVocabulary(pieces, end_ids={2}), None, size)
         self.backend, self.context = backend, context
         self.cache = PrefixCache(backend, context, reuse=reuse)
         self.scheduler = Scheduler(
-            backend, self.cache, self._receive, slots=slots, batch_tokens=batch_tokens
+            backend, self.cache, self._receive, slots=slots, batch_tokens=batch_tokens, **more
         )
         self.records, self.batches, self.preempted = [], [], []
         forward = backend.forward
@@ -130,11 +130,11 @@ class Rig:
 
 
 def fake_rig(kind="rewindable", *, slots=4, lanes=None, capacity=1024, batch_tokens=64, **options):
-    reuse = options.pop("reuse", True)
+    more = {key: options.pop(key) for key in ("reuse", "speculation") if key in options}
     backend = FakeBackend(
         kind, capacity=capacity, lanes=lanes or slots + 8, batch_tokens=batch_tokens, **options
     )
-    return Rig(backend, capacity, slots=slots, batch_tokens=batch_tokens, reuse=reuse)
+    return Rig(backend, capacity, slots=slots, batch_tokens=batch_tokens, **more)
 
 
 def _watch(sampler):

@@ -16,6 +16,28 @@ class Slice(NamedTuple):
     start: int
     tokens: list[int]
     wants_logits: bool
+    # How many tokens before the last want them too: to check guesses, or to score a prompt.
+    earlier: int = 0
+
+    @property
+    def rows(self) -> int:
+        return self.wants_logits * (1 + self.earlier)
+
+
+class Cost(NamedTuple):
+    """Roughly what a pass of decodes takes, in units of what one more token adds to it."""
+
+    # Apart from its tokens.
+    overhead: float
+    # A whole pass of one token, for which there may be faster kernels.
+    lone: float
+
+    def of(self, tokens: int) -> float:
+        return self.lone if tokens == 1 else self.overhead + tokens
+
+
+# An estimate, on the low side: a GPU's time goes on reading the weights, whatever the tokens.
+GPU_COST = Cost(16, 17)
 
 
 class CacheFull(Exception):
@@ -33,9 +55,13 @@ class Backend(Protocol):
     rewinds: bool
     # Whether decodes and prompt slices should share one forward pass.
     mixes: bool
+    cost: Cost
 
     def forward(self, batch: Sequence[Slice]) -> list[Logits]:
-        """The last token's logits for each slice that wants them, valid until the next call."""
+        """For each slice that wants them, the logits of its last `1 + earlier` tokens.
+
+        They are valid until the next call.
+        """
 
     def shortest(self, lane: int, length: int) -> int:
         """The shortest prefix of this lane, which holds `length` tokens, that is still usable."""

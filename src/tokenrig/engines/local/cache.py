@@ -88,6 +88,10 @@ class PrefixCache:
         self._lengths[lane] += len(tokens)
         self.used += len(tokens)
 
+    def rewind(self, lane: int, length: int) -> None:
+        """Takes back the wrong guesses at the end of a busy lane."""
+        self._truncate(lane, length)
+
     def checkpoint(self, lane: int) -> None:
         """Keeps the lane's present state in an idle lane, if there is one to be had."""
         spare = self._vacate(keep=None)

@@ -5,6 +5,7 @@ import itertools
 import logging
 import os
 from collections.abc import Awaitable
+from pathlib import Path
 from typing import TypeVar
 
 import msgspec
@@ -12,22 +13,25 @@ import msgspec
 from tokenrig.cluster.affinity import CORES, keep_off
 from tokenrig.cluster.channel import FrameReader
 from tokenrig.cluster.child import Child
+from tokenrig.cluster.placement import Node, Placement
 from tokenrig.config.settings import seconds
-from tokenrig.core.errors import Failure, Unavailable
+from tokenrig.core.errors import Failure, InvalidInput, Unavailable
 from tokenrig.core.events import Vectors
 from tokenrig.core.requests import Embedding, Generation, Prompt
+from tokenrig.core.textfile import read_text
 from tokenrig.engines.engine import Activity, EngineInfo, EventStream, Launch, load_or_close
 from tokenrig.engines.local import messages
 from tokenrig.engines.local.environment import worker_environment
 from tokenrig.engines.local.messages import Answer, Broken, Claim, Failed, Loaded, Progress, Report
 from tokenrig.engines.stream import BufferedStream
-from tokenrig.models.preparing import prepare_in_child
+from tokenrig.models.locate import anchored
 
 log = logging.getLogger("tokenrig")
 
 T = TypeVar("T")
 
 _CHECKS = 20
+_ON_A_NODE = "tokenrig.engines.local.node:run"
 
 
 async def start(launch: Launch) -> "LocalEngine":
@@ -40,34 +44,44 @@ async def start(launch: Launch) -> "LocalEngine":
 class LocalEngine:
     info: EngineInfo
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, worker: str | None = None) -> None:
         self.activity = Activity()
         self._launch = launch
         self._name = launch.name
         self._ids = itertools.count(messages.LOADING + 1)
-        self._calls: dict[int, asyncio.Future[Claim | Loaded | Answer | Failed]] = {}
+        self._calls: dict[int, asyncio.Future[messages.Reply | Failed]] = {}
         self._streams: dict[int, BufferedStream] = {}
         # Checks that the worker has had work for and shown no progress. None while it has none.
         self._silent_checks: int | None = None
         self._started = False
         self._lost: str | None = None
         self._most_threads = self._threads = launch.settings.threads or launch.threads
-        self._bound = 1 < self._threads == len(CORES)
-        self._child = Child(
-            f"tokenrig.engines.local.{launch.settings.engine}.worker:run",
-            FrameReader[Report](Report),
-            self._receive,
-            worker_environment(os.environ, every_core=self._bound),
-        )
+        alone = launch.settings.workers == 1 and launch.ray_address is None
+        self._bound = alone and 1 < self._threads == len(CORES)
+        self._entry = worker or f"tokenrig.engines.local.{launch.settings.engine}.worker:run"
+        reader = FrameReader[Report](Report)
+        if launch.ray_address is None:
+            environment = worker_environment(os.environ, every_core=self._bound)
+            self._child = Child(self._entry, reader, self._receive, environment)
+        else:
+            placement = Placement(launch.ray_address, self._threads, launch.settings.gpus)
+            self._child = Child(_ON_A_NODE, reader, self._receive, dict, placement)
         self._watchers: list[asyncio.Task[None]] = []
         self._waiting: asyncio.Timeout | None = None
+
+    @property
+    def node(self) -> Node | None:
+        return self._child.node
 
     async def load(self) -> None:
         launch = self._launch
         await self._child.connect()
         self._watchers += map(asyncio.create_task, (self._watch_exit(), self._watch_progress()))
-        files = await self._unless_lost(prepare_in_child(launch.settings))
-        load = messages.Load(launch.settings, files, self._threads, launch.memory_limit)
+        if self.node is None:
+            files = await self._unless_lost(launch.prepare(launch.settings))
+            load = messages.Load(launch.settings, files, self._threads, launch.memory_limit)
+        else:
+            load = await self._prepare_on_node()
         answer = await self._call(messages.LOADING, load)
         while isinstance(answer, Claim):
             await self._unless_lost(launch.claim(answer.size, on_gpu=answer.on_gpu))
@@ -76,7 +90,7 @@ class LocalEngine:
         if self._lost is not None:
             raise Unavailable(self._lost)
         self.info, self._started = answer.info, True
-        for note in (*files.notes, *answer.notes):
+        for note in (*load.files.notes, *answer.notes):
             log.info("%s: %s", self._name, note)
 
     def resident_bytes(self) -> int:
@@ -112,8 +126,11 @@ class LocalEngine:
         assert answer.vectors is not None
         return answer.vectors
 
-    async def tokenize(self, prompt: Prompt, *, add_start: bool) -> list[int]:
-        return (await self._ask(messages.Tokenize(next(self._ids), prompt, add_start))).tokens
+    async def tokenize(
+        self, prompt: Prompt, *, add_start: bool, request: Generation | None = None
+    ) -> list[int]:
+        command = messages.Tokenize(next(self._ids), prompt, add_start, request)
+        return (await self._ask(command)).tokens
 
     async def detokenize(self, tokens: tuple[int, ...]) -> str:
         return (await self._ask(messages.Detokenize(next(self._ids), tokens))).text
@@ -123,6 +140,20 @@ class LocalEngine:
             watcher.cancel()
         self._lose(f"{self._name} was unloaded.")
         await self._child.close()
+
+    async def _prepare_on_node(self) -> messages.Load:
+        settings, template = self._launch.settings, None
+        log.info("%s: placed on Ray's %s", self._name, self.node)
+        settings = msgspec.structs.replace(settings, source=anchored(settings.source))
+        if settings.chat_template is not None:
+            template = await asyncio.to_thread(read_text, Path(settings.chat_template))
+        try:
+            answer = await self._call(messages.LOADING, messages.Fetch(settings, self._entry))
+        except InvalidInput as error:
+            cause = f"On Ray's {self.node}: {error.message}"
+            raise type(error)(cause, param=error.param, code=error.code) from None
+        assert isinstance(answer, messages.Fetched)
+        return messages.Load(settings, answer.files, self._threads, None, template)
 
     async def _unless_lost(self, work: Awaitable[T]) -> T:
         """A download or a wait for room is cut short if the worker that it is for ends."""
@@ -143,7 +174,7 @@ class LocalEngine:
         assert isinstance(answer, Answer)
         return answer
 
-    async def _call(self, id: int, command: messages.Command) -> Claim | Loaded | Answer:
+    async def _call(self, id: int, command: messages.Command | messages.Fetch) -> messages.Reply:
         if self._lost is not None:
             raise Unavailable(self._lost)
         if self._silent_checks is None:
@@ -171,6 +202,8 @@ class LocalEngine:
                     if stream.complete:
                         del streams[id]
             self._silent_checks, self.activity = 0, report.activity
+        elif isinstance(report, messages.Note):
+            log.info("%s: %s", self._name, report.line)
         elif isinstance(report, Broken):
             self._lose(f"The worker of {self._name} failed. {report.cause}", True)
         else:
@@ -197,7 +230,8 @@ class LocalEngine:
 
     async def _watch_exit(self) -> None:
         how = await self._child.ended()
-        self._lose(f"The worker of {self._name} {how}. The next request starts a new one.", True)
+        then = "" if self._launch.settings.replicas else " The next request starts a new one."
+        self._lose(f"The worker of {self._name} {how}.{then}", True)
 
     async def _watch_progress(self) -> None:
         timeout = seconds(self._launch.settings.step_timeout)

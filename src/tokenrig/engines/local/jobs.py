@@ -2,14 +2,21 @@
 
 import random
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tokenrig.core.events import Event, Timings, Usage
 from tokenrig.core.requests import Conversation, Generation
-from tokenrig.engines.local.backend import Logits
+from tokenrig.dialects.grammar.reply import Rules, rules_for
+from tokenrig.engines.local.backend import Logits, Slice
+from tokenrig.engines.local.echo import Echo
+from tokenrig.engines.local.guesser import Guesser
 from tokenrig.engines.local.output import Output
 from tokenrig.engines.local.sampling import Sampler
+from tokenrig.engines.local.scoring import Scores
 from tokenrig.models.codec import TokenCodec, empty_prompt
+
+# Enough tokens to hold the marker that a prompt ends with, even if it is spelt out.
+_TAIL = 32
 
 
 @dataclass(eq=False)
@@ -23,12 +30,17 @@ class Job:
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
+    # None unless a reply is parsed.
+    reasoning_tokens: int | None = None
+    # For an engine that samples by itself.
+    request: Generation | None = None
 
     def usage(self) -> Usage:
         assert self.started is not None
         assert self.first_token is not None
         timings = Timings.between(self.arrived, self.started, self.first_token, time.monotonic())
-        return Usage(self.input_tokens, self.output_tokens, self.cached_tokens, timings)
+        counts = (self.input_tokens, self.output_tokens, self.cached_tokens)
+        return Usage(*counts, timings, self.reasoning_tokens)
 
 
 @dataclass(eq=False)
@@ -40,12 +52,26 @@ class Sequence:
     output: Output
     # Usage counts a prompt once, so only its first choice reports what was cached.
     reports_cache: bool
+    # What the reply must follow. Its sampler gets a guide to them before it is scheduled.
+    rules: Rules | None = None
     lane: int = -1
     computed: int = 0
     # Lengths at which to checkpoint, for a cache that can't be rewound.
     checkpoints: set[int] = field(default_factory=set)
     # It was running when NaN appeared, and has not produced a token since.
     suspect: bool = False
+    # Never again after NaN, which a wrong guess may have caused.
+    may_guess: bool = True
+    guesser: Guesser | None = None
+    # If its prompt is echoed with logprobs.
+    scores: Scores | None = None
+
+    @property
+    def first_scored(self) -> int:
+        """The first token whose logits are still needed. It can't be taken from the cache."""
+        if self.scores is None or self.scores.complete:
+            return len(self.tokens) - 1
+        return self.scores.known - 1
 
     @property
     def pending(self) -> int:
@@ -61,15 +87,48 @@ class Sequence:
             self.job.cached_tokens += cached
             self.reports_cache = False
 
+    def piece(self, count: int, guesses: list[int]) -> Slice:
+        tokens = self.tokens[self.computed : self.computed + count] + guesses
+        rows = self.rows(count)
+        return Slice(self.lane, self.computed, tokens, rows > 0, max(0, rows - 1) + len(guesses))
+
+    def rows(self, count: int) -> int:
+        """How many of its next `count` tokens need their logits."""
+        return max(0, min(count, self.computed + count - self.first_scored))
+
+    def verify(self, rows: list[Logits], guesses: list[int], events: list[Event]) -> None:
+        """Draws a token from each row, for as long as the row's guess is the token just drawn.
+
+        So the draws are those that passes without guesses would make. `events` is added to, and
+        keeps the earlier tokens' if a later one raises.
+        """
+        events += self.advance(rows[0])
+        for guess, logits in zip(guesses, rows[1:], strict=True):
+            if self.output.finished or guess != self.tokens[-1]:
+                return
+            self.computed += 1
+            events += self.advance(logits)
+
     def advance(self, logits: Logits) -> list[Event]:
-        job, token = self.job, self.sampler.choose(logits)
+        if not self.output.limit:
+            return self._counted(self.output.add_nothing())
+        return self.accept(self.sampler.choose(logits), logits)
+
+    def accept(self, token: int, logits: Logits | float) -> list[Event]:
         self.tokens.append(token)
         self.suspect = False
+        guide = self.sampler.guide
+        whole = guide is not None and guide.complete
+        return self._counted(self.output.add(token, logits, last=whole))
+
+    def _counted(self, events: list[Event]) -> list[Event]:
+        job = self.job
         if job.first_token is None:
             job.first_token = time.monotonic()
-        events = self.output.add(token, logits)
         if self.output.finished:
             job.output_tokens += self.output.count
+            if (reasoned := self.output.reasoning_count) is not None:
+                job.reasoning_tokens = (job.reasoning_tokens or 0) + reasoned
             job.unfinished -= 1
             if not job.unfinished:
                 events.append(job.usage())
@@ -77,20 +136,33 @@ class Sequence:
 
 
 def open_job(id: int, request: Generation, codec: TokenCodec, context: int) -> list[Sequence]:
-    """Tokenizes and checks a request. Everything that can refuse it happens here."""
-    job = Job(id, request.choices, request.reuse_prefix)
+    """Tokenizes and checks a request. Only its grammar can refuse it after this."""
+    job = Job(id, request.choices, request.reuse_prefix, request=request)
     codec.check(request.logit_bias, "logit_bias")
     sequences: list[Sequence] = []
     for prompt in request.prompts:
         chat = isinstance(prompt, Conversation)
-        tokens = codec.encode(prompt, limit=context - 1)
+        tokens, expected = codec.read(request, prompt, limit=context - 1)
         if not tokens:
             raise empty_prompt("messages" if chat else "prompt")
+        rules = None
+        if request.tools or request.response_format is not None:
+            reasons = expected is not None and codec.dialect.reasons
+            rules = rules_for(request, expected, codec.decode(tokens[-_TAIL:]), reasons=reasons)
+            expected = expected and replace(expected, json=request.response_format is not None)
+        elif request.verbatim:
+            expected = None
         job.input_tokens += len(tokens)
         limit = min(request.sampling.max_tokens or context, context - len(tokens))
+        limit = 0 if request.prompt_only else limit
+        echo = Echo(prompt, tokens, request.top_logprobs, codec) if request.echo else None
         for choice in range(request.n):
             chance = random.Random(None if request.seed is None else f"{request.seed}/{choice}")
             sampler = Sampler(request.sampling, request.logit_bias, tokens, chance)
-            output = Output(len(sequences), request, codec, limit=limit, new_text=chat)
-            sequences.append(Sequence(job, tokens, sampler, output, reports_cache=choice == 0))
+            index = len(sequences)
+            output = Output(
+                index, request, codec, limit=limit, new_text=chat, expected=expected, echo=echo
+            )
+            sequences.append(Sequence(job, tokens, sampler, output, choice == 0, rules))
+            sequences[-1].scores = echo.scores if echo else None
     return sequences

@@ -19,11 +19,21 @@ class _Message(msgspec.Struct, tag=True, array_like=True):
     pass
 
 
+class Fetch(_Message):
+    """The first message to a Ray node."""
+
+    settings: ModelSettings
+    # The entry point to go on with, once the files are there.
+    worker: str
+
+
 class Load(_Message):
     settings: ModelSettings
     files: ModelFiles
     threads: int
     memory_limit: int | None
+    # The text of `chat_template`, for a worker on a machine that doesn't have the file.
+    template: str | None = None
 
 
 class Granted(_Message):
@@ -54,11 +64,23 @@ class Tokenize(_Message):
     id: int
     prompt: Prompt
     add_start: bool
+    request: Generation | None = None
 
 
 class Detokenize(_Message):
     id: int
     tokens: tuple[int, ...]
+
+
+class Note(_Message):
+    """For the server's log."""
+
+    line: str
+
+
+class Fetched(_Message):
+    id: int
+    files: ModelFiles
 
 
 class Claim(_Message):
@@ -101,7 +123,8 @@ class Progress(_Message):
 
 
 Command = Load | Granted | Threads | Submit | Embed | Cancel | Tokenize | Detokenize
-Report = Claim | Loaded | Answer | Failed | Broken | Progress
+Reply = Fetched | Claim | Loaded | Answer
+Report = Reply | Note | Failed | Broken | Progress
 
 
 def failed(id: int, error: Exception) -> Failed:

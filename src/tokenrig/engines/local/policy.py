@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from tokenrig.engines.local.cache import Match
 from tokenrig.engines.local.jobs import Sequence
+from tokenrig.engines.local.scoring import MOST_SCORED
 
 # A shorter prefix costs less to compute again than to wait for, or to keep a lane for.
 WORTH_SHARING = 16
@@ -25,11 +26,14 @@ def plan(running: list[Sequence], batch_tokens: int) -> tuple[Batch, Batch]:
     decodes = [(sequence, 1) for sequence in running if sequence.pending == 1]
     slices: Batch = []
     if len(decodes) < len(running):
-        budget = prompt_budget(running, batch_tokens)
+        budget, rows = prompt_budget(running, batch_tokens), MOST_SCORED
         for sequence in running:
-            if sequence.pending > 1 and budget:
+            if sequence.pending > 1 and budget and (rows or sequence.scores is None):
                 stop = min(sequence.checkpoints, default=len(sequence.tokens))
                 count = min(budget, stop - sequence.computed)
+                if sequence.scores is not None:
+                    count -= max(0, sequence.rows(count) - rows)
+                    rows -= sequence.rows(count)
                 slices.append((sequence, count))
                 budget -= count
     return decodes, slices

@@ -1,20 +1,22 @@
 """From logits to a token, in transformers' order.
 
-That is: bias, penalties, temperature, top-k, top-p, min-p.
+That is: bias, penalties, grammar, temperature, top-k, top-p, min-p.
 Nothing here sorts the whole vocabulary unless the answer really needs all of it.
 """
 
+import functools
 import math
 import random
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenrig.core.errors import TokenrigError
+from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.core.events import IMPOSSIBLE
 from tokenrig.core.requests import Sampling
 from tokenrig.engines.local.backend import Logits
@@ -23,12 +25,43 @@ Ids = NDArray[np.intp]
 
 # Colder than this is greedy, and dividing by it would overflow.
 _COLDEST = 1e-5
+_LOWEST = np.float32(-1e30)
 _BLOCK = 256
 # The largest top-k that is drawn from in plain Python.
 _FEW = 128
 
 
+class GrammarFailed(InvalidInput):
+    default_code = "grammar_failed"
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"The reply's grammar could not be followed: {cause.rstrip('.')}. "
+            "Simplify the schemas, or offer fewer tools."
+        )
+
+
+class Constraint(Protocol):
+    """What a grammar lets come next. Any method may raise `GrammarFailed`."""
+
+    # Whether nothing more can come.
+    complete: bool
+
+    def forced(self) -> int | None:
+        """The next token, if the grammar leaves no choice of text. It must then be taken."""
+
+    def allows(self, token: int) -> bool:
+        """Much cheaper than `allowed`."""
+
+    def allowed(self) -> Ids:
+        """Never empty."""
+
+    def take(self, token: int) -> None: ...
+
+
 class Sampler:
+    guide: Constraint | None = None
+
     def __init__(
         self,
         options: Sampling,
@@ -46,22 +79,46 @@ class Sampler:
         self._bias = bias
         self._chance = chance
         self._counts: Counter[int] = Counter()
-        self._seen = set(prompt) if self._repetition != 1 else set()
+        self._prompt = prompt
         self._adjusts = bool(bias or self._frequency or self._presence or self._repetition != 1)
 
     def choose(self, logits: Logits) -> int:
         """Leaves `logits` as they are."""
         if self._adjusts:
             logits = self._adjusted(logits)
-        if self._temperature < _COLDEST:
-            token, _ = _likeliest(logits)
-        elif 0 < self._top_k <= _FEW:
-            token = self._draw_among_few(logits)
-        else:
-            token = self._draw(logits, _likeliest(logits)[1])
+        token = self._sample(logits) if self.guide is None else self._guided(logits, self.guide)
         if self._adjusts:
             self._counts[token] += 1
             self._seen.add(token)
+        return token
+
+    @functools.cached_property
+    def _seen(self) -> set[int]:
+        """Made on first use, or every waiting choice would hold one as large as its prompt."""
+        return set(self._prompt) if self._repetition != 1 else set()
+
+    def _sample(self, logits: Logits) -> int:
+        if self._temperature < _COLDEST:
+            return _likeliest(logits)[0]
+        if 0 < self._top_k <= _FEW:
+            return self._draw_among_few(logits)
+        return self._draw(logits, _likeliest(logits)[1])
+
+    def _guided(self, logits: Logits, guide: Constraint) -> int:
+        """Drawing from all tokens, and from the allowed ones only after a refusal, gives the same
+        odds as masking first. That isn't so where top-k, top-p or min-p cut the tail off."""
+        # Before the guide moves on, since after NaN the step is computed again.
+        likeliest, _ = _likeliest(logits)
+        token = guide.forced()
+        greedy = self._temperature < _COLDEST
+        if token is None and (greedy or not (self._top_k or self._top_p < 1 or self._min_p)):
+            drawn = likeliest if greedy else self._sample(logits)
+            token = drawn if guide.allows(drawn) else None
+        if token is None:
+            ids = guide.allowed()
+            # A model may rule out all that the grammar allows.
+            token = ids.item(self._sample(np.maximum(logits.take(ids), _LOWEST)))
+        guide.take(token)
         return token
 
     def _adjusted(self, logits: Logits) -> Logits:
@@ -128,8 +185,8 @@ def largest(values: Logits, count: int) -> Ids:
 
 def logprobs(logits: Logits, chosen: int, count: int) -> list[tuple[int, float]]:
     """The model's own log-probabilities: of `chosen`, then of the `count` likeliest tokens."""
-    peak = logits.max()
-    normalizer = float(peak) + math.log(np.exp(logits - peak).sum())
+    peak = _finite(float(logits.max()))
+    normalizer = peak + math.log(np.exp(logits - peak).sum())
     ids = [chosen, *(largest(logits, count).tolist() if count else ())]
     return [(token, max(float(logits[token]) - normalizer, IMPOSSIBLE)) for token in ids]
 

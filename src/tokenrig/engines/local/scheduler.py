@@ -1,16 +1,20 @@
 """Continuous batching: admit, plan, one forward pass, sample, emit."""
 
-from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import islice
 
 from tokenrig.core.errors import Failure, TokenrigError
+from tokenrig.core.events import Event
 from tokenrig.engines.engine import Activity
 from tokenrig.engines.local import policy
-from tokenrig.engines.local.backend import Backend, CacheFull, Slice
-from tokenrig.engines.local.cache import NO_MATCH, PrefixCache
+from tokenrig.engines.local.backend import Backend, CacheFull, Logits
+from tokenrig.engines.local.cache import NO_MATCH, Match, PrefixCache
+from tokenrig.engines.local.drafter import Drafter, Guesses
 from tokenrig.engines.local.jobs import Sequence
+from tokenrig.engines.local.line import Line
 from tokenrig.engines.local.messages import Failed, Progress
+from tokenrig.engines.local.sampling import GrammarFailed
+from tokenrig.engines.local.scoring import RecentScores
 
 
 class Scheduler:
@@ -22,13 +26,18 @@ class Scheduler:
         *,
         slots: int,
         batch_tokens: int,
+        speculation: bool = False,
     ) -> None:
         self._backend = backend
         self._cache = cache
         self._emit = emit
         self._slots = slots
         self._batch_tokens = batch_tokens
-        self.waiting: deque[Sequence] = deque()
+        speculates = speculation and backend.rewinds
+        self._drafter = Drafter(backend, cache, batch_tokens) if speculates else None
+        self._drafted = self._accepted = 0
+        self._scores = RecentScores(backend.capacity)
+        self.waiting = Line[Sequence](lambda sequence: sequence.job.id)
         # Oldest first.
         self.running: list[Sequence] = []
         # After a preemption, nobody is admitted until somebody has left.
@@ -40,13 +49,14 @@ class Scheduler:
 
     @property
     def activity(self) -> Activity:
-        return Activity(len(self.running), len(self.waiting), self._cache.used)
+        counts = (self._cache.used, self._drafted, self._accepted)
+        return Activity(len(self.running), len(self.waiting), *counts)
 
     def add(self, sequences: Iterable[Sequence]) -> None:
         self.waiting.extend(sequences)
 
     def cancel(self, job_id: int) -> None:
-        self.waiting = deque(s for s in self.waiting if s.job.id != job_id)
+        self.waiting.drop(job_id)
         for sequence in [s for s in self.running if s.job.id == job_id]:
             self._retire(sequence)
         self._congested = False
@@ -55,11 +65,13 @@ class Scheduler:
         if self.waiting and not (self._congested and self.running):
             self._admit()
         decodes, slices = policy.plan(self.running, self._batch_tokens)
+        # While a prompt is being read, the batch has better uses.
+        guesses = self._drafter.draft(self.running) if self._drafter and not slices else {}
         try:
             for batch in [decodes + slices] if self._backend.mixes else [decodes, slices]:
                 # NaN in the first pass sends everyone back to wait.
                 if batch := [entry for entry in batch if entry[0].lane >= 0]:
-                    self._run(batch)
+                    self._run(batch, guesses)
         except CacheFull:
             self._relieve()
 
@@ -71,52 +83,71 @@ class Scheduler:
             on_trial = running and running[-1].suspect
             if on_trial or not policy.has_budget(running, self._batch_tokens):
                 break
-            newcomer = self.waiting[0]
+            newcomer = self.waiting.first
             reuse = cache.reuse and newcomer.job.reuse_prefix
-            match = cache.match(newcomer.tokens) if reuse else NO_MATCH
+            match = self._match(newcomer) if reuse else NO_MATCH
             if reuse and (lead := policy.leader(newcomer, match, running)):
                 leader, common = lead
                 if not self._backend.rewinds and not policy.is_covered(leader.checkpoints, common):
                     leader.checkpoints.add(common)
-                followers.append(self.waiting.popleft())
+                followers.append(self.waiting.take_first())
                 continue
             if running and policy.cells_wanted(newcomer, match, running) > cache.room(match):
                 break
             newcomer.begin(cache.open(match), match.length)
-            running.append(self.waiting.popleft())
+            running.append(self.waiting.take_first())
+            if reuse and newcomer.scores is not None:
+                self._scores.keep(newcomer.scores)
             if cache.reuse and not self._backend.rewinds:
                 next_in_line = islice(self.waiting, self._slots)
                 newcomer.checkpoints = policy.checkpoints(newcomer, match, next_in_line)
-        self.waiting.extendleft(reversed(followers))
+        self.waiting.put_first(*followers)
 
-    def _run(self, batch: policy.Batch) -> None:
+    def _match(self, newcomer: Sequence) -> Match:
+        if newcomer.scores is not None:
+            self._scores.fill(newcomer.scores)
+        return self._cache.match(newcomer.tokens[: newcomer.first_scored + 1])
+
+    def _run(self, batch: policy.Batch, guesses: Guesses) -> None:
         if not self._cache.make_room(sum(count for _, count in batch)):
             raise CacheFull
-        slices = [
-            Slice(s.lane, s.computed, s.tokens[s.computed : s.computed + count], count == s.pending)
-            for s, count in batch
-        ]
-        rows = self._backend.forward(slices)
+        slices = [sequence.piece(count, guesses.get(sequence, [])) for sequence, count in batch]
+        rows = iter(self._backend.forward(slices))
         for (sequence, count), piece in zip(batch, slices, strict=True):
             self._cache.extend(sequence.lane, piece.tokens)
             sequence.computed += count
             if sequence.computed in sequence.checkpoints:
                 sequence.checkpoints.remove(sequence.computed)
                 self._cache.checkpoint(sequence.lane)
+        own = zip(batch, slices, strict=True)
+        self._sample([(s, list(islice(rows, piece.rows))) for (s, _), piece in own], guesses)
 
+    def _sample(self, results: list[tuple[Sequence, list[Logits]]], guesses: Guesses) -> None:
         produced, invalid = [], None
-        ready = [sequence for sequence, _ in batch if not sequence.pending]
-        for sequence, logits in zip(ready, rows, strict=True):
+        refused: dict[int, tuple[Sequence, GrammarFailed]] = {}
+        for sequence, rows in results:
+            guessed, before = guesses.get(sequence, []), sequence.computed
+            events: list[Event] = []
             try:
-                events = sequence.advance(logits)
+                if sequence.scores is not None and not guessed:
+                    sequence.scores.take(before - len(rows), rows)
+                if not sequence.pending:
+                    sequence.verify(rows[-1 - len(guessed) :], guessed, events)
+            except GrammarFailed as error:
+                refused[sequence.job.id] = sequence, error
             except TokenrigError as error:
                 invalid = error
-                continue
+            if guessed:
+                self._cache.rewind(sequence.lane, sequence.computed)
+                self._drafted += len(guessed)
+                self._accepted += sequence.computed - before
             if events:
                 produced.append((sequence.job.id, events))
             if sequence.output.finished:
                 self._retire(sequence)
         self._emit(Progress(produced, self.activity))
+        for sequence, cause in refused.values():
+            self._fail(sequence, cause)
         if invalid is not None:
             self._start_afresh(invalid)
 
@@ -131,7 +162,7 @@ class Scheduler:
             return
         # Preempted. Its lane stays as an idle one, so only what gets evicted is computed again.
         self._retire(newest)
-        self.waiting.appendleft(newest)
+        self.waiting.put_first(newest)
         self._congested = True
 
     def _start_afresh(self, error: TokenrigError) -> None:
@@ -144,14 +175,14 @@ class Scheduler:
             self._fail(self.running[0], error)
         for sequence in self.running.copy():
             self._retire(sequence)
-            sequence.suspect = True
-            self.waiting.appendleft(sequence)
+            sequence.suspect, sequence.may_guess = True, False
+            self.waiting.put_first(sequence)
         self._cache.wipe()
 
     def _retire(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self._cache.release(sequence.lane)
-        sequence.lane = -1
+        sequence.lane, sequence.guesser = -1, None
         self._congested = False
 
     def _fail(self, sequence: Sequence, error: TokenrigError) -> None:

@@ -25,13 +25,11 @@ from tokenrig.engines.local.cache import PrefixCache
 from tokenrig.engines.local.embedding.batcher import Batcher
 from tokenrig.engines.local.embedding.encoder import Encoder
 from tokenrig.engines.local.embedding.inputs import Reader
-from tokenrig.engines.local.jobs import Sequence, open_job
+from tokenrig.engines.local.intake import Intake
 from tokenrig.engines.local.messages import Answer, Cancel, Failed, Load, Loaded, Progress, Threads
 from tokenrig.engines.local.scheduler import Scheduler
 from tokenrig.models.codec import TokenCodec
 from tokenrig.models.vocabulary import Vocabulary
-
-Inbox = queue.SimpleQueue[list[Sequence] | Cancel | Threads]
 
 
 class Generator(NamedTuple):
@@ -51,7 +49,7 @@ class Embedder(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def serve(channel: Channel, load_model: Callable[[Load, Budget], Generator | Embedder]) -> None:
+def receive_load(channel: Channel) -> tuple[Iterator[messages.Command], Load, Budget]:
     commands = channel.receive(FrameReader[messages.Command](messages.Command))
     load = next(commands)
     assert isinstance(load, Load)
@@ -61,8 +59,13 @@ def serve(channel: Channel, load_model: Callable[[Load, Budget], Generator | Emb
         if not isinstance(next(commands, None), messages.Granted):
             raise ConnectionError
 
+    return commands, load, Budget(load.memory_limit, claim)
+
+
+def serve(channel: Channel, load_model: Callable[[Load, Budget], Generator | Embedder]) -> None:
+    commands, load, budget = receive_load(channel)
     try:
-        model = load_model(load, Budget(load.memory_limit, claim))
+        model = load_model(load, budget)
         if isinstance(model, Embedder):
             _embed(channel, commands, load, model)
         else:
@@ -75,27 +78,26 @@ def _generate(
     channel: Channel, commands: Iterator[messages.Command], load: Load, model: Generator
 ) -> None:
     settings, backend, info = load.settings, model.backend, model.info
-    template = model.vocabulary.chat_template
-    if settings.chat_template is not None:
-        template = read_text(Path(settings.chat_template))
-    codec = TokenCodec(model.vocabulary, template, backend.vocabulary_size)
-    notes = _notes(load, model, f"cache {backend.capacity} tokens")
-    if template is None:
-        info = dataclasses.replace(info, lacks_template=True)
-        notes.append("no chat template, so a chat's messages are joined by blank lines")
-    inbox, bindings = Inbox(), Bindings()
+    codec, info, remarks = open_codec(load, model.vocabulary, backend.vocabulary_size, info)
+    notes = _notes(load, model, f"cache {backend.capacity} tokens") + remarks
+    if settings.speculation and not backend.rewinds:
+        notes.append("no speculation: this model's cache can't take a wrong guess back")
+    intake = Intake(codec, backend.context, info.name, channel.send)
+    inbox, bindings = intake.inbox, Bindings()
     cache = PrefixCache(backend, backend.context, reuse=settings.prefix_cache)
     scheduler = Scheduler(
-        backend, cache, channel.send, slots=info.slots or 1, batch_tokens=settings.batch_tokens
+        backend,
+        cache,
+        channel.send,
+        slots=info.slots or 1,
+        batch_tokens=settings.batch_tokens,
+        speculation=settings.speculation,
     )
 
     def take_commands() -> None:
         for command in commands:
             assert not isinstance(command, Load | messages.Granted | messages.Embed)
-            if isinstance(command, Cancel | Threads):
-                inbox.put(command)
-            else:
-                channel.send(_answer(command, codec, backend.context, inbox))
+            intake.take(command)
 
     gc.freeze()
     threading.Thread(target=take_commands, daemon=True).start()
@@ -118,23 +120,28 @@ def _generate(
             return
 
 
-def _answer(
-    command: messages.Submit | messages.Tokenize | messages.Detokenize,
-    codec: TokenCodec,
-    context: int,
-    inbox: Inbox,
-) -> Answer | Failed:
+def open_codec(
+    load: Load, vocabulary: Vocabulary, size: int, info: EngineInfo
+) -> tuple[TokenCodec, EngineInfo, list[str]]:
+    """With what `info` and the log should say of its template."""
+    settings, template, notes = load.settings, vocabulary.chat_template, []
+    if load.template is not None:
+        template = load.template
+    elif settings.chat_template is not None:
+        template = read_text(Path(settings.chat_template))
+    codec = TokenCodec(vocabulary, template, size, settings.tool_format)
+    if template is None:
+        info = dataclasses.replace(info, lacks_template=True)
+        notes.append("no chat template, so a chat's messages are joined by blank lines")
+    return codec, info, [*notes, _format_note(codec)]
+
+
+def _format_note(codec: TokenCodec) -> str:
     try:
-        match command:
-            case messages.Submit():
-                inbox.put(open_job(command.id, command.request, codec, context))
-                return Answer(command.id)
-            case messages.Tokenize():
-                return Answer(command.id, codec.encode(command.prompt, add_start=command.add_start))
-            case messages.Detokenize():
-                return Answer(command.id, text=codec.decode(command.tokens))
-    except Exception as error:
-        return messages.failed(command.id, error)
+        name, native = codec.dialect.format.name, codec.dialect.native
+    except TokenrigError as error:
+        return f"chats will fail: {error.message}"
+    return f"tool format {name}, {'from its chat template' if native else 'taught in the prompt'}"
 
 
 def _embed(

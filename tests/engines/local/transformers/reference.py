@@ -55,6 +55,21 @@ class Reference:
         )
         return result.sequences[0].tolist(), torch.cat(result.logits).numpy()
 
+    def scores(self, prompt):
+        """The logprob of each token but the first."""
+        ids = torch.tensor([prompt])
+        with torch.no_grad():
+            every = self.model(ids).logits[0, :-1].log_softmax(-1)
+        return every.gather(1, ids[0, 1:, None])[:, 0].numpy()
+
+    def check_scoring(self, rig, prompt, tolerance=1e-3):
+        """Cold, and then with a prefix whose scores are known."""
+        for tokens in (prompt, prompt[:-9] + prompt[:5]):
+            record = rig.answer(tokens, 2, echo=True, top_logprobs=1)
+            given = [entry.chosen.logprob for entry in record.reply.choices[0].logprobs[1:]]
+            np.testing.assert_allclose(given, self.scores(record.tokens), atol=tolerance)
+        return record
+
     def check(self, *records):
         for record in records:
             assert record.failure is None

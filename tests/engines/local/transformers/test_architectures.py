@@ -68,12 +68,15 @@ def test_a_mixed_batch_equals_generate(tmp_path, kind, options):
     assert generator.info.slots == 32
     assert any(len(b) > 2 and {len(s.tokens) > 1 for s in b} == {True, False} for b in rig.batches)
     assert records[2].cached == 20
+    Reference(tmp_path).check_scoring(rig, words(60, 7))
 
 
 @pytest.mark.parametrize(("kind", "options"), ALONE.values(), ids=ALONE)
 def test_what_cannot_be_batched_runs_alone_says_so_and_equals_generate(tmp_path, kind, options):
     generator = load(save_model(tmp_path, kind, **options), cache_tokens=256)
-    Reference(tmp_path).check(*crowd(rig_for(generator), reply=4))
+    rig = rig_for(generator)
+    Reference(tmp_path).check(*crowd(rig, reply=4))
+    Reference(tmp_path).check_scoring(rig, words(60, 7))
     assert generator.info.slots == 1
     assert generator.notes[1].startswith("runs one request at a time: ")
 
@@ -185,3 +188,15 @@ def test_16_bit_weights_are_batched_and_stay_near_float32(
     reference = Reference(tmp_path)
     expected = np.concatenate([reference.generate(prompt, 1)[1] for prompt in prompts])
     assert 1e-4 < relative_error(np.array(rows), expected) < tolerance
+
+
+def test_right_and_wrong_guesses_change_no_logit(llama):
+    logits = []
+    for speculation in (False, True):
+        rig = rig_for(load(llama), batch_tokens=64, speculation=speculation)
+        habit = {"logit_bias": {10: 100, 11: 98}}
+        records = [rig.ask([12 + n, *[10] * 20], 30, seed=n, **habit) for n in range(3)]
+        rig.finish()
+        logits.append([record.logits for record in records])
+    assert 0 < rig.scheduler.activity.accepted < rig.scheduler.activity.drafted
+    np.testing.assert_allclose(*logits, atol=1e-3)

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import transformers
 
 from tests.engines.local.transformers.reference import Reference, crowd, load, rig_for
@@ -24,6 +25,29 @@ def test_smollm2_equals_generate_alone_and_in_a_mixed_batch():
     records = crowd(rig, lambda length, seed: story[2 * seed :][:length], reply=3)
     assert max(map(len, rig.batches)) >= 3
     Reference(locate(SMOL, "safetensors").folder).check(alone, *records[1:])
+
+
+def test_llamacpps_scores_are_transformers_in_every_shape_of_prompt():
+    folder = locate(SMOL, "safetensors").folder
+    reference, tokenizer = Reference(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    # The first takes two passes, and the second begins as it does.
+    texts = [f"{STORY} Snowman ☃. {STORY[::-1]}", STORY[:99] + "<|im_end|>é"]
+    ids = list(map(tokenizer.encode, texts))
+    with Server(SMOL, "--weights", "f16", "--cache-tokens", 1024) as server:
+        create = server.client().completions.create
+        options = {"model": SMOL, "echo": True, "logprobs": 1, "max_tokens": 0}
+        replies = [create(prompt=prompt, **options) for prompt in (texts[0], ids[1], texts, ids)]
+        (chunk, _) = create(prompt=texts[1], stream=True, **options)
+    choices = [*(choice for reply in replies for choice in reply.choices), chunk.choices[0]]
+    expected = list(map(reference.scores, ids))
+    for which, choice in zip((0, 1, 0, 1, 0, 1, 1), choices, strict=True):
+        scores = choice.logprobs
+        assert choice.text == texts[which]
+        assert scores.token_logprobs[1:] == pytest.approx(expected[which], abs=0.1)
+        assert sum(scores.token_logprobs[1:]) == pytest.approx(expected[which].sum(), rel=0.002)
+        for token, offset in zip(scores.tokens, scores.text_offset, strict=True):
+            assert token.startswith("bytes:") or choice.text.startswith(token, offset)
+    assert replies[3].usage.prompt_tokens_details.cached_tokens == len(ids[0] + ids[1]) - 2
 
 
 def test_smollm2_is_batched_in_its_own_precision():

@@ -11,10 +11,12 @@ import numpy as np
 
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput, Unavailable
-from tokenrig.engines.local.backend import CacheFull, Logits, Slice
+from tokenrig.engines.local.backend import GPU_COST, CacheFull, Cost, Logits, Slice
 from tokenrig.engines.local.budget import Budget
 from tokenrig.engines.local.llamacpp.pages import is_worth_copying, small_pages
+from tokenrig.engines.local.scoring import MOST_SCORED
 from tokenrig.engines.local.sizing import choose_sizes
+from tokenrig.engines.local.speculation import MOST_GUESSES
 from tokenrig.models.vocabulary import AddedToken
 
 # The bindings' annotations describe ctypes values loosely, and differ from what they accept.
@@ -28,6 +30,8 @@ CACHE_TYPES = {
     "q8_0": (8, 34 / 32),
     "q4_0": (2, 18 / 32),
 }
+# Measured on Q8_0 with AVX2, where a second token doubles the time of a pass.
+_CPU_COST = Cost(3.6, 2.9)
 _errors: deque[str] = deque(maxlen=4)
 
 
@@ -207,6 +211,7 @@ class LlamaBackend:
         # Attention reads only a sequence's own cells if the batch has equally many tokens of each.
         # Otherwise every token meets all the batch's cells, which a CPU pays for in full.
         self.mixes = model.on_gpu
+        self.cost = GPU_COST if model.on_gpu else _CPU_COST
 
         batch = max(settings.batch_tokens, self.lanes + 1)
         self._native = LlamaContext(
@@ -216,7 +221,7 @@ class LlamaBackend:
             n_ctx=max(self.capacity, batch),
             n_batch=batch,
             n_seq_max=self.lanes,
-            n_outputs_max=self.lanes,
+            n_outputs_max=min(batch, self.lanes + max(MOST_GUESSES, MOST_SCORED)),
             swa_full=False,
         )
         self._memory = self._native.memory
@@ -228,13 +233,15 @@ class LlamaBackend:
         self.rewinds = not (self._whole_only or self._window)
 
     def forward(self, batch: Sequence[Slice]) -> list[Logits]:
-        native, wanted = self._native, []
+        native = self._native
+        wanted: list[int] = []
         c.llama_batch_ext_clear(native.batch)
-        for lane, start, tokens, wants_logits in batch:
-            index = native.add(lane, start, tokens)
+        for lane, start, tokens, wants_logits, earlier in batch:
+            last = native.add(lane, start, tokens)
             if wants_logits:
-                c.llama_batch_ext_set_output_logits(native.batch, index, True)
-                wanted.append(index)
+                wanted += range(last - earlier, last + 1)
+        for index in wanted:
+            c.llama_batch_ext_set_output_logits(native.batch, index, True)
         native.process(c.LLAMA_PROCESS_TYPE_DECODE)
         rows = (c.llama_get_logits_ith(native.handle, index).contents for index in wanted)
         return [
@@ -307,6 +314,8 @@ class LlamaVocabulary:
         self.end_ids = frozenset(token for token in likely if c.llama_vocab_is_eog(vocab, token))
         template = c.llama_model_chat_template(model.handle, None)
         self.chat_template: str | None = template.decode(errors="replace") if template else None
+        template = c.llama_model_chat_template(model.handle, b"tool_use")
+        self.tool_template: str | None = template.decode(errors="replace") if template else None
 
     def encode(self, text: str, *, add_start: bool) -> list[int]:
         return self._tokenize(text, add_start, parse_special=True)

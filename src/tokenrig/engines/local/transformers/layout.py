@@ -28,7 +28,7 @@ def in_row_order(batch: Sequence[Slice]) -> list[Slice]:
 def group(row: Sequence[Slice], most_cells: int) -> list[Group]:
     """`most_cells` bounds what a group of several lanes gathers, padding included."""
     groups: list[Group] = []
-    for lane, start, tokens, _ in row:
+    for lane, start, tokens, *_ in row:
         end = start + len(tokens)
         if len(tokens) == 1 and groups and _has_room(groups[-1], end, most_cells):
             groups[-1].lanes.append(lane)

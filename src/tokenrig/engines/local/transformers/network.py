@@ -53,15 +53,15 @@ class Network:
         return _to_numpy((logits if self._picks_logits else logits[picked])[: len(wanted)])
 
     def next_logits(
-        self, tokens: list[int], cached: int, carried: Carried
+        self, tokens: list[int], cached: int, carried: Carried, rows: int
     ) -> tuple[Logits, Carried]:
-        """One step as `generate` takes it."""
+        """One step as `generate` takes it, with the logits of its last `rows` tokens."""
         ids = torch.tensor([tokens], device=self.device)
         options: dict[str, Any] = {"attention_mask": torch.ones_like(ids), "use_cache": True}
         if self.takes_positions:
             options["position_ids"] = torch.arange(len(tokens), device=self.device)[None]
         if self._picks_logits:
-            options["logits_to_keep"] = 1
+            options["logits_to_keep"] = rows
         if not cached and self.model._supports_default_dynamic_cache():
             carried = {"cache": transformers.DynamicCache(config=self.config)}
         inputs = self.model.prepare_inputs_for_generation(
@@ -72,7 +72,7 @@ class Network:
         )
         outputs = self.model(**inputs, return_dict=True)
         carried = self.model._update_model_kwargs_for_generation(outputs, carried.copy())
-        return _to_numpy(outputs.logits[0, -1]), carried
+        return _to_numpy(outputs.logits[0, -rows:]), carried
 
     def generate(self, prompt: list[int], count: int) -> tuple[list[int], Logits]:
         """transformers' own greedy reply, and the logits behind it."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from tokenrig.engines.local.backend import CacheFull, Logits, Slice
+from tokenrig.engines.local.backend import GPU_COST, CacheFull, Cost, Logits, Slice
 from tokenrig.engines.local.sizing import Sizes
 from tokenrig.engines.local.transformers import attention, device, layout
 from tokenrig.engines.local.transformers.cells import Cells
@@ -13,6 +13,8 @@ from tokenrig.engines.local.transformers.network import Network, running
 
 # Gathered at once. A CPU wants them to stay in its cache, and a GPU wants few calls.
 _MOST_CELLS = {"cpu": 2048, "gpu": 32768}
+# Measured in float32 with AVX2.
+_CPU_COST = Cost(24, 13)
 
 
 class PackedBackend:
@@ -28,6 +30,7 @@ class PackedBackend:
         self.context, self.capacity, self.lanes = sizes
         self._cells = Cells(self.lanes, self.context, self.capacity)
         self._most_cells = _MOST_CELLS["gpu" if network.on_gpu else "cpu"]
+        self.cost = GPU_COST if network.on_gpu else _CPU_COST
         self.pool = attention.Pool(self.capacity)
 
     def forward(self, batch: Sequence[Slice]) -> list[Logits]:
@@ -37,12 +40,17 @@ class PackedBackend:
         tokens: list[int] = []
         positions: list[int] = []
         last: dict[int, int] = {}
-        for lane, start, more, _ in row:
+        for lane, start, more, *_ in row:
             self._cells.append(lane, vacant[len(tokens) : len(tokens) + len(more)])
             tokens += more
             positions += range(start, start + len(more))
             last[lane] = len(tokens) - 1
-        wanted = [last[piece.lane] for piece in batch if piece.wants_logits]
+        wanted = [
+            last[piece.lane] - back
+            for piece in batch
+            if piece.wants_logits
+            for back in range(piece.earlier, -1, -1)
+        ]
         groups = layout.group(row, self._most_cells)
         with running():
             numbers = np.array([tokens, positions, vacant[: len(tokens)]], dtype=np.int64)

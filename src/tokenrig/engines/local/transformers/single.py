@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tokenrig.engines.local.backend import Logits, Slice
+from tokenrig.engines.local.backend import Cost, Logits, Slice
 from tokenrig.engines.local.sizing import Sizes
 from tokenrig.engines.local.transformers import device
 from tokenrig.engines.local.transformers.network import Carried, Network, running
@@ -23,6 +23,7 @@ class _Lane:
 class SingleBackend:
     rewinds = False
     mixes = False
+    cost = Cost(0, 1)
 
     def __init__(self, network: Network, sizes: Sizes, *, resumes: bool) -> None:
         """Unless the model `resumes` from a copy of its cache, and with several tokens at once,
@@ -33,17 +34,20 @@ class SingleBackend:
         self._lanes = [_Lane() for _ in range(self.lanes)]
 
     def forward(self, batch: Sequence[Slice]) -> list[Logits]:
-        rows = []
+        rows: list[Logits] = []
         for piece in batch:
             lane = self._lanes[piece.lane]
             lane.tokens += piece.tokens
             if piece.wants_logits or self._resumes:
+                if not self._resumes and len(lane.tokens) - lane.cached > 1:
+                    # Only a prompt that is being scored comes here a second time.
+                    lane.cached, lane.carried = 0, {}
                 with running():
-                    row, lane.carried = self._network.next_logits(
-                        lane.tokens, lane.cached, lane.carried
+                    logits, lane.carried = self._network.next_logits(
+                        lane.tokens, lane.cached, lane.carried, 1 + piece.earlier
                     )
                 lane.cached = len(lane.tokens)
-                rows += [row] * piece.wants_logits
+                rows.extend(logits[: piece.rows])
         return rows
 
     def carried(self, lane: int) -> Carried:

@@ -1,0 +1,1 @@
+"""Holds replies to their grammars, with llguidance."""

@@ -1,0 +1,113 @@
+"""Takes a worker's requests in, so that neither a prompt nor a grammar pauses decoding."""
+
+import functools
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from tokenrig.core.errors import InvalidInput
+from tokenrig.core.extras import install_line
+from tokenrig.engines.local import messages
+from tokenrig.engines.local.jobs import Sequence, open_job
+from tokenrig.engines.local.messages import Answer, Cancel, Failed, Submit, Threads
+from tokenrig.models.codec import TokenCodec
+
+if TYPE_CHECKING:
+    from tokenrig.engines.local.constraint.compiler import Compiler
+
+Inbox = queue.SimpleQueue[list[Sequence] | Cancel | Threads]
+
+_COMPILING_AT_ONCE = 16
+# The main thread gives up the GIL many times in a step, and each time waits this long for it.
+_SWITCH_S = 0.0002
+
+
+class Intake:
+    """One thread calls `take`. Grammars compile in others, while later commands go ahead."""
+
+    def __init__(
+        self,
+        codec: TokenCodec,
+        context: int,
+        engine: str,
+        send: Callable[[Answer | Failed], None],
+        *,
+        guided: bool = True,
+    ) -> None:
+        """Unless `guided`, the engine samples by itself, and no grammar is compiled."""
+        self._guided = guided
+        self.inbox = Inbox()
+        self._codec = codec
+        self._context = context
+        self._engine = engine
+        self._send = send
+        self._pool = ThreadPoolExecutor(_COMPILING_AT_ONCE, "grammar")
+        self._compiling: set[int] = set()
+        self._lock = threading.Lock()
+
+    def take(
+        self, command: Submit | Cancel | Threads | messages.Tokenize | messages.Detokenize
+    ) -> None:
+        if isinstance(command, Cancel):
+            with self._lock:
+                self._compiling.discard(command.id)
+        if isinstance(command, Cancel | Threads):
+            self.inbox.put(command)
+            return
+        try:
+            answer = self._answer(command)
+        except Exception as error:
+            self._send(messages.failed(command.id, error))
+        else:
+            if answer is not None:
+                self._send(answer)
+
+    def _answer(self, command: Submit | messages.Tokenize | messages.Detokenize) -> Answer | None:
+        codec = self._codec
+        match command:
+            case messages.Tokenize():
+                start, request = command.add_start, command.request
+                tokens = codec.encode(command.prompt, add_start=start, request=request)
+                return Answer(command.id, tokens)
+            case messages.Detokenize():
+                return Answer(command.id, text=codec.decode(command.tokens))
+        sequences = open_job(command.id, command.request, codec, self._context)
+        if not (self._guided and any(sequence.rules for sequence in sequences)):
+            self.inbox.put(sequences)
+            return Answer(command.id)
+        compiler = self._compiler
+        self._compiling.add(command.id)
+        self._pool.submit(self._compile, compiler, command, sequences)
+        return None
+
+    def _compile(self, compiler: "Compiler", command: Submit, sequences: list[Sequence]) -> None:
+        answer: Answer | Failed = Answer(command.id)
+        try:
+            for rules, group in groupby(sequences, lambda sequence: sequence.rules):
+                if rules is not None and command.id in self._compiling:
+                    alike, endless = list(group), command.request.ignore_eos
+                    guides = compiler.guides(rules, len(alike), ignore_eos=endless)
+                    for sequence, guide in zip(alike, guides, strict=True):
+                        sequence.sampler.guide = guide
+        except Exception as error:
+            answer = messages.failed(command.id, error)
+        with self._lock:
+            if command.id in self._compiling and isinstance(answer, Answer):
+                self.inbox.put(sequences)
+            self._compiling.discard(command.id)
+        self._send(answer)
+
+    @functools.cached_property
+    def _compiler(self) -> "Compiler":
+        try:
+            from tokenrig.engines.local.constraint.compiler import Compiler
+        except ImportError as error:
+            raise InvalidInput(
+                f"Tools and response_format need llguidance ({error}). {install_line(self._engine)}"
+            ) from None
+        sys.setswitchinterval(_SWITCH_S)
+        return Compiler(self._codec)
