@@ -1,0 +1,1 @@
+"""OpenVINO GenAI's continuous-batching pipeline, in a worker."""

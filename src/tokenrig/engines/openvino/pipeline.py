@@ -1,0 +1,147 @@
+"""All use of OpenVINO GenAI: its pipeline, given token ids and asked for token ids."""
+
+import itertools
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tokenrig.cluster.affinity import CORES
+from tokenrig.config.settings import ModelSettings
+from tokenrig.core.errors import CannotRun, TokenrigError
+from tokenrig.core.requests import Sampling
+from tokenrig.models.ir.library import cause_of, imported, ov
+
+genai = imported("openvino_genai")
+
+# The tokens in a block of the cache, on a CPU. Prompts share whole blocks.
+BLOCK = 32
+# Colder than this is greedy, and dividing by it would overflow.
+_COLDEST = 1e-5
+
+
+class CacheType(NamedTuple):
+    name: str
+    # With its share of the scales.
+    value_bytes: float
+
+
+CACHE_TYPES = {
+    "f32": CacheType("f32", 4),
+    "f16": CacheType("f16", 2),
+    "bf16": CacheType("bf16", 2),
+    "q8_0": CacheType("u8", 1.25),
+    "q4_0": CacheType("u4", 0.75),
+}
+
+
+def blocks(tokens: int) -> int:
+    return math.ceil(tokens / BLOCK)
+
+
+class Ticket:
+    """One sequence in the pipeline."""
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+
+    def read(self) -> list[tuple[int, float]]:
+        """The new tokens, each with its logprob if that was asked for."""
+        drawn: list[tuple[int, float]] = []
+        while self._handle.can_read():
+            for output in self._handle.read().values():
+                drawn += zip(output.generated_ids, output.generated_log_probs, strict=True)
+        return drawn
+
+    @property
+    def dropped(self) -> bool:
+        """Whether the pipeline has let go of it, as it does of all when none of them fits."""
+        return bool(self._handle.get_status() != genai.GenerationStatus.RUNNING)
+
+    def cancel(self) -> None:
+        """Its blocks are freed in the next step."""
+        self._handle.cancel()
+
+
+class Pipeline:
+    def __init__(
+        self, folder: Path, settings: ModelSettings, threads: int, cache_tokens: int
+    ) -> None:
+        self.blocks = blocks(cache_tokens)
+        self._ids = itertools.count()
+        schedule = genai.SchedulerConfig()
+        schedule.num_kv_blocks = self.blocks
+        schedule.max_num_batched_tokens = settings.batch_tokens
+        schedule.dynamic_split_fuse = True
+        schedule.enable_prefix_caching = settings.prefix_cache
+        properties = {
+            "INFERENCE_NUM_THREADS": threads,
+            "ENABLE_HYPER_THREADING": True,
+            # Every worker would pin itself to the same first cores.
+            "ENABLE_CPU_PINNING": 1 < threads == len(CORES),
+            "KV_CACHE_PRECISION": CACHE_TYPES[settings.cache_type].name,
+            "sampler_num_threads": threads,
+            # Activations that share a scale, where 8-bit weights make them 8-bit. Against the
+            # default of 32, prompts are read a tenth faster.
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 64,
+        }
+        if settings.weights == "f32":
+            properties["INFERENCE_PRECISION_HINT"] = "f32"
+        try:
+            self._native = genai.ContinuousBatchingPipeline(folder, schedule, "CPU", properties)
+            # Kernels are chosen and the cache is allocated in the first step, so it can fail.
+            trial = self.add([0], Sampling(temperature=0), limit=1)
+            self._native.step()
+            trial.read()
+        except RuntimeError as error:
+            raise CannotRun(
+                f"OpenVINO can't run {settings.source}: {cause_of(error)}. "
+                "Try another cache_type or other weights, or another engine."
+            ) from None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._native.has_non_finished_requests())
+
+    @property
+    def used_blocks(self) -> int:
+        """In the last step. Those that are only kept for later prompts count as free."""
+        return round(float(self._native.get_metrics().cache_usage) / 100 * self.blocks)
+
+    def add(
+        self,
+        tokens: list[int],
+        options: Sampling,
+        *,
+        limit: int,
+        seed: int = 0,
+        scored: bool = False,
+    ) -> Ticket:
+        config = genai.GenerationConfig()
+        # `Output` decides when a reply is over. The pipeline insists on an end token all the same.
+        config.max_new_tokens, config.ignore_eos = limit, True
+        config.eos_token_id, config.stop_token_ids = 0, {0}
+        config.logprobs = int(scored)
+        config.frequency_penalty = options.frequency_penalty or 0
+        config.presence_penalty = options.presence_penalty or 0
+        temperature = 1 if options.temperature is None else options.temperature
+        top_p, min_p = 1 if options.top_p is None else options.top_p, options.min_p or 0
+        # At their limits these leave one token, and the pipeline refuses them.
+        if min(temperature, top_p, 1 - min_p) >= _COLDEST:
+            config.do_sample, config.rng_seed = True, seed
+            config.temperature, config.top_p, config.min_p = temperature, top_p, min_p
+            if (options.top_k or 0) > 0:
+                config.top_k = options.top_k
+        ids = ov.Tensor(np.array([tokens], np.int64))
+        try:
+            return Ticket(self._native.add_request(next(self._ids), ids, config))
+        except RuntimeError as error:
+            raise TokenrigError(f"OpenVINO refused the request: {cause_of(error)}.") from None
+
+    def step(self) -> None:
+        """Holds the GIL throughout."""
+        try:
+            self._native.step()
+        except RuntimeError as error:
+            raise TokenrigError(f"OpenVINO failed: {cause_of(error)}.") from None

@@ -1,0 +1,101 @@
+"""The process that holds one model in OpenVINO's pipeline."""
+
+import gc
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from tokenrig.cluster.channel import Channel
+from tokenrig.core.errors import Failure, TokenrigError
+from tokenrig.engines.engine import EngineInfo
+from tokenrig.engines.local import messages
+from tokenrig.engines.local.budget import Budget
+from tokenrig.engines.local.intake import Intake
+from tokenrig.engines.local.messages import Cancel, Load, Loaded, Progress
+from tokenrig.engines.local.sizing import choose_sizes
+from tokenrig.engines.local.worker import open_codec, receive_load
+from tokenrig.engines.openvino.feeder import Feeder
+from tokenrig.engines.openvino.pipeline import CACHE_TYPES, Pipeline
+from tokenrig.models.codec import TokenCodec
+from tokenrig.models.huggingface_vocabulary import HuggingFaceVocabulary
+from tokenrig.models.ir.shape import read_shape
+
+# A step holds the GIL, so prompts are prepared between steps. Decoding waits this long for that.
+_INTAKE_S = 0.02
+# The weights are mapped from their file, and copied into the order that the kernels read.
+_WEIGHT_COPIES = 2
+
+
+def run(channel: Channel) -> None:
+    """Entry point."""
+    commands, load, budget = receive_load(channel)
+    try:
+        pipeline, codec, loaded = _load(load, budget)
+    except TokenrigError as error:
+        channel.send(messages.Failed(messages.LOADING, Failure.of(error)))
+        return
+    assert loaded.info.context is not None
+    intake = Intake(codec, loaded.info.context, "openvino", channel.send, guided=False)
+    gc.freeze()
+    channel.send(loaded)
+    try:
+        _generate(channel, commands, intake, Feeder(pipeline, load.settings, channel.send))
+    except TokenrigError as error:
+        channel.send(messages.Broken(error.message))
+
+
+def _load(load: Load, budget: Budget) -> tuple[Pipeline, TokenCodec, Loaded]:
+    settings, files = load.settings, load.files
+    assert files.graph is not None
+    assert files.original is not None
+    vocabulary, shape = HuggingFaceVocabulary(Path(files.original)), read_shape(Path(files.graph))
+    budget.count_own()
+    weights = _WEIGHT_COPIES * files.weight_bytes
+    token_bytes = shape.token_values * CACHE_TYPES[settings.cache_type].value_bytes
+    context, cache, _ = choose_sizes(
+        settings,
+        model_context=shape.context,
+        token_bytes=token_bytes,
+        lane_bytes=0,
+        spare_memory=budget.spare(weights),
+    )
+    budget.claim(weights + cache * token_bytes, on_gpu=False)
+    pipeline = Pipeline(Path(files.graph), settings, load.threads, cache)
+    info = EngineInfo(
+        "openvino", "generate", context, settings.slots, files.weight_bytes, cache_tokens=cache
+    )
+    codec, info, remarks = open_codec(load, vocabulary, shape.vocabulary, info)
+    summary = (
+        f"openvino on the CPU, {load.threads} thread(s), {settings.slots} slot(s), "
+        f"context {context}, cache {cache} tokens in {settings.cache_type}"
+    )
+    return pipeline, codec, Loaded(messages.LOADING, info, [summary, *remarks])
+
+
+def _generate(
+    channel: Channel, commands: Iterator[messages.Command], intake: Intake, feeder: Feeder
+) -> None:
+    idle = threading.Event()
+    idle.set()
+
+    def take_commands() -> None:
+        for command in commands:
+            assert not isinstance(command, Load | messages.Granted | messages.Embed)
+            idle.clear()
+            intake.take(command)
+            idle.set()
+
+    threading.Thread(target=take_commands, daemon=True).start()
+    while True:
+        deadline = time.monotonic() + _INTAKE_S
+        while not idle.is_set() and (left := deadline - time.monotonic()) > 0:
+            idle.wait(left)
+        while not (feeder.busy and intake.inbox.empty()):
+            item = intake.inbox.get()
+            if isinstance(item, Cancel):
+                feeder.cancel(item.id)
+                channel.send(Progress([], feeder.activity))
+            elif isinstance(item, list):
+                feeder.add(item)
+        feeder.step()
