@@ -1,0 +1,1 @@
+"""Several workers of one model, which the layers above see as one engine."""
