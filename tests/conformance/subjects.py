@@ -1,4 +1,4 @@
-"""Each engine behind a real server, with a model called `chat` and one called `embed`."""
+"""Each engine behind a real server, with models called `chat`, `think` and `embed`."""
 
 import contextlib
 import json
@@ -20,6 +20,17 @@ TEMPLATE = (
     "{{ preamble }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# SmolLM2 doesn't reason, but it follows examples.
+_EXAMPLES = "".join(
+    f"<|im_start|>user\nName the capital of {land}.<|im_end|>\n<|im_start|>assistant\n"
+    f"<think>\nI know this.\n</think>\n\n{city}<|im_end|>\n"
+    for land, city in (("Spain", "Madrid"), ("Italy", "Rome"), ("Peru", "Lima"))
+)
+THINKING = (
+    f"{_EXAMPLES}{TEMPLATE}{{% if add_generation_prompt %}}<think>\n"
+    "{% if enable_thinking is false %}\n</think>\n\n{% endif %}{% endif %}"
+)
+_MODELS = ("chat", "think", "embed")
 _KEY = "key-of-the-provider"
 
 
@@ -51,6 +62,7 @@ class Subject:
 def computing(engine, folder, encoder):
     """`encoder` is a GGUF embedding model."""
     (folder / "template.jinja").write_text(TEMPLATE)
+    (folder / "thinking.jinja").write_text(THINKING)
     shared = {"engine": engine}
     chat = {"source": SMOL, "context": CONTEXT, "slots": SLOTS}
     chat["chat_template"] = str(folder / "template.jinja")
@@ -61,7 +73,13 @@ def computing(engine, folder, encoder):
         embed["task"] = "embed"
     if engine == "transformers":
         chat["weights"] = "f32"
-    with Server(config=_config(chat=chat | shared, embed=embed | shared)) as server:
+    think = chat | {"chat_template": str(folder / "thinking.jinja"), "context": 1024, "slots": 1}
+    models = {"chat": chat | shared, "think": think | shared, "embed": embed | shared}
+    if engine == "openvino":
+        # It loads no embedding model.
+        del models["embed"]
+        models["chat"]["aliases"] = ["embed"]
+    with Server(config=_config(**models)) as server:
         yield Subject(server)
 
 
@@ -87,7 +105,7 @@ def remote(engine, origin):
         shared = {"engine": engine, "api_key_env": "PROVIDER_KEY", "base_url": provider.url}
         if engine == "azure":
             shared["api_version"] = "2024-10-21"
-        config = _config(**{name: shared | {"source": name} for name in ("chat", "embed")})
+        config = _config(**{name: shared | {"source": name} for name in _MODELS})
         with Server(config=config, PROVIDER_KEY=_KEY) as server:
             yield Subject(server, provider, origin)
 

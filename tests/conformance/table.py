@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tests.conformance.features import FEATURES
 
 PAGE = Path(__file__).parents[2] / "docs" / "engines.md"
-ENGINES = ("llamacpp", "transformers", "llama-server", "vllm", "openai", "azure")
+ENGINES = ("llamacpp", "transformers", "openvino", "llama-server", "vllm", "openai", "azure")
 
 
 class Refused(NamedTuple):
@@ -36,31 +36,34 @@ class Unchecked(NamedTuple):
     shown = "by model"
 
 
-_LOCAL = {
-    "tools": Refused("'tools'"),
-    "response_format": Refused("'response_format'"),
-    "reasoning_effort": Refused("'reasoning_effort'"),
-    "images": Refused("content[0]"),
-    "image_urls": Refused("content[0]"),
-}
-_MANAGED = {
-    "tools": Unchecked(),
-    "reasoning_effort": Unchecked(),
-    "images": Unchecked(),
-    "image_urls": Refused("data: URL"),
-}
+_LOCAL = {"images": Refused("content[0]"), "image_urls": Refused("content[0]")}
+_MANAGED = {"images": Unchecked(), "image_urls": Refused("data: URL")}
 _REMOTE = {
     "tokenize": Refused("tokenize"),
-    "tools": PassedOn('"tool_choice"'),
-    "response_format": PassedOn('"json_schema"'),
-    "reasoning_effort": PassedOn('"reasoning_effort"'),
     "images": PassedOn("data:image/png"),
     "image_urls": PassedOn("/picture.png"),
+}
+_UNENFORCED = ("required_call", "named_call", "single_calls", "strict_tool", "streamed_call")
+_OPENVINO = {
+    **_LOCAL,
+    **dict.fromkeys((*_UNENFORCED, "call_alongside"), Refused("tool_choice")),
+    **dict.fromkeys(("json_object", "json_schema", "reasoning_first"), Refused("response_format")),
+    **dict.fromkeys(("embeddings", "embedded_tokens", "dimensions"), Refused("embed")),
+    "functions": Refused("function_call"),
+    "chat_logprobs": Refused("top_logprobs"),
+    "text_logprobs": Refused("logprobs"),
+    "logit_bias": Refused("logit_bias"),
+    "repetition_penalty": Refused("repetition_penalty"),
+    "scoring": Refused("echo"),
+    "cached_tokens": Absent(),
+    "unenforceable": Absent(),
+    "wrong_task": Absent(),
 }
 DIFFERENCES = {
     "llamacpp": _LOCAL,
     "transformers": _LOCAL,
-    "llama-server": _MANAGED,
+    "openvino": _OPENVINO,
+    "llama-server": _MANAGED | {"scoring": Refused("echo")},
     "vllm": _MANAGED,
     "openai": _REMOTE,
     "azure": _REMOTE,

@@ -24,7 +24,7 @@ def test_an_engine_does_what_the_table_says(engine, subject, check):
             assert raised.value.code == "unsupported_parameter"
             assert words in json.dumps(subject.provider.requests[-1].body)
         case Absent():
-            with pytest.raises((AssertionError, AttributeError)):
+            with pytest.raises((AssertionError, AttributeError, pytest.fail.Exception)):
                 check(subject)
         case other:
             pytest.skip(other.__doc__)

@@ -4,7 +4,15 @@ from tests.runtime.rig import CLOSE_S, LOAD_S
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput, Overloaded, Unavailable, error_with_status
 from tokenrig.core.events import Text
-from tokenrig.core.requests import Conversation, Embedding, Generation, Message, RawText, Sampling
+from tokenrig.core.requests import (
+    Conversation,
+    Embedding,
+    Generation,
+    Message,
+    RawText,
+    Sampling,
+    Tool,
+)
 from tokenrig.runtime.catalogue import Catalogue
 
 WITH_FALLBACK = {"a": ModelSettings("10", fallback=("b",)), "b": 10}
@@ -34,6 +42,26 @@ def test_what_an_engine_cannot_do_is_refused_before_it_loads(make):
     rig = make({"a": 10})
     error = rig.ask("a", request=Generation((CHAT,), verbosity="low")).exception()
     assert (error.status, error.param, rig.started) == (400, "verbosity", [])
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"tools": (Tool("f", parameters={"maximum": 2**64}),)}, "tools"),
+        (
+            {"response_format": {"type": "json_object", "schema": {"const": 2**64}}},
+            "response_format",
+        ),
+        ({"response_format": {"type": "regex"}}, "response_format.type"),
+    ],
+)
+def test_what_only_a_remote_may_understand_is_refused_only_here(make, fields, param):
+    rig = make({"a": 10, "b": ModelSettings("10", "openai")})
+    request = Generation((CHAT,), **fields)
+    error = rig.ask("a", request=request).exception()
+    assert (error.status, error.param, rig.started) == (400, param, [])
+    rig.ask("b", LOAD_S, request)
+    assert rig.engine("b").requests == [request]
 
 
 def test_the_wrong_task_is_a_400_and_holds_no_lease(make):

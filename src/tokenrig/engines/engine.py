@@ -8,6 +8,8 @@ from typing import NamedTuple, Protocol
 from tokenrig.config.settings import ModelSettings, Task
 from tokenrig.core.events import Event, Vectors
 from tokenrig.core.requests import Embedding, Generation, Prompt
+from tokenrig.models.files import ModelFiles
+from tokenrig.models.preparing import prepare_in_child
 
 
 class Claim(Protocol):
@@ -31,6 +33,10 @@ class Launch:
     claim: Claim
     # Called once, with the cause, if the engine is lost after it has started and before `close`.
     on_lost: Callable[[str], None]
+    # Of the cluster that its workers run on. Their cores, memory and files are their nodes'.
+    ray_address: str | None = None
+    # Gets a local engine its files on this machine.
+    prepare: Callable[[ModelSettings], Awaitable[ModelFiles]] = prepare_in_child
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,9 @@ class Activity(NamedTuple):
     running: int = 0
     waiting: int = 0
     cached_tokens: int = 0
+    # Tokens guessed ahead since it was loaded, and those of them that were right.
+    drafted: int = 0
+    accepted: int = 0
 
 
 class EventStream(Protocol):
@@ -87,7 +96,10 @@ class Engine(Protocol):
 
     async def embed(self, request: Embedding) -> Vectors: ...
 
-    async def tokenize(self, prompt: Prompt, *, add_start: bool) -> list[int]: ...
+    async def tokenize(
+        self, prompt: Prompt, *, add_start: bool, request: Generation | None = None
+    ) -> list[int]:
+        """`request` holds what else shapes a chat's prompt, such as its tools."""
 
     async def detokenize(self, tokens: tuple[int, ...]) -> str: ...
 

@@ -1,18 +1,26 @@
 """One request's events, between an engine and whoever reads them."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
 
+from tokenrig.core.allowance import CURRENT
 from tokenrig.core.errors import TokenrigError
 from tokenrig.core.events import Event, Usage
 
+# A reader that is behind catches up in reads of about this many events, so that others get turns.
+_MOST_AT_ONCE = 1024
+
 
 class BufferedStream:
-    """Never makes the worker wait for a slow reader. `max_tokens` bounds what can pile up."""
+    """Never makes the worker wait for a slow reader. What piles up counts against the request's
+    allowance, and past that the request fails."""
 
     def __init__(self, cancel: Callable[[], None]) -> None:
-        self.close = cancel
-        self._events: list[Event] = []
+        self._cancel = cancel
+        self._allowance = CURRENT.get()
+        # Each with what it was charged. An engine's batch is never split.
+        self._batches: deque[tuple[list[Event], int]] = deque()
         self._error: TokenrigError | None = None
         self._waiter: asyncio.Future[None] | None = None
         self.complete = False
@@ -24,7 +32,18 @@ class BufferedStream:
         self._wake()
 
     def put(self, events: list[Event]) -> None:
-        self._events += events
+        if self._error is not None:
+            return
+        try:
+            # A reader that keeps up costs no counting.
+            size = self._allowance.take_reply(events) if self._batches else 0
+        except TokenrigError as error:
+            self._allowance.give_back(sum(size for _, size in self._batches))
+            self._batches.clear()
+            self.fail(error.with_traceback(None))
+            self.close()
+            return
+        self._batches.append((events, size))
         self.complete = isinstance(events[-1], Usage)
         self._wake()
 
@@ -32,18 +51,28 @@ class BufferedStream:
         self._error = error
         self._wake()
 
+    def close(self) -> None:
+        # The callback's owner holds this stream, and the cycle would keep all that is unread.
+        self._on_end = None
+        self._cancel()
+
     def __aiter__(self) -> "BufferedStream":
         return self
 
     async def __anext__(self) -> list[Event]:
-        while not self._events:
+        while not self._batches:
             if self._error is not None:
                 raise self._error
             if self.complete:
                 raise StopAsyncIteration
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
-        events, self._events = self._events, []
+        events: list[Event] = []
+        while self._batches and len(events) < _MOST_AT_ONCE:
+            batch, size = self._batches.popleft()
+            events += batch
+            if size:
+                self._allowance.give_back(size)
         return events
 
     def _wake(self) -> None:

@@ -11,14 +11,14 @@ from msgspec import Meta
 
 from tokenrig.config.file import checked
 from tokenrig.config.machine import home_folder
-from tokenrig.config.settings import ModelSettings, Weights
+from tokenrig.config.settings import ModelSettings, ToolFormat, Weights
 from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.core.textfile import json_text, read_json_object
 
 _FORMAT = 1
 _PATIENCE_S = 10
 
-AddedEngine = Literal["auto", "llamacpp", "transformers", "vllm", "llama-server"]
+AddedEngine = Literal["auto", "llamacpp", "transformers", "openvino", "vllm", "llama-server"]
 
 
 class AddedModel(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -28,12 +28,15 @@ class AddedModel(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_d
     source: Annotated[str, Meta(min_length=1)]
     engine: AddedEngine = "auto"
     weights: Weights | None = None
+    tool_format: ToolFormat = "auto"
 
     def __post_init__(self) -> None:
         self.settings()
 
     def settings(self) -> ModelSettings:
-        return ModelSettings(self.source, self.engine, weights=self.weights)
+        return ModelSettings(
+            self.source, self.engine, weights=self.weights, tool_format=self.tool_format
+        )
 
 
 class AddedFile:

@@ -4,14 +4,24 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 
-from tokenrig.core.events import Event
+from tokenrig.core.events import Event, Reasoning, Text, ToolCallArguments, Usage
 from tokenrig.engines.engine import EventStream
 from tokenrig.engines.stream import BufferedStream
+from tokenrig.runtime.meter import Meter
+
+# Until the usage says otherwise, each of these is taken for one token.
+_PIECES = frozenset({Text, Reasoning, ToolCallArguments})
 
 
 class Answer:
     def __init__(
-        self, model: str, stream: EventStream, release: Callable[[], None], *, always_streams: bool
+        self,
+        model: str,
+        stream: EventStream,
+        release: Callable[[], None],
+        meter: Meter,
+        *,
+        always_streams: bool,
     ) -> None:
         # The configured name of the model that answers, which may be a fallback.
         self.model = model
@@ -20,6 +30,8 @@ class Answer:
         self._stream = stream
         self._release: Callable[[], None] | None = release
         self._first: list[Event] = []
+        self._meter = meter
+        self._counted = 0
         if isinstance(stream, BufferedStream):
             # A reader that has stalled must not keep the model from being evicted.
             stream.when_ended(partial(asyncio.get_running_loop().call_soon, self._end_lease))
@@ -35,7 +47,16 @@ class Answer:
         if self._first:
             first, self._first = self._first, []
             return first
-        return await self._stream.__anext__()
+        events = await self._stream.__anext__()
+        tokens = 0
+        for event in events:
+            if type(event) in _PIECES:
+                tokens += 1
+            elif type(event) is Usage:
+                tokens = max(tokens, (event.output_tokens or 0) - self._counted)
+        self._counted += tokens
+        self._meter.add(tokens)
+        return events
 
     def close(self) -> None:
         self._stream.close()

@@ -35,8 +35,9 @@ class Memory:
 
     async def claim(self, stay: Stay, wanted: int, *, on_gpu: bool) -> None:
         """Without a limit, the machine's memory is one for what runs on the CPU."""
-        if stay.settings.memory is not None:
-            wanted = size(stay.settings.memory)
+        if not stay.here:
+            return
+        wanted = stay.stated_memory or wanted
         if on_gpu and self.limit is None:
             wanted = 0
         limit = self.limit or total_memory()
@@ -76,7 +77,8 @@ class Memory:
         bound = "memory_limit is" if self.limit else "this machine has"
         # An engine claims its weights first, and its cache only once they are read.
         needs = "needs at least" if stay.settings.memory is None else "needs"
-        facts = f"{stay.name} {needs} {shown_size(wanted)}, and {bound} {shown_size(limit)}"
+        split = f" for {stay.settings.workers} replicas" if stay.settings.workers > 1 else ""
+        facts = f"{stay.name} {needs} {shown_size(wanted)}{split}, and {bound} {shown_size(limit)}"
         if busy:
             held = ", ".join(f"{other.name} {shown_size(other.memory)}" for other in busy)
             advice = f", of which models in use hold: {held}. Try again when they are idle"

@@ -12,11 +12,13 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 
 from tokenrig.config.machine import usable_cores
-from tokenrig.config.settings import ModelSettings, ServerSettings, seconds
+from tokenrig.config.settings import ClusterSettings, ModelSettings, ServerSettings, seconds
 from tokenrig.core.errors import TokenrigError, Unavailable
 from tokenrig.engines.engine import Engine, Launch
 from tokenrig.engines.registry import kind_of
+from tokenrig.engines.replicas.engine import Replicas
 from tokenrig.runtime.memory import GiveWay, Memory
+from tokenrig.runtime.meter import Meter
 from tokenrig.runtime.policy import thread_share
 from tokenrig.runtime.stay import History, Reason, Status, Stay
 
@@ -29,8 +31,9 @@ _WHY = {"asked": "as asked", "idle": "for being idle", "evicted": "to make room"
 
 
 class Residents:
-    def __init__(self, settings: ServerSettings, start: Start) -> None:
+    def __init__(self, settings: ServerSettings, cluster: ClusterSettings, start: Start) -> None:
         self._settings = settings
+        self._cluster = cluster
         self._start = start
         self._cores = usable_cores()
         # In the order in which they began. A model has at most one that is not leaving.
@@ -44,13 +47,16 @@ class Residents:
     def current(self, name: str) -> Stay | None:
         return self._current.get(name)
 
+    def meter(self, name: str) -> Meter:
+        return self._history[name].output
+
     def admit(self, name: str, settings: ModelSettings) -> Stay:
         """The model's stay, which begins now if it has none that takes requests."""
         if self._closed:
             raise Unavailable(_SHUTTING_DOWN)
         if name not in self._current:
             earlier = self._stays_of(name)
-            stay = self._current[name] = Stay(name, settings)
+            stay = self._current[name] = Stay(name, settings, self._cluster.address_for(settings))
             self._stays[stay] = asyncio.create_task(self._live(stay, earlier))
         return self._current[name]
 
@@ -101,6 +107,7 @@ class Residents:
             stay.loaded_at,
             sum(stay.memory for stay in stays),
             sum(engine.resident_bytes() for engine in engines),
+            stay.engine.tallies if isinstance(stay.engine, Replicas) else (),
         )
 
     def _stays_of(self, name: str) -> list[Stay]:
@@ -133,8 +140,8 @@ class Residents:
         if stay.idle and after is not None:
             stay.idle_timer = loop.call_later(seconds(after), self._leave, stay, "idle")
         self._memory.changed()
-        busy = [s for s in self._stays if s.users and not kind_of(s.settings).remote]
-        share = thread_share(self._cores, (s.settings.threads for s in busy))
+        busy = [s for s in self._stays if s.users and s.here]
+        share = thread_share(self._cores, (s.stated_threads for s in busy))
         for other in busy:
             if other.engine is not None:
                 other.engine.use_threads(share)
@@ -183,10 +190,10 @@ class Residents:
         threads = self._cores
         if not kind_of(stay.settings).local:
             # Another program keeps the threads that it starts with.
-            here = (s.settings for s in self._stays if not kind_of(s.settings).remote)
-            threads = thread_share(threads, (settings.threads for settings in here))
+            threads = thread_share(threads, (s.stated_threads for s in self._stays if s.here))
         lost = functools.partial(self._lost, stay)
-        launch = Launch(stay.name, stay.settings, threads, self._memory.limit, claim, lost)
+        limit = self._memory.limit if stay.ray_address is None else None
+        launch = Launch(stay.name, stay.settings, threads, limit, claim, lost, stay.ray_address)
         while True:
             try:
                 return await self._start(launch)

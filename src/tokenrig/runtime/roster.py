@@ -206,6 +206,12 @@ def _check_same(name: str, asked: AddedModel, known: ModelSettings) -> None:
     """A bare name asks for whatever goes by it."""
     if asked.source not in (name, known.source, *known.aliases):
         raise _in_use(name)
+    if asked.tool_format not in ("auto", known.tool_format):
+        raise InvalidInput(
+            f"{name} is here already, with another tool_format. Give it when loading the model, "
+            "or delete the model first.",
+            param="tool_format",
+        )
     if asked.weights not in (None, known.weights):
         raise InvalidInput(
             f"{name} is here already, and its weights are set. Pull it under another name, or "

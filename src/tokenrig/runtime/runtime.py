@@ -18,7 +18,8 @@ from tokenrig.core.errors import (
     Unavailable,
 )
 from tokenrig.core.events import Vectors
-from tokenrig.core.requests import Conversation, Embedding, Generation, Prompt, Sampling
+from tokenrig.core.requests import Conversation, Embedding, Generation, Sampling
+from tokenrig.core.validation import check_numbers
 from tokenrig.engines.engine import Engine, EngineInfo
 from tokenrig.engines.registry import kind_of, start_engine
 from tokenrig.runtime.answer import Answer
@@ -44,7 +45,7 @@ class Runtime:
         self.catalogue = Catalogue(settings.models)
         self._most_waiting = settings.limits.waiting_requests
         self._log_prompts = settings.server.log_prompts
-        self._residents = Residents(settings.server, start)
+        self._residents = Residents(settings.server, settings.cluster, start)
 
     def status(self, name: str) -> Status:
         return self._residents.status(name)
@@ -85,12 +86,13 @@ class Runtime:
         return await self._with_fallback(name, embed)
 
     async def tokenize(
-        self, name: str, prompt: Prompt, *, add_start: bool
+        self, name: str, request: Generation, *, add_start: bool
     ) -> tuple[list[int], int | None]:
         """Also gives the model's context."""
-        _check(Generation((prompt,)), self.catalogue.settings(name))
+        _check(request, self.catalogue.settings(name))
         async with self._using(name, None) as engine:
-            return await engine.tokenize(prompt, add_start=add_start), engine.info.context
+            tokens = await engine.tokenize(request.prompts[0], add_start=add_start, request=request)
+            return tokens, engine.info.context
 
     async def detokenize(self, name: str, tokens: tuple[int, ...]) -> str:
         async with self._using(name, None) as engine:
@@ -128,7 +130,8 @@ class Runtime:
             release = functools.partial(self._residents.release, stay)
             failing.callback(release)
             stream = await engine.generate(_with_defaults(request, settings))
-            answer = Answer(name, stream, release, always_streams=kind_of(settings).local)
+            meter = self._residents.meter(name)
+            answer = Answer(name, stream, release, meter, always_streams=kind_of(settings).local)
             failing.pop_all()
             failing.callback(answer.close)
             if begun:
@@ -165,7 +168,8 @@ class Runtime:
 
     def _check_queue(self, stay: Stay) -> None:
         """Nothing waits here for a remote, which has a queue and limits of its own."""
-        slots = (stay.engine.info.slots if stay.engine else None) or stay.settings.slots
+        asked = stay.settings.slots * stay.settings.workers
+        slots = (stay.engine.info.slots if stay.engine else None) or asked
         if stay.users >= slots + self._most_waiting and not kind_of(stay.settings).remote:
             raise Overloaded(
                 f"{stay.name} is busy and its queue of {self._most_waiting} is full. Try again "
@@ -176,6 +180,11 @@ class Runtime:
 def _check(request: Generation, settings: ModelSettings) -> None:
     engine = "local" if settings.engine == "auto" else settings.engine
     check_capabilities(request, engine, kind_of(settings).capabilities)
+    if kind_of(settings).local:
+        # Other servers know other types of format, and take any number that JSON can hold.
+        request.json_format()
+        check_numbers(request.response_format, "response_format")
+        check_numbers(request.tools, "functions" if request.older_call_fields else "tools")
 
 
 def _check_task(name: str, wanted: Task | None, offered: Task | None) -> None:

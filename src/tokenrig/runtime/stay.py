@@ -8,6 +8,9 @@ from typing import Literal
 from tokenrig.config.settings import ModelSettings, size
 from tokenrig.core.errors import TokenrigError
 from tokenrig.engines.engine import Activity, Engine, EngineInfo
+from tokenrig.engines.registry import kind_of
+from tokenrig.engines.replicas.replica import Tally
+from tokenrig.runtime.meter import Meter
 
 State = Literal["unloaded", "loading", "loaded", "unloading"]
 Reason = Literal["asked", "idle", "evicted", "lost", "shutdown"]
@@ -17,6 +20,7 @@ Reason = Literal["asked", "idle", "evicted", "lost", "shutdown"]
 class Stay:
     name: str
     settings: ModelSettings
+    ray_address: str | None = None
     # Set once it has loaded, and until it begins to close.
     engine: Engine | None = None
     # Why it gives no more service: it failed to load, or it is closing.
@@ -48,13 +52,25 @@ class Stay:
         return self.state == "loaded" and not self.users
 
     @property
+    def here(self) -> bool:
+        """Whether it takes this machine's cores and memory."""
+        return self.ray_address is None and not kind_of(self.settings).remote
+
+    @property
+    def stated_threads(self) -> int | None:
+        return self.settings.threads and self.settings.threads * self.settings.workers
+
+    @property
+    def stated_memory(self) -> int | None:
+        each = self.settings.memory
+        return None if each is None else size(each) * self.settings.workers
+
+    @property
     def memory(self) -> int:
         """What counts against the limit. A model that outgrows its claim counts as it is."""
-        if self.engine is None:
+        if self.engine is None or not self.here:
             return self.granted
-        if self.settings.memory is not None:
-            return size(self.settings.memory)
-        return max(self.granted, self.engine.resident_bytes())
+        return self.stated_memory or max(self.granted, self.engine.resident_bytes())
 
 
 @dataclass
@@ -67,6 +83,7 @@ class History:
     unloads: Counter[Reason] = field(default_factory=Counter)
     # Why its last load failed, until one succeeds.
     error: str | None = None
+    output: Meter = field(default_factory=Meter)
 
 
 @dataclass(frozen=True)
@@ -81,3 +98,4 @@ class Status:
     # What counts against the limit, and what its processes really hold.
     memory: int = 0
     resident: int = 0
+    replicas: tuple[Tally, ...] = ()

@@ -109,14 +109,12 @@ async def test_options_are_spelt_for_llama_server_and_unknown_ones_stay_here(sta
 
 async def test_what_the_program_would_ignore_is_refused_by_name(stand_in):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
-    stand_in.set("toolless")
     async with stand_in.running("llama-server") as engine:
         for param, prompt, options in (
             ("logit_bias", CHAT, {"logit_bias": {256: 1}}),
             ("prompt", TokenIds((256,)), {}),
             ("prompt", "", {}),
-            ("tools", CHAT, {"tools": TOOLS}),
-            ("reasoning_effort", CHAT, {"reasoning_effort": "high"}),
+            ("logprobs", CHAT, {"tools": TOOLS, "top_logprobs": 1}),
             ("messages[0].content[0]", Conversation((Message("user", "", parts=(image,)),)), {}),
         ):
             with pytest.raises(InvalidInput) as raised:
@@ -137,7 +135,7 @@ async def test_the_programs_refusal_comes_before_the_stream(stand_in):
     async with stand_in.running() as engine:
         with pytest.raises(InvalidInput, match="no such grammar"):
             await engine.generate(asking(CHAT, response_format={"type": "json_object"}, n=3))
-        await until(lambda: engine.activity == (0, 0, 0))
+        await until(lambda: engine.activity[:3] == (0, 0, 0))
 
 
 async def test_llama_server_is_never_given_a_format_with_no_schema(stand_in):
@@ -146,7 +144,7 @@ async def test_llama_server_is_never_given_a_format_with_no_schema(stand_in):
             {"type": "json_object"},
             {"type": "json_schema", "json_schema": {"schema": {}}},
             {"type": "json_schema", "json_schema": {"schema": {"type": "array"}}},
-            {"schema": {"type": "array"}},
+            {"type": "unknown"},
         ):
             with pytest.raises(InvalidInput):
                 await answer(engine, CHAT, response_format=wanted)
@@ -162,7 +160,7 @@ async def test_closing_a_stream_frees_its_slot_or_its_place_in_the_queue(stand_i
         running.close()
         assert text(await rest(last)) == "one two three"
         await until(lambda: stand_in.read("left"))
-        assert engine.activity == (0, 0, 0)
+        assert engine.activity[:3] == (0, 0, 0)
     assert [bytes(body["prompt"]) for body in stand_in.bodies] == [b"wait", b"last"]
 
 
@@ -172,7 +170,7 @@ async def test_requests_wait_in_order_for_llama_servers_cache(stand_in):
             await engine.generate(asking("wait", sampling={"max_tokens": most}))
             for most in (56, 56, 4)
         ]
-        await until(lambda: engine.activity == (1, 2, 60))
+        await until(lambda: engine.activity[:3] == (1, 2, 60))
         stand_in.set("go")
         assert [text(await rest(stream)) for stream in streams] == ["one two three"] * 3
 

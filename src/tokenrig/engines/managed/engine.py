@@ -5,15 +5,16 @@ import contextlib
 import logging
 import os
 from collections.abc import Awaitable, Callable, Collection
-from typing import TypeVar
+from typing import Any, TypeVar
 
-import msgspec
+from msgspec.structs import replace
 
 from tokenrig.core.errors import TokenrigError
 from tokenrig.core.events import Vectors
 from tokenrig.core.requests import Conversation, Embedding, Generation, Prompt, RawText, TokenIds
 from tokenrig.engines.engine import Activity, EngineInfo, EventStream, Launch, load_or_close
 from tokenrig.engines.managed import vectors
+from tokenrig.engines.managed.chats import Brief, Chats
 from tokenrig.engines.managed.client import OTHER_VERSION, Client
 from tokenrig.engines.managed.command import (
     check_passed,
@@ -74,6 +75,8 @@ class ManagedEngine:
         self._program = program
         self._supervisor = supervisor
         self._slots = program.launch.settings.slots
+        self._chats: Chats | None = None
+        self._opening = asyncio.Lock()
 
     async def load(self, plan: Plan) -> None:
         program, launch = self._program, self._program.launch
@@ -109,9 +112,8 @@ class ManagedEngine:
     async def generate(self, request: Generation) -> EventStream:
         self._check_ids(request.logit_bias, "logit_bias")
         orders = [await self._order(request, prompt) for prompt in request.prompts]
-        stops = () if self._program.names_stop else request.stop
         queued = not self._room.is_free_for(orders[0].cache_tokens)
-        job = Job(request, orders, stops, self._supervisor, self._room)
+        job = Job(request, orders, self._supervisor, self._room)
         with contextlib.ExitStack() as failing:
             failing.callback(job.stream.close)
             with contextlib.suppress(TimeoutError):
@@ -139,10 +141,11 @@ class ManagedEngine:
             tokens += answer.input_tokens or 0
         return Vectors(rows, tokens or None)
 
-    async def tokenize(self, prompt: Prompt, *, add_start: bool) -> list[int]:
-        chat = isinstance(prompt, Conversation)
-        body = self._program.body(Generation((prompt,)))[1] if chat else {}
-        return await self._encode(prompt, body, add_start)
+    async def tokenize(
+        self, prompt: Prompt, *, add_start: bool, request: Generation | None = None
+    ) -> list[int]:
+        brief = await self._brief(replace(request or Generation(()), prompts=(prompt,)))
+        return await self._encode(brief, self._program.body(brief.request)[1], add_start)
 
     async def detokenize(self, tokens: tuple[int, ...]) -> str:
         self._check_ids(tokens, "tokens")
@@ -154,24 +157,45 @@ class ManagedEngine:
     async def _order(self, request: Generation, prompt: Prompt) -> Order:
         """The prompt is measured first, so that the limits are the same on every engine."""
         context, pool = self._facts.context, self._facts.cache_tokens
-        route, body = self._program.body(msgspec.structs.replace(request, prompts=(prompt,)))
         param = "messages" if isinstance(prompt, Conversation) else "prompt"
         if (size := _characters(prompt)) > context * MOST_CHARACTERS_A_TOKEN:
             raise too_long(f"{size} characters", context - 1, param)
-        tokens = await self._encode(prompt, body, add_start=True)
+        program, brief = self._program, await self._brief(replace(request, prompts=(prompt,)))
+        route, body = program.body(brief.request)
+        tokens = await self._encode(brief, body, add_start=True)
         if not tokens:
             raise empty_prompt(param)
-        if len(tokens) >= context:
+        if len(tokens) >= context + request.prompt_only:
             raise too_long(f"{len(tokens)} tokens", context - 1, param)
         wanted = request.sampling.max_tokens
-        limit = body["max_tokens"] = min(wanted or context, context - len(tokens))
-        if param == "prompt":
+        limit = 0 if request.prompt_only else min(wanted or context, context - len(tokens))
+        body["max_tokens"] = limit
+        if "prompt" in body:
             body["prompt"] = tokens
+        stops = request.stop
+        if program.names_stop and not (brief.reading or request.tools or brief.reasons):
+            stops = ()
+        if stops:
+            del body["stop"]
+        if stops or brief.reading:
+            program.count_tokens(body)
+        body |= brief.fields
+        if brief.outline is not None:
+            body |= await self._understood(program.constrain(self._compute, brief.outline))
         # Keeping the whole context for each reply of unknown length would serve one user at a time.
         expected = limit if wanted else min(limit, (pool or 0) // self._slots)
-        return Order(route, body, len(tokens), len(tokens) + expected)
+        return Order(route, body, len(tokens), len(tokens) + expected, stops, brief.reading)
 
-    async def _encode(self, prompt: Prompt, body: Fields, add_start: bool) -> list[int]:
+    async def _brief(self, request: Generation) -> Brief:
+        if not isinstance(request.prompts[0], Conversation):
+            return Brief(request)
+        async with self._opening:
+            if self._chats is None:
+                self._chats = await self._ask(lambda client: Chats.open(self._program, client))
+        return await asyncio.to_thread(self._chats.brief, request)
+
+    async def _encode(self, brief: Brief, body: Fields, add_start: bool) -> list[int]:
+        prompt, add_start = brief.request.prompts[0], add_start and not brief.rendered
         if isinstance(prompt, TokenIds):
             self._check_ids(prompt.ids, "prompt")
             return list(prompt.ids)
@@ -179,6 +203,12 @@ class ManagedEngine:
         if isinstance(prompt, RawText):
             return await ask(lambda client: program.encode_text(client, prompt.text, add_start))
         return await ask(lambda client: program.encode_chat(client, body))
+
+    async def _compute(self, path: str, body: Fields) -> Any:
+        async with self._room.place(2), self._supervisor.using(computing=True) as run:
+            answer = await run.client.call("POST", path, body)
+            run.note_progress()
+        return answer
 
     async def _ask(self, question: Callable[[Client], Awaitable[T]]) -> T:
         return await self._supervisor.ask(lambda client: self._understood(question(client)))

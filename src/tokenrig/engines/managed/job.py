@@ -16,7 +16,7 @@ import msgspec
 from tokenrig.core.errors import Overloaded, TokenrigError
 from tokenrig.core.events import Timings, Usage
 from tokenrig.core.requests import Generation
-from tokenrig.engines.managed.choice import Choice
+from tokenrig.engines.managed.choice import Choice, Reading
 from tokenrig.engines.managed.room import Room
 from tokenrig.engines.managed.supervisor import Supervisor
 from tokenrig.engines.stream import BufferedStream
@@ -35,6 +35,9 @@ class Order(NamedTuple):
     prompt_tokens: int
     # What each of its choices is expected to take of the cache.
     cache_tokens: int
+    # The stop strings that the program was not given.
+    stops: tuple[str, ...]
+    reading: Reading | None
 
 
 class Job:
@@ -44,13 +47,11 @@ class Job:
         self,
         request: Generation,
         orders: list[Order],
-        stops: tuple[str, ...],
         supervisor: Supervisor,
         room: Room,
     ) -> None:
         self._request = request
         self._one = msgspec.structs.replace(request, prompts=request.prompts[:1], n=1)
-        self._stops = stops
         self._supervisor = supervisor
         self._room = room
         # When it arrived, was first sent, and had its first token.
@@ -79,7 +80,7 @@ class Job:
         if request.seed is not None:
             chance = random.Random(f"{request.seed}/{index % request.n}")
             body = body | {"seed": chance.getrandbits(31)}
-        choice = Choice(index, self._stops, order.prompt_tokens)
+        choice = Choice(index, order.stops, order.prompt_tokens, order.reading, echo=request.echo)
         place = self._room.place(order.cache_tokens)
         async with place, self._supervisor.using(computing=True) as run:
             self._mark(1)
@@ -110,8 +111,7 @@ class Job:
         return Usage(
             _total(usage.input_tokens for usage in firsts),
             _total(usage.output_tokens for usage in every),
-            # vLLM leaves a count of none out.
-            sum(usage.cached_tokens or 0 for usage in firsts),
+            _total(usage.cached_tokens for usage in firsts),
             Timings.between(*self._marks, time.monotonic()),
             _total(usage.reasoning_tokens for usage in every),
         )

@@ -9,17 +9,15 @@ from tokenrig.config.settings import Task
 from tokenrig.core.errors import CannotRun, InvalidInput, TokenrigError, unsupported
 from tokenrig.core.requests import Generation, NamedTool
 from tokenrig.core.textfile import read_text
+from tokenrig.dialects.formats.syntax import Format
 from tokenrig.engines.local.sizing import choose_sizes
 from tokenrig.engines.managed.client import Client
 from tokenrig.engines.managed.command import Reserved
+from tokenrig.engines.managed.gbnf import Grammars
 from tokenrig.engines.managed.gguf_header import read_gguf_header
-from tokenrig.engines.managed.program import (
-    NO_PLACE_FOR_TOOLS,
-    Facts,
-    Plan,
-    Program,
-    template_fields,
-)
+from tokenrig.engines.managed.outline import Outline
+from tokenrig.engines.managed.program import Ask, Facts, Plan, Program, Templates, template_fields
+from tokenrig.engines.managed.schemas import Enforcer
 from tokenrig.wire.upstream.bodies import Fields
 
 _OWN_MEMORY = 128 * 2**20
@@ -61,6 +59,9 @@ class LlamaServer(Program):
     key_variable = "LLAMA_API_KEY"
     step_route = "/slots"
     names_stop = False
+    enforcer = Enforcer(frozenset({"date", "time", "date-time", "uuid"}), frozenset({"integer"}))
+    chat_flags = ("--reasoning", "-rea", "--think", "--chat-template-kwargs", "--skip-chat-parsing")
+    has_parsers = True
     reserved = Reserved(
         "--host --port --reuse-port --api-prefix --api-key --api-key-file --ssl-key-file "
         "--ssl-cert-file --connect --connect-code",
@@ -116,7 +117,10 @@ class LlamaServer(Program):
 
     async def describe(self, client: Client) -> Facts:
         self._props: dict[str, Any] = await client.call("GET", "/props")
-        self.template = self._props.get("chat_template") or None
+        chat, tools = (self._props.get(f"chat_template{end}") or None for end in ("", "_tool_use"))
+        named = {name: self._props.get(name, "") for name in ("bos_token", "eos_token")}
+        self.templates = Templates(chat, tools, named)
+        self._grammars = Grammars()
         model = (await client.call("GET", "models"))["data"][0]
         self._context = min(self._context, self._props["default_generation_settings"]["n_ctx"])
         return Facts(self._context, model["meta"]["n_vocab"], self._cache)
@@ -149,25 +153,35 @@ class LlamaServer(Program):
         if request.top_logprobs is not None:
             # It takes 0 for no logprobs at all, and none for 20.
             body["top_logprobs" if "messages" in body else "logprobs"] = request.top_logprobs or 1
-        if body.pop("stop", None):
-            body["timings_per_token"] = True
-        if request.response_format is not None:
-            body["response_format"] = {
-                "type": "json_object",
-                "schema": _schema(request.response_format),
-            }
+        if (wanted := request.json_format()) is not None:
+            # Some versions enforce nothing for a schema that is empty or left out.
+            schema = wanted.schema or {"type": "object"}
+            body["response_format"] = {"type": "json_object", "schema": schema}
         if not self.launch.settings.prefix_cache:
             body["cache_prompt"] = False
         if request.tools and request.tool_choice != "none":
             self._adapt_tools(request, body)
         self._check_media(body)
 
-    def _adapt_tools(self, request: Generation, body: Fields) -> None:
+    def parses_calls(self) -> bool:
         offered = self._props.get("chat_template_caps", {})
-        if offered.get("supports_tools") is False and offered.get("supports_tool_calls") is False:
-            raise unsupported("tools", NO_PLACE_FOR_TOOLS)
+        return any(offered.get(name, True) for name in ("supports_tools", "supports_tool_calls"))
+
+    def count_tokens(self, body: Fields) -> None:
+        body["timings_per_token"] = True
+
+    async def keep_markup(self, client: Client, format: Format) -> Fields:
+        body = {"content": "\n".join(sorted(format.markers)), "with_pieces": True}
+        tokens = (await client.call("POST", "/tokenize", body | {"parse_special": True}))["tokens"]
+        pieces = {token["piece"] for token in tokens if isinstance(token["piece"], str)}
+        return {"preserved_tokens": sorted(pieces), "stop": list(format.ends)}
+
+    async def constrain(self, ask: Ask, outline: Outline) -> Fields:
+        return {"grammar": await self._grammars.of(outline, ask)}
+
+    def _adapt_tools(self, request: Generation, body: Fields) -> None:
         if request.top_logprobs is not None:
-            raise unsupported("logprobs", "llama-server gives none in a request that has tools.")
+            raise unsupported("logprobs", "llama-server gives none when it parses calls itself.")
         if isinstance(choice := request.tool_choice, NamedTool):
             # It would read a named tool as "auto".
             body["tools"] = [t for t in body["tools"] if t["function"]["name"] == choice.name]
@@ -203,11 +217,3 @@ class LlamaServer(Program):
                 f"{source} does not describe a language model ({error}). Name the model's own "
                 "file, and not a projector's or an adapter's."
             ) from None
-
-
-def _schema(wanted: Fields) -> object:
-    """Some versions enforce nothing for a schema that is empty or left out, as in JSON mode."""
-    if wanted.get("type") not in ("json_object", "json_schema"):
-        raise unsupported("response_format", "Its type must be text, json_object or json_schema.")
-    inner = wanted.get("json_schema")
-    return (inner if isinstance(inner, dict) else wanted).get("schema") or {"type": "object"}

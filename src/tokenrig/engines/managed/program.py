@@ -1,25 +1,29 @@
 """What the engine needs to know of a program: how it is started, and how it is spoken to."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
 from tokenrig.config.machine import available_memory
 from tokenrig.config.settings import Task
-from tokenrig.core.errors import unsupported
-from tokenrig.core.requests import Conversation, Generation
+from tokenrig.core.requests import Generation
+from tokenrig.dialects.formats.syntax import Format
 from tokenrig.engines.engine import Launch
 from tokenrig.engines.managed.client import Client
 from tokenrig.engines.managed.command import Reserved
+from tokenrig.engines.managed.outline import Outline
+from tokenrig.engines.managed.schemas import Enforcer
 from tokenrig.models.files import ModelFiles
 from tokenrig.wire.upstream.bodies import Fields, generation_body
 
 # What the program calls its model. A user's name for it may hold anything.
 MODEL = "model"
-NO_PLACE_FOR_TOOLS = "The chat template has no place for them. Name another in chat_template."
 _TEMPLATE_FIELDS = ("model", "messages", "tools", "tool_choice", "chat_template_kwargs")
+# Posts to a route that runs the model, when its turn has come.
+Ask = Callable[[str, Fields], Awaitable[Any]]
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,13 @@ class Facts(NamedTuple):
     cache_tokens: int | None = None
 
 
+class Templates(NamedTuple):
+    # None if the program has a way of its own to write prompts.
+    chat: str | None
+    for_tools: str | None
+    named_tokens: dict[str, str]
+
+
 class Program(ABC):
     name: ClassVar[str]
     # The start of a sentence that tells how to get it.
@@ -53,14 +64,18 @@ class Program(ABC):
     key_variable: ClassVar[str]
     # A route that is answered only between two steps of the model.
     step_route: ClassVar[str | None] = None
-    # If not, we match stop strings, and the program counts tokens in every chunk.
+    # If not, we match stop strings.
     names_stop: ClassVar[bool] = True
+    enforcer: ClassVar[Enforcer]
+    # Flags that take effect only if the program itself writes a chat's prompt and reads its reply.
+    chat_flags: ClassVar[tuple[str, ...]]
+    # Whether it comes with parsers for many models, and uses them on every chat that it is sent.
+    has_parsers: ClassVar[bool] = False
 
     def __init__(self, launch: Launch, files: ModelFiles) -> None:
         self.launch = launch
         self.files = files
-        # None if the program has a way of its own to write prompts.
-        self.template: str | None = None
+        self.templates = Templates(None, None, {})
 
     @abstractmethod
     def plan(self, command: list[str], gpu: bool) -> Plan:
@@ -82,41 +97,49 @@ class Program(ABC):
     def adapt(self, request: Generation, body: Fields) -> None:
         """Changes OpenAI's spelling into its own, or refuses what it would ignore."""
 
+    @abstractmethod
+    def parses_calls(self) -> bool:
+        """Whether its chat route can take tools for this model."""
+
+    @abstractmethod
+    def count_tokens(self, body: Fields) -> None:
+        """Has every chunk tell how many tokens there have been."""
+
+    @abstractmethod
+    async def keep_markup(self, client: Client, format: Format) -> Fields:
+        """The fields that leave a format's special tokens in the text, and end at its ends."""
+
+    @abstractmethod
+    async def constrain(self, ask: Ask, outline: Outline) -> Fields: ...
+
+    def stray_tokens(self, format: Format) -> Collection[str]:
+        """Special tokens that `keep_markup` lets through, though they are no markup."""
+        return ()
+
+    def was_given(self, *flags: str) -> bool:
+        """Or a flag that begins as one of these."""
+        settings, prefix = self.launch.settings, self.reserved.variable_prefix
+        words = [*settings.command, *settings.args]
+        if prefix:
+            words += [f"--{name.removeprefix(prefix).lower()}" for name in settings.env]
+        return any(word.replace("_", "-").startswith(flags) for word in words)
+
     def body(self, request: Generation) -> tuple[str, Fields]:
         """Always for a stream, in which progress shows and a cancellation is noticed."""
         plain = msgspec.structs.replace(request, streamed=True, extra={}, n=1, seed=None)
         route, body = generation_body(plain, MODEL)
-        if isinstance(request.prompts[0], Conversation):
-            self._adapt_to_template(body)
+        for message in body.get("messages", ()):
+            parts = message["content"]
+            if isinstance(parts, list) and all(p["type"] in ("text", "refusal") for p in parts):
+                message["content"] = "".join(part[part["type"]] for part in parts)
+            elif isinstance(parts, list):
+                message["content"] = list(map(_bare, parts))
         self.adapt(request, body)
         return route, body
 
     def spare_memory(self) -> int:
         free = available_memory()
         return min(free, self.launch.memory_limit or free) - self.files.weight_bytes
-
-    def _adapt_to_template(self, body: Fields) -> None:
-        template = self.template
-        for message in body["messages"]:
-            parts = message["content"]
-            if isinstance(parts, list) and all(p["type"] in ("text", "refusal") for p in parts):
-                message["content"] = "".join(part[part["type"]] for part in parts)
-            elif isinstance(parts, list):
-                message["content"] = list(map(_bare, parts))
-            if message["role"] == "developer" and template and "developer" not in template:
-                message["role"] = "system"
-        effort = body.get("reasoning_effort")
-        if effort is None:
-            return
-        # Both programs only hand it to the template, and say nothing if that has no use for it.
-        if template is None or "reasoning_effort" in template:
-            switch: Fields = {"reasoning_effort": effort}
-        elif "enable_thinking" in template and effort == "none":
-            switch = {"enable_thinking": False}
-        else:
-            only = ", beyond 'none'" if "enable_thinking" in template else ""
-            raise unsupported("reasoning_effort", f"The chat template has no such switch{only}.")
-        body["chat_template_kwargs"] = switch | body.get("chat_template_kwargs", {})
 
 
 def _bare(part: Fields) -> Fields:

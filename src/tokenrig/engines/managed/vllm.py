@@ -1,27 +1,32 @@
 """vLLM's OpenAI-compatible server."""
 
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from tokenrig.config.settings import Task
-from tokenrig.core.errors import unsupported
 from tokenrig.core.requests import Generation
 from tokenrig.core.textfile import read_json_object, read_text
 from tokenrig.core.validation import shaped
+from tokenrig.dialects.formats.syntax import Format
 from tokenrig.engines.local.sizing import MODEST_CACHE
 from tokenrig.engines.managed.client import Client
 from tokenrig.engines.managed.command import Reserved
+from tokenrig.engines.managed.outline import Outline
 from tokenrig.engines.managed.program import (
     MODEL,
-    NO_PLACE_FOR_TOOLS,
+    Ask,
     Facts,
     Plan,
     Program,
+    Templates,
     template_fields,
 )
+from tokenrig.engines.managed.schemas import Enforcer
+from tokenrig.engines.managed.structural_tag import structural_tag
 from tokenrig.models.description import read_description
 from tokenrig.models.selection import MODULES
 from tokenrig.wire.upstream.bodies import Fields
@@ -44,6 +49,7 @@ _VARIABLES = {
 }
 _CPU_CACHE = "VLLM_CPU_KVCACHE_SPACE"
 _CACHE_FLAGS = ("--kv-cache-memory", "--gpu-memory-utilization")
+_FORMATS = "date time date-time duration email hostname ipv4 ipv6 uuid uri uri-reference"
 
 
 class _Config(msgspec.Struct):
@@ -67,6 +73,11 @@ class Vllm(Program):
     name = "vllm"
     install = "Install it in a virtual environment of its own (pip install vllm)"
     key_variable = "VLLM_API_KEY"
+    enforcer = Enforcer(frozenset(_FORMATS.split()), frozenset({"integer", "number"}))
+    chat_flags = (
+        *("--tool-call-parser", "--reasoning-", "--structured-outputs-config"),
+        *("--default-chat-template-kwargs", "--tokenizer"),
+    )
     reserved = Reserved(
         "--host --port --uds --root-path --api-key --ssl-keyfile --ssl-certfile --config "
         "--served-model-name --headless --grpc",
@@ -104,17 +115,20 @@ class Vllm(Program):
         # Where the model allows it, it is on by default.
         arguments += [] if settings.prefix_cache else ["--no-enable-prefix-caching"]
         arguments += ["--trust-remote-code"] if settings.trust_remote_code else []
-        self.template = read_description(folder).chat_template
+        told = read_description(folder)
+        self._special = {token.content for token in told.added_tokens if token.special}
+        self._special |= {*told.named_tokens.values(), *told.other_special_tokens}
+        self.templates = Templates(told.chat_template, told.tool_template, told.named_tokens)
         if settings.chat_template is not None:
-            self.template = read_text(Path(settings.chat_template))
+            source = read_text(Path(settings.chat_template))
+            self.templates = Templates(source, None, told.named_tokens)
             arguments += ["--chat-template", settings.chat_template]
 
         variables, context = dict(_VARIABLES), settings.context
         cache = config.token_bytes * max(MODEST_CACHE, context or 0)
-        given = (word.replace("_", "-") for word in settings.args)
         if settings.env.get(_CPU_CACHE, "").isdecimal():
             cache = int(settings.env[_CPU_CACHE]) * _GIB
-        elif not any(word.startswith(_CACHE_FLAGS) for word in given):
+        elif not self.was_given(*_CACHE_FLAGS):
             # A build for CPUs would take nine tenths of the machine. Others don't read this.
             cache = (cache // _GIB + 1) * _GIB
             variables[_CPU_CACHE] = str(cache // _GIB)
@@ -142,9 +156,27 @@ class Vllm(Program):
         if body.get("top_p") == 0:
             # It refuses 0, which keeps only the likeliest token.
             body |= {"top_p": 1, "top_k": 1}
-        chooses = request.tools and request.tool_choice in (None, "auto")
-        if chooses and self.template is not None and "tools" not in self.template:
-            raise unsupported("tools", NO_PLACE_FOR_TOOLS)
+
+    def parses_calls(self) -> bool:
+        source = self.templates.for_tools or self.templates.chat
+        return self.was_given("--tool-call-parser") and (source is None or "tools" in source)
+
+    def count_tokens(self, body: Fields) -> None:
+        body["stream_options"]["continuous_usage_stats"] = True
+
+    async def keep_markup(self, client: Client, format: Format) -> Fields:
+        ends = [await self.encode_text(client, end, add_start=False) for end in format.ends]
+        return {
+            "skip_special_tokens": False,
+            "spaces_between_special_tokens": False,
+            "stop_token_ids": [tokens[0] for tokens in ends if len(tokens) == 1],
+        }
+
+    async def constrain(self, ask: Ask, outline: Outline) -> Fields:
+        return {"structured_outputs": {"structural_tag": structural_tag(outline)}}
+
+    def stray_tokens(self, format: Format) -> Collection[str]:
+        return [text for text in self._special if not any(text in m for m in format.markers)]
 
 
 def _naming(command: list[str], folder: str) -> list[str]:

@@ -9,12 +9,15 @@ import msgspec
 
 from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.core.events import Vectors
-from tokenrig.core.requests import Embedding, Generation, Prompt
+from tokenrig.core.requests import Conversation, Embedding, Generation, Prompt
+from tokenrig.dialects.formats import any_version
 from tokenrig.engines.engine import EngineInfo, EventStream, Launch
+from tokenrig.engines.parsed import ParsedStream
 from tokenrig.engines.remote.exchange import Exchange
 from tokenrig.engines.remote.link import Link
 from tokenrig.engines.remote.providers import OPENAI, configured
 from tokenrig.engines.remote.stream import RemoteStream
+from tokenrig.engines.remote.taught import Teacher
 from tokenrig.engines.remote.upstream import Upstream
 from tokenrig.wire import urls
 from tokenrig.wire.upstream.bodies import Fields, embedding_body, generation_body
@@ -25,7 +28,12 @@ from tokenrig.wire.upstream.vectors import read_vectors
 
 async def start(launch: Launch) -> "RemoteEngine":
     """Nothing is sent until there is a request."""
-    return RemoteEngine(configured(launch.name, launch.settings, os.environ))
+    settings = launch.settings
+    upstream = configured(launch.name, settings, os.environ)
+    if settings.tool_format == "auto":
+        return RemoteEngine(upstream)
+    format, opened = any_version(settings.tool_format), settings.reasoning_opened
+    return TaughtEngine(upstream, Teacher(launch.name, format, reasoning_opened=opened))
 
 
 class RemoteEngine:
@@ -49,7 +57,7 @@ class RemoteEngine:
     async def generate(self, request: Generation) -> EventStream:
         route, body = generation_body(request, self.upstream.model)
         with self._posting(route, body, request.trace, request.newer_limit_name) as exchange:
-            stream = RemoteStream(exchange, request, self.link.secrets)
+            stream = RemoteStream(exchange, request, self.link)
             await stream.start()
         return stream
 
@@ -60,7 +68,9 @@ class RemoteEngine:
         exchange.close()
         return read_vectors(reply, request, self.link.secrets)
 
-    async def tokenize(self, prompt: Prompt, *, add_start: bool) -> list[int]:
+    async def tokenize(
+        self, prompt: Prompt, *, add_start: bool, request: Generation | None = None
+    ) -> list[int]:
         raise self._no_tokenizer()
 
     async def detokenize(self, tokens: tuple[int, ...]) -> str:
@@ -128,6 +138,20 @@ class RemoteEngine:
             param="model",
             code="unsupported_model",
         )
+
+
+class TaughtEngine(RemoteEngine):
+    """A remote with a `tool_format`."""
+
+    def __init__(self, upstream: Upstream, teacher: Teacher) -> None:
+        super().__init__(upstream)
+        self._teacher = teacher
+
+    async def generate(self, request: Generation) -> EventStream:
+        if not isinstance(chat := request.prompts[0], Conversation):
+            return await super().generate(request)
+        plain, expected = self._teacher.plain(request, chat)
+        return ParsedStream(await super().generate(plain), expected, request.choices, request.stop)
 
 
 def _encode(body: Fields) -> bytes:

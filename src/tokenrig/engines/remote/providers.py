@@ -44,6 +44,7 @@ def configured(name: str, settings: ModelSettings, environment: Mapping[str, str
         task=settings.task,
         unreachable_remedy="Check base_url, and that the server there is running.",
         key_remedy=f"(From the remote of {name}, whose key is set by api_key_env.)",
+        event_bytes=settings.event_bytes,
     )
 
 

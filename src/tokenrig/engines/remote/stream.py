@@ -4,7 +4,7 @@ from tokenrig.core.errors import TokenrigError
 from tokenrig.core.events import Event
 from tokenrig.core.requests import Generation
 from tokenrig.engines.remote.exchange import Exchange
-from tokenrig.wire.secrets import Secrets
+from tokenrig.engines.remote.link import Link
 from tokenrig.wire.upstream.reader import ReplyReader
 
 _STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
@@ -15,10 +15,10 @@ class RemoteStream:
 
     _reader: ReplyReader
 
-    def __init__(self, exchange: Exchange, request: Generation, secrets: Secrets) -> None:
+    def __init__(self, exchange: Exchange, request: Generation, link: Link) -> None:
         self._exchange = exchange
         self._request = request
-        self._secrets = secrets
+        self._link = link
         self._first: list[Event] = []
         self._begun = False
 
@@ -59,5 +59,6 @@ class RemoteStream:
 
     async def _open(self) -> bool:
         streamed = (await self._exchange.open()).startswith(_STREAM_TYPES)
-        self._reader = ReplyReader(self._request, self._secrets, streamed=streamed)
+        secrets, most = self._link.secrets, self._link.upstream.event_bytes
+        self._reader = ReplyReader(self._request, secrets, streamed=streamed, event_bytes=most)
         return streamed

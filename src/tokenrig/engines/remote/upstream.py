@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tokenrig.config.settings import Task
+from tokenrig.wire.sse import MAX_EVENT_BYTES
 from tokenrig.wire.urls import ApiAddress
 
 
@@ -32,3 +33,4 @@ class Upstream:
     # What a message adds when the remote can't be reached, and when it answers 401.
     unreachable_remedy: str = "Check the address, and that the server is running."
     key_remedy: str = ""
+    event_bytes: int = MAX_EVENT_BYTES

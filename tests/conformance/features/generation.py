@@ -1,9 +1,6 @@
-"""What an engine can be asked for. Each function is a row of the table, with its title."""
+"""Chat, text completions and sampling."""
 
-import base64
-import json
 import math
-import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,33 +8,18 @@ import openai
 import psutil
 import pytest
 
+from tests.conformance.features.row import feature, refusal
 from tests.conformance.subjects import CONTEXT, QUESTION, QUESTION_TOKENS, SLOTS
 from tests.support.server import wait_until
 
-FEATURES = []
 # "one, two, three, four," and " five", to SmolLM2.
 COUNTING, FIVE = [537, 28, 827, 28, 1296, 28, 1876, 28], 2531
 # The chance of that token there, as transformers computes it in float32.
 FIVE_CHANCE = 0.43
-PIXEL = (
-    "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+k"
-    "cQAAAABJRU5ErkJggg=="
-)
-
-
-def feature(check):
-    FEATURES.append(check)
-    return check
 
 
 def text(reply):
     return reply.choices[0].text
-
-
-def refusal(call, *arguments, **options):
-    with pytest.raises(openai.BadRequestError) as raised:
-        call(*arguments, **options)
-    return raised.value
 
 
 @feature
@@ -133,8 +115,16 @@ def context(subject):
 
 
 @feature
+def own_logprob(subject):
+    """The chosen token's logprob"""
+    logprobs = subject.complete(logprobs=0).choices[0].logprobs
+    assert logprobs.tokens == [" five", ",", " six"]
+    assert math.exp(logprobs.token_logprobs[0]) == pytest.approx(FIVE_CHANCE, abs=0.05)
+
+
+@feature
 def chat_logprobs(subject):
-    """Logprobs in chat"""
+    """Logprobs in chat, with `top_logprobs`"""
     options = {"logprobs": True, "top_logprobs": 3, "max_tokens": 4}
     (choice,) = subject.chat(**options).choices
     entries = choice.logprobs.content
@@ -151,7 +141,7 @@ def chat_logprobs(subject):
 
 @feature
 def text_logprobs(subject):
-    """Logprobs in text completions"""
+    """Logprobs in text completions, with alternatives"""
     logprobs = subject.complete(logprobs=2).choices[0].logprobs
     assert (logprobs.tokens, logprobs.text_offset) == ([" five", ",", " six"], [0, 5, 6])
     assert [len(top) for top in logprobs.top_logprobs] == [2, 2, 2]
@@ -188,13 +178,19 @@ def truncation(subject):
 
 @feature
 def penalties(subject):
-    """The three penalties"""
+    """`frequency_penalty`, `presence_penalty`"""
     rut = {"prompt": " ".join(["cat dog"] * 5), "max_tokens": 6}
     assert text(subject.complete(**rut)) == " dog" * 6
-    for penalty in ({"frequency_penalty": 2}, {"repetition_penalty": 2}):
-        assert text(subject.complete(extra_body=penalty, **rut)) != " dog" * 6
+    assert text(subject.complete(frequency_penalty=2, **rut)) != " dog" * 6
     drawn, put_off = (subject.complete("x = 100", presence_penalty=p) for p in (-2, 2))
     assert text(drawn) == "000" != text(put_off)
+
+
+@feature
+def repetition_penalty(subject):
+    """`repetition_penalty`"""
+    rut, penalty = " ".join(["cat dog"] * 5), {"repetition_penalty": 2}
+    assert text(subject.complete(rut, max_tokens=6, extra_body=penalty)) != " dog" * 6
 
 
 @feature
@@ -268,85 +264,3 @@ def tokenize(subject):
     assert post("/detokenize", model="chat", tokens=COUNTING)["prompt"] == "one, two, three, four,"
     messages = [{"role": "user", "content": QUESTION}]
     assert post("/tokenize", model="chat", messages=messages)["count"] == QUESTION_TOKENS
-
-
-@feature
-def embeddings(subject):
-    """Embeddings: batched, float and base64"""
-    texts = ["a cat", "the market fell again today", "a cat"]
-    reply = subject.embed(texts, encoding_format="float")
-    first, other, again = (row.embedding for row in reply.data)
-    assert [row.index for row in reply.data] == [0, 1, 2]
-    assert math.hypot(*first) == pytest.approx(1, abs=0.01)
-    assert first == pytest.approx(again, abs=0.01)
-    assert first != pytest.approx(other, abs=0.01)
-    alone = subject.embed(texts[1], encoding_format="base64")
-    packed = base64.b64decode(alone.data[0].embedding)
-    assert struct.unpack(f"<{len(other)}f", packed) == pytest.approx(other, abs=0.01)
-    assert reply.usage.total_tokens > alone.usage.prompt_tokens > 0
-
-
-@feature
-def embedded_tokens(subject):
-    """Embeddings of token ids"""
-    reply = subject.embed([[5, 6, 7], [8, 9]])
-    assert reply.data[0].embedding != reply.data[1].embedding
-    assert reply.usage.prompt_tokens == 5
-
-
-@feature
-def dimensions(subject):
-    """`dimensions`"""
-    start = subject.embed("a cat").data[0].embedding[:8]
-    expected = [value / math.hypot(*start) for value in start]
-    assert subject.embed("a cat", dimensions=8).data[0].embedding == pytest.approx(
-        expected, abs=0.02
-    )
-
-
-@feature
-def wrong_task(subject):
-    """A 400 for chat on an embedding model, and the reverse"""
-    assert refusal(subject.chat, model="embed").code == "wrong_task"
-    assert refusal(subject.embed, "a", model="chat").code == "wrong_task"
-
-
-@feature
-def tools(subject):
-    """`tools`"""
-    schema = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"]}
-    offered = [{"type": "function", "function": {"name": "count", "parameters": schema}}]
-    named = {"type": "function", "function": {"name": "count"}}
-    (call,) = (
-        subject.chat(tools=offered, tool_choice=named, max_tokens=60).choices[0].message.tool_calls
-    )
-    assert (call.function.name, json.loads(call.function.arguments).keys()) == ("count", {"n"})
-
-
-@feature
-def response_format(subject):
-    """`response_format`"""
-    schema = {"name": "answer", "schema": {"enum": ["yes", "no"]}}
-    reply = subject.chat(response_format={"type": "json_schema", "json_schema": schema})
-    assert json.loads(reply.choices[0].message.content) in ("yes", "no")
-    reply = subject.chat(response_format={"type": "json_object"})
-    assert reply.choices[0].message.content.lstrip().startswith("{")
-
-
-@feature
-def reasoning_effort(subject):
-    """`reasoning_effort`"""
-    assert subject.chat(reasoning_effort="low").choices
-
-
-@feature
-def images(subject):
-    """Images as `data:` URLs"""
-    assert subject.chat([{"type": "image_url", "image_url": {"url": PIXEL}}]).choices
-
-
-@feature
-def image_urls(subject):
-    """Images by URL"""
-    url = f"{subject.server.url}/picture.png"
-    assert subject.chat([{"type": "image_url", "image_url": {"url": url}}]).choices
