@@ -1,5 +1,6 @@
 """One request as the sender saw it: bytes, and when they came. Nothing in it is interpreted."""
 
+import re
 from array import array
 from collections.abc import Iterator
 from typing import Literal
@@ -10,6 +11,8 @@ from tokenrig.wire.secrets import Secrets
 
 MS = 1_000_000
 SECOND = 1_000_000_000
+# A response that goes well has an error of null from its first event on.
+_ERROR = re.compile(rb'"error"(?!\s*:\s*null)')
 
 # Why a reply did not arrive whole.
 Cause = Literal[
@@ -70,7 +73,9 @@ class Exchange(msgspec.Struct, frozen=True, array_like=True, gc=False):
             return self
         body = secrets.hide_in_text(self.body)
         # In a reply that was accepted, words are hidden only from an error on.
-        error = body.find(b'"error"') if self.accepted and secrets.others else 0
+        error = 0
+        if self.accepted and secrets.others:
+            error = found.start() if (found := _ERROR.search(body)) else -1
         if secrets.others and error >= 0:
             body = body[:error] + secrets.hide(body[error:])
         headers = {
@@ -95,3 +100,16 @@ class Sent(msgspec.Struct, frozen=True, array_like=True, gc=False):
     max_tokens: int | None
     body: bytes
     exchange: Exchange
+
+    def shifted(self, by: int) -> "Sent":
+        """As another clock saw it. The sender's times all move alike, so no duration changes."""
+        replace, exchange = msgspec.structs.replace, self.exchange
+        stamps = array("q", exchange.stamps)
+        stamps[::2] = array("q", [time + by for time in stamps[::2]])
+        started, ended = exchange.started + by, exchange.ended + by
+        return replace(
+            self,
+            due=None if self.due is None else self.due + by,
+            asked=self.asked + by,
+            exchange=replace(exchange, started=started, ended=ended, stamps=stamps.tobytes()),
+        )

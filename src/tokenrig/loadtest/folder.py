@@ -14,6 +14,9 @@ from tokenrig.loadtest.spool import segments
 RESULT_NOTE = "result.json"
 TOKENIZER_NOTE = "tokenizer"
 STOP_NOTE = "stop"
+# Why the run is interrupted, from whoever ends it or saw it die.
+CAUSE_NOTE = "cause"
+PROGRESS_NOTE = "progress.json"
 
 _SPOOLS = "spool"
 # Given up when the disk is full, so that the run's end can still be stored.
@@ -22,11 +25,12 @@ _FORGOTTEN_S = 3600
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, lock: bool = True) -> None:
         self.path = path
         self._lock = (path / "lock").open("a")
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if lock:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:
             self._lock.close()
             raise
@@ -35,7 +39,7 @@ class RunFolder:
     def create(cls, home: Path, run_id: str) -> "RunFolder":
         path = home / _SPOOLS / run_id
         try:
-            path.mkdir(mode=0o700, parents=True)
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
             return cls(path)
         except OSError as error:
             raise TokenrigError(
@@ -49,6 +53,15 @@ class RunFolder:
             return cls(home / _SPOOLS / run_id)
         except OSError:
             return None
+
+    @classmethod
+    def lent(cls, home: Path, run_id: str) -> "RunFolder":
+        """By the parent process, which holds the lock and which we can't outlive."""
+        return cls(home / _SPOOLS / run_id, lock=False)
+
+    @staticmethod
+    def peek(home: Path, run_id: str, note: str) -> str | None:
+        return _read(home / _SPOOLS / run_id / note)
 
     @staticmethod
     def exists(home: Path, run_id: str) -> bool:
@@ -84,17 +97,21 @@ class RunFolder:
     def leave_note(self, name: str, text: str) -> None:
         """For whoever takes over, who must manage without it."""
         with contextlib.suppress(OSError):
-            draft = self.path / "draft"
+            draft = self.path / f"{name}.draft"
             draft.write_bytes(os.fsencode(text))
             draft.rename(self.path / name)
 
     def read_note(self, name: str) -> str | None:
-        with contextlib.suppress(OSError):
-            return os.fsdecode((self.path / name).read_bytes())
-        return None
+        return _read(self.path / name)
 
     def delete(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
 
     def close(self) -> None:
         self._lock.close()
+
+
+def _read(path: Path) -> str | None:
+    with contextlib.suppress(OSError):
+        return os.fsdecode(path.read_bytes())
+    return None

@@ -1,16 +1,15 @@
 """The stored runs. A run whose tester has died is finished here, by whoever looks at it first."""
 
-import contextlib
 import time
 from collections.abc import Iterator
 
 from tokenrig.config.machine import home_folder
 from tokenrig.core.errors import InvalidInput, TokenrigError
-from tokenrig.loadtest.folder import RunFolder
+from tokenrig.loadtest.ending import ask_to_stop, remove
 from tokenrig.loadtest.result import Result
-from tokenrig.store.database import Database, StoreError
+from tokenrig.store.database import Database, StoreAway, StoreError
 from tokenrig.store.records import Record
-from tokenrig.store.runs import RUNNING, RunStore, StoredRun
+from tokenrig.store.runs import QUEUED, RUNNING, RunStore, StoredRun
 
 LAST = "last"
 _STOP_PATIENCE_S = 120
@@ -23,6 +22,8 @@ class History:
         self._home = home_folder()
         try:
             self._database = Database(self._home)
+        except StoreAway:
+            raise
         except StoreError:
             # The disk may be full.
             self._database = Database(self._home, alone=True)
@@ -33,6 +34,10 @@ class History:
 
     def __exit__(self, *_: object) -> None:
         self._database.close()
+
+    @property
+    def database(self) -> Database:
+        return self._store.database
 
     def results(self, limit: int | None = None) -> list[Result]:
         """Newest first."""
@@ -64,11 +69,9 @@ class History:
 
     def stop(self, result: Result) -> Result:
         """Waits for the run to end."""
-        if result.status != RUNNING:
+        if result.has_ended:
             raise InvalidInput(f"Run {result.id} is not running: it is {result.status}.")
-        # A file gets through even when the database is locked.
-        if not RunFolder.ask_to_stop(self._home, result.id):
-            self._store.ask_to_stop(result.id)
+        ask_to_stop(self._home, self._store, result)
         deadline = time.monotonic() + _STOP_PATIENCE_S
         while (result := self.result(result.id)).status == RUNNING:
             if time.monotonic() > deadline:
@@ -82,10 +85,10 @@ class History:
     def remove(self, result: Result) -> None:
         if result.status == RUNNING:
             raise InvalidInput(f"Run {result.id} is running. Use 'tokenrig runs stop' first.")
-        self._store.remove(result.id)
-        if folder := RunFolder.take_over(self._home, result.id):
-            with contextlib.closing(folder):
-                folder.delete()
+        if result.status == QUEUED:
+            # It may be starting at this moment.
+            self.stop(result)
+        remove(self._home, self._store, result.id)
 
     def _result(self, run: StoredRun) -> Result:
         if run.status != RUNNING:

@@ -60,7 +60,8 @@ def _read(path: Path, plan: Plan, folder: Path, warnings: list[str]) -> Contents
     from tokenrig.loadtest.datasets.reader import read_rows
 
     rows = read_rows(
-        path,
+        plan.files / path if plan.files else path,
+        shown_as=path,
         encoding=plan.options.encoding,
         endpoint=plan.settings.endpoint,
         timed=plan.settings.trace is not None,

@@ -9,6 +9,7 @@ import msgspec
 
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.validation import locate, suggest
+from tokenrig.loadtest.capacity.document import By
 from tokenrig.loadtest.result import Arrival
 from tokenrig.loadtest.rows import Endpoint
 
@@ -58,6 +59,10 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     seed: int | None = None
     name: str | None = None
     processes: int | None = None
+    # With `by`, it is a search for the capacity.
+    by: By | None = None
+    max: float | None = None
+    ray: str | None = None
 
     def given(self, *names: str) -> list[str]:
         """The flags, of those named, that were given."""

@@ -4,15 +4,20 @@ import math
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
+from tokenrig.cluster.placement import check_address
 from tokenrig.config import values
 from tokenrig.config.machine import usable_cores
 from tokenrig.core.errors import InvalidInput
+from tokenrig.loadtest.capacity.document import Capacity
+from tokenrig.loadtest.capacity.ladder import FIRST_LOAD, LEAST_RATE
 from tokenrig.loadtest.conflicts import check_conflicts
 from tokenrig.loadtest.options import Options
 from tokenrig.loadtest.result import Settings
-from tokenrig.loadtest.slo import read_slos
+from tokenrig.loadtest.rows import Endpoint
+from tokenrig.loadtest.slo import ERRORS, read_slos
 from tokenrig.loadtest.target import Target
 from tokenrig.loadtest.workload.prompts import DEFAULT_INPUT_TOKENS, MIN_OWN_TOKENS
 from tokenrig.wire.secrets import Secrets
@@ -21,6 +26,8 @@ _N = TypeVar("_N", bound=float | None)
 
 DEFAULT_REQUESTS_PER_USER = 4
 DEFAULT_DURATION_S = 30.0
+DEFAULT_SEARCH_DURATION_S = 10.0
+DEFAULT_MAX_LOAD = {"concurrency": 1024, "rate": 1000}
 DEFAULT_MAX_TOKENS = 128
 DEFAULT_BURSTINESS = 0.5
 # Users, or requests a second, that one sender carries with ease.
@@ -43,9 +50,13 @@ class Plan:
     secrets: Secrets
     # With nothing hidden yet.
     settings: Settings
+    # Where a dataset or a trace is, if not in the working folder.
+    files: Path | None = None
+    # Of a search, before its first level.
+    capacity: Capacity | None = None
 
 
-def make_plan(options: Options, environment: Mapping[str, str]) -> Plan:
+def make_plan(options: Options, environment: Mapping[str, str], files: Path | None = None) -> Plan:
     given = options.header or []
     headers = list(given.items() if isinstance(given, dict) else map(values.read_header, given))
     target = Target(
@@ -57,8 +68,10 @@ def make_plan(options: Options, environment: Mapping[str, str]) -> Plan:
         environment=environment,
     )
     check_conflicts(options, target.endpoint)
+    if options.ray is not None:
+        check_address(options.ray)
     slos = [options.slo] if isinstance(options.slo, str) else options.slo or []
-    proxy = target.route.proxy
+    proxy, capacity = target.route.proxy, _search(options)
     settings = Settings(
         url=target.shown_url,
         endpoint=target.endpoint,
@@ -67,35 +80,52 @@ def make_plan(options: Options, environment: Mapping[str, str]) -> Plan:
         proxy=proxy.address.authority if proxy else None,
         slo=tuple(slo.text for slo in read_slos(slos)),
         tokenizer=options.tokenizer,
+        ray=options.ray,
         # JSON readers lose digits above this, and the recorded seed must repeat the run.
         seed=secrets.randbits(48)
         if options.seed is None
         else _within("--seed", options.seed, 0, 2**53),
-        **_load(options),
+        **_load(options, capacity),
         **_length(options),
         **_prompts(options),
-        **_request(options, generates=target.endpoint != "embeddings"),
+        **_request(options, target.endpoint),
     )
     if settings.ramp_s and settings.duration_s and settings.ramp_s > settings.duration_s:
         raise InvalidInput("--ramp is part of each level. Give a --duration at least as long.")
     unbounded = settings.endpoint != "embeddings" and (settings.max_tokens or 0) < 1
     if settings.max_total_tokens and unbounded:
         raise InvalidInput("--max-total-tokens needs a limit on each reply, which --extra removes.")
+    for slo in read_slos(slos) if capacity and not settings.stream else ():
+        if slo.metric not in (ERRORS, "latency"):
+            raise InvalidInput(f"--slo '{slo.text}' needs a stream. Give one on latency instead.")
     hidden = Secrets.of(target.secret_values, target.address.query, settings.extra)
-    return Plan(options, target, hidden, settings)
+    return Plan(options, target, hidden, settings, files, capacity)
 
 
-def _load(options: Options) -> dict[str, Any]:
+def _search(options: Options) -> Capacity | None:
+    if options.by is None:
+        return None
+    most = DEFAULT_MAX_LOAD[options.by] if options.max is None else options.max
+    if options.by == "rate":
+        return Capacity(by="rate", max=float(_within("--max", most, LEAST_RATE)))
+    if _within("--max", most, 1) % 1:
+        raise InvalidInput("--max counts users. Give a whole number, or search with --by rate.")
+    return Capacity(by="concurrency", max=int(most))
+
+
+def _load(options: Options, capacity: Capacity | None) -> dict[str, Any]:
     load: dict[str, Any] = {"ramp_s": _time("--ramp", options.ramp)}
     levels: tuple[float, ...] = (1,)
     if options.trace is not None:
         speed = 1.0 if options.trace_speed is None else options.trace_speed
         load |= {"trace": options.trace, "trace_speed": _within("--trace-speed", speed, 0.001)}
-    elif options.rate is not None:
-        levels = tuple(
-            _within("--rate", r, 0.001) for r in values.read_rates("--rate", options.rate)
-        )
-        load |= {"rate": levels, "arrival": options.arrival or "poisson"}
+    elif options.rate is not None or options.by == "rate":
+        rates = min(FIRST_LOAD, capacity.max) if capacity else options.rate
+        assert rates is not None
+        levels = tuple(_within("--rate", r, 0.001) for r in values.read_rates("--rate", rates))
+        # Random arrivals need far longer levels to give the same verdict twice.
+        usual = "constant" if capacity else "poisson"
+        load |= {"rate": levels, "arrival": options.arrival or usual}
         if options.arrival == "gamma":
             shape = DEFAULT_BURSTINESS if options.burstiness is None else options.burstiness
             load["burstiness"] = _within("--burstiness", shape, 0.01, 1000)
@@ -104,7 +134,8 @@ def _load(options: Options) -> dict[str, Any]:
             levels = values.read_levels("--concurrency", options.concurrency)
         load["concurrency"] = tuple(_within("--concurrency", users, 1) for users in levels)
     # Half of the cores are left for recording, and for a server on the same machine.
-    enough = min(math.ceil(max(levels) / _LOAD_OF_A_SENDER), max(1, usable_cores() // 2))
+    most = capacity.max if capacity else max(levels)
+    enough = min(math.ceil(most / _LOAD_OF_A_SENDER), max(1, usable_cores() // 2))
     asked = _within("--processes", options.processes, 1, 256)
     return load | {"processes": asked or enough}
 
@@ -117,7 +148,9 @@ def _length(options: Options) -> dict[str, Any]:
     }
     if not any(length.values()) and options.trace is None:
         ramp_s = _time("--ramp", options.ramp)
-        if options.rate is None and ramp_s is None:
+        if options.by:
+            length["duration_s"] = (ramp_s or 0) + DEFAULT_SEARCH_DURATION_S
+        elif options.rate is None and ramp_s is None:
             length["requests_per_user"] = options.turns or DEFAULT_REQUESTS_PER_USER
         else:
             length["duration_s"] = (ramp_s or 0) + DEFAULT_DURATION_S
@@ -153,14 +186,19 @@ def _prompts(options: Options) -> dict[str, Any]:
     return prompts | {"input_tokens": least, "input_tokens_max": top, "prefix_tokens": prefix}
 
 
-def _request(options: Options, *, generates: bool) -> dict[str, Any]:
+def _request(options: Options, endpoint: Endpoint) -> dict[str, Any]:
     """`--extra` wins over the options, so what it sets is what is recorded."""
-    extra = values.read_extra(options.extra)
+    extra, generates = values.read_extra(options.extra), endpoint != "embeddings"
     for field, option in _OWN_OPTIONS.items():
         if field in extra:
             raise InvalidInput(f"--extra cannot set '{field}'. Use {option}.")
     limit = _within("--max-tokens", options.max_tokens, 1) or DEFAULT_MAX_TOKENS
-    limit = extra.get("max_completion_tokens") or extra.get("max_tokens", limit)
+    if endpoint == "responses":
+        limit = extra.get("max_output_tokens", limit)
+    else:
+        limit = extra.get("max_completion_tokens") or extra.get("max_tokens", limit)
+    if endpoint == "messages" and limit is None:
+        raise InvalidInput("Messages needs max_tokens, which --extra removes. Leave it in.")
     temperature = extra.get("temperature", options.temperature)
     temperature = (
         _within("--temperature", temperature, 0) if type(temperature) in (int, float) else None

@@ -3,6 +3,7 @@
 from tokenrig.loadtest.reply import Failed
 from tokenrig.loadtest.result import Level
 
+LOST_SENDER = "a sender was lost, with its part of the load"
 _CHECK_KEY = "Name the variable that holds a valid key with --api-key-env."
 _CHECK_PROXY = "Check HTTPS_PROXY and HTTP_PROXY, or add the host to NO_PROXY."
 _LESS_LOAD = "Lower the load, or raise the quota."
@@ -49,6 +50,8 @@ def remedy_under_load(cause: str) -> str | None:
 
 
 def remedy_for_strain(level: Level) -> str:
+    if level.client.reason == LOST_SENDER:
+        return "Run that level again."
     if "client_resources" in level.errors:
         return "Raise the open-file limit (ulimit -Hn), give more --processes, or lower the load."
     return "Give the tester cores of its own, with as many --processes, or lower the load."

@@ -7,15 +7,18 @@ from http import HTTPStatus
 import msgspec
 
 from tokenrig.loadtest.exchange import Exchange
+from tokenrig.loadtest.rows import Endpoint
+from tokenrig.wire.anthropic.reader import MessagesReader
 from tokenrig.wire.chunks import (
     Chunk,
     MalformedChunk,
     ReportedTimings,
     ReportedUsage,
     error_message,
-    read_chunk,
     read_embeddings,
 )
+from tokenrig.wire.reading import ChunkReader
+from tokenrig.wire.responses.reader import ResponseReader
 from tokenrig.wire.sse import DONE, EventDecoder, EventTooLarge
 
 _OPENS_AS_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*\{")
@@ -25,6 +28,10 @@ _FAILED_FINISHES = {
     "content_filter": "content_filter",
     "error": "stream_error",
     "abort": "stream_error",
+}
+_READERS: dict[Endpoint, type[ChunkReader]] = {
+    "responses": ResponseReader,
+    "messages": MessagesReader,
 }
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 
@@ -57,10 +64,15 @@ def refusal(exchange: Exchange) -> Failed | None:
     return Failed(f"http_{status}", detail or _PHRASES.get(status, "No message."))
 
 
+def reader_for(endpoint: Endpoint) -> ChunkReader:
+    return _READERS.get(endpoint, ChunkReader)()
+
+
 class Reply:
     """A reply that failed still has the chunks that came before."""
 
-    def __init__(self, exchange: Exchange, *, embeddings: bool = False) -> None:
+    def __init__(self, exchange: Exchange, endpoint: Endpoint = "chat") -> None:
+        embeddings = endpoint == "embeddings"
         self.ended = exchange.ended
         self.streamed = exchange.accepted and not (embeddings or _is_one_document(exchange))
         # One entry in each for every chunk with text, reasoning or a tool call.
@@ -69,7 +81,7 @@ class Reply:
         self.usage = ReportedUsage()
         self.timings: ReportedTimings | None = None
         self.finish_reason: str | None = None
-        self._exchange = exchange
+        self._exchange, self._endpoint = exchange, endpoint
         try:
             read = self._read_embeddings if embeddings else self._read
             self.failure = refusal(exchange) or read()
@@ -77,21 +89,29 @@ class Reply:
             self.failure = Failed(str(error.code), error.message)
 
     def _read(self) -> Failed | None:
-        times, chunks = self.times, self.chunks
+        times, chunks, reader = self.times, self.chunks, reader_for(self._endpoint)
         for time, data in self._events():
             if data == DONE:
+                if reader.last_event:
+                    # A gateway's own, which says nothing of the reply.
+                    continue
                 # Whatever happens to the connection after this, the reply was whole.
                 self.ended = time
                 return self._failure_if_empty()
-            chunk = read_chunk(data)
+            chunk = reader.read(data)
             if chunk.text or chunk.reasoning or (chunk.tool_calls and call_text(chunk)):
                 times.append(time)
                 chunks.append(chunk)
             has_more = chunk.finish_reason or chunk.usage or chunk.timings
             if (has_more or chunk.error is not None) and (failure := self._note(chunk)):
                 return failure
+            if reader.ended:
+                self.ended = time
+                return self._failure_if_empty()
         if fault := self._exchange.fault:
             return Failed(fault.cause, fault.detail)
+        if self.streamed and reader.last_event and self._exchange.body:
+            return Failed("closed_early", f"The stream ended with no {reader.last_event}.")
         if self.streamed and times and self.finish_reason is None:
             return Failed("closed_early", "The stream ended with no finish_reason and no [DONE].")
         return self._failure_if_empty()
@@ -117,7 +137,7 @@ class Reply:
                     yield time, event
         # What is left over counts only if it is whole: otherwise the stream was cut.
         for event in map(bytes.strip, decoder.finish()):
-            if _is_whole(event):
+            if _is_whole(event, self._endpoint):
                 yield last, event
 
     def _note(self, chunk: Chunk) -> Failed | None:
@@ -146,8 +166,8 @@ def _is_one_document(exchange: Exchange) -> bool:
     return bool(_OPENS_AS_JSON.match(exchange.body)) and not _JSON_LINES.search(exchange.body)
 
 
-def _is_whole(event: bytes) -> bool:
+def _is_whole(event: bytes, endpoint: Endpoint) -> bool:
     try:
-        return event == DONE or read_chunk(event) is not None
+        return event == DONE or reader_for(endpoint).read(event) is not None
     except MalformedChunk:
         return False

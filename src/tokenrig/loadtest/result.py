@@ -8,10 +8,11 @@ from typing import Any, Literal
 import msgspec
 
 from tokenrig.core.textfile import json_text
+from tokenrig.loadtest.capacity.document import Capacity
 from tokenrig.loadtest.rows import Endpoint
 
 TokenSource = Literal["usage", "tokenizer", "chunks"]
-Status = Literal["running", "completed", "failed", "stopped", "interrupted"]
+Status = Literal["queued", "running", "completed", "failed", "stopped", "interrupted"]
 Arrival = Literal["poisson", "constant", "gamma"]
 
 
@@ -167,6 +168,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer: str | None = None
     seed: int = 0
     processes: int = 1
+    # The Ray cluster that the senders ran on, and on how many of its nodes.
+    ray: str | None = None
+    nodes: int | None = None
 
     def loads(self) -> list[tuple[int | None, float | None]]:
         """The concurrency and the rate of each level."""
@@ -182,13 +186,31 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     status: Status
     # Why the run failed or was interrupted.
     error: str | None = None
+    # Of a run that has not started, when it was queued.
     started_at: str
     ended_at: str | None = None
     settings: Settings
-    # Whether every level met every SLO. None without SLOs, and while running.
+    # Whether every level met every SLO, or in a search any. None without SLOs, and while running.
     slo_met: bool | None = None
     warnings: list[str] = []
     levels: list[Level] = []
+    # Only a search has this key. Its settings list the loads that it has tried.
+    capacity: Capacity | msgspec.UnsetType = msgspec.UNSET
+
+    @property
+    def search(self) -> Capacity | None:
+        return self.capacity if isinstance(self.capacity, Capacity) else None
+
+    def telling_levels(self) -> list[int]:
+        """Of a search, the last at each load, unless it was left early. Otherwise, all."""
+        if self.search is None:
+            return list(range(len(self.levels)))
+        last = {p.load: i for i, p in enumerate(self.search.probes) if not p.left_early}
+        return [last[load] for load in sorted(last)]
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status not in ("queued", "running")
 
     @classmethod
     def from_json(cls, document: str) -> "Result":

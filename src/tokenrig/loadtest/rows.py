@@ -4,7 +4,9 @@ from typing import Any, Literal
 
 import msgspec
 
-Endpoint = Literal["chat", "completions", "embeddings"]
+Endpoint = Literal["chat", "completions", "embeddings", "responses", "messages"]
+# Those that take a conversation.
+CONVERSING: tuple[Endpoint, ...] = ("chat", "responses", "messages")
 
 # The tokens that one of a trace's `hash_ids` stands for.
 BLOCK_TOKENS = 512

@@ -1,6 +1,8 @@
 """A whole run: its levels in turn, and the result."""
 
+import contextlib
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from tokenrig.loadtest.crew import Crew
 from tokenrig.loadtest.keeper import Keeper, now
@@ -10,6 +12,9 @@ from tokenrig.loadtest.reply import Failed
 from tokenrig.loadtest.result import Result, Settings, Status
 from tokenrig.loadtest.stages import Stages
 from tokenrig.loadtest.watcher import Watcher
+
+if TYPE_CHECKING:
+    from tokenrig.loadtest.figures.samples import Samples
 
 
 class Run:
@@ -35,15 +40,23 @@ class Run:
 
     def execute(self) -> Result:
         self._watcher.run_began(self._result.id)
-        for level in range(len(self._settings.loads())):
-            if self._result.error or self._keeper.error or not self._stages.may_go_on:
-                break
-            self._level(level)
+        self._levels()
         from tokenrig.loadtest.figures.ledger import closed, warned
 
         result = closed(warned(self._result, *self._last_words()), *self._ending(), ended_at=now())
         unstored = self._keeper.finish(result)
         return warned(result, unstored) if unstored else result
+
+    def _levels(self) -> None:
+        for level in range(len(self._settings.loads())):
+            if self._may_go_on():
+                self._level(level)
+
+    def _review(self, index: int, samples: "Samples") -> None:
+        """A search judges each level here, before it is stored."""
+
+    def _may_go_on(self) -> bool:
+        return not (self._result.error or self._keeper.error) and self._stages.may_go_on
 
     def _must_stop(self) -> bool:
         self._stopped = self._stopped or self._stop_asked or self._keeper.was_asked_to_stop()
@@ -51,27 +64,38 @@ class Run:
 
     def _level(self, level: int) -> None:
         stages, keeper = self._stages, self._keeper
-        if self._settings.warmup:
+        if stages.settings.warmup:
             stages.perform(level, warmup=True)
             keeper.catch_up()
-        measured = not self._settings.warmup or stages.may_go_on
+        measured = not stages.settings.warmup or stages.may_go_on
         if measured:
             stages.perform(level, warmup=False)
             keeper.catch_up()
         # Not imported sooner, so that the first request isn't kept waiting for numpy.
-        from tokenrig.loadtest.figures.ledger import with_level
+        from tokenrig.loadtest.digests import Digests
+        from tokenrig.loadtest.figures.ledger import warned, with_level
         from tokenrig.loadtest.figures.level import Effort
-        from tokenrig.loadtest.figures.samples import Samples
 
-        samples = Samples(keeper.recorder.records(level))
-        effort = Effort(stages.lags_ms, stages.cpu_share, keeper.recorder.tally.recording_lag_s)
+        digests = Digests(keeper.database)
+        reading = digests.read(self._result, level, keeper.recorder.records(level))
+        samples = reading.samples
+        recording_lag_s = keeper.recorder.tally.recording_lag_s
+        effort = Effort(stages.lags_ms, stages.cpu_share, recording_lag_s, stages.lost_load)
+        cut_short = stages.left_early or stages.lost_load or not stages.may_go_on
+        self._result, stages.losses = warned(self._result, *stages.losses), []
         self._result = with_level(
-            self._result, samples, effort if measured else Effort(), cut_short=not stages.may_go_on
+            self._result, samples, effort if measured else Effort(), cut_short=cut_short
         )
+        if len(self._result.levels) > level:
+            self._review(level, samples)
         keeper.save(self._result)
         for cause, _ in samples.outcomes.errors.most_common(1):
             self._chief_failure = Failed(cause, samples.outcomes.examples[cause])
         if len(self._result.levels) > level:
+            if keeper.is_writing:
+                # Whatever goes wrong, the digest can be made again, and the run can't.
+                with contextlib.suppress(Exception):
+                    digests.keep(self._result, level, reading)
             self._watcher.level_ended(self._result.levels[level])
 
     def _ending(self) -> tuple[Status, str | None]:

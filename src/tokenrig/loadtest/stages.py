@@ -2,13 +2,14 @@
 
 import time
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 
 import msgspec
 
 from tokenrig.core.errors import TokenrigError
-from tokenrig.loadtest.crew import Crew
-from tokenrig.loadtest.exchange import MS, SECOND
+from tokenrig.loadtest.capacity.referee import Referee
+from tokenrig.loadtest.crew import Crew, Lost
+from tokenrig.loadtest.exchange import SECOND
 from tokenrig.loadtest.recording.background import Background
 from tokenrig.loadtest.recording.recorder import Recorder, Tally
 from tokenrig.loadtest.reply import Failed
@@ -17,8 +18,6 @@ from tokenrig.loadtest.sending import messages
 from tokenrig.loadtest.watcher import Progress, Stage, Watcher
 
 LISTEN_S = 0.25
-# For the order to reach every sender, so that none begins its schedule late.
-_NOTICE = 10 * MS
 
 
 class Stages:
@@ -30,16 +29,21 @@ class Stages:
         watcher: Watcher,
         must_stop: Callable[[], bool],
     ) -> None:
-        self._crew, self._recorder, self._settings = crew, recorder, settings
+        self._crew, self._recorder, self.settings = crew, recorder, settings
         self._watcher, self._must_stop = watcher, must_stop
         self._trusted = False
+        self._most_levels = len(settings.loads())
+        self._referee: Referee | None = None
         self._first_place = self._paused_until = 0
         self.rows_reached = self.tokens_spent = 0
         # Why the run can't go on: the cap, the server's refusal, or a fault of our own.
         self.out_of_tokens = False
         self.refusal: Failed | None = None
         self.error: str | None = None
+        # A warning for each sender that the run went on without.
+        self.losses: list[str] = []
         # Of the last stage.
+        self.lost_load = False
         self.lags_ms = array("d")
         self.cpu_share: float | None = None
 
@@ -47,18 +51,32 @@ class Stages:
     def may_go_on(self) -> bool:
         return not (self.out_of_tokens or self.refusal or self.error or self._must_stop())
 
+    @property
+    def left_early(self) -> bool:
+        return self._referee is not None and self._referee.left_for is not None
+
+    def adopt(self, settings: Settings, most_levels: int, referee: Referee) -> None:
+        """For a search, each of whose levels has its own load and length."""
+        self.settings, self._most_levels, self._referee = settings, most_levels, referee
+
+    def rest_until(self, moment_s: float) -> None:
+        self._paused_until = max(self._paused_until, round(moment_s * SECOND))
+        self._wait_out_refusals()
+
     def perform(self, level: int, *, warmup: bool) -> None:
         self._wait_out_refusals()
-        senders = self._order(level, warmup)
-        self._recorder.tally = Tally()
+        referee = None if warmup else self._referee
+        self._recorder.tally = Tally(referee.ended if referee else None)
+        self.lost_load, stage, endings = False, self._describe(level, warmup), None
         with Background(self._recorder) as background:
             try:
-                endings = self._follow(senders, self._describe(level, warmup), background)
+                while endings is None:
+                    endings = self._follow(self._order(level, warmup), stage, background, referee)
             finally:
                 self._watcher.stage_ended()
         reached = max(done.rows_reached for done in endings)
         self._first_place = reached if warmup else 0
-        self.rows_reached += reached if self._settings.dataset else 0
+        self.rows_reached += reached if self.settings.dataset else 0
         self.tokens_spent += sum(done.tokens_spent for done in endings)
         self.out_of_tokens = any(done.out_of_tokens for done in endings)
         self._paused_until = max(done.paused_until for done in endings)
@@ -71,18 +89,20 @@ class Stages:
         while self.may_go_on and (left := self._paused_until - time.monotonic_ns()) > 0:
             time.sleep(min(LISTEN_S, left / SECOND))
 
-    def _order(self, level: int, warmup: bool) -> int:
-        """Gives how many senders take part."""
-        settings = self._settings
+    def _order(self, level: int, warmup: bool) -> dict[int, int | None]:
+        """Gives the senders that take part, and the most tokens that each may spend."""
+        settings = self.settings
         users, rate = settings.loads()[level]
         if warmup and not rate:
             # A trace is warmed up by one user.
             users = users or 1
         requests = settings.warmup if warmup else settings.requests
-        senders = min(filter(None, (settings.processes, users, requests)))
-        cap = settings.max_total_tokens
-        for sender in range(senders):
-            share = messages.Share(sender, senders, min(filter(None, (users or senders, requests))))
+        senders = self._crew.alive[: min(filter(None, (settings.processes, users, requests)))]
+        seats = min(filter(None, (users or len(senders), requests)))
+        cap, allowances = settings.max_total_tokens, {}
+        for place, sender in enumerate(senders):
+            share = messages.Share(place, len(senders), seats)
+            allowances[sender] = None if cap is None else share.of(max(0, cap - self.tokens_spent))
             order = messages.Prepare(
                 settings=msgspec.json.encode(settings),
                 level=level,
@@ -90,14 +110,16 @@ class Stages:
                 share=share,
                 first_place=self._first_place,
                 first_row=self.rows_reached,
-                tokens_left=None if cap is None else share.of(max(0, cap - self.tokens_spent)),
+                tokens_left=allowances[sender],
                 trusted=self._trusted,
+                most_levels=self._most_levels,
+                tell_pending=self._referee is not None,
             )
             self._crew.tell(sender, order)
-        return senders
+        return allowances
 
     def _describe(self, level: int, warmup: bool) -> Stage:
-        settings = self._settings
+        settings = self.settings
         users, rate = settings.loads()[level]
         label = describe_load(users, rate)
         if warmup:
@@ -105,12 +127,19 @@ class Stages:
         requests = settings.requests or (settings.requests_per_user or 0) * (users or 0)
         return Stage(label, warmup, requests or None, settings.duration_s)
 
-    def _follow(self, senders: int, stage: Stage, background: Background) -> list[messages.Done]:
+    def _follow(
+        self,
+        senders: Mapping[int, int | None],
+        stage: Stage,
+        background: Background,
+        referee: Referee | None,
+    ) -> list[messages.Done] | None:
+        """None if a sender was lost before the start, so that the load must be dealt again."""
         endings: dict[int, messages.Done] = {}
         pulses: dict[int, messages.Pulse] = {}
         doubts: dict[int, Failed] = {}
-        ready, start, stopping = 0, None, False
-        while not endings.keys() >= set(range(senders)):
+        ready, start, stopping, misdealt = 0, None, False, False
+        while len(endings) < len(senders):
             for sender, report in self._crew.listen(LISTEN_S):
                 match report:
                     case messages.Ready():
@@ -127,19 +156,27 @@ class Stages:
                     case messages.Done():
                         endings[sender] = report
                         self.error = self.error or report.error
-            if doubts and not self._trusted and len(doubts.keys() | endings.keys()) >= senders:
+                    case Lost():
+                        at_work = sender in senders and sender not in endings
+                        self._note_loss(report, stage, with_load=at_work and start is not None)
+                        if at_work:
+                            misdealt = misdealt or start is None
+                            # Cut off but alive, it may spend all that it was allowed.
+                            spent = 0 if start is None else senders[sender] or 0
+                            endings[sender] = messages.Done(tokens_spent=spent)
+            self.error = self.error or self._crew.error
+            if doubts and not self._trusted and len(doubts.keys() | endings.keys()) >= len(senders):
                 self.refusal = next(iter(doubts.values()))
             try:
                 background.check()
             except TokenrigError as error:
                 self.error = self.error or error.message
-            if not stopping and not self.may_go_on:
+            if not stopping and (misdealt or not self.may_go_on):
                 stopping = True
                 self._tell_all(senders, messages.Stop())
-            elif start is None and ready == senders and not stopping:
+            elif start is None and ready == len(senders) and not stopping:
                 self._watcher.stage_began(stage)
-                start = time.monotonic_ns() + _NOTICE
-                self._tell_all(senders, messages.Go(start))
+                start = self._crew.go(senders)
             elif start is not None:
                 started = sum(pulse.started for pulse in pulses.values())
                 in_flight = sum(
@@ -149,8 +186,26 @@ class Stages:
                 self._watcher.progress(
                     Progress(elapsed_s, started, in_flight, self._recorder.tally)
                 )
-        return list(endings.values())
+                going = [pulse for sender, pulse in pulses.items() if sender not in endings]
+                pending = (request for pulse in going for request in pulse.pending)
+                if referee and going and not stopping:
+                    stopping = referee.should_leave(elapsed_s, started, pending)
+                    if stopping:
+                        self._tell_all(senders, messages.Stop())
+        return None if misdealt and self.may_go_on else list(endings.values())
 
-    def _tell_all(self, senders: int, order: messages.Order) -> None:
-        for sender in range(senders):
+    def _note_loss(self, lost: Lost, stage: Stage, *, with_load: bool) -> None:
+        if not (self._crew.is_redundant and self._crew.alive):
+            self.error = self.error or lost.cause
+            return
+        self.lost_load = self.lost_load or with_load
+        said = [f"At {stage.label}, a sender was lost.", lost.cause]
+        if with_load:
+            said.append("Its requests in flight and the rest of its load there are missing.")
+            if self.settings.max_total_tokens:
+                said.append("Its whole share of --max-total-tokens counts as spent.")
+        self.losses.append(" ".join([*said, "Levels that begin later are dealt among the others."]))
+
+    def _tell_all(self, senders: Iterable[int], order: messages.Order) -> None:
+        for sender in senders:
             self._crew.tell(sender, order)

@@ -13,6 +13,8 @@ _ROUTES: dict[Endpoint, str] = {
     "chat": urls.CHAT,
     "completions": urls.COMPLETIONS,
     "embeddings": urls.EMBEDDINGS,
+    "responses": urls.RESPONSES,
+    "messages": urls.MESSAGES,
 }
 _FRAMING = ("content-length", "transfer-encoding")
 
@@ -51,6 +53,8 @@ class Target:
             "Accept-Encoding": "identity",
             "Content-Type": "application/json",
         }
+        if self.endpoint == "messages":
+            usual["anthropic-version"] = "2023-06-01"
         replaced = {name.lower() for name, _ in given}
         kept = [(name, value) for name, value in usual.items() if name.lower() not in replaced]
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in (*kept, *given))
@@ -75,7 +79,9 @@ class Target:
             variable = usual_variable(self.address)
             if variable is None or not environment.get(variable) or names & KEY_HEADERS:
                 return []
-        name, value = key_header(self.address, variable, environment)
+        name, value = key_header(
+            self.address, variable, environment, messages=self.endpoint == "messages"
+        )
         if name.lower() in names:
             raise InvalidInput(f"--header and --api-key-env both set {name}. Give one of them.")
         return [(name, value)]
@@ -84,11 +90,7 @@ class Target:
 def _choose_endpoint(route: str | None, asked: Endpoint | None) -> Endpoint:
     if route in (None, urls.MODELS):
         return asked or "chat"
-    typed = next((name for name, its_route in _ROUTES.items() if its_route == route), None)
-    if typed is None:
-        raise InvalidInput(
-            f"/{route} cannot be measured. Give a chat, completions or embeddings URL."
-        )
+    typed = next(name for name, its_route in _ROUTES.items() if its_route == route)
     if asked not in (None, typed):
         raise InvalidInput(f"The URL ends in /{route}, but --endpoint is {asked}. Leave one out.")
     return typed

@@ -34,7 +34,7 @@ class Watcher:
         pass
 
     def waiting(self, seconds: float) -> None:
-        """For the end of a `Retry-After`, before a stage."""
+        """For the end of a `Retry-After` or of a quota's minute, before a stage."""
 
     def stage_began(self, stage: Stage) -> None:
         pass
@@ -50,3 +50,6 @@ class Watcher:
 
     def level_ended(self, level: Level) -> None:
         pass
+
+    def level_judged(self, verdict: str) -> None:
+        """In a search, after the level has ended."""

@@ -144,6 +144,14 @@ def test_a_row_over_16_mib_is_refused(files, name, form):
     assert "line 2: the row is over 16 MiB" in files.refusal(form % ("x" * 17 * 2**20), name)
 
 
+def test_the_limit_on_a_row_can_be_raised(files, monkeypatch):
+    text = "x" * 17 * 2**20
+    monkeypatch.setenv("TOKENRIG_ROW_MIB", "18")
+    assert files.prompts(f"id,prompt\n1,{text}\n", "a.csv") == [text]
+    monkeypatch.setenv("TOKENRIG_ROW_MIB", "18MiB")
+    assert "TOKENRIG_ROW_MIB must be a whole number" in files.refusal("a", "a.txt")
+
+
 @pytest.mark.parametrize(
     ("value", "cause"),
     [

@@ -5,7 +5,8 @@ import numpy
 import pytest
 
 from tests.support.stored_runs import failure, record
-from tokenrig.loadtest.figures.compare import compare, failures
+from tokenrig.loadtest.figures.blocks import block_sizes, split
+from tokenrig.loadtest.figures.compare import compare_all, failures
 from tokenrig.loadtest.figures.level import Effort, summarize
 from tokenrig.loadtest.figures.samples import Samples
 from tokenrig.loadtest.result import Result, Settings
@@ -34,6 +35,16 @@ class Runs:
 
     def records(self, result, level):
         return (each for each in self._records[result.id] if each.level == level)
+
+    def blocks(self, result, index):
+        level = result.levels[index]
+        sizes = block_sizes(level.requests.total, level.concurrency)
+        samples = Samples(self.records(result, index), sizes)
+        return split(samples, sizes, samples.block_gaps)
+
+
+def compare(runs, a, b):
+    return compare_all(runs, [a, b])[0]
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from tests.support.browser import Tab, chromium
+from tests.support.browser import Tab
 from tests.support.stored_runs import failure, record, store_run
 from tokenrig.loadtest.figures.level import Effort
 from tokenrig.loadtest.history import History
@@ -11,12 +11,6 @@ from tokenrig.loadtest.reports.html import render_report
 from tokenrig.store.records import Transcript
 
 HOSTILE = "</script></title><!--<img src=x onerror=hit=1><a href='//127.0.0.1:9'>x</a>{{7*7}}&lt;"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as running:
-        yield running
 
 
 @pytest.fixture

@@ -129,7 +129,7 @@ def test_a_run_with_no_level_has_its_error_and_settings():
     words, charts = report(result, store_run([record(0, 0)]))
 
     assert "No answer. No level has been measured." in words
-    assert "timeout_s 600" in words
+    assert "Timeout 600 s" in words
     assert charts == {}
 
 

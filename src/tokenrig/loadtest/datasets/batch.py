@@ -5,7 +5,7 @@ from typing import Any
 from tokenrig.loadtest.datasets.columns import LIMITS, Layout, plain
 from tokenrig.loadtest.datasets.fields import unpacked
 from tokenrig.loadtest.datasets.findings import Flaw, listed, shown
-from tokenrig.loadtest.rows import Endpoint
+from tokenrig.loadtest.rows import CONVERSING, Endpoint
 
 _PATHS = {"chat/completions": "chat", "completions": "completions", "embeddings": "embeddings"}
 _PROMPTS = ("messages", "prompt", "input")
@@ -37,7 +37,7 @@ def _check_url(url: str, endpoint: Endpoint) -> None:
     meant = next((name for end, name in _PATHS.items() if path.endswith(end)), None)
     if meant is None:
         raise Flaw(f"the row is for {shown(url)}. Use rows for chat, completions or embeddings.")
-    if meant != endpoint:
+    if meant != endpoint and not (meant == "chat" and endpoint in CONVERSING):
         raise Flaw(
             f"the row is for {shown(url)}, but the run is of {endpoint}. "
             f"Use --endpoint {meant}, or remove the row."

@@ -1,12 +1,14 @@
 """What reading a file turns up: records, flaws that refuse it, and things worth a warning."""
 
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-MAX_ROW_BYTES = 16 * 2**20
+from tokenrig.core.errors import InvalidInput
+
+ROW_VARIABLE = "TOKENRIG_ROW_MIB"
 MAX_DEPTH = 64
-TOO_LARGE = "the row is over 16 MiB. Shorten or remove it."
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} deep. Flatten or remove it."
 
 # A place, such as "line 3", and what the file holds there.
@@ -20,6 +22,18 @@ class Flaw(Exception):
         super().__init__(problem)
         self.problem = problem
         self.place = place
+
+
+def most_row_bytes() -> int:
+    typed = os.environ.get(ROW_VARIABLE) or "16"
+    if not (typed.isdecimal() and len(typed) < 5 and 1 <= int(typed) <= 1024):
+        raise InvalidInput(f"{ROW_VARIABLE} must be a whole number from 1 to 1024.")
+    return int(typed) * 2**20
+
+
+def too_large() -> str:
+    most = most_row_bytes() // 2**20
+    return f"the row is over {most} MiB. Shorten or remove it, or raise {ROW_VARIABLE}."
 
 
 class Notes:

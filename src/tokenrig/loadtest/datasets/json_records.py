@@ -8,13 +8,13 @@ from typing import Any
 from tokenrig.loadtest.datasets.columns import Layout, plain
 from tokenrig.loadtest.datasets.conversations import is_message
 from tokenrig.loadtest.datasets.findings import (
-    MAX_ROW_BYTES,
     TOO_DEEP,
-    TOO_LARGE,
     Flaw,
     Notes,
     Record,
     listed,
+    most_row_bytes,
+    too_large,
 )
 
 _BLOCK = 2**18
@@ -108,8 +108,8 @@ class _Scanner:
             except json.JSONDecodeError as error:
                 # No token spans lines, so an error before the last line isn't for want of text.
                 if self._text.find("\n", error.pos) < 0:
-                    if len(self._text) - self._at > MAX_ROW_BYTES:
-                        raise Flaw(TOO_LARGE, f"line {self.line}") from None
+                    if len(self._text) - self._at > most_row_bytes():
+                        raise Flaw(too_large(), f"line {self.line}") from None
                     if self._fill():
                         continue
                 raise self._broken(error) from None

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
+from tokenrig.core.extras import install_line
 from tokenrig.loadtest.datasets.columns import is_read
 from tokenrig.loadtest.datasets.findings import Flaw, Record
 
@@ -18,8 +19,7 @@ def parquet_records(file: BinaryIO) -> Iterator[Record]:
         import pyarrow.parquet
     except ImportError:
         raise Flaw(
-            "reading Parquet needs pyarrow, which is not installed. "
-            'In the tokenrig checkout, run: pip install ".[parquet]"'
+            f"reading Parquet needs pyarrow, which is not installed. {install_line('parquet')}"
         ) from None
     number = 0
     try:

@@ -13,7 +13,7 @@ from tokenrig.loadtest.datasets.conversations import (
 )
 from tokenrig.loadtest.datasets.fields import unpacked
 from tokenrig.loadtest.datasets.findings import Flaw, Notes, listed, shown
-from tokenrig.loadtest.rows import Endpoint
+from tokenrig.loadtest.rows import CONVERSING, Endpoint
 
 _NOT_TEXT_FIELD = {"completions": "prompt", "embeddings": "input"}
 
@@ -51,7 +51,7 @@ class Prompts:
             turns = self._not_text(key, value, fields)
         if turns and layout.systems:
             self._add_system(record, layout.systems, turns[0])
-        return turns if self._endpoint == "chat" else self._as_text(turns, fields)
+        return turns if self._endpoint in CONVERSING else self._as_text(turns, fields)
 
     def _conversation(
         self, name: str, items: list[Any], fields: dict[str, Any]
@@ -74,7 +74,7 @@ class Prompts:
             return self._conversation("messages", value, fields)
         if all(isinstance(part, dict) and "type" in part for part in value):
             return [[{"role": "user", "content": value}]]
-        if self._endpoint == "chat" or not all(type(v) in (str, int, list) for v in value):
+        if self._endpoint in CONVERSING or not all(type(v) in (str, int, list) for v in value):
             raise Flaw(
                 f"{key!r} is a list, which {self._endpoint} can't take. Make it text, "
                 "name it 'turns' for a conversation, or change --endpoint."

@@ -10,16 +10,17 @@ from tokenrig.core.errors import InvalidInput
 from tokenrig.loadtest.datasets import source
 from tokenrig.loadtest.datasets.findings import (
     MAX_DEPTH,
-    MAX_ROW_BYTES,
     TOO_DEEP,
-    TOO_LARGE,
     Flaw,
     Notes,
+    most_row_bytes,
+    too_large,
 )
 from tokenrig.loadtest.datasets.formats import records
 from tokenrig.loadtest.datasets.numerals import Numerals
 from tokenrig.loadtest.datasets.shapes import RowShaper
 from tokenrig.loadtest.rows import Endpoint, Row
+from tokenrig.loadtest.translation.table import TRANSLATIONS
 from tokenrig.wire.body import nests_deeper
 
 
@@ -31,12 +32,13 @@ def read_rows(
     timed: bool,
     by_turn: bool,
     note: Callable[[str], None],
+    shown_as: Path | None = None,
 ) -> Iterator[Row]:
     """Any row may raise `InvalidInput`. Warnings go to `note` after the last, with their counts."""
     notes = Notes()
     count = 0
     # A file's name need not be UTF-8, and these messages are stored and sent.
-    name = str(path).encode(errors="backslashreplace").decode()
+    name = str(shown_as or path).encode(errors="backslashreplace").decode()
     try:
         if encoding is not None:
             source.check_encoding(encoding)
@@ -46,6 +48,7 @@ def read_rows(
             for notes.place, record in found:
                 if row := shaper.row(record):
                     _check_sendable(row)
+                    _check_translatable(row, endpoint)
                     count += 1
                     yield row
             shaper.finish()
@@ -62,6 +65,12 @@ def read_rows(
         note(f"{name}: {remark}")
 
 
+def _check_translatable(row: Row, endpoint: Endpoint) -> None:
+    """Here a flaw has a line, and stops the run before any load."""
+    if translate := TRANSLATIONS.get(endpoint):
+        translate([message for turn in row.turns for message in turn.messages], row.fields)
+
+
 def _check_sendable(row: Row) -> None:
     try:
         size = len(msgspec.msgpack.encode(row))
@@ -73,7 +82,7 @@ def _check_sendable(row: Row) -> None:
         raise Flaw("a number does not fit in 64 bits. Shorten it.") from None
     except RecursionError:
         raise Flaw(TOO_DEEP) from None
-    if size > MAX_ROW_BYTES:
-        raise Flaw(TOO_LARGE)
+    if size > most_row_bytes():
+        raise Flaw(too_large())
     if too_deep:
         raise Flaw(TOO_DEEP)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from tokenrig.loadtest.datasets.findings import MAX_ROW_BYTES, TOO_LARGE, Flaw
+from tokenrig.loadtest.datasets.findings import Flaw, most_row_bytes, too_large
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = {
@@ -73,10 +73,10 @@ def check_encoding(encoding: str) -> None:
 def pieces(file: BinaryIO, encoding: str | None) -> Iterator[str]:
     """Lines, with every kind of line end as LF. One too long for a row comes in several pieces."""
     codec = _codec(head(file), encoding)
-    number = 1
+    number, most = 1, most_row_bytes()
     with io.TextIOWrapper(file, codec) as text:
         try:
-            while piece := text.readline(MAX_ROW_BYTES + 2):
+            while piece := text.readline(most + 2):
                 if "\0" in piece:
                     raise Flaw(_NUL, f"line {number}")
                 # Files joined with `cat` have a mark at the start of each.
@@ -96,9 +96,10 @@ def pieces(file: BinaryIO, encoding: str | None) -> Iterator[str]:
 
 
 def numbered(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    most = most_row_bytes()
     for number, line in enumerate(lines, 1):
-        if len(line) > MAX_ROW_BYTES + 1:
-            raise Flaw(TOO_LARGE, f"line {number}")
+        if len(line) > most + 1:
+            raise Flaw(too_large(), f"line {number}")
         yield number, line
 
 

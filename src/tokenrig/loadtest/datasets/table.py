@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator
 
 from tokenrig.loadtest.datasets.findings import (
-    MAX_ROW_BYTES,
-    TOO_LARGE,
     Flaw,
     Notes,
     Record,
     listed,
+    most_row_bytes,
+    too_large,
 )
 from tokenrig.loadtest.datasets.header import DELIMITERS, Header, declared_delimiter
 
@@ -67,7 +67,7 @@ def _was_cut(cells: list[str], named: int, header: Header) -> bool:
 
 
 def _split(lines: Iterator[tuple[int, str]], header: Header) -> Iterator[tuple[int, list[str]]]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+    csv.field_size_limit(max(csv.field_size_limit(), most_row_bytes()))
     reader = csv.reader(
         (line for _, line in lines),
         delimiter=header.delimiter,
@@ -80,7 +80,7 @@ def _split(lines: Iterator[tuple[int, str]], header: Header) -> Iterator[tuple[i
             yield number, cells
             number = header.line + reader.line_num + 1
     except csv.Error as error:
-        raise Flaw(TOO_LARGE if "limit" in str(error) else _UNPAIRED, f"line {number}") from None
+        raise Flaw(too_large() if "limit" in str(error) else _UNPAIRED, f"line {number}") from None
 
 
 def _whole(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, list[str]]]:
@@ -95,7 +95,7 @@ def _whole(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, list[str]]]:
 def _unquoted(first: str, lines: Iterator[tuple[int, str]], place: str) -> str:
     parts: list[str] = []
     line, size = first[1:], 0
-    while (inside := _QUOTED.match(line)) and size <= MAX_ROW_BYTES:
+    while (inside := _QUOTED.match(line)) and size <= most_row_bytes():
         parts.append(inside[0])
         size += inside.end()
         if rest := line[inside.end() :]:
@@ -106,4 +106,4 @@ def _unquoted(first: str, lines: Iterator[tuple[int, str]], place: str) -> str:
             break
         if not (line := next(lines, (0, ""))[1]):
             break
-    raise Flaw(TOO_LARGE if size > MAX_ROW_BYTES else _UNPAIRED, place)
+    raise Flaw(too_large() if size > most_row_bytes() else _UNPAIRED, place)

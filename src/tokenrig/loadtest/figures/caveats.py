@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from tokenrig.loadtest.capacity.wording import headline
+from tokenrig.loadtest.figures.blocks import FEWEST_BLOCKS, FEWEST_REQUESTS
 from tokenrig.loadtest.figures.comparison import TITLES, Difference, LevelPair
-from tokenrig.loadtest.figures.estimates import FEWEST_BLOCKS, FEWEST_REQUESTS
 from tokenrig.loadtest.result import Level, Result
 
 _LIKE_LENGTHS = 1.1
@@ -11,34 +12,39 @@ _LIKE_LENGTHS = 1.1
 
 def differences(a: Result, b: Result) -> list[Difference]:
     """Runs have a seed each unless told otherwise, so that one is left out."""
+    # The loads that searches tried are their findings.
+    unasked = ("seed", "concurrency", "rate") if a.search and b.search else ("seed",)
     of_a, of_b = a.to_dict()["settings"], b.to_dict()["settings"]
     return [
         Difference(name, value, of_b[name])
         for name, value in of_a.items()
-        if name != "seed" and value != of_b[name]
+        if name not in unasked and value != of_b[name]
     ]
 
 
-def caveats(a: Result, b: Result, pairs: Sequence[LevelPair]) -> Iterator[str]:
+def caveats(a: Result, b: Result, pairs: Sequence[LevelPair], other: str) -> Iterator[str]:
+    """`other` is the letter that B goes by."""
     if a.id == b.id:
-        yield "A and B are the same run."
+        yield f"A and {other} are the same run."
     for letter, run, paired in (
         ("A", a, {pair.a_level for pair in pairs}),
-        ("B", b, {pair.b_level for pair in pairs}),
+        (other, b, {pair.b_level for pair in pairs}),
     ):
+        if run.search:
+            yield f"{letter}'s capacity: {headline(run.search)}. {run.search.summary}"
         if run.status != "completed":
             yield f"{letter} is not complete: its status is {run.status}."
-        if alone := [level.label for i, level in enumerate(run.levels) if i not in paired]:
+        if alone := [run.levels[i].label for i in run.telling_levels() if i not in paired]:
             yield f"Not compared, since only {letter} has that load: {', '.join(alone)}."
     for pair in pairs:
-        for caveat in _of_pair(a.levels[pair.a_level], b.levels[pair.b_level], pair):
+        for caveat in _of_pair(a.levels[pair.a_level], b.levels[pair.b_level], pair, other):
             yield f"At {pair.label}, {caveat}"
 
 
-def _of_pair(a: Level, b: Level, pair: LevelPair) -> Iterator[str]:
+def _of_pair(a: Level, b: Level, pair: LevelPair, other: str) -> Iterator[str]:
     if (a.concurrency, a.rate) != (b.concurrency, b.rate):
         yield "the loads differ, so the changes are the load's as well as the server's."
-    for letter, level in (("A", a), ("B", b)):
+    for letter, level in (("A", a), (other, b)):
         if level.client.limited:
             yield f"{letter} was limited by the tester: {level.client.reason}."
         if not level.requests.ok:
@@ -49,7 +55,7 @@ def _of_pair(a: Level, b: Level, pair: LevelPair) -> Iterator[str]:
     for figure, title in TITLES.items():
         had = [getattr(level, figure, None) is not None for level in (a, b)]
         if any(had) and figure not in compared:
-            lacks = f"only {'A' if had[0] else 'B'} has it"
+            lacks = f"only {'A' if had[0] else other} has it"
             yield f"{title} is not compared: {'the SLOs differ' if all(had) else lacks}."
     if all(change.verdict == "too_few_samples" for change in pair.changes):
         users = max(a.concurrency or 1, b.concurrency or 1)
@@ -58,9 +64,12 @@ def _of_pair(a: Level, b: Level, pair: LevelPair) -> Iterator[str]:
     if a.output_tokens and b.output_tokens:
         lengths = a.output_tokens / a.requests.ok, b.output_tokens / b.requests.ok
         if a.token_source != b.token_source:
-            yield f"A's tokens were counted from {a.token_source}, and B's from {b.token_source}."
+            yield (
+                f"A's tokens were counted from {a.token_source}, "
+                f"and {other}'s from {b.token_source}."
+            )
         elif max(lengths) > _LIKE_LENGTHS * min(lengths):
             yield (
-                f"replies had {lengths[0]:.0f} tokens on average in A and {lengths[1]:.0f} in B, "
-                "which itself changes latency and requests a second."
+                f"replies had {lengths[0]:.0f} tokens on average in A and {lengths[1]:.0f} in "
+                f"{other}, which itself changes latency and requests a second."
             )

@@ -1,8 +1,12 @@
 """Compares two runs: what changed, and whether by more than noise."""
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from string import ascii_uppercase
 
+from tokenrig.loadtest.capacity.wording import headline
+from tokenrig.loadtest.digests import Digests
 from tokenrig.loadtest.figures import intervals
 from tokenrig.loadtest.figures.caveats import caveats, differences
 from tokenrig.loadtest.figures.comparison import (
@@ -23,11 +27,29 @@ from tokenrig.loadtest.slo import ERRORS, read_slos
 _RISK = 0.05
 
 _Figures = dict[Key, tuple[Estimate, Estimate]]
+# Of one run: by the index of a level, and whether its failures may have come in bursts.
+_Estimates = Callable[[int, bool], dict[Key, Estimate]]
 
 
 def compare(history: History, a: Result, b: Result) -> Comparison:
     """A is the baseline."""
-    figures = {pair: _shared_figures(history, a, b, *pair) for pair in _partners(a, b)}
+    return compare_all(Digests(history.database, history.records), [a, b])[0]
+
+
+def compare_all(digests: Digests, runs: Sequence[Result]) -> list[Comparison]:
+    """Each later run against the first, as if it were the only one. Notes call them A, B, C."""
+    a, of_a = runs[0], functools.cache(functools.partial(_estimates, digests, runs[0]))
+    comparisons = []
+    for letter, b in zip(ascii_uppercase[1:], runs[1:], strict=False):
+        of_b = functools.partial(_estimates, digests, b)
+        figures = {pair: _shared_figures(a, b, of_a, of_b, *pair) for pair in _partners(a, b)}
+        comparisons.append(_judged(a, b, letter, figures))
+    return comparisons
+
+
+def _judged(
+    a: Result, b: Result, letter: str, figures: dict[tuple[int, int], _Figures]
+) -> Comparison:
     judged = sum(all(e.bounds for e in both) for f in figures.values() for both in f.values())
     levels = [
         LevelPair(
@@ -38,7 +60,7 @@ def compare(history: History, a: Result, b: Result) -> Comparison:
         )
         for (i, j), shared in figures.items()
     ]
-    notes = list(caveats(a, b, levels))
+    notes = list(caveats(a, b, levels, letter))
     return Comparison(a=a.id, b=b.id, levels=levels, differences=differences(a, b), notes=notes)
 
 
@@ -48,7 +70,7 @@ def failures(comparison: Comparison, b: Result, tolerance: float) -> list[str]:
     found += [
         f"At {level.label}, no request of B succeeded."
         for level in b.levels
-        if level.requests.total and not level.requests.ok
+        if level.requests.total and not level.requests.ok and not b.search
     ]
     changes = [(pair, change) for pair in comparison.levels for change in pair.changes]
     for pair, change in changes:
@@ -66,27 +88,41 @@ def failures(comparison: Comparison, b: Result, tolerance: float) -> list[str]:
     return found
 
 
+def lost_capacity(a: Result, b: Result, tolerance: float) -> list[str]:
+    """B fails if it is too far below A, and failed at a load that A held."""
+    if not (a.search and b.search and a.search.by == b.search.by and a.search.load):
+        return []
+    fell = (b.search.load or 0) < (1 - tolerance) * a.search.load
+    if fell and (b.search.lowest_failed or math.inf) <= a.search.load:
+        return [f"The capacity went from {headline(a.search)} to {headline(b.search)}."]
+    return []
+
+
 def _partners(a: Result, b: Result) -> Iterator[tuple[int, int]]:
     if len(a.settings.loads()) == len(b.settings.loads()) == len(a.levels) == len(b.levels) == 1:
         yield 0, 0
         return
-    free = {j: (level.concurrency, level.rate) for j, level in enumerate(b.levels)}
-    for i, level in enumerate(a.levels):
+    free = {j: (b.levels[j].concurrency, b.levels[j].rate) for j in b.telling_levels()}
+    for i in a.telling_levels():
+        level = a.levels[i]
         if same := [j for j, load in free.items() if load == (level.concurrency, level.rate)]:
             del free[same[0]]
             yield i, same[0]
 
 
-def _shared_figures(history: History, a: Result, b: Result, i: int, j: int) -> _Figures:
+def _estimates(digests: Digests, run: Result, index: int, bursts: bool) -> dict[Key, Estimate]:
+    return estimate(run.settings, run.levels[index], digests.blocks(run, index), bursts=bursts)
+
+
+def _shared_figures(
+    a: Result, b: Result, of_a: _Estimates, of_b: _Estimates, i: int, j: int
+) -> _Figures:
     # One long outage is a single event too, but is no noise beside a run that had no failure.
     bursts = bool(a.levels[i].requests.failed and b.levels[j].requests.failed)
-    of_a, of_b = (
-        estimate(run.settings, run.levels[index], history.records(run, index), bursts=bursts)
-        for run, index in ((a, i), (b, j))
-    )
+    before, after = of_a(i, bursts), of_b(j, bursts)
     if _goodput_bounds(a) != _goodput_bounds(b):
-        of_a.pop(("goodput_per_s", None), None)
-    return {key: (of_a[key], of_b[key]) for key in of_a if key in of_b}
+        after.pop(("goodput_per_s", None), None)
+    return {key: (before[key], after[key]) for key in before if key in after}
 
 
 def _goodput_bounds(run: Result) -> set[tuple[str, float]]:

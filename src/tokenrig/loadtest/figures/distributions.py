@@ -44,6 +44,12 @@ class Histogram:
         self._waiting: list[Integers] = []
         self._waiting_size = 0
 
+    @classmethod
+    def of(cls, values: Integers, counts: Integers) -> "Histogram":
+        histogram = cls()
+        histogram._values, histogram._counts = values, counts
+        return histogram
+
     def add(self, microseconds: Integers) -> None:
         self._waiting.append(microseconds)
         self._waiting_size += len(microseconds)
@@ -51,10 +57,14 @@ class Histogram:
         if self._waiting_size > max(2**18, len(self._values)):
             self._merge()
 
-    def milliseconds(self) -> tuple[Floats, Integers]:
+    def microseconds(self) -> tuple[Integers, Integers]:
         """The distinct values in order, and how often each came."""
         self._merge()
-        return self._values / 1000, self._counts
+        return self._values, self._counts
+
+    def milliseconds(self) -> tuple[Floats, Integers]:
+        values, counts = self.microseconds()
+        return values / 1000, counts
 
     def _merge(self) -> None:
         if not self._waiting:

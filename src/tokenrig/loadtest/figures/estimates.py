@@ -1,44 +1,33 @@
 """A level's figures, each with its noise."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterator, Sequence
 
 import numpy
 
 from tokenrig.loadtest.figures import intervals
+from tokenrig.loadtest.figures.blocks import FEWEST_BLOCKS, FEWEST_REQUESTS, MOST_BLOCKS
 from tokenrig.loadtest.figures.comparison import ERROR_SHARE
 from tokenrig.loadtest.figures.distributions import SHARES, Floats, defined
-from tokenrig.loadtest.figures.intervals import Counted, Estimate
+from tokenrig.loadtest.figures.intervals import Estimate
 from tokenrig.loadtest.figures.objectives import good_requests
+from tokenrig.loadtest.figures.pool import Counted
 from tokenrig.loadtest.figures.samples import Samples
 from tokenrig.loadtest.result import Level, Settings
 from tokenrig.loadtest.slo import read_slos
-from tokenrig.store.records import Record
 
 # A figure and its statistic.
 Key = tuple[str, str | None]
 
-FEWEST_REQUESTS = 10
-FEWEST_BLOCKS = 4
-# Few and long, because a slow spell that outlasts a block passes for a change.
-_MOST_BLOCKS = 10
-_SHORTEST_BLOCK = 5
 # The fewest values, and the fewest blocks that hold some.
-_NEEDS = {"p50": (FEWEST_REQUESTS, FEWEST_BLOCKS), "p95": (100, _MOST_BLOCKS)}
+_NEEDS = {"p50": (FEWEST_REQUESTS, FEWEST_BLOCKS), "p95": (100, MOST_BLOCKS)}
 _TIMES = ("ttft_ms", "tpot_ms", "latency_ms", "chunk_gap_ms")
 
 
 def estimate(
-    settings: Settings, level: Level, records: Iterable[Record], *, bursts: bool
+    settings: Settings, level: Level, blocks: Sequence[Samples], *, bursts: bool
 ) -> dict[Key, Estimate]:
     """The figures that the level has. Without `bursts`, every failure counts as its own event."""
-    if not level.requests.total:
-        return {}
-    count = _block_count(level)
-    measured = (record for record in records if not record.warmup)
-    edges = numpy.linspace(0, level.requests.total, count + 1).round().astype(int)
-    blocks = [Samples(islice(measured, size)) for size in numpy.diff(edges).tolist()]
     # The run may have been removed since its result was read.
     if not all(block.outcomes.counts.total for block in blocks):
         return {}
@@ -50,18 +39,9 @@ def estimate(
     if failed.any() or ok.any():
         found[ERROR_SHARE, None] = intervals.share(failed, failed + ok, independent=not bursts)
     found.update(_percentiles(blocks))
-    if count < FEWEST_BLOCKS:
+    if len(blocks) < FEWEST_BLOCKS:
         return {key: each._replace(bounds=None) for key, each in found.items()}
     return found
-
-
-def _block_count(level: Level) -> int:
-    total = level.requests.total
-    if total < FEWEST_REQUESTS:
-        return 1
-    # The requests of users who go in step are served as one batch, and are one observation.
-    rounds = max(1, total // (level.concurrency or 1))
-    return min(_MOST_BLOCKS, rounds, max(FEWEST_BLOCKS, total // _SHORTEST_BLOCK))
 
 
 def _rates(

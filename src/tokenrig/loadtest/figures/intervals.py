@@ -11,11 +11,10 @@ from typing import NamedTuple
 
 import numpy
 
-from tokenrig.loadtest.figures.distributions import Floats, Integers
+from tokenrig.loadtest.figures.distributions import Floats
+from tokenrig.loadtest.figures.pool import Counted, Pool
 
 Bounds = tuple[float, float]
-# Values in order, and how often each came.
-Counted = tuple[Floats, Integers]
 
 _RIGHT_ANGLE = math.pi / 2
 
@@ -59,23 +58,17 @@ def percentile(blocks: Sequence[Counted], place: float) -> Estimate:
 
     Unlike an error in milliseconds, that holds for a median which lies between two clusters.
     """
-    values = numpy.concatenate([values for values, _ in blocks])
-    order = numpy.argsort(values, kind="stable")
-    ordered = values[order]
-    reached = numpy.concatenate([counts for _, counts in blocks])[order].cumsum()
+    pool = Pool(blocks)
 
     def at(part: float) -> float:
-        rank = part * (reached[-1] - 1)
-        below, above = ordered[reached.searchsorted([math.floor(rank), math.ceil(rank)], "right")]
+        rank = part * (pool.sizes.sum() - 1)
+        below, above = pool.at(math.floor(rank)), pool.at(math.ceil(rank))
         return float(below + (above - below) * (rank % 1))
 
-    value, angle = at(place), _angle(place)
-    totals = numpy.array([counts.sum() for _, counts in blocks], float)
+    value, angle, totals = at(place), _angle(place), pool.sizes.astype(float)
     # The percentile may be a value that many share, and they may be counted on either side.
-    size = min(
-        _effective_size(numpy.array([n[under(x, value)].sum() for x, n in blocks], float), totals)
-        for under in (numpy.less, numpy.less_equal)
-    )
+    unders = pool.under(value, "left"), pool.under(value, "right")
+    size = min(_effective_size(under.astype(float), totals) for under in unders)
 
     def bounds(errors: float) -> Bounds:
         reach = errors / (2 * math.sqrt(size))

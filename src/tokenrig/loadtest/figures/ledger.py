@@ -25,7 +25,7 @@ def with_level(result: Result, samples: Samples, effort: Effort, *, cut_short: b
         *result.warnings,
         *_failures(level.label, samples.warmup, "warm-up requests"),
         *_failures(level.label, samples.outcomes, "requests"),
-        *shortfalls(result.settings, level, cut_short=cut_short),
+        *shortfalls(result.settings, level, cut_short=cut_short or result.search is not None),
     ]
     if level.client.limited:
         # Before all others, since it decides whether the rest can be believed.
@@ -41,12 +41,17 @@ def closed(result: Result, status: Status, error: str | None, *, ended_at: str |
     verdicts = [verdict.met for level in result.levels for verdict in level.slos]
     # A run that was cut short can miss its SLOs, but can't show that it meets them.
     judged = verdicts and (status == "completed" or not all(verdicts))
+    met, levels = all(verdicts) if judged else None, result.levels
+    if search := result.search:
+        # Its misses are part of the work, and only its answer's level has to be trusted.
+        met = search.load is not None if search.finished else None
+        levels = levels[-1:] if search.level is None else [levels[search.level]]
     return replace(
-        warned(result, *cautions(result.settings, result.levels)),
+        warned(result, *cautions(result.settings, levels)),
         status=status,
         error=error,
         ended_at=ended_at,
-        slo_met=all(verdicts) if judged else None,
+        slo_met=met,
     )
 
 

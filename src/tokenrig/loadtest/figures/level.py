@@ -14,6 +14,7 @@ from tokenrig.loadtest.figures.distributions import (
 from tokenrig.loadtest.figures.objectives import good_requests, judge
 from tokenrig.loadtest.figures.samples import Samples
 from tokenrig.loadtest.figures.strain import strain
+from tokenrig.loadtest.remedies import LOST_SENDER
 from tokenrig.loadtest.result import Client, Level, PerPeriod, PerRequest, Settings, TokenSource
 from tokenrig.loadtest.slo import read_slos
 
@@ -26,6 +27,7 @@ class Effort(msgspec.Struct, frozen=True):
     lags_ms: Sequence[float] = ()
     cpu_share: float | None = None
     recording_lag_s: float | None = None
+    lost_sender: bool = False
 
 
 def summarize(settings: Settings, index: int, samples: Samples, effort: Effort) -> Level:
@@ -83,7 +85,7 @@ def summarize(settings: Settings, index: int, samples: Samples, effort: Effort) 
         client=_client(samples, effort),
     )
     own_delay = distribution(samples.every["start_delay_ms"] - samples.every["wait_ms"])
-    reason = strain(level, own_delay)
+    reason = LOST_SENDER if effort.lost_sender else strain(level, own_delay)
     client = msgspec.structs.replace(level.client, limited=reason is not None, reason=reason)
     return msgspec.structs.replace(level, client=client)
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from operator import attrgetter
 
@@ -21,53 +22,60 @@ _OF_SUCCESSES = (
 _BATCH = 256
 
 
+@dataclass
 class Outcomes:
-    def __init__(self) -> None:
-        self.errors: Counter[str] = Counter()
-        # The detail of the first failure of each cause.
-        self.examples: dict[str, str] = {}
-        self._ok = self._cancelled = 0
+    ok: int = 0
+    cancelled: int = 0
+    errors: Counter[str] = field(default_factory=Counter)
+    # The detail of the first failure of each cause.
+    examples: dict[str, str] = field(default_factory=dict)
 
     def add(self, record: Record) -> None:
         if record.outcome == OK:
-            self._ok += 1
+            self.ok += 1
         elif record.outcome == CANCELLED:
-            self._cancelled += 1
+            self.cancelled += 1
         else:
             self.errors[record.outcome] += 1
             self.examples.setdefault(record.outcome, record.detail or "")
 
     @property
     def counts(self) -> Counts:
-        return Counts(self._ok, self.errors.total(), self._cancelled)
+        return Counts(self.ok, self.errors.total(), self.cancelled)
 
 
 class Samples:
     """Takes one level's records in the order of their starts. Warm-up requests are only counted.
 
     `every` has columns for all measured requests and `ok` for the successful ones, named as in
-    `Record`, with NaN for None. `ok` also has `latency_ms` and `output_tokens_per_s`.
+    `Record`, with NaN for None. `ok` also has `latency_ms` and `output_tokens_per_s`, and `every`
+    has `succeeded` and `failed`. `block_gaps` has the gaps of each stretch of `blocks` requests.
     """
 
-    def __init__(self, records: Iterable[Record]) -> None:
+    def __init__(self, records: Iterable[Record], blocks: Sequence[int] = ()) -> None:
         self.outcomes, self.warmup = Outcomes(), Outcomes()
         self.finish_reasons: Counter[str] = Counter()
         self.token_sources: set[str | None] = set()
         self.gaps = Histogram()
+        self.block_gaps = [Histogram() for _ in blocks]
         self.timeline = Timeline()
         every, successes = [_numbers([], _OF_EVERY)], [_numbers([], _OF_SUCCESSES)]
-        measured = self._measured(records)
-        while batch := list(islice(measured, _BATCH)):
+        outcomes: list[tuple[bool, bool]] = []
+        for block, batch in _batches(self._measured(records), blocks):
+            outcomes += [(r.outcome == OK, r.outcome not in (OK, CANCELLED)) for r in batch]
             good = [record for record in batch if record.outcome == OK]
             every.append(_numbers(batch, _OF_EVERY))
             successes.append(_numbers(good, _OF_SUCCESSES))
             self.timeline.add_requests(batch)
-            self._add_successes(good)
+            self._add_successes(good, block)
         self.every: dict[str, Floats] = dict(
             zip(_OF_EVERY, numpy.concatenate(every).T, strict=True)
         )
         self.ok: dict[str, Floats] = dict(
             zip(_OF_SUCCESSES, numpy.concatenate(successes).T, strict=True)
+        )
+        self.every["succeeded"], self.every["failed"] = (
+            numpy.array(outcomes, float).reshape(-1, 2).T
         )
         latency = self.ok["latency_ms"] = self.ok["elapsed_ms"]
         self.ok["output_tokens_per_s"] = self.ok["output_tokens"] * 1000 / latency.clip(1e-6)
@@ -85,7 +93,7 @@ class Samples:
             if not record.warmup:
                 yield record
 
-    def _add_successes(self, records: Sequence[Record]) -> None:
+    def _add_successes(self, records: Sequence[Record], block: int | None) -> None:
         self.finish_reasons.update(filter(None, (record.finish_reason for record in records)))
         self.token_sources.update(record.token_source for record in records)
         times = [record.chunks.times_us for record in records]
@@ -94,8 +102,21 @@ class Samples:
         owners = numpy.repeat(numpy.arange(len(records)), counts)
         streamed = numpy.array([record.chunk_count is not None for record in records], bool)
         within_one = (owners[1:] == owners[:-1]) & streamed[owners[1:]]
-        self.gaps.add(numpy.diff(times_us)[within_one])
+        gaps = numpy.diff(times_us)[within_one]
+        self.gaps.add(gaps)
+        if block is not None:
+            self.block_gaps[block].add(gaps)
         self.timeline.add_chunks(records, owners, times_us)
+
+
+def _batches(
+    records: Iterator[Record], blocks: Sequence[int]
+) -> Iterator[tuple[int | None, list[Record]]]:
+    """Each lies within one block, or after the last."""
+    for block, size in (*enumerate(blocks), (None, None)):
+        stretch = islice(records, size)
+        while batch := list(islice(stretch, _BATCH)):
+            yield block, batch
 
 
 def _numbers(records: Sequence[Record], names: tuple[str, ...]) -> Floats:

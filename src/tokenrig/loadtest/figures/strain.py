@@ -5,7 +5,7 @@ the tester only when its own loop was late enough to have merged them. Likewise 
 only as far as it was not spent waiting for the server to take a connection.
 """
 
-from tokenrig.loadtest.result import Distribution, Level
+from tokenrig.loadtest.result import Client, Distribution, Level
 
 # Timers on a machine that is merely in use are this late now and then.
 _HARMLESS_RARE_LAG_MS = 10
@@ -19,6 +19,12 @@ def bearable_delay_ms(level: Level) -> float:
     return max(_HARMLESS_RARE_LAG_MS, _TOLERATED_ERROR * first_sign.p50 if first_sign else 0)
 
 
+def fell_short(client: Client) -> bool:
+    """Whether an open loop sent fewer requests a second than were due."""
+    asked, sent = client.scheduled_per_s, client.sent_per_s
+    return bool(asked and sent and sent < (1 - _TOLERATED_ERROR) * asked)
+
+
 def strain(level: Level, own_delay: Distribution | None) -> str | None:
     """What held the tester back, if anything did."""
     client = level.client
@@ -28,7 +34,7 @@ def strain(level: Level, own_delay: Distribution | None) -> str | None:
     if own_delay and own_delay.p99 > bearable_ms:
         late = f"it started requests up to {own_delay.max:.0f} ms late"
         asked, sent = client.scheduled_per_s, client.sent_per_s
-        if asked and sent and sent < (1 - _TOLERATED_ERROR) * asked:
+        if fell_short(client):
             return f"{late}, and sent {sent:,.1f} a second of the {asked:,.1f} asked"
         return late
     if client.cpu_share is not None and client.cpu_share > _FULL_CORE:

@@ -26,6 +26,14 @@ class Timeline:
         self._seconds = 0
         self._series = {name: numpy.zeros(0) for name in (*SERIES, "change")}
 
+    @classmethod
+    def of(cls, origin_s: float, series: dict[str, Floats]) -> "Timeline":
+        """A finished one, from what `series` gave."""
+        timeline = cls()
+        timeline.origin_s, timeline._seconds = origin_s, len(series["started"])
+        timeline._series |= series
+        return timeline
+
     def add_requests(self, records: Sequence[Record]) -> None:
         if not self._seconds:
             self.origin_s = min(record.start_s for record in records)

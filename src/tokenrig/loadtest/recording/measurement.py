@@ -23,6 +23,7 @@ _STREAM_END_BYTES = 2**12
 class Yardstick:
     def __init__(self, settings: Settings, count_tokens: Callable[[str], int] | None) -> None:
         self._stream = settings.stream
+        self._endpoint = settings.endpoint
         self._embeddings = settings.endpoint == "embeddings"
         self._count = count_tokens
         # Most chunks are one common token.
@@ -30,7 +31,7 @@ class Yardstick:
 
     def measure(self, sent: Sent) -> Record:
         exchange, started = sent.exchange, sent.exchange.started
-        reply = Reply(exchange, embeddings=self._embeddings)
+        reply = Reply(exchange, self._endpoint)
         failure, usage, timings = reply.failure, reply.usage, reply.timings
         chunks = _chunks(reply, started)
         pieces = chunks.pieces()
@@ -108,6 +109,7 @@ class Yardstick:
             # A hidden key can fall on an escape.
             return None
         prompt = fields.get("messages") or fields.get("prompt") or fields.get("input")
+        prompt = [fields.get("system"), fields.get("instructions"), prompt]
         return sum(1 if isinstance(part, int) else self._count(part) for part in _parts(prompt))
 
 
@@ -143,7 +145,7 @@ def _parts(prompt: Any) -> Iterator[str | int]:
     if isinstance(prompt, str | int):
         yield prompt
     elif isinstance(prompt, dict):
-        yield from _parts(prompt.get("content", prompt.get("text")))
+        yield from _parts(prompt.get("content", prompt.get("text", prompt.get("output"))))
     elif isinstance(prompt, list):
         for part in prompt:
             yield from _parts(part)

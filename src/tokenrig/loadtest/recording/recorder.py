@@ -9,8 +9,11 @@ import msgspec
 
 from tokenrig.loadtest.exchange import SECOND
 from tokenrig.loadtest.recording.measurement import Yardstick
+from tokenrig.loadtest.recording.outage import Outage
 from tokenrig.loadtest.spool import Cursor, discard_before, read_spool
+from tokenrig.store.database import StoreAway
 from tokenrig.store.records import CANCELLED, OK, Record
+from tokenrig.store.requests import Key
 from tokenrig.store.runs import RunStore
 
 # A transaction keeps other runs from writing, so each is short.
@@ -23,7 +26,8 @@ _RECENT = 100
 class Tally:
     """A stage so far, for those who watch it."""
 
-    def __init__(self) -> None:
+    def __init__(self, listener: Callable[[Record], None] | None = None) -> None:
+        self._listener = listener
         self.ok = self.failed = self.output_tokens = 0
         self.last_failure: str | None = None
         self.recent_ttft_ms: deque[float] = deque(maxlen=_RECENT)
@@ -31,6 +35,8 @@ class Tally:
         self.recording_lag_s: float | None = None
 
     def add(self, record: Record) -> None:
+        if self._listener and not record.warmup:
+            self._listener(record)
         if record.outcome == OK:
             self.ok += 1
             self.output_tokens += record.output_tokens or 0
@@ -46,13 +52,22 @@ class Recorder:
     """One thread at a time may use it."""
 
     def __init__(
-        self, store: RunStore, run_id: str, folder: Path, yardstick: Yardstick, cursor: str = "{}"
+        self,
+        store: RunStore,
+        run_id: str,
+        folder: Path,
+        yardstick: Yardstick,
+        cursor: str = "{}",
+        outage: Outage | None = None,
     ) -> None:
         self.tally = Tally()
         self.folder = folder
         self._store, self._run_id, self._yardstick = store, run_id, yardstick
         self._stored = msgspec.json.decode(cursor, type=Cursor)
-        self._saved_at = time.monotonic()
+        self.saved_at = time.monotonic()
+        self._outage = outage or Outage()
+        # Past the cursor, but perhaps in the store: the answer to their commit was lost.
+        self._in_doubt: set[Key] = set()
 
     def catch_up(self, called_off: Callable[[], bool] = lambda: False) -> None:
         """What is not stored, because of an error or of `called_off`, stays in the spool."""
@@ -68,19 +83,41 @@ class Recorder:
             if len(batch) >= _BATCH_REQUESTS or size >= _BATCH_BYTES:
                 self._save(batch, cursor, earliest)
                 batch, size = [], 0
-        if batch or time.monotonic() - self._saved_at > _SIGN_OF_LIFE_S:
+        if batch or time.monotonic() - self.saved_at > _SIGN_OF_LIFE_S:
             self._save(batch, cursor, earliest)
 
     def records(self, level: int | None, *, transcripts: bool = False) -> Iterator[Record]:
         """Those that the store could not take come last."""
-        yield from self._store.records(self._run_id, level, transcripts=transcripts)
+        for record in self._in_store(level, transcripts):
+            if not (self._in_doubt and Key.of(record) in self._in_doubt):
+                yield record
         for sent in read_spool(self.folder, dict(self._stored)):
             if level in (None, sent.level):
                 yield self._yardstick.measure(sent)
 
+    def _in_store(self, level: int | None, transcripts: bool) -> Iterator[Record]:
+        last = None
+        while True:
+            rest = self._store.records(self._run_id, level, transcripts=transcripts, after=last)
+            try:
+                for last in rest:
+                    self._outage.end()
+                    yield last
+            except StoreAway as error:
+                self._outage.wait(error)
+            else:
+                self._outage.end()
+                return
+
     def _save(self, batch: list[Record], cursor: Cursor, earliest: int) -> None:
-        self._store.add_requests(self._run_id, batch, msgspec.json.encode(cursor).decode())
-        self._stored, self._saved_at = dict(cursor), time.monotonic()
+        try:
+            self._store.add_requests(self._run_id, batch, msgspec.json.encode(cursor).decode())
+        except StoreAway:
+            self._in_doubt.update(map(Key.of, batch))
+            raise
+        if self._in_doubt:
+            self._in_doubt.difference_update(map(Key.of, batch))
+        self._stored, self.saved_at = dict(cursor), time.monotonic()
         discard_before(self.folder, cursor)
         for record in batch:
             self.tally.add(record)

@@ -9,7 +9,7 @@ from tokenrig.core.errors import TokenrigError
 from tokenrig.loadtest.figures.ledger import closed, warned, with_level
 from tokenrig.loadtest.figures.level import Effort
 from tokenrig.loadtest.figures.samples import Samples
-from tokenrig.loadtest.folder import RESULT_NOTE, TOKENIZER_NOTE, RunFolder
+from tokenrig.loadtest.folder import CAUSE_NOTE, RESULT_NOTE, STOP_NOTE, TOKENIZER_NOTE, RunFolder
 from tokenrig.loadtest.recording.measurement import Yardstick
 from tokenrig.loadtest.recording.recorder import Recorder
 from tokenrig.loadtest.result import Result
@@ -27,7 +27,9 @@ _UNWATCHED = "Requests in flight at the end are missing, as is the tester's lag 
 def recover(home: Path, store: RunStore, run: StoredRun) -> Result:
     """The run as it stands, if its tester lives."""
     folder = RunFolder.take_over(home, run.id)
-    if not RunFolder.exists(home, run.id) and time.time() - run.alive_at > _SILENCE_S:
+    # While the database was away, no tester could show that it lives.
+    silent_s = time.time() - max(run.alive_at, store.database.away_at)
+    if not RunFolder.exists(home, run.id) and silent_s > _SILENCE_S:
         folder = RunFolder.create(home, run.id)
     if folder is None:
         return Result.from_json(run.document)
@@ -35,8 +37,9 @@ def recover(home: Path, store: RunStore, run: StoredRun) -> Result:
         # It may have ended between the caller's look and the lock.
         (run,) = store.find(run.id) or [run]
         if run.status != RUNNING:
+            folder.delete()
             return Result.from_json(run.document)
-        return _finish(folder, store, run)
+        return finish(folder, store, run)
 
 
 def records_with_spool(
@@ -60,26 +63,30 @@ def _recorder(folder: RunFolder, store: RunStore, run: StoredRun) -> Recorder:
     return Recorder(store, run.id, folder.path, yardstick, run.cursor)
 
 
-def _finish(folder: RunFolder, store: RunStore, run: StoredRun) -> Result:
+def finish(folder: RunFolder, store: RunStore, run: StoredRun) -> Result:
+    """For whoever holds the folder of a run whose tester has gone."""
     folder.release_space()
     result = Result.from_json(folder.read_note(RESULT_NOTE) or run.document)
     recorder = _recorder(folder, store, run)
     try:
         recorder.catch_up()
-        result = _ended(result, recorder)
+        result = _ended(result, recorder, folder)
         store.set_result(run.id, result.status, result.to_json())
     except StoreError as error:
         waiting = f"Part of the run waits in {folder.path} until it can be stored. {error}"
-        return warned(_ended(result, recorder), waiting)
+        return warned(_ended(result, recorder, folder), waiting)
     folder.delete()
     return result
 
 
-def _ended(result: Result, recorder: Recorder) -> Result:
+def _ended(result: Result, recorder: Recorder, folder: RunFolder) -> Result:
     if result.status != RUNNING:
         return result
     for index in range(len(result.levels), len(result.settings.loads())):
         result = with_level(result, Samples(recorder.records(index)), Effort(), cut_short=True)
         if len(result.levels) == index:
             break
-    return closed(warned(result, _UNWATCHED), "interrupted", _CAUSE, ended_at=None)
+    result = warned(result, _UNWATCHED)
+    if folder.read_note(STOP_NOTE) is not None:
+        return closed(result, "stopped", None, ended_at=None)
+    return closed(result, "interrupted", folder.read_note(CAUSE_NOTE) or _CAUSE, ended_at=None)

@@ -7,6 +7,7 @@ from typing import BinaryIO
 import msgspec
 
 from tokenrig.core.errors import InvalidInput
+from tokenrig.core.extras import install_line
 from tokenrig.loadtest.history import History
 from tokenrig.loadtest.reports.export_csv import write_csv
 from tokenrig.loadtest.reports.export_rows import ChunkRow, RequestRow, Row, chunk_rows, request_row
@@ -24,9 +25,7 @@ def find_writer(format_name: str) -> Writer:
     try:
         from tokenrig.loadtest.reports.export_parquet import write_parquet
     except ImportError:
-        raise InvalidInput(
-            'Parquet needs pyarrow. Install it with: pip install ".[parquet]"'
-        ) from None
+        raise InvalidInput(f"Parquet needs pyarrow. {install_line('parquet')}") from None
     return write_parquet
 
 

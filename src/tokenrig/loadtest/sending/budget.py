@@ -11,6 +11,9 @@ _TOKENS_A_BYTE = 1 / 3
 _TAIL_BYTES = 4096
 _COUNT = re.compile(rb'"(prompt|completion|total)_tokens"\s*:\s*(\d{1,15})')
 
+_BLOCK_COUNT = re.compile(rb'"(input|output|cache_\w+_input)_tokens"\s*:\s*(\d{1,15})')
+_FINAL = re.compile(rb'"stop_reason"\s*:\s*"|"total_tokens"')
+
 
 class Budget:
     """A request is charged the most that it may cost, and is put right by the server's count."""
@@ -36,8 +39,21 @@ class Budget:
             self.spent -= charged
             return
         counts = {name: int(n) for name, n in _COUNT.findall(exchange.body[-_TAIL_BYTES:])}
+        if b"prompt" not in counts:
+            counts |= _in_other_words(exchange.body)
         if prompt := counts.get(b"prompt"):
             self._densest = max(self._densest or 0, prompt / len(body))
             used = max(prompt + counts.get(b"completion", 0), counts.get(b"total", 0))
             # A reply that was cut may have gone on past its last count.
             self.spent += max(used - charged, 0) if exchange.fault else used - charged
+
+
+def _in_other_words(body: bytes) -> dict[bytes, int]:
+    """Of Responses and Messages. The latter may count the prompt only in its first event."""
+    tail = body[-_TAIL_BYTES:]
+    if not _FINAL.search(tail):
+        return {}
+    found = _BLOCK_COUNT.findall(body[:_TAIL_BYTES]) + _BLOCK_COUNT.findall(tail)
+    counts = {name: int(n) for name, n in found if int(n)}
+    completion = counts.pop(b"output", 0)
+    return {b"prompt": sum(counts.values()), b"completion": completion}

@@ -14,7 +14,10 @@ from tokenrig.loadtest.sending.stamper import Stamper
 MAX_REPLY_BYTES = 256 * 2**20
 # How long a stream may stay open after its last event.
 _LINGER_S = 1.0
-_LAST_EVENT = re.compile(rb"[\r\n]data: ?\[DONE\]\s")
+_LAST_EVENT = re.compile(rb'[\r\n]data: ?(\[DONE\]|\{\s*"type": ?"message_stop"\s*\})\s')
+# The last event of Responses repeats the whole reply, so its type is far from the end.
+_LAST_RESPONSE = re.compile(rb'"type": ?"response\.(completed|incomplete|failed)"')
+_LONGEST_EVENT_BYTES = 2**20
 _TAIL_BYTES = 1024
 
 
@@ -64,6 +67,15 @@ class _Response:
         return self.status is not None and not framed
 
 
+def _has_last_event(body: bytearray) -> bool:
+    if _LAST_EVENT.search(body[-_TAIL_BYTES:] + b"\n"):
+        return True
+    if not body.endswith((b"\n\n", b"\n\r\n")):
+        return False
+    last = body.rfind(b"\ndata:", -_LONGEST_EVENT_BYTES)
+    return last >= 0 and _LAST_RESPONSE.search(body, last) is not None
+
+
 class Connection(asyncio.Protocol):
     """Carries one request at a time."""
 
@@ -99,12 +111,16 @@ class Connection(asyncio.Protocol):
         del self._exchange
         return exchange
 
-    def received(self, start: int) -> bytes:
+    @property
+    def received_bytes(self) -> int:
+        return len(self._response.body) if self._response else 0
+
+    def received(self, start: int, end: int | None = None) -> bytes:
         """The body of the reply in flight, from `start` on."""
-        return bytes(self._response.body[start:]) if self._response else b""
+        return bytes(self._response.body[start:end]) if self._response else b""
 
     def close(self) -> None:
-        self._end(monotonic_ns(), Fault("cancelled", "The run was stopped."))
+        self._end(monotonic_ns(), Fault("cancelled", "The run was stopped, or left this level."))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -158,7 +174,7 @@ class Connection(asyncio.Protocol):
         total_s, idle_s = self._timeouts.total_s, self._timeouts.idle_s
         silent_s = (now - heard) / SECOND
         left_s = total_s - (now - self._started) / SECOND
-        done = _LAST_EVENT.search(response.body[-_TAIL_BYTES:] + b"\n") is not None
+        done = _has_last_event(response.body)
         lingered, response.done = response.done, done
         if lingered or (done and silent_s >= _LINGER_S):
             self._end(heard, None)

@@ -1,7 +1,7 @@
 """From a stage's orders to the load that one sender puts on the server."""
 
+from collections.abc import Callable
 from itertools import islice
-from pathlib import Path
 
 import msgspec
 
@@ -18,12 +18,12 @@ from tokenrig.loadtest.workload.prompts import SyntheticPrompts
 from tokenrig.loadtest.workload.script import Script
 
 
-def make_load(setup: Setup, stage: Prepare, folder: Path) -> ClosedLoop | OpenLoop:
+def make_load(setup: Setup, stage: Prepare, open_deck: Callable[[], Deck]) -> ClosedLoop | OpenLoop:
     settings, share = msgspec.json.decode(stage.settings, type=Settings), stage.share
     # A trace's own prompts would warm the cache for its replay.
     replay = settings.trace is not None and not stage.warmup
-    deck = Deck(folder) if replay or settings.dataset else None
-    synthetic = SyntheticPrompts(setup.words, settings.seed, len(settings.loads()))
+    deck = open_deck() if replay or settings.dataset else None
+    synthetic = SyntheticPrompts(setup.words, settings.seed, stage.most_levels)
     script = Script(settings, synthetic, deck, stage.level, stage.first_place, stage.first_row)
     supply = Supply(script, Bodies(settings, setup.route.address), share.numbers())
     seed = f"{settings.seed}/{stage.level}/{stage.warmup}"

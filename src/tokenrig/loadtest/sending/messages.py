@@ -5,9 +5,10 @@ from itertools import count
 
 import msgspec
 
-from tokenrig.loadtest.exchange import Exchange
+from tokenrig.loadtest.exchange import Exchange, Sent
 from tokenrig.loadtest.reply import Failed
 from tokenrig.loadtest.route import Route
+from tokenrig.loadtest.rows import Endpoint
 from tokenrig.wire.secrets import Secrets
 
 
@@ -43,11 +44,35 @@ class Setup(_Message, frozen=True):
     post_head: bytes
     secrets: Secrets
     timeouts_s: tuple[float, float]
-    folder: bytes
+    # The run's. A sender on a cluster has none: it is sent the deck, and ships its requests.
+    folder: bytes | None
     words: list[str]
-    # When the run began, on the monotonic clock, which all processes share.
+    # When the run began, on its own monotonic clock. A sender only hands it back.
     origin: int
     echo: bool
+    endpoint: Endpoint = "chat"
+    open_files: int = 0
+
+    def for_sender(self, sender: int) -> "Setup":
+        return msgspec.structs.replace(self, sender=sender, echo=self.echo and sender == 0)
+
+
+class DeckPiece(_Message, frozen=True):
+    file: str
+    data: bytes
+
+
+class AskTime(_Message, frozen=True):
+    asked: int
+
+
+class Time(_Message, frozen=True):
+    asked: int
+    now: int
+
+
+class Shipped(_Message, frozen=True):
+    sent: Sent
 
 
 class Ask(_Message, frozen=True):
@@ -68,6 +93,9 @@ class Prepare(_Message, frozen=True):
     tokens_left: int | None
     # Whether the server has accepted a request of this run.
     trusted: bool
+    # How many levels the run may have. Each takes its made-up prompts from a series of its own.
+    most_levels: int = 1
+    tell_pending: bool = False
 
 
 class Go(_Message, frozen=True):
@@ -100,9 +128,19 @@ class Ready(_Message, frozen=True):
     pass
 
 
+class Pending(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A request in flight."""
+
+    number: int
+    age_ms: float
+    # Whether it still waits for its first token.
+    silent: bool
+
+
 class Pulse(_Message, frozen=True):
     started: int
     in_flight: int
+    pending: list[Pending] = []
 
 
 class Echo(_Message, frozen=True):
@@ -125,5 +163,5 @@ class Done(_Message, frozen=True):
     error: str | None = None
 
 
-Order = Setup | Ask | Prepare | Go | Clear | Stop
-Report = Answer | Ready | Accepted | Doubt | Pulse | Echo | Done
+Order = Setup | DeckPiece | AskTime | Ask | Prepare | Go | Clear | Stop
+Report = Time | Shipped | Answer | Ready | Accepted | Doubt | Pulse | Echo | Done

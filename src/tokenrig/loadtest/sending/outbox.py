@@ -2,12 +2,13 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from time import monotonic_ns
 
 from msgspec.structs import replace
 
+from tokenrig.core.errors import TokenrigError
 from tokenrig.loadtest.exchange import SECOND, Sent
-from tokenrig.loadtest.spool import SpoolWriter
 from tokenrig.wire.secrets import Secrets
 
 _PAUSE_S = 0.002
@@ -19,8 +20,8 @@ _LONGEST_WAIT = SECOND // 2
 
 
 class Outbox:
-    def __init__(self, spool: SpoolWriter, secrets: Secrets) -> None:
-        self._spool, self._secrets = spool, secrets
+    def __init__(self, keep: Callable[[Sent], None], secrets: Secrets) -> None:
+        self._keep, self._secrets = keep, secrets
         self._waiting: deque[Sent] = deque()
         self._filled = asyncio.Event()
 
@@ -42,11 +43,20 @@ class Outbox:
                 self._filled.clear()
 
     def flush(self) -> None:
+        """After an error the spool starts a new file, so it goes on while that gets anywhere."""
+        failure, left = None, None
         while self._waiting:
-            self._write_one()
+            try:
+                self._write_one()
+            except TokenrigError as error:
+                if left == len(self._waiting):
+                    raise
+                failure, left = error, len(self._waiting)
+        if failure:
+            raise failure
 
     def _write_one(self) -> None:
         sent, secrets = self._waiting[0], self._secrets
         body, exchange = secrets.hide_in_request(sent.body), sent.exchange.without(secrets)
-        self._spool.add(replace(sent, body=body, exchange=exchange))
+        self._keep(replace(sent, body=body, exchange=exchange))
         self._waiting.popleft()

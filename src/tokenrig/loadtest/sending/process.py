@@ -5,10 +5,12 @@ import contextlib
 import gc
 import os
 from pathlib import Path
+from time import monotonic_ns
 
 import uvloop
 
-from tokenrig.cluster.channel import Channel, FrameReader, frame
+from tokenrig.cluster.channel import Channel, FrameReader
+from tokenrig.config.machine import raise_open_file_limit
 from tokenrig.core.errors import TokenrigError
 from tokenrig.loadtest.exchange import Exchange, Fault
 from tokenrig.loadtest.sending import messages
@@ -21,10 +23,16 @@ from tokenrig.loadtest.sending.pace import sleep_until
 from tokenrig.loadtest.sending.pool import Pool
 from tokenrig.loadtest.sending.refusals import Trial
 from tokenrig.loadtest.sending.sender import Sender
+from tokenrig.loadtest.sending.uplink import MAX_BACKLOG_BYTES, Uplink
 from tokenrig.loadtest.sending.vitals import Vitals
 from tokenrig.loadtest.spool import SpoolWriter
+from tokenrig.loadtest.workload.deck import DeckCopy, DeckFolder
 
 _PULSE_S = 0.5
+_OVERLOADED = (
+    f"Over {MAX_BACKLOG_BYTES >> 20} MiB of replies waited on a node for the coordinator to take "
+    "them. Lower the load, or run the coordinator on a less busy machine."
+)
 
 
 def run(channel: Channel) -> None:
@@ -34,32 +42,35 @@ def run(channel: Channel) -> None:
 
 
 async def _obey(channel: Channel) -> None:
-    # Writes are buffered, so that a parent which is held up doesn't hold up the sender.
     incoming, outgoing = await asyncio.open_unix_connection(sock=channel.connection)
     orders: FrameReader[messages.Order] = FrameReader(messages.Order)
     async with asyncio.TaskGroup() as tasks:
         while data := await incoming.read(2**16):
             for order in orders.feed(data):
                 if isinstance(order, messages.Setup):
-                    post = _Post(order, outgoing, tasks)
+                    post = _Post(order, Uplink(outgoing), tasks)
                 else:
                     post.obey(order)
 
 
 class _Post:
-    def __init__(
-        self, setup: messages.Setup, outgoing: asyncio.StreamWriter, tasks: asyncio.TaskGroup
-    ) -> None:
-        self._setup, self._outgoing, self._tasks = setup, outgoing, tasks
-        self._folder = Path(os.fsdecode(setup.folder))
-        self._spool = SpoolWriter(self._folder, setup.sender)
-        self._outbox = Outbox(self._spool, setup.secrets)
+    def __init__(self, setup: messages.Setup, uplink: Uplink, tasks: asyncio.TaskGroup) -> None:
+        self._setup, self._uplink, self._tell, self._tasks = setup, uplink, uplink.tell, tasks
+        raise_open_file_limit(setup.open_files)
+        folder = Path(os.fsdecode(setup.folder)) if setup.folder else None
+        self._deck = DeckFolder(folder) if folder else DeckCopy()
+        self._spool = SpoolWriter(folder, setup.sender) if folder else None
+        self._outbox = Outbox((self._spool or uplink).add, setup.secrets)
         self._dialer = Dialer(setup.route, Timeouts(*setup.timeouts_s))
         self._starts: asyncio.Queue[int] = asyncio.Queue()
         self._sending: asyncio.Task[None] | None = None
 
     def obey(self, order: messages.Order) -> None:
         match order:
+            case messages.DeckPiece() if isinstance(self._deck, DeckCopy):
+                self._deck.add(order.file, order.data)
+            case messages.AskTime():
+                self._tell(messages.Time(order.asked, monotonic_ns()))
             case messages.Ask():
                 self._tasks.create_task(self._ask(order.request))
             case messages.Prepare():
@@ -70,10 +81,6 @@ class _Post:
                 self._trial.clear()
             case messages.Stop() if self._sending:
                 self._sending.cancel()
-
-    def _tell(self, report: messages.Report) -> None:
-        if not self._outgoing.is_closing():
-            self._outgoing.write(frame(report))
 
     async def _ask(self, request: bytes) -> None:
         connection = await self._dialer.open()
@@ -86,15 +93,16 @@ class _Post:
 
     def _begin(self, stage: messages.Prepare) -> None:
         echoer = Echoer(self._tell) if self._setup.echo else None
-        trial = self._trial = Trial(self._tell, passed=stage.trusted)
+        trial = self._trial = Trial(self._tell, passed=stage.trusted, endpoint=self._setup.endpoint)
         sender = Sender(self._setup, stage, Pool(self._dialer), trial, self._outbox.put, echoer)
         vitals = Vitals()
         self._sending = asyncio.create_task(self._send(stage, sender, vitals))
         self._tasks.create_task(self._oversee(self._sending, sender, vitals))
 
     async def _send(self, stage: messages.Prepare, sender: Sender, vitals: Vitals) -> None:
-        load = make_load(self._setup, stage, self._folder)
-        self._spool.open()
+        load = make_load(self._setup, stage, self._deck.open)
+        if self._spool:
+            self._spool.open()
         gc.collect()
         await load.prepare(sender)
         self._tell(messages.Ready())
@@ -109,7 +117,10 @@ class _Post:
         error: Exception | None = None
         with contextlib.closing(sender.pool):
             while not (await asyncio.wait([sending], timeout=_PULSE_S))[0]:
-                self._tell(messages.Pulse(sender.started, sender.in_flight))
+                self._tell(sender.pulse())
+                if self._uplink.is_overloaded and not error:
+                    error = TokenrigError(_OVERLOADED)
+                    sending.cancel()
         try:
             if not sending.cancelled():
                 sending.result()

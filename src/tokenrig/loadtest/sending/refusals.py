@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from tokenrig.loadtest.exchange import Exchange
 from tokenrig.loadtest.reply import Failed, Reply, refusal
+from tokenrig.loadtest.rows import Endpoint
 from tokenrig.loadtest.sending.messages import Accepted, Doubt
 
 # Without it, a timed level would spin on a server that has gone, or that names no time to wait.
@@ -61,7 +62,10 @@ class Trial:
     since another sender may have had better luck.
     """
 
-    def __init__(self, tell: Callable[[Accepted | Doubt], None], *, passed: bool) -> None:
+    def __init__(
+        self, tell: Callable[[Accepted | Doubt], None], *, passed: bool, endpoint: Endpoint = "chat"
+    ) -> None:
+        self._endpoint = endpoint
         self._tell = tell
         self._passed = passed
         self._doubted = False
@@ -88,7 +92,7 @@ class Trial:
         if self._passed:
             return
         self._awaited.discard(number)
-        failure = refusal(exchange) or _disguised_refusal(exchange)
+        failure = refusal(exchange) or _disguised_refusal(exchange, self._endpoint)
         if failure is None:
             self.clear()
             self._tell(Accepted())
@@ -113,11 +117,11 @@ def _weight(failure: Failed, status: int | None) -> int:
     return _PROOF * (status < 500 or bool(_LASTING_ERROR.search(failure.detail)))
 
 
-def _disguised_refusal(exchange: Exchange) -> Failed | None:
+def _disguised_refusal(exchange: Exchange, endpoint: Endpoint) -> Failed | None:
     """A short answer under status 200 that is no reply at all, or says that none will come."""
     if exchange.fault or len(exchange.body) > _SHORT_REPLY_BYTES:
         return None
-    reply = Reply(exchange, embeddings=b'"embedding"' in exchange.body)
+    reply = Reply(exchange, "embeddings" if b'"embedding"' in exchange.body else endpoint)
     failure = None if reply.times else reply.failure
     if failure and (failure.cause == "empty_reply" or _LASTING_ERROR.search(failure.detail)):
         return failure

@@ -5,8 +5,10 @@ from time import monotonic_ns
 
 from tokenrig.loadtest.exchange import Exchange, Fault, Sent
 from tokenrig.loadtest.sending.budget import Budget
+from tokenrig.loadtest.sending.connection import Connection
 from tokenrig.loadtest.sending.echo import Echoer
-from tokenrig.loadtest.sending.messages import Prepare, Setup
+from tokenrig.loadtest.sending.messages import Prepare, Pulse, Setup
+from tokenrig.loadtest.sending.pending import pending
 from tokenrig.loadtest.sending.pool import Pool
 from tokenrig.loadtest.sending.refusals import Trial
 from tokenrig.loadtest.workload.conversation import Conversation
@@ -27,10 +29,15 @@ class Sender:
         self.pool = pool
         self.trial = trial
         self.budget = None if stage.tokens_left is None else Budget(stage.tokens_left)
-        self.started = self.in_flight = self.rows_reached = 0
+        self.started = self.rows_reached = 0
         self.paused_until = 0
         self._setup, self._stage, self._sink, self._echoer = setup, stage, sink, echoer
         self._numbers = stage.share.numbers()
+        self._in_flight: dict[int, tuple[int, Connection]] = {}
+
+    def pulse(self) -> Pulse:
+        waiting = pending(self._in_flight) if self._stage.tell_pending else []
+        return Pulse(self.started, len(self._in_flight), waiting)
 
     async def send(self, talk: Conversation, user: int, due: int | None = None) -> Exchange | None:
         """None if there are no tokens left for it. In open loop, it has the time when it is due."""
@@ -58,7 +65,7 @@ class Sender:
             return record(Exchange(now, now, fault=connection))
         # An open loop's users come and go, so whichever reply begins next is shown.
         echoer = self._echoer if user == 0 or due is not None else None
-        self.in_flight += 1
+        self._in_flight[number] = due or monotonic_ns(), connection
         try:
             ended = connection.send(
                 b"%bContent-Length: %d\r\n\r\n%b" % (self._setup.post_head, len(body), body)
@@ -67,7 +74,7 @@ class Sender:
                 echoer.began(connection)
             await ended
         finally:
-            self.in_flight -= 1
+            del self._in_flight[number]
             exchange = connection.take_exchange()
             if echoer:
                 echoer.ended(connection, exchange)

@@ -53,13 +53,33 @@ class ChatBody(GenerationBody, kw_only=True, frozen=True):
     messages: Annotated[list[_Message], Meta(min_length=1)]
 
     def prompt_tokens(self) -> int:
-        return sum(
-            count_tokens(content)
-            if isinstance(content, str)
-            else sum(count_tokens(part.text or "") for part in content)
-            for message in self.messages
-            if (content := message.content)
-        )
+        return sum(_count_content(message.content) for message in self.messages)
+
+
+class _Item(msgspec.Struct, frozen=True):
+    content: str | list[_Part] | None = None
+
+
+class ResponsesBody(Body, kw_only=True, frozen=True):
+    input: str | Annotated[list[_Item], Meta(min_length=1)]
+    instructions: str | None = None
+    max_output_tokens: _Length = None
+    stream: bool | None = None
+
+    def prompt_tokens(self) -> int:
+        given = self.input
+        contents = [given] if isinstance(given, str) else [item.content for item in given]
+        return sum(map(_count_content, [self.instructions, *contents]))
+
+
+class MessagesBody(Body, kw_only=True, frozen=True):
+    messages: Annotated[list[_Message], Meta(min_length=1)]
+    max_tokens: Annotated[int, Meta(ge=1, le=MOST_TOKENS)]
+    system: str | list[_Part] | None = None
+    stream: bool | None = None
+
+    def prompt_tokens(self) -> int:
+        return sum(map(_count_content, [self.system, *(m.content for m in self.messages)]))
 
 
 class CompletionBody(GenerationBody, kw_only=True, frozen=True):
@@ -115,6 +135,12 @@ def count_tokens(given: Input) -> int:
         return len(given)
     text = given.strip()
     return text.count(" ") + text.count("\n") + bool(text)
+
+
+def _count_content(content: str | list[_Part] | None) -> int:
+    if isinstance(content, str):
+        return count_tokens(content)
+    return sum(count_tokens(part.text or "") for part in content or ())
 
 
 def _split(param: str, given: str | list[str | int | list[int]]) -> list[Input]:

@@ -8,9 +8,12 @@ from http import HTTPStatus
 from time import monotonic
 from typing import Protocol, cast
 
+import msgspec
+
 from tokenrig.core.errors import TokenrigError
 from tokenrig.loadtest.simulator.intake import Intake
 from tokenrig.loadtest.simulator.reader import Reader, Request
+from tokenrig.wire.anthropic.errors import MessagesError
 from tokenrig.wire.errors import encode_error
 
 _LINGER_S = 5
@@ -89,13 +92,17 @@ class Connection(asyncio.Protocol):
         self._end_reply()
 
     def refuse(self, error: TokenrigError, headers: Mapping[str, str] | None = None) -> None:
-        self.answer(error.status, encode_error(error), headers)
-
-    def open_stream(self, headers: Mapping[str, str]) -> None:
-        framing = "content-type: text/event-stream\r\ncache-control: no-cache\r\n"
-        self.write(
-            self._head(200, framing + "transfer-encoding: chunked\r\n" * self._chunks, headers)
+        body = (
+            msgspec.json.encode(MessagesError.of(error))
+            if self.of_messages
+            else encode_error(error)
         )
+        self.answer(error.status, body, headers)
+
+    def open_stream(self, headers: Mapping[str, str], events: bytes) -> None:
+        framing = "content-type: text/event-stream\r\ncache-control: no-cache\r\n"
+        head = self._head(200, framing + "transfer-encoding: chunked\r\n" * self._chunks, headers)
+        self.write(head + self.frame(events) if events else head)
 
     def frame(self, events: bytes) -> bytes:
         return b"%x\r\n%b\r\n" % (len(events), events) if self._chunks else events
@@ -105,6 +112,11 @@ class Connection(asyncio.Protocol):
         self._end_reply()
 
     @property
+    def of_messages(self) -> bool:
+        """Whether the request being answered is in Anthropic's API."""
+        return self._request is not None and self._request.target.startswith("/v1/messages")
+
+    @property
     def _chunks(self) -> bool:
         return self._request is not None and self._request.chunks
 
@@ -112,7 +124,8 @@ class Connection(asyncio.Protocol):
         more = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         more += "connection: close\r\n" * self._last
         line = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n"
-        return f"{line}{framing}{more}x-request-id: req_{secrets.token_hex(16)}\r\n\r\n".encode()
+        named = "request-id" if self.of_messages else "x-request-id"
+        return f"{line}{framing}{more}{named}: req_{secrets.token_hex(16)}\r\n\r\n".encode()
 
     def _parse(self) -> None:
         data, self._unread = self._unread, b""

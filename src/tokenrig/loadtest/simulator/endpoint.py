@@ -12,11 +12,14 @@ from urllib.parse import parse_qs, unquote
 import msgspec
 
 from tokenrig.core.errors import Forbidden, InvalidInput
+from tokenrig.loadtest.simulator.blocks import Blocks
 from tokenrig.loadtest.simulator.bodies import (
     MODEL,
     ChatBody,
     CompletionBody,
     EmbeddingsBody,
+    MessagesBody,
+    ResponsesBody,
     decode,
 )
 from tokenrig.loadtest.simulator.connection import Connection
@@ -31,10 +34,14 @@ from tokenrig.wire.models import Model, ModelList
 
 # The system cuts it to its own ceiling.
 _BACKLOG = 65535
-_SHAPES: dict[str, type[ChatBody | CompletionBody | EmbeddingsBody]] = {
+_SHAPES: dict[
+    str, type[ChatBody | CompletionBody | EmbeddingsBody | ResponsesBody | MessagesBody]
+] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
     "/v1/embeddings": EmbeddingsBody,
+    "/v1/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
 }
 _PAGES = ("/v1/models", "/health", "/stats")
 _LOOPBACK = re.compile(rb"(127(\.\d+){3}|\[::1\]|([\w.-]+\.)?localhost)(:\d+)?")
@@ -67,6 +74,7 @@ class Endpoint:
             origin="configured",
             load_error=None,
             pull=None,
+            task=None,
         )
 
     def route(self, connection: Connection, request: Request, arrived: float) -> None:
@@ -91,10 +99,13 @@ class Endpoint:
         body = decode(data, _SHAPES[path])
         if isinstance(body, EmbeddingsBody):
             return Vectors(body)
+        if isinstance(body, ResponsesBody | MessagesBody):
+            return Blocks(body, self._default_tokens)
         return Words(body, self._default_tokens)
 
     def _begin(self, connection: Connection, content: Content, arrived: float) -> None:
-        verdict = self._quota.charge(content.input_tokens + content.output_tokens, time.monotonic())
+        tokens = content.input_tokens + content.output_tokens
+        verdict = self._quota.charge(tokens, time.monotonic(), anthropic=connection.of_messages)
         if verdict.refusal is not None:
             self._stats.refused += 1
             connection.refuse(verdict.refusal, verdict.headers)

@@ -9,7 +9,7 @@ from time import monotonic
 
 from tokenrig.core.events import Timings
 from tokenrig.loadtest.simulator.connection import Connection
-from tokenrig.loadtest.simulator.replies import Content, Words
+from tokenrig.loadtest.simulator.replies import Content
 from tokenrig.loadtest.simulator.settings import Settings
 from tokenrig.loadtest.simulator.stats import Stats
 
@@ -27,10 +27,7 @@ class Job:
         self.arrived = self.admitted = self.first_sent = self.last_sent = self.due = 0.0
         self.over = self.parked = False
         self.frames_left = content.output_tokens if content.streamed else 0
-        self.first_frame = self.frame = b""
-        if isinstance(content, Words) and content.streamed:
-            self.first_frame = connection.frame(content.token_event())
-            self.frame = connection.frame(content.token_event())
+        self.frames = content.frames(connection.frame) if content.streamed else iter(())
 
     def resume(self) -> None:
         if self.parked:
@@ -61,7 +58,7 @@ class Pacer:
         job.arrived = arrived
         self._stats.begin(arrived, streamed=job.content.streamed)
         if job.content.streamed:
-            job.connection.open_stream(job.headers)
+            job.connection.open_stream(job.headers, job.content.opening)
         if self._running < self._slots:
             self._admit(job, max(arrived, self._last_full))
         else:
@@ -136,10 +133,10 @@ class Pacer:
                 stats.stalls += 1
                 continue
             if job.first_sent:
-                job.connection.write(job.frame)
+                job.connection.write(next(job.frames))
                 gaps.append(now - job.last_sent)
             else:
-                job.connection.write(job.first_frame)
+                job.connection.write(next(job.frames))
                 job.first_sent = now
                 stats.ttft.fresh.append(now - job.arrived)
             lates.append(now - job.due)

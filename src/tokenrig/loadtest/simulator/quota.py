@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from tokenrig.core.errors import Overloaded
@@ -37,8 +38,16 @@ class _Allowance:
         self.left -= cost
         self._charges.append((now + WINDOW_S, cost))
 
-    def headers(self, now: float) -> dict[str, str]:
+    def headers(self, now: float, *, anthropic: bool) -> dict[str, str]:
         full_in = self._charges[-1][0] - now if self._charges else 0
+        if anthropic:
+            # In whole seconds, and never early.
+            full_at = datetime.now(UTC) + timedelta(seconds=full_in + 1)
+            return {
+                f"anthropic-ratelimit-{self.unit}-limit": str(self.limit),
+                f"anthropic-ratelimit-{self.unit}-remaining": str(self.left),
+                f"anthropic-ratelimit-{self.unit}-reset": f"{full_at:%Y-%m-%dT%H:%M:%SZ}",
+            }
         return {
             f"x-ratelimit-limit-{self.unit}": str(self.limit),
             f"x-ratelimit-remaining-{self.unit}": str(self.left),
@@ -51,7 +60,7 @@ class Quota:
         limits = {"requests": rpm, "tokens": tpm}
         self._allowances = [_Allowance(unit, limit) for unit, limit in limits.items() if limit]
 
-    def charge(self, tokens: int, now: float) -> Verdict:
+    def charge(self, tokens: int, now: float, *, anthropic: bool = False) -> Verdict:
         """A refused request costs nothing."""
         costs = {"requests": 1, "tokens": tokens}
         waits = {each: each.wait_s(costs[each.unit], now) for each in self._allowances}
@@ -65,7 +74,7 @@ class Quota:
         for each in self._allowances:
             if refusal is None:
                 each.take(costs[each.unit], now)
-            headers |= each.headers(now)
+            headers |= each.headers(now, anthropic=anthropic)
         return Verdict(headers, refusal)
 
 

@@ -2,6 +2,8 @@
 
 import base64
 import zlib
+from collections.abc import Callable, Iterator
+from itertools import chain, repeat
 from typing import Protocol
 
 import msgspec
@@ -24,34 +26,44 @@ from tokenrig.wire.completions import CompletionEncoder
 
 # One token in every common vocabulary, however often it is repeated.
 WORD = " the"
-_NO_OPTIONS = Generation((), Sampling())
-_FINISH = Finish(0, "length")
+NO_OPTIONS = Generation((), Sampling())
+FINISH = Finish(0, "length")
+# Wraps events for the connection that they go to.
+Framing = Callable[[bytes], bytes]
 
 
 class Content(Protocol):
     streamed: bool
     input_tokens: int
     output_tokens: int
+    # What a stream says at once, before it has a slot.
+    opening: bytes
+
+    def frames(self, frame: Framing) -> Iterator[bytes]:
+        """One for each token of a stream. Taking the next must cost next to nothing."""
 
     def ending(self, timings: Timings) -> bytes:
         """What follows a stream's last token, or else the whole body."""
 
 
 class Words:
+    opening = b""
+
     def __init__(self, body: GenerationBody, default_tokens: int) -> None:
         self.streamed = bool(body.stream)
         self.input_tokens = body.prompt_tokens()
         self.output_tokens = body.max_completion_tokens or body.max_tokens or default_tokens
         usage = bool(body.stream_options and body.stream_options.include_usage)
         encoder = ChatEncoder if isinstance(body, ChatBody) else CompletionEncoder
-        self._encoder = encoder(body.model or MODEL, _NO_OPTIONS, include_usage=usage)
+        self._encoder = encoder(body.model or MODEL, NO_OPTIONS, include_usage=usage)
 
-    def token_event(self) -> bytes:
+    def frames(self, frame: Framing) -> Iterator[bytes]:
         """The first names the role. All later ones are alike."""
-        return self._encoder.stream([Text(0, WORD)])
+        first, later = (frame(self._encoder.stream([Text(0, WORD)])) for _ in range(2))
+        return chain([first], repeat(later))
 
     def ending(self, timings: Timings) -> bytes:
-        end: list[Event] = [_FINISH, Usage(self.input_tokens, self.output_tokens, 0, timings)]
+        end: list[Event] = [FINISH, Usage(self.input_tokens, self.output_tokens, 0, timings)]
         if self.streamed:
             return self._encoder.stream(end)
         reply = Reply(1)
@@ -64,6 +76,7 @@ class Vectors:
 
     streamed = False
     output_tokens = 0
+    opening = b""
 
     def __init__(self, body: EmbeddingsBody) -> None:
         inputs = body.inputs()
@@ -71,6 +84,9 @@ class Vectors:
         self._seeds = [_seed(each) for each in inputs]
         self._model, self._width = body.model or MODEL, body.width
         self._packed = body.encoding_format == "base64"
+
+    def frames(self, frame: Framing) -> Iterator[bytes]:
+        return iter(())
 
     def ending(self, timings: Timings) -> bytes:
         data = [

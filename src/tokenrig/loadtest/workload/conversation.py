@@ -27,7 +27,7 @@ class Conversation:
         """Takes in the reply, unless it was the last, or is one that can't be answered."""
         if self.turn + 1 == self.turns:
             return False
-        reply = Reply(exchange)
+        reply = Reply(exchange, self._bodies.endpoint)
         # Nobody is there to run a tool.
         if reply.failure or any(chunk.tool_calls for chunk in reply.chunks):
             return False

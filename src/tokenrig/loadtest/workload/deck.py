@@ -1,17 +1,23 @@
 """A dataset or a trace, checked once and laid out on disk for the senders to draw from."""
 
+import contextlib
 import hashlib
 import mmap
+import tempfile
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import IO
 
 import msgspec
 
+from tokenrig.core.errors import TokenrigError
 from tokenrig.loadtest.rows import Row
 from tokenrig.wire.secrets import in_fields
 
 _ROWS, _PLACES, _TIMES = "rows", "places", "times"
+_FILES = (_ROWS, _PLACES, _TIMES)
+_PIECE_BYTES = 2**16
 # Every request is searched for each. With more than this, they are ids and not keys.
 _MOST_SECRETS = 64
 
@@ -47,11 +53,53 @@ def write_deck(folder: Path, rows: Iterable[Row]) -> Contents:
     return contents
 
 
-class Deck:
+def pieces_of_deck(folder: Path) -> Iterator[tuple[str, bytes]]:
+    """For a `DeckCopy`. There are none if the run has no deck."""
+    for name in _FILES if (folder / _ROWS).exists() else ():
+        with (folder / name).open("rb") as file:
+            while data := file.read(_PIECE_BYTES):
+                yield name, data
+
+
+class DeckFolder:
     def __init__(self, folder: Path) -> None:
-        self._rows = _mapped(folder / _ROWS)
-        self._places = _mapped(folder / _PLACES).cast("q")
-        self.times_s: Sequence[float] = _mapped(folder / _TIMES).cast("d")
+        self._folder = folder
+
+    def open(self) -> "Deck":
+        with contextlib.ExitStack() as stack:
+            return Deck({n: stack.enter_context((self._folder / n).open("rb")) for n in _FILES})
+
+
+class DeckCopy:
+    """On another machine. Its files have no names, so they go with the process, however it ends."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, IO[bytes]] = {}
+        self._failure: OSError | None = None
+
+    def add(self, name: str, data: bytes) -> None:
+        try:
+            if name not in self._files:
+                self._files[name] = tempfile.TemporaryFile()  # noqa: SIM115
+            self._files[name].write(data)
+            self._files[name].flush()
+        except OSError as error:
+            self._failure = error
+
+    def open(self) -> "Deck":
+        if self._failure:
+            raise TokenrigError(
+                f"A node cannot keep its copy of the prompts: {self._failure.strerror}. Free some "
+                "space there, or start Ray with another TMPDIR."
+            )
+        return Deck(self._files)
+
+
+class Deck:
+    def __init__(self, files: Mapping[str, IO[bytes]]) -> None:
+        self._rows = _mapped(files[_ROWS])
+        self._places = _mapped(files[_PLACES]).cast("q")
+        self.times_s: Sequence[float] = _mapped(files[_TIMES]).cast("d")
         self._decode = msgspec.msgpack.Decoder(Row).decode
 
     def row(self, index: int) -> Row:
@@ -76,6 +124,5 @@ def holds_prompt(row: Row) -> bool:
     return "prompt" in row.fields or "input" in row.fields
 
 
-def _mapped(path: Path) -> memoryview:
-    with path.open("rb") as file:
-        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+def _mapped(file: IO[bytes]) -> memoryview:
+    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))

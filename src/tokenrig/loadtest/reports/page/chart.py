@@ -1,23 +1,37 @@
 """A chart as plain data of bounded size. `templates/charts.js` draws it."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import msgspec
 import numpy
 from numpy.typing import ArrayLike
 
 # Steps have one more x than y: the edges of their periods.
-Mark = Literal["line", "steps", "points", "bars", "stack"]
-Colour = Literal["main", "tail", "third", "bad", "baseline"]
+Mark = Literal["line", "curve", "steps", "points", "bars", "outline", "stack"]
+Colour = Literal["main", "tail", "third", "fourth", "fifth", "bad", "baseline"]
 
 THIS_RUN = "This run"
 BASELINE = "Baseline"
 
 
+class Look(NamedTuple):
+    """How one run is told from the others in a chart."""
+
+    name: str
+    colour: Colour
+    # Before a count in a note.
+    whose: str
+
+
+OWN = Look(THIS_RUN, "main", "")
+BEHIND = Look(BASELINE, "baseline", "the baseline’s ")
+
+
 class Series(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     mark: Mark
-    x: list[float] | list[str]
+    x: Sequence[float | str]
     y: list[float]
     colour: Colour = "main"
     dashed: bool = False

@@ -1,15 +1,14 @@
 """The named values of a run and of a level, in the order in which they are shown."""
 
-import json
 from collections.abc import Iterator
 
 import msgspec
 
 from tokenrig.loadtest.reports.page.trends import in_order_of_load, throughput
 from tokenrig.loadtest.reports.page.wording import DASH, TIMES, clipped, figure, percent, span
-from tokenrig.loadtest.result import Counts, Distribution, Level, Result, Settings
+from tokenrig.loadtest.result import Counts, Distribution, Level, Result
 
-_LONGEST_SETTING = 1000
+_LONGEST_REASONS = 1000
 # Past saturation, noise picks the highest level, and its times are mostly queueing.
 _PLATEAU = 0.97
 _AMOUNTS = {
@@ -26,14 +25,24 @@ class Headline(msgspec.Struct, frozen=True):
     bad: bool = False
 
 
+def best_level(result: Result) -> Level | None:
+    """The least load that came near the highest throughput, or a search's answer."""
+    if search := result.search:
+        return None if search.level is None else result.levels[search.level]
+    measure = throughput(result)
+    served = in_order_of_load([level for level in result.levels if level.requests.ok])
+    peak = max((measure.of(level) or 0 for level in served), default=0)
+    return next((level for level in served if (measure.of(level) or 0) >= _PLATEAU * peak), None)
+
+
 def headlines(result: Result) -> Iterator[Headline]:
     measure = throughput(result)
-    if served := [level for level in result.levels if level.requests.ok]:
-        peak = max(measure.of(level) or 0 for level in served)
-        best = next(x for x in in_order_of_load(served) if (measure.of(x) or 0) >= _PLATEAU * peak)
+    if best := best_level(result):
+        rates = [measure.of(level) or 0 for level in result.levels if level.requests.ok]
         title = "Throughput"
-        if len(served) > 1:
-            title = "Highest throughput" if measure.of(best) == peak else "Throughput levels off at"
+        if len(rates) > 1 and not result.search:
+            highest = measure.of(best) == max(rates)
+            title = "Highest throughput" if highest else "Throughput levels off at"
         caveat = ", where the tester was a limit" if best.client.limited else ""
         yield Headline(title, figure(measure.of(best)), f"{measure.unit} at {best.label}{caveat}")
         pace = ("TPOT", best.tpot_ms) if best.tpot_ms else ("latency", best.latency_ms)
@@ -41,6 +50,8 @@ def headlines(result: Result) -> Iterator[Headline]:
             if times:
                 remark = f"at {best.label}, with a p95 of {figure(times.p95, ' ms')}"
                 yield Headline(f"Median {name}", figure(times.p50, " ms"), remark)
+    if result.search:
+        return
     failed = sum(level.requests.failed for level in result.levels)
     if ended := failed + sum(level.requests.ok for level in result.levels):
         remark = f"{failed:,} of {ended:,} in the run"
@@ -68,7 +79,7 @@ def totals(level: Level) -> dict[str, str]:
         "Duration": span(level.duration_s),
         "Requests": _counts(level.requests),
         "Warm-up requests": _counts(level.warmup_requests),
-        "Finish reasons": clipped(reasons, _LONGEST_SETTING),
+        "Finish reasons": clipped(reasons, _LONGEST_REASONS),
         "Requests a second": figure(level.requests_per_s),
         "Goodput, requests a second": figure(level.goodput_per_s),
         "Output tokens a second": figure(level.output_tokens_per_s),
@@ -94,33 +105,6 @@ def tester(level: Level) -> dict[str, str]:
         "Busiest sender's use of a core": percent(client.cpu_share),
         "Longest wait to be stored": span(client.recording_lag_s),
     }
-
-
-def settings(result: Result, baseline: Result | None) -> list[tuple[str, str, str | None]]:
-    """Each setting that either run has: its name, its value, and the baseline's if it differs."""
-    rows = []
-    for name in Settings.__struct_fields__:
-        now, before = (getattr(run.settings, name) for run in (result, baseline or result))
-        if now != before or _setting(now) != DASH:
-            rows.append((name, _setting(now), _setting(before) if now != before else None))
-    return rows
-
-
-def _setting(value: object) -> str:
-    match value:
-        case None:
-            text = ""
-        case bool():
-            text = "yes" if value else "no"
-        case float():
-            text = f"{value:.12g}"
-        case tuple():
-            text = ", ".join(map(_setting, value))
-        case dict():
-            text = json.dumps(value, ensure_ascii=False) if value else ""
-        case _:
-            text = str(value)
-    return clipped(text, _LONGEST_SETTING)
 
 
 def _counts(counts: Counts) -> str:

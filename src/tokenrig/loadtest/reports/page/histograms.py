@@ -1,13 +1,14 @@
 """How one level's times are spread, in a fixed number of bins."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy
 
-from tokenrig.loadtest.figures.distributions import Floats, Integers, counted_distribution, defined
+from tokenrig.loadtest.figures.distributions import Floats, counted_distribution, defined
+from tokenrig.loadtest.figures.pool import Counted
 from tokenrig.loadtest.figures.samples import Samples
-from tokenrig.loadtest.reports.page.chart import BASELINE, THIS_RUN, Chart, Colour, Series, rounded
+from tokenrig.loadtest.reports.page.chart import BEHIND, OWN, Chart, Look, Mark, Series, rounded
 from tokenrig.loadtest.reports.page.wording import TIMES, figure
 
 _BINS = 40
@@ -18,19 +19,20 @@ _COUNTED = {
     "latency_ms": "requests",
 }
 
-# Distinct values in order, and how often each came.
-Counted = tuple[Floats, Integers]
-
 
 def histogram_charts(prefix: str, samples: Samples, baseline: Samples | None) -> list[Chart]:
+    return overlaid_histograms(prefix, {OWN: samples, **({BEHIND: baseline} if baseline else {})})
+
+
+def overlaid_histograms(prefix: str, levels: Mapping[Look, Samples]) -> list[Chart]:
     charts = []
+    # Three sets of bars would hide each other.
+    mark: Mark = "bars" if len(levels) < 3 else "outline"
     for metric, things in _COUNTED.items():
-        runs = {THIS_RUN: _counted(samples, metric)}
-        if baseline:
-            runs[BASELINE] = _counted(baseline, metric)
-        if runs := {name: run for name, run in runs.items() if len(run[0])}:
+        runs = {look: _counted(samples, metric) for look, samples in levels.items()}
+        if runs := {look: run for look, run in runs.items() if len(run[0])}:
             edges = _edges(list(runs.values()))
-            series = [_bars(name, run, edges, things) for name, run in runs.items()]
+            series = [_bars(look, mark, run, edges, things) for look, run in runs.items()]
             note = _left_out(runs, edges[-1], things)
             title = TIMES[metric]
             charts.append(Chart(f"{prefix}-{metric}", title, "ms", f"% of {things}", series, note))
@@ -44,7 +46,7 @@ def _counted(samples: Samples, metric: str) -> Counted:
 
 
 def _edges(runs: Sequence[Counted]) -> Floats:
-    """The same for both runs. They end soon after p99, or one straggler would flatten the rest."""
+    """The same for all runs. They end soon after p99, or one straggler would flatten the rest."""
     spreads = [spread for run in runs if (spread := counted_distribution(*run))]
     low = min(float(values[0]) for values, _ in runs)
     highest = max(float(values[-1]) for values, _ in runs)
@@ -56,7 +58,7 @@ def _edges(runs: Sequence[Counted]) -> Floats:
     return numpy.linspace(low, high, _BINS + 1)
 
 
-def _bars(name: str, run: Counted, edges: Floats, things: str) -> Series:
+def _bars(look: Look, mark: Mark, run: Counted, edges: Floats, things: str) -> Series:
     values, counts = run
     binned, _ = numpy.histogram(values, edges, weights=counts)
     digits = max(0, 1 - math.floor(math.log10(edges[1] - edges[0])))
@@ -65,15 +67,14 @@ def _bars(name: str, run: Counted, edges: Floats, things: str) -> Series:
         for low, high, count in zip(edges[:-1], edges[1:], binned, strict=True)
     ]
     middles, shares = rounded((edges[:-1] + edges[1:]) / 2), rounded(100 * binned / counts.sum())
-    colour: Colour = "main" if name == THIS_RUN else "baseline"
-    return Series(name, "bars", middles, shares, colour, hints=hints)
+    return Series(look.name, mark, middles, shares, look.colour, hints=hints)
 
 
-def _left_out(runs: dict[str, Counted], end: float, things: str) -> str | None:
+def _left_out(runs: dict[Look, Counted], end: float, things: str) -> str | None:
     parts = [
-        f"{counts[values > end].sum():,} of {'the baseline’s ' if name == BASELINE else ''}"
+        f"{counts[values > end].sum():,} of {look.whose}"
         f"{counts.sum():,} {things}, up to {figure(values[-1], ' ms')}"
-        for name, (values, counts) in runs.items()
+        for look, (values, counts) in runs.items()
         if values[-1] > end
     ]
     return f"Beyond the right edge: {'; '.join(parts)}." if parts else None

@@ -1,11 +1,12 @@
 """The few requests of a level that are worth showing one by one."""
 
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
 import msgspec
 
+from tokenrig.loadtest.figures.samples import Samples
 from tokenrig.loadtest.reports.page.wording import clipped
 from tokenrig.store.records import CANCELLED, OK, Chunks, Record, Transcript
 
@@ -25,11 +26,22 @@ class Example(msgspec.Struct, frozen=True):
     body: str | None
 
 
-class Incidents:
+class Incidents(msgspec.Struct, frozen=True):
+    """Digests hold these: a change needs a new kind in `loadtest/digests.py`."""
+
+    failed: list[Record]
+    slowest: list[Record]
+    # The first failure of each cause, in the warm-up or after it.
+    examples: dict[str, Example]
+    warmup_errors: dict[str, int]
+    # The level's first start, since the run began.
+    origin_s: float
+
+
+class Lookout:
     def __init__(self) -> None:
-        self.failed: list[Record] = []
-        # The first failure of each cause, in the warm-up or after it.
-        self.examples: dict[str, Example] = {}
+        self._failed: list[Record] = []
+        self._firsts: dict[str, Record] = {}
         self._slowest: list[tuple[float, int, Record]] = []
 
     def watch(self, records: Iterable[Record]) -> Iterator[Record]:
@@ -42,9 +54,15 @@ class Incidents:
                 self._add_failure(record)
             yield record
 
-    @property
-    def slowest(self) -> list[Record]:
-        return [record for *_, record in sorted(self._slowest, reverse=True)]
+    def incidents(self, samples: Samples, find: Callable[[Record], Transcript | None]) -> Incidents:
+        """Transcripts are the bulk of a run, so `find` is asked for the few that are quoted."""
+        examples = {
+            cause: _example(record, record.transcript or find(record) or Transcript())
+            for cause, record in self._firsts.items()
+        }
+        slowest = [record for *_, record in sorted(self._slowest, reverse=True)]
+        warmup_errors = dict(samples.warmup.errors)
+        return Incidents(self._failed, slowest, examples, warmup_errors, samples.timeline.origin_s)
 
     def _add_success(self, place: int, record: Record) -> None:
         if len(self._slowest) < _MOST_SLOWEST:
@@ -53,18 +71,16 @@ class Incidents:
             heapq.heapreplace(self._slowest, (record.elapsed_ms, -place, _light(record)))
 
     def _add_failure(self, record: Record) -> None:
-        if not record.warmup and len(self.failed) < _MOST_FAILED:
-            self.failed.append(_light(record))
-        if record.outcome not in self.examples:
-            self.examples[record.outcome] = _example(record)
+        if not record.warmup and len(self._failed) < _MOST_FAILED:
+            self._failed.append(_light(record))
+        self._firsts.setdefault(record.outcome, record)
 
 
 def _light(record: Record) -> Record:
     return msgspec.structs.replace(record, chunks=Chunks(), transcript=None)
 
 
-def _example(record: Record) -> Example:
-    transcript = record.transcript or Transcript()
+def _example(record: Record, transcript: Transcript) -> Example:
     limits = (header for header in transcript.headers.items() if _tells_of_limits(header[0]))
     facts = [
         ("Detail", record.detail),

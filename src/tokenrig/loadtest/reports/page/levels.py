@@ -1,4 +1,4 @@
-"""All that is shown of each level, from one reading of its requests."""
+"""All that is shown of each level."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,28 +6,23 @@ from collections.abc import Sequence
 import msgspec
 
 from tokenrig.loadtest.figures.samples import Samples
-from tokenrig.loadtest.history import History
 from tokenrig.loadtest.reports.page.chart import Chart
 from tokenrig.loadtest.reports.page.histograms import histogram_charts
 from tokenrig.loadtest.reports.page.incidents import Example, Incidents
 from tokenrig.loadtest.reports.page.timelines import timeline_charts
 from tokenrig.loadtest.reports.page.wording import level_name
 from tokenrig.loadtest.result import Level, Result
-from tokenrig.store.records import Record
 
 
 class LevelView(msgspec.Struct, frozen=True, kw_only=True):
     id: str
+    index: int
     name: str
     level: Level
+    # None until its digest is made.
+    incidents: Incidents | None
     histograms: list[Chart]
     timelines: list[Chart]
-    # Since the run began.
-    origin_s: float
-    failed: list[Record]
-    slowest: list[Record]
-    examples: dict[str, Example]
-    warmup_errors: dict[str, int]
 
 
 class Cause(msgspec.Struct, frozen=True):
@@ -35,29 +30,36 @@ class Cause(msgspec.Struct, frozen=True):
     count: int
     # How often it came in each level or warm-up.
     places: list[tuple[str, int]]
-    # With the name of its level.
-    example: tuple[str, Example] | None
+    # With the index of its level.
+    example: tuple[int, Example] | None
 
 
-def level_view(history: History, result: Result, index: int, baseline: Samples | None) -> LevelView:
-    """`baseline` is another run's level, to be drawn behind this one."""
+def level_view(
+    result: Result,
+    index: int,
+    incidents: Incidents | None,
+    samples: Samples | None,
+    baseline: Samples | None = None,
+) -> LevelView:
+    """Without `samples` it has no charts. `baseline` is another run's level, drawn behind."""
     level, name = result.levels[index], f"level-{index}"
-    # Transcripts are the bulk of a run, and only a failure's is shown.
-    any_failed = bool(level.requests.failed or level.warmup_requests.failed)
-    incidents = Incidents()
-    samples = Samples(incidents.watch(history.records(result, index, transcripts=any_failed)))
+    repeat = result.search and any(each.label == level.label for each in result.levels[:index])
     return LevelView(
         id=name,
-        name=level_name(level),
+        index=index,
+        name=f"{level_name(level)}, again" if repeat else level_name(level),
         level=level,
-        histograms=histogram_charts(name, samples, baseline),
-        timelines=timeline_charts(name, samples, baseline),
-        origin_s=samples.timeline.origin_s,
-        failed=incidents.failed,
-        slowest=incidents.slowest,
-        examples=incidents.examples,
-        warmup_errors=dict(samples.warmup.errors),
+        incidents=incidents,
+        histograms=histogram_charts(name, samples, baseline) if samples else [],
+        timelines=timeline_charts(name, samples, baseline) if samples else [],
     )
+
+
+def in_reading_order(result: Result, views: Sequence[LevelView]) -> list[LevelView]:
+    """A search goes up and down, which hides the trend."""
+    if result.search is None:
+        return list(views)
+    return sorted(views, key=lambda view: view.level.concurrency or view.level.rate or 0)
 
 
 def causes(views: Sequence[LevelView]) -> list[Cause]:
@@ -66,17 +68,26 @@ def causes(views: Sequence[LevelView]) -> list[Cause]:
         place
         for view in views
         for place in (
-            (f"the warm-up for {view.level.label}", view.warmup_errors),
+            (
+                f"the warm-up for {view.level.label}",
+                view.incidents.warmup_errors if view.incidents else {},
+            ),
             (view.level.label, view.level.errors),
         )
     ]
+    examples = {
+        cause: (view.index, example)
+        for view in reversed(views)
+        if view.incidents
+        for cause, example in view.incidents.examples.items()
+    }
     totals = sum((Counter(errors) for _, errors in places), Counter[str]())
     return [
         Cause(
             name,
             count,
             [(place, errors[name]) for place, errors in places if name in errors],
-            next(((v.level.label, v.examples[name]) for v in views if name in v.examples), None),
+            examples.get(name),
         )
         for name, count in totals.most_common()
     ]

@@ -1,19 +1,25 @@
 """One level over time, in a bounded number of periods and points."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy
 
 from tokenrig.loadtest.figures.distributions import Floats, Integers, defined
 from tokenrig.loadtest.figures.samples import Samples
-from tokenrig.loadtest.reports.page.chart import BASELINE, THIS_RUN, Chart, Colour, Series, rounded
+from tokenrig.loadtest.reports.page.chart import BEHIND, OWN, Chart, Colour, Look, Series, rounded
 from tokenrig.loadtest.reports.page.wording import TIMES
 
 _MOST_PERIODS = 240
 _ROUND_PERIODS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600)
 _MOST_POINTS = 1000
 _STRETCHES = 100
+_OVERLAID = {
+    "output_tokens": ("Output tokens a second", "tokens/s"),
+    "succeeded": ("Successful requests a second", "requests/s"),
+    "failed": ("Failed requests a second", "requests/s"),
+    "active_users": ("Requests in flight", "requests, on average"),
+}
 
 
 class _Clock:
@@ -44,10 +50,10 @@ def timeline_charts(prefix: str, samples: Samples, baseline: Samples | None) -> 
         baseline = None
     clock = _Clock(max(run.duration_s or 0 for run in (samples, baseline) if run))
 
-    def chart(series: str, title: str, unit: str, name: str = THIS_RUN, *more: Series) -> Chart:
+    def chart(series: str, title: str, unit: str, name: str = OWN.name, *more: Series) -> Chart:
         drawn = [clock.steps(name, samples, series, "main"), *more]
         if baseline and (series not in baseline.ok or _has(baseline, series)):
-            drawn.append(clock.steps(BASELINE, baseline, series, "baseline"))
+            drawn.append(clock.steps(BEHIND.name, baseline, series, "baseline"))
         return Chart(f"{prefix}-{series}", title, clock.title, unit, drawn, clock.note)
 
     charts = []
@@ -58,30 +64,43 @@ def timeline_charts(prefix: str, samples: Samples, baseline: Samples | None) -> 
     failed = [clock.steps("Failed", samples, "failed", "bad")] if samples.outcomes.errors else []
     charts.append(chart("succeeded", "Requests ended a second", "requests/s", "Succeeded", *failed))
     charts.append(chart("active_users", "Requests in flight", "requests, on average"))
-    return [*charts, *_each_request(prefix, clock, samples, baseline)]
+    runs = {OWN: samples, **({BEHIND: baseline} if baseline else {})}
+    return [*charts, *_each_request(prefix, clock, runs)]
+
+
+def overlaid_timelines(prefix: str, levels: Mapping[Look, Samples]) -> list[Chart]:
+    """Of runs that are equals: each has a line wherever it has the figure."""
+    runs = {look: samples for look, samples in levels.items() if samples.duration_s}
+    if not runs:
+        return []
+    clock, charts = _Clock(max(run.duration_s or 0 for run in runs.values())), []
+    for series, (title, unit) in _OVERLAID.items():
+        drawn = [
+            clock.steps(look.name, run, series, look.colour)
+            for look, run in runs.items()
+            if series not in run.ok or _has(run, series)
+        ]
+        if any(any(each.y) for each in drawn):
+            charts.append(Chart(f"{prefix}-{series}", title, clock.title, unit, drawn, clock.note))
+    return [*charts, *_each_request(prefix, clock, runs)]
 
 
 def _has(samples: Samples, column: str) -> bool:
     return bool(defined(samples.ok[column]).any())
 
 
-def _each_request(
-    prefix: str, clock: _Clock, samples: Samples, baseline: Samples | None
-) -> Iterator[Chart]:
-    metric = "ttft_ms" if _has(samples, "ttft_ms") else "latency_ms"
-    runs: list[tuple[str, Samples | None, Colour]]
-    runs = [(THIS_RUN, samples, "main"), (BASELINE, baseline, "baseline")]
+def _each_request(prefix: str, clock: _Clock, runs: Mapping[Look, Samples]) -> Iterator[Chart]:
+    metric = "ttft_ms" if _has(next(iter(runs.values())), "ttft_ms") else "latency_ms"
     series, thinned = [], []
-    for name, run, colour in runs:
-        if run is None or not _has(run, metric):
+    for (name, colour, whose), run in runs.items():
+        if not _has(run, metric):
             continue
         known = ~numpy.isnan(run.ok[metric])
         starts, values = run.ok["start_s"][known] - run.timeline.origin_s, run.ok[metric][known]
-        kept = _sample(values)
+        kept = thinned_places(values)
         x = rounded(starts[kept] / clock.unit_s)
         series.append(Series(name, "points", x, rounded(values[kept].round(3)), colour))
         if len(kept) < len(values):
-            whose = "the baseline’s " if name == BASELINE else ""
             thinned.append(f"{len(kept):,} of {whose}{len(values):,}")
     note = (
         f"A sample of {' and '.join(thinned)} requests. It keeps the slowest and the fastest of "
@@ -92,7 +111,7 @@ def _each_request(
         yield Chart(f"{prefix}-each", title, clock.title, "ms", series, note if thinned else None)
 
 
-def _sample(values: Floats) -> Integers:
+def thinned_places(values: Floats) -> Integers:
     places = numpy.arange(len(values))
     if len(values) <= _MOST_POINTS:
         return places

@@ -1,10 +1,10 @@
 """Charts across a run's levels. They need only the result."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tokenrig.loadtest.reports.page.chart import BASELINE, THIS_RUN, Chart, Colour, Series, rounded
+from tokenrig.loadtest.reports.page.chart import BEHIND, OWN, Chart, Colour, Look, Series, rounded
 from tokenrig.loadtest.reports.page.wording import TIMES, level_name
 from tokenrig.loadtest.result import Level, Result
 
@@ -34,10 +34,14 @@ def throughput(*results: Result) -> Throughput:
 
 
 def trend_charts(result: Result, baseline: Result | None = None) -> list[Chart]:
-    runs = [result, baseline] if baseline and baseline.levels else [result]
-    if sum(len(run.levels) for run in runs) < 2 or not any(x.requests.ok for x in result.levels):
+    runs = {OWN: result, **({BEHIND: baseline} if baseline and baseline.levels else {})}
+    return overlaid_trends(runs) if any(level.requests.ok for level in result.levels) else []
+
+
+def overlaid_trends(runs: Mapping[Look, Result]) -> list[Chart]:
+    if sum(len(run.levels) for run in runs.values()) < 2:
         return []
-    measure = throughput(*runs)
+    measure = throughput(*runs.values())
     charts = [_against(metric, measure, runs) for metric in ("ttft_ms", "tpot_ms", "latency_ms")]
     return [chart for chart in (_by_load(measure, runs), *charts) if chart.series]
 
@@ -45,7 +49,9 @@ def trend_charts(result: Result, baseline: Result | None = None) -> list[Chart]:
 def ttft_parts_chart(result: Result) -> Chart | None:
     series = []
     for field, name, colour in _TTFT_PARTS:
-        parts = zip(_unique_names(result), (getattr(x, field) for x in result.levels), strict=True)
+        parts = zip(
+            _unique_names(result), (getattr(x, field) for x in telling(result)), strict=True
+        )
         if means := {level: part.mean for level, part in parts if part}:
             series.append(Series(name, "stack", list(means), rounded([*means.values()]), colour))
     title, note = "Before the first token", "Queue and prefill are the server's own timings."
@@ -56,42 +62,44 @@ def ttft_parts_chart(result: Result) -> Chart | None:
 
 def _unique_names(result: Result) -> list[str]:
     """Bars of the same name would be piled on each other."""
-    names = list(map(level_name, result.levels))
+    names = list(map(level_name, telling(result)))
     return [
         f"{name} ({names[:place].count(name) + 1})" if name in names[:place] else name
         for place, name in enumerate(names)
     ]
 
 
+def telling(result: Result) -> list[Level]:
+    return [result.levels[index] for index in result.telling_levels()]
+
+
 def in_order_of_load(levels: Sequence[Level]) -> list[Level]:
     return sorted(levels, key=lambda level: level.concurrency or level.rate or 0)
 
 
-def _by_load(measure: Throughput, runs: Sequence[Result]) -> Chart:
-    closed = bool(runs[0].settings.concurrency)
+def _by_load(measure: Throughput, runs: Mapping[Look, Result]) -> Chart:
+    closed = bool(next(iter(runs.values())).settings.concurrency)
     series = []
-    for run in runs:
+    for (name, colour, _), run in runs.items():
         points = [
             (load, value, level_name(level))
-            for level in in_order_of_load(run.levels)
+            for level in in_order_of_load(telling(run))
             if (load := level.concurrency if closed else level.rate)
             and (value := measure.of(level)) is not None
         ]
         if points:
             x, y, names = zip(*points, strict=True)
-            name = THIS_RUN if run is runs[0] else BASELINE
-            colour: Colour = "main" if run is runs[0] else "baseline"
             series.append(Series(name, "line", rounded(x), rounded(y), colour, hints=list(names)))
     load_title = "users" if closed else "requests/s asked for"
     return Chart("throughput", "Throughput against load", load_title, measure.unit, series)
 
 
-def _against(metric: str, measure: Throughput, runs: Sequence[Result]) -> Chart:
+def _against(metric: str, measure: Throughput, runs: Mapping[Look, Result]) -> Chart:
     series = []
-    for run in runs:
+    for look, run in runs.items():
         levels = [
             level
-            for level in in_order_of_load(run.levels)
+            for level in in_order_of_load(telling(run))
             if getattr(level, metric) and measure.of(level) is not None
         ]
         if not levels:
@@ -100,13 +108,13 @@ def _against(metric: str, measure: Throughput, runs: Sequence[Result]) -> Chart:
         for statistic in ("p50", "p95"):
             y = rounded([getattr(getattr(level, metric), statistic) for level in levels])
             tail = statistic == "p95"
-            if run is runs[0]:
+            if look is OWN:
                 labels = _spaced(names, x, y) if tail else []
                 colour: Colour = "tail" if tail else "main"
                 series.append(Series(statistic, "line", x, y, colour, tail, names, labels))
             else:
-                name = f"{BASELINE} {statistic}"
-                series.append(Series(name, "line", x, y, "baseline", tail, names))
+                name = f"{look.name} {statistic}"
+                series.append(Series(name, "line", x, y, look.colour, tail, names))
     title = f"{TIMES[metric]} against throughput"
     return Chart(f"trend-{metric}", title, measure.unit, "ms", series)
 
