@@ -71,7 +71,7 @@ def test_several_choices(client):
         ({"n": 129}, 400, "the limit is 128"),
         ({"extra": {"seed": 1}}, 400, "Take it out of 'extra'"),
         ({"extra": {"audio": {}}}, 400, "'audio' is not supported"),
-        ({"tools": [TOOL]}, 400, "can't call tools"),
+        ({"verbosity": "low"}, 400, "no such switch"),
         ({"messages": []}, 400, "Invalid 'messages'"),
         ({"messages": "\ud800"}, 400, "lone surrogate"),
         ({"messages": [{"role": "usr", "content": ""}]}, 400, "messages[0].role"),
@@ -97,7 +97,7 @@ def test_an_unknown_model_is_not_found_and_not_listed(client):
 
 def test_every_field_of_a_chat_request_is_a_typed_option():
     fields = set(ChatRequest.__struct_fields__) - {"model", "messages", "stream", "stream_options"}
-    assert set(ChatOptions.__annotations__) == fields | {"extra"}
+    assert set(ChatOptions.__annotations__) == fields - {"functions", "function_call"} | {"extra"}
 
 
 def test_help_shows_each_call_as_it_is_used():
@@ -195,6 +195,22 @@ def test_tool_calls_reasoning_and_a_providers_fields(scripted, remote):
     assert (reply.reasoning, reply.tool_calls[0].name) == ("hm", "add")
     assert (second["messages"][0]["content"], second["messages"][1]["tool_calls"]) == ("b", [call])
     assert second["messages"][1]["reasoning_content"] == "hm"
+
+
+def test_a_local_model_is_held_to_a_call_and_then_to_a_format(client):
+    schema = {"type": "object", "const": {"a": 1}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+    options = {"max_tokens": 150, "seed": 1}
+    history = [{"role": "user", "content": "a"}]
+    reply = client.chat(
+        "tiny", history, tools=[tool], tool_choice="required", parallel_tool_calls=False, **options
+    )
+    (call,) = reply.tool_calls
+    assert (call.name, json.loads(call.arguments)) == ("f", {"a": 1})
+    history += [reply.message, {"role": "tool", "tool_call_id": call.id, "content": "b"}]
+    wanted = {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}
+    answer = client.chat("tiny", history, response_format=wanted, **options)
+    assert json.loads(answer.text) == {"a": 1}
 
 
 def test_logprobs_that_a_remote_leaves_out_have_no_sum(scripted, remote):

@@ -9,10 +9,11 @@ import psutil
 import pytest
 
 from tests.client.rig import echo
+from tests.support import tiny_gguf
 from tests.support.managed import StandIn
 from tests.support.scripted_server import refuse, whole
 from tests.support.tiny_transformers import save_model
-from tokenrig import TokenrigError, get_response
+from tokenrig import Client, TokenrigError, get_response
 from tokenrig.client import research, unquantized
 from tokenrig.client.over_http import OverHttp, upstream_at
 from tokenrig.client.requests import chat_request
@@ -70,6 +71,17 @@ def test_a_model_loads_once_for_all_threads_and_options_belong_to_the_call(tiny)
     assert [len(entries[0]["top_logprobs"]) for entries in logprobs[1:]] == [1, 2, 3]
     assert list(json.loads(json.dumps(logprobs[1]))[0]) == SHAPE
     assert get_response(HI, tiny, ignore_eos=True)[2]["output_tokens"] == 256
+
+
+def test_reasoning_stays_in_the_text_though_a_chat_gives_it_apart(tmp_path, monkeypatch):
+    opening = "{% if add_generation_prompt %}<think>{% else %}<think></think>{% endif %}"
+    monkeypatch.setattr(tiny_gguf, "TEMPLATE", tiny_gguf.TEMPLATE + opening)
+    thinker = tiny_gguf.write_tiny_gguf(tmp_path / "thinker.gguf", "plain")
+    options = {"max_tokens": 3, "logit_bias": {tiny_gguf.TOKENS.index("<0x78>"): 100}}
+    with Client({"models": {"m": {"source": thinker, "threads": 1}}}) as client:
+        reply = client.chat("m", HI, **options)
+    assert (reply.reasoning, reply.text) == ("xxx", "")
+    assert get_response(HI, thinker, **options)[0] == "xxx"
 
 
 def test_prefix_caching_belongs_to_the_call_too_and_calls_are_logged(tiny, caplog):

@@ -198,3 +198,14 @@ def test_added_models_are_shared_and_outlast_a_kill_which_leaves_nothing(hub, fi
 
 def is_alive(process):
     return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+
+def test_an_added_model_keeps_its_tool_format(admin, files, folder):
+    gguf = str(files / "tiny.gguf")
+    assert admin.post("import", model="i", modelPath=gguf, tool_format="xml").status == 400
+    assert admin.post("import", model="i", modelPath=gguf, tool_format="rubra").status == 200
+    assert admin.pulled(gguf, id="p", tool_format="glm")["status"] == "completed"
+    assert admin.post("pull", model="p", tool_format="kimi").error["param"] == "tool_format"
+    stored = json.loads((folder / "home" / "models.json").read_text())["models"]
+    assert [stored[name]["tool_format"] for name in "ip"] == ["rubra", "glm"]
+    assert [admin.delete(name).status for name in "ip"] == [200, 200]

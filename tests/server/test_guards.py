@@ -81,7 +81,8 @@ def test_a_wrong_key_is_refused(keyed, value):
 
 def test_with_a_key_only_health_is_open(keyed):
     document = keyed.ask("/openapi.json", headers={"api-key": "user-secret"}).json()
-    paths = [*document["paths"], "/openapi.json", "/no/such/route", "/health/../v1/models"]
+    own = [path for path in document["paths"] if not path.startswith("/api/")]
+    paths = [*own, "/openapi.json", "/no/such/route", "/health/../v1/models"]
     assert {path for path in paths if keyed.ask(path).status != 401} == {"/health", "/healthz"}
 
 
@@ -89,17 +90,19 @@ def test_the_inference_key_opens_only_inference(keyed):
     user, admin = {"api-key": "user-secret"}, {"api-key": "admin-secret"}
     opened = set()
     for path, operations in keyed.ask("/openapi.json", headers=user).json()["paths"].items():
-        for method, operation in operations.items():
+        # tests/console/test_access.py walks the console's.
+        for method, operation in () if path.startswith("/api/") else operations.items():
             request = path.format(id="absent"), None
             answer = keyed.ask(*request, user, method.upper())
             assert (answer.status == 403) == ("ADMIN_KEY" in operation.get("description", ""))
             if answer.status == 403:
-                assert "Send its TOKENRIG_ADMIN_KEY" in answer.json()["message"]
+                assert "Send its TOKENRIG_ADMIN_KEY" in answer.error["message"]
             else:
                 opened.add(f"{method} {path}")
             assert keyed.ask(*request, admin, method.upper()).status not in (401, 403)
     posts = "v1/chat/completions v1/completions v1/embeddings tokenize detokenize"
     posts += " inferences/server/chat_completion inferences/server/embedding"
+    posts += " v1/responses v1/messages v1/messages/count_tokens"
     gets = "v1/models v1/models/{id} health healthz metrics"
     assert opened == {
         *(f"post /{path}" for path in posts.split()),

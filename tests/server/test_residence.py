@@ -127,10 +127,12 @@ def test_a_worker_that_hangs_while_it_loads_is_ended(admin):
 def test_a_worker_that_is_killed_while_it_waits_for_room_fails_its_requests_at_once(admin):
     holder = start(admin, "a")
     stream = held_stream(admin, "a", holder)
+    children = holder.parent().children
+    before = len(children())
     waiting = admin.server.send("/v1/completions", REQUEST | {"model": "big"})
     (worker,) = wait_until(lambda: admin.workers() - {holder})
     # Its files are found, and it has come to rest at its claim.
-    wait_until(lambda: len(worker.parent().children()) == 2 and not worker.cpu_percent(0.2))
+    wait_until(lambda: len(children()) == before + 1 and not worker.cpu_percent(0.2))
     worker.kill()
     assert "signal 9" in answer_on(waiting).error["message"]
     holder.resume()

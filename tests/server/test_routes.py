@@ -8,7 +8,6 @@ from openapi_spec_validator import validate
 from tests.support.server import answer_on
 from tests.support.smol import SMOL
 
-TOOL = {"type": "function", "function": {"name": "f"}}
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}
 
 
@@ -45,9 +44,9 @@ def test_the_openapi_document_is_valid_and_true(server):
         jsonschema.validate(value, described["schema"] | {"components": document["components"]})
 
     for path, operations in document["paths"].items():
-        # test_loading.py and test_adding.py hold the other routes to the document.
+        # test_loading.py, test_adding.py and test_access.py hold the other routes to the document.
         operation = operations.get("post" if path in bodies else "get")
-        if operation is None or path == "/metrics":
+        if operation is None or path == "/metrics" or path.startswith("/api/"):
             continue
         content = operation["responses"]["200"]["content"]
         body = bodies.get(path)
@@ -69,7 +68,7 @@ def test_the_openapi_document_is_valid_and_true(server):
         ("/v1/chat/completions", b'{"messages": [', 400, "not valid JSON"),
         ("/v1/chat/completions", b"[" * 100_000, 400, "json_depth"),
         ("/v1/chat/completions", HELLO | {"n": 129}, 400, "limit is 128"),
-        ("/v1/chat/completions", HELLO | {"tools": [TOOL], "stream": True}, 400, "'tools'"),
+        ("/v1/chat/completions", HELLO | {"verbosity": "low", "stream": True}, 400, "'verbosity'"),
         ("/tokenize", {}, 400, "'prompt' or 'messages'"),
         ("/detokenize", {"tokens": [10**6]}, 400, "token id"),
     ],
@@ -107,3 +106,14 @@ def test_an_offer_of_http2_is_declined_and_the_request_served(server, chunked):
         body = json.dumps({"prompt": text}).encode()
         connection.request("POST", "/tokenize", iter([body]) if chunked else body, offer)
         assert json.load(connection.getresponse())["count"] == 1
+
+
+def test_tokenize_gives_the_prompt_that_a_chat_with_tools_uses(server):
+    tools = [{"type": "function", "function": {"name": "tide", "description": "Gives tides."}}]
+    asked = {"messages": HELLO["messages"], "tools": tools, "tool_choice": "required"}
+    tokens = server.ask("/tokenize", asked).json()["tokens"]
+    assert "Gives tides." in server.ask("/detokenize", {"tokens": tokens}).json()["prompt"]
+    reply = server.ask("/v1/chat/completions", asked | {"max_tokens": 1}).json()
+    assert reply["usage"]["prompt_tokens"] == len(tokens)
+    refusal = server.ask("/tokenize", {"prompt": "a", "tools": tools})
+    assert refusal.error["param"] == "tools"

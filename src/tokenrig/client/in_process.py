@@ -75,7 +75,7 @@ class InProcess:
         settings = self._catalogue.settings(name)
         if kind_of(settings).remote:
             return wanted or USUAL_CONCURRENCY
-        slots = settings.slots
+        slots = settings.slots * settings.workers
         if not settings.fallback:
             slots = (await self._runtime.load(name)).slots or slots
         # As many wait as run, so that a slot is never empty.

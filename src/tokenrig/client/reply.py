@@ -9,7 +9,7 @@ import msgspec
 from tokenrig.core import reply as fold
 from tokenrig.core.events import Logprobs, Timings, TokenLogprob, Usage
 from tokenrig.core.requests import ToolCall
-from tokenrig.wire.tools import FunctionCall
+from tokenrig.wire.tools import RepliedCall
 
 
 class Candidate(dict[str, Any]):
@@ -59,7 +59,7 @@ class Choice:
         """To append to the conversation."""
         message: dict[str, Any] = {"role": "assistant", "content": self.text}
         if self.tool_calls:
-            calls = [FunctionCall.of(call) for call in self.tool_calls]
+            calls = [RepliedCall.of(call) for call in self.tool_calls]
             message["tool_calls"] = msgspec.to_builtins(calls)
             # A model needs it to go on from its calls. Other turns' reasoning it is not shown.
             if self.reasoning:

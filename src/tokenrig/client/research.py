@@ -123,7 +123,8 @@ def _ask_local(
     messages: Messages, model: str, options: dict[str, Any], *, vllm: bool, caching: object
 ) -> Reply:
     request = chat_request(messages, options, Limits(), streamed=False)
-    request = msgspec.structs.replace(request, reuse_prefix=caching is None or bool(caching))
+    reuse = caching is None or bool(caching)
+    request = msgspec.structs.replace(request, reuse_prefix=reuse, verbatim=True)
     with process_lock():
         session, models = _local_models()
     return session.job(model, lambda backend: models.ask(backend, model, request, vllm)).wait()

@@ -7,6 +7,7 @@ import msgspec
 from tokenrig.client.backend import Backend, whole_reply
 from tokenrig.client.reply import Reply
 from tokenrig.core.errors import CannotRun, InvalidInput, ModelNotFound, TokenrigError
+from tokenrig.core.extras import install_line
 from tokenrig.core.requests import Conversation, Generation, RawText
 from tokenrig.engines.engine import EngineInfo
 from tokenrig.engines.registry import has_extra
@@ -46,7 +47,7 @@ class Unquantized:
                     self._warn_of_template(model)
                 return name
         if not has_extra("transformers"):
-            causes.append('For more models, run in the checkout: pip install ".[transformers]"')
+            causes.append(f"transformers runs more models. {install_line('transformers')}")
         raise CannotRun(f"No engine can run {model}. {' '.join(causes)}")
 
     async def _load_on(

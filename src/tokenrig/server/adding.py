@@ -58,7 +58,8 @@ class Adding:
         body, extra = await self._read(request, ImportRequest)
         refuse_settings(extra)
         try:
-            await self._roster.import_model(body.model, model_at(body.modelPath, body.engine))
+            model = model_at(body.modelPath, body.engine, body.tool_format)
+            await self._roster.import_model(body.model, model)
         except ModelNotFound as error:
             raise error_with_status(400, error.message, param="modelPath") from None
         warning = " ".join(unread(extra, body)) or None
@@ -78,6 +79,7 @@ async def begin_pull(roster: Roster, body: PullRequest, extra: Collection[str] =
         "source": anchored(body.source) if local else body.source,
         "engine": engine_name(body.engine),
         "weights": body.weights,
+        "tool_format": body.tool_format or "auto",
     }
     pull, warnings = await roster.pull(name, checked(model, AddedModel)), unread(extra, body)
     if model["engine"] not in ("auto", pull.settings.engine):
@@ -98,11 +100,11 @@ async def delete(roster: Roster, name: str) -> str:
     )
 
 
-def model_at(path: str, engine: str | None) -> AddedModel:
+def model_at(path: str, engine: str | None, tool_format: str | None = None) -> AddedModel:
     """Being absolute, the path is never taken for a name to download."""
     source = str(typed_path(path).absolute())
     model = {"origin": "imported", "source": source, "engine": engine_name(engine)}
-    return checked(model, AddedModel)
+    return checked(model | {"tool_format": tool_format or "auto"}, AddedModel)
 
 
 def refuse_settings(fields: Collection[str]) -> None:

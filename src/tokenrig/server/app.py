@@ -12,6 +12,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from tokenrig.config.settings import Settings
+from tokenrig.core.allowance import Pool
 from tokenrig.core.errors import InvalidInput, TokenrigError, error_with_status
 from tokenrig.runtime.roster import Roster
 from tokenrig.server.adding import Adding
@@ -22,11 +23,13 @@ from tokenrig.server.loading import Loading
 from tokenrig.server.metrics import Metrics
 from tokenrig.server.models import Models
 from tokenrig.server.monitoring import Monitoring
-from tokenrig.server.openapi import openapi_document
+from tokenrig.server.openapi import add_console, openapi_document
 from tokenrig.server.reader import BodyReader
 from tokenrig.server.record import CLIENT_LEFT
+from tokenrig.server.relay import Relay
 from tokenrig.server.responses import error_response, json_response
 from tokenrig.server.routes import Inference
+from tokenrig.server.watch import StoreWatch
 
 _IN_CORTEX = {
     "/v1/chat/completions": "/inferences/server/chat_completion",
@@ -35,7 +38,14 @@ _IN_CORTEX = {
 
 
 def create_app(
-    roster: Roster, settings: Settings, keys: Mapping[str, str], is_ready: Callable[[], bool]
+    roster: Roster,
+    settings: Settings,
+    keys: Mapping[str, str],
+    is_ready: Callable[[], bool],
+    relay: Relay,
+    watch: StoreWatch,
+    *,
+    exposed: bool,
 ) -> ASGIApp:
     metrics, reader = Metrics(roster.runtime), BodyReader(settings.limits)
     inference = for_inference(*Inference(roster.runtime, settings, reader).endpoints())
@@ -58,17 +68,20 @@ def create_app(
         return Route(endpoint.path, handle, methods=[endpoint.method])
 
     async def openapi(request: Request) -> Response:
-        return json_response(openapi_document(endpoints, needs_key=bool(keys)))
+        document = openapi_document(endpoints, needs_key=request.scope["standing"] != "local")
+        await add_console(document, relay)
+        return json_response(document)
 
     routes = map(route, endpoints)
     handlers = dict.fromkeys((TokenrigError, HTTPException, ClientDisconnect, Exception), _failed)
     api = Starlette(routes=[*routes, Route("/openapi.json", openapi)], exception_handlers=handlers)
-    guarded = Guard(api, settings.server, keys)
-    app = Journal(guarded, metrics, log_prompts=settings.server.log_prompts)
+    guarded = Guard(api, relay, watch, settings.server, keys, exposed=exposed)
+    pool = Pool(settings.limits.request_memory)
+    app = Journal(guarded, metrics, pool, log_prompts=settings.server.log_prompts)
     if origins := cors_origins(settings.server):
         # Outside the guard: a browser's preflight has no key, and its page must see a refusal.
-        exposed = ["retry-after", "retry-after-ms", "x-request-id"]
-        return CORSMiddleware(app, origins, ["*"], ["*"], expose_headers=exposed)
+        shown = ["retry-after", "retry-after-ms", "x-request-id"]
+        return CORSMiddleware(app, origins, ["*"], ["*"], expose_headers=shown)
     return app
 
 

@@ -7,6 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tokenrig.wire.body import Body
+from tokenrig.wire.errors import ErrorReply
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Endpoint:
     deletes: bool = False
     # Closed by default: the inference key opens only what is marked.
     admin: bool = True
+    error: object = ErrorReply
 
     @property
     def method(self) -> str:

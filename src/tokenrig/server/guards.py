@@ -1,66 +1,101 @@
 """Who may talk to the server. Every route is closed unless it is named here."""
 
 import hmac
-import ipaddress
-from collections.abc import Iterator, Mapping
+import html
+from collections.abc import Mapping, Sequence
 from urllib.parse import urlsplit
 
+import msgspec
 from starlette.datastructures import Headers
+from starlette.responses import HTMLResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenrig.config.settings import ServerSettings
-from tokenrig.core.errors import Forbidden, InvalidInput, Unauthorized
-from tokenrig.server.keys import ADMIN_VARIABLE
+from tokenrig.core.errors import Forbidden, TokenrigError, Unauthorized
+from tokenrig.server.handover import COOKIE, TOKEN_PREFIX, Standing, is_for_console
+from tokenrig.server.keys import ADMIN_VARIABLE, offered_keys
+from tokenrig.server.record import record_of
+from tokenrig.server.relay import Relay, arrival_of
 from tokenrig.server.responses import error_response
+from tokenrig.server.watch import StoreWatch
+from tokenrig.wire.urls import is_loopback
 
 OPEN_PATHS = frozenset({"/health", "/healthz"})
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
-
-
 class Guard:
-    def __init__(self, app: ASGIApp, settings: ServerSettings, keys: Mapping[str, str]) -> None:
-        self._app = app
-        self._keys = {variable: key.encode() for variable, key in keys.items()}
+    """Sets the scope's `admin`. The console has its own table of who may do what."""
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        relay: Relay,
+        watch: StoreWatch,
+        settings: ServerSettings,
+        keys: Mapping[str, str],
+        *,
+        exposed: bool,
+    ) -> None:
+        self._app, self._relay, self._watch = app, relay, watch
+        self._keys = keys
+        # Beyond loopback, removing the last user must not open the server.
+        self._always_closed = exposed or bool(keys)
+        self._console_key = [relay.setup.admin_key]
+        self._admin_keys = [
+            *self._console_key,
+            *(k for v, k in keys.items() if v == ADMIN_VARIABLE),
+        ]
+        self._inference_keys = [relay.setup.inference_key, *keys.values()]
         self._hosts = {_host_name(host) or host for host in settings.allowed_hosts}
         self._origins = cors_origins(settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
+        headers, path = Headers(scope=scope), scope["path"]
+        offered = list(offered_keys(headers))
+        scope["from_console"] = _any_of(offered, self._console_key)
         try:
-            if not self._keys:
-                self._check_caller(headers)
-                scope["admin"] = True
-            elif scope["path"] not in OPEN_PATHS:
-                scope["admin"] = ADMIN_VARIABLE in self._matched_keys(headers)
-        except InvalidInput as refusal:
-            await error_response(refusal, scope)(scope, receive, send)
+            scope["standing"] = await self._standing(path, headers, offered)
+            if is_for_console(path):
+                return await self._relay(scope, receive, send)
+            scope["admin"] = path not in OPEN_PATHS and await self._admit(scope, headers, offered)
+        except TokenrigError as refusal:
+            await _refused(refusal, scope)(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
-    def _matched_keys(self, headers: Headers) -> list[str]:
-        """By variable. Never empty."""
-        offered = [key.strip().encode("latin-1") for key in _offered_keys(headers)]
-        matched = [
-            variable
-            for variable, known in self._keys.items()
-            if any(hmac.compare_digest(key, known) for key in offered)
-        ]
-        if not matched:
-            raise Unauthorized(
-                f"{'The key is wrong' if offered else 'This server needs a key'}. Send its "
-                f"{' or '.join(self._keys)} as a bearer token, or in an api-key or x-api-key "
-                "header."
-            )
-        return matched
+    async def _standing(self, path: str, headers: Headers, offered: Sequence[str]) -> Standing:
+        if _any_of(offered, self._admin_keys):
+            return "admin_key"
+        if _any_of(offered, self._inference_keys):
+            return "inference_key"
+        try:
+            if self._always_closed or await self._watch.has_users():
+                return "stranger"
+        except TokenrigError:
+            if path in OPEN_PATHS:
+                return "stranger"
+            self._check_caller(headers)
+            raise
+        self._check_caller(headers)
+        return "local"
+
+    async def _admit(self, scope: Scope, headers: Headers, offered: Sequence[str]) -> bool:
+        """Whether they are an admin. It raises if they are nobody."""
+        if scope["standing"] != "stranger":
+            return scope["standing"] in ("admin_key", "local")
+        has_token = any(key.startswith(TOKEN_PREFIX) for key in offered)
+        if has_token or f"{COOKIE}=" in headers.get("cookie", ""):
+            question = {"method": "GET", "path": "/api/me", "judged_method": scope["method"]}
+            person = await self._relay.ask(msgspec.structs.replace(arrival_of(scope), **question))
+            return bool(person["admin"])
+        wanted = f"its {' or '.join(self._keys)}" if self._keys else "a token from POST /api/login"
+        raise Unauthorized(
+            f"{'The key is wrong' if offered else 'This server needs a key'}. Send {wanted} as a "
+            "bearer token, or in an api-key or x-api-key header."
+        )
 
     def _check_caller(self, headers: Headers) -> None:
-        """With no key, this is all that keeps a web page from driving the server."""
+        """With no key and no user, this is all that keeps a web page from driving the server."""
         host = headers.get("host", "localhost").lower()
         name = _host_name(host)
         if not (is_loopback(name) or name in self._hosts or "*" in self._hosts):
@@ -80,6 +115,8 @@ class Guard:
 
 def check_admin(scope: Scope, keys: Mapping[str, str]) -> None:
     if not scope.get("admin"):
+        if scope["standing"] == "stranger":
+            raise Forbidden("Only an admin may manage the server. Ask one.", code="admin_required")
         remedy = "Send its" if ADMIN_VARIABLE in keys else "Restart it with a"
         raise Forbidden(
             f"This route manages the server, and that key is for inference only. {remedy} "
@@ -93,11 +130,25 @@ def cors_origins(settings: ServerSettings) -> list[str]:
     return [origin.lower().rstrip("/") for origin in settings.cors_origins]
 
 
-def _offered_keys(headers: Headers) -> Iterator[str]:
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    if scheme.lower() == "bearer":
-        yield token
-    yield from headers.getlist("api-key") + headers.getlist("x-api-key")
+def _any_of(offered: Sequence[str], known: Sequence[str]) -> bool:
+    return any(hmac.compare_digest(a.encode(), b.encode()) for a in offered for b in known)
+
+
+def _refused(error: TokenrigError, scope: Scope) -> Response:
+    """A person who opens a page gets a page, also when there is no console to make one."""
+    path = scope["path"]
+    if not is_for_console(path) or path.startswith("/api/"):
+        return error_response(error, scope)
+    record_of(scope).error = error
+    return HTMLResponse(
+        '<!doctype html><html lang="en"><meta name="viewport" content="width=device-width">'
+        '<meta name="color-scheme" content="light dark"><title>tokenrig</title>'
+        '<body style="max-width: 36em; margin: 15vh auto; padding: 16px; font: 16px/1.5 system-ui;'
+        ' overflow-wrap: anywhere"><h1>The console is not available</h1>'
+        f"<p>{html.escape(error.message).encode(errors='replace').decode()}</p>",
+        error.status,
+        {"content-security-policy": "default-src 'none'; style-src 'unsafe-inline'"},
+    )
 
 
 def _host_name(host: str) -> str:

@@ -1,4 +1,7 @@
-"""Gives every request an id, and when it ends a log line and its place in the metrics."""
+"""Gives every request an id, and when it ends a log line and its place in the metrics.
+
+It also opens and closes the request's allowance of memory.
+"""
 
 import logging
 import time
@@ -8,19 +11,31 @@ import msgspec
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tokenrig.core.allowance import CURRENT, Allowance, Pool
+from tokenrig.server.handover import is_for_console
 from tokenrig.server.metrics import Metrics
 from tokenrig.server.record import Record
+from tokenrig.server.responses import MESSAGES_PATH
 
 log = logging.getLogger("tokenrig.requests")
 
 # Machines ask these every few seconds.
-_POLLED = frozenset({"/health", "/healthz", "/metrics"})
+_POLLED = frozenset({"/health", "/healthz", "/metrics", "/activity"})
+
+
+def _is_routine(scope: Scope, record: Record) -> bool:
+    if record.error is not None:
+        return False
+    if scope["method"] == "GET" and (scope.get("from_console") or is_for_console(scope["path"])):
+        return (record.sent_status or 0) < 400
+    return scope["path"] in _POLLED
 
 
 class Journal:
-    def __init__(self, app: ASGIApp, metrics: Metrics, *, log_prompts: bool) -> None:
+    def __init__(self, app: ASGIApp, metrics: Metrics, pool: Pool, *, log_prompts: bool) -> None:
         self._app = app
         self._metrics = metrics
+        self._pool = pool
         self._log_prompts = log_prompts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -30,18 +45,26 @@ class Journal:
             if "status" in message:
                 record.sent_status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", record.id.encode())]
+                if scope["path"].startswith(MESSAGES_PATH):
+                    message["headers"].append((b"request-id", record.id.encode()))
             elif not message.get("more_body"):
                 record.sent_whole = True
             return send(message)
 
+        CURRENT.set(allowance := Allowance(self._pool))
         try:
             await self._app(scope, receive, noting)
         finally:
-            if scope["path"] not in _POLLED or record.error is not None:
+            allowance.close()
+            if record.error is not None:
+                # Its frames hold the body, and the record: only a full collection would free them.
+                record.error.__traceback__ = record.error.__context__ = None
+            if not _is_routine(scope, record):
                 self._end(scope, record, time.monotonic() - record.began)
 
     def _end(self, scope: Scope, record: Record, duration_s: float) -> None:
         route = scope["route"].path.replace(":path", "") if "route" in scope else ""
+        route = "/console" if is_for_console(scope["path"]) else route
         self._metrics.count(route, record, duration_s)
         error, usage = record.error, record.usage
         fields = {

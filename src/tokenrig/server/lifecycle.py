@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import secrets
 import socket
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 
@@ -12,7 +13,8 @@ from tokenrig.models.leftovers import sweep
 from tokenrig.runtime.added import AddedFile
 from tokenrig.runtime.roster import Roster
 from tokenrig.runtime.runtime import Runtime
-from tokenrig.server.listener import BACKLOG
+from tokenrig.server.keys import ADMIN_VARIABLE
+from tokenrig.server.listener import BACKLOG, is_exposed, local_url
 
 # Longer than clients keep an idle connection, so that they never reuse one as it is closed.
 _IDLE_CONNECTION_S = 120
@@ -61,7 +63,10 @@ async def _http(
     import uvicorn
 
     from tokenrig.server.app import create_app
-    from tokenrig.server.protocol import DecliningProtocol
+    from tokenrig.server.connection import bounded_protocol
+    from tokenrig.server.handover import Setup
+    from tokenrig.server.relay import Relay
+    from tokenrig.server.watch import StoreWatch
 
     class Server(uvicorn.Server):
         @contextlib.contextmanager
@@ -69,9 +74,19 @@ async def _http(
             """Signals belong to the caller."""
             yield
 
+    setup = Setup(
+        url=local_url(listener),
+        admin_key=secrets.token_urlsafe(),
+        inference_key=secrets.token_urlsafe(),
+        settings=settings.console,
+        limits=settings.limits,
+        login_key=keys.get(ADMIN_VARIABLE),
+        ray_address=settings.cluster.ray_address,
+    )
+    relay, watch = Relay(setup), StoreWatch(home_folder())
     config = uvicorn.Config(
-        create_app(roster, settings, keys, is_ready),
-        http=DecliningProtocol,
+        create_app(roster, settings, keys, is_ready, relay, watch, exposed=is_exposed(listener)),
+        http=bounded_protocol(settings.limits, listener),
         ws="none",
         lifespan="off",
         log_config=None,
@@ -84,9 +99,13 @@ async def _http(
     )
     server = Server(config)
     running = asyncio.create_task(server.serve([listener]))
+    watching = asyncio.create_task(watch.follow(relay.tend))
     try:
         yield
     finally:
+        watching.cancel()
+        # First, or its runs would record the server's going as the model's failures.
+        await relay.close()
         server.should_exit = True
         await asyncio.wait([running], timeout=seconds(settings.server.drain_timeout))
         # What is still in flight gets an error, which a client can tell from a finished reply.

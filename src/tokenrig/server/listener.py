@@ -1,10 +1,13 @@
 """The listening socket. It is opened first, so that a wrong address costs no model load."""
 
+import contextlib
 import errno
 import ipaddress
 import socket
 
+from tokenrig.config.machine import home_folder
 from tokenrig.core.errors import InvalidInput, TokenrigError
+from tokenrig.store.glance import Glancer
 
 BACKLOG = 4096
 
@@ -20,10 +23,10 @@ def listen(host: str, port: int, *, has_key: bool) -> socket.socket:
         raise InvalidInput(f"'{host}' is no address. Give --host 127.0.0.1, or 0.0.0.0.") from None
     # IPv4 first, because more clients try it.
     family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    if not has_key and not ipaddress.ip_address(address[0]).is_loopback:
+    if not (has_key or ipaddress.ip_address(address[0]).is_loopback or has_users()):
         raise InvalidInput(
-            f"Listening on {host} would let other machines in, so it needs a key. "
-            "Set TOKENRIG_API_KEY, or leave --host out."
+            f"Listening on {host} would let other machines in, so it needs a key or a user. "
+            "Set TOKENRIG_API_KEY, run 'tokenrig users add NAME', or leave --host out."
         )
     try:
         return socket.create_server(address, family=family, backlog=BACKLOG)
@@ -34,6 +37,20 @@ def listen(host: str, port: int, *, has_key: bool) -> socket.socket:
         raise InvalidInput(
             f"Cannot listen on {host}, port {port}: {cause}. Choose another --host or --port."
         ) from None
+
+
+def has_users() -> bool:
+    with contextlib.closing(Glancer(home_folder())) as glancer:
+        return glancer.look().has_users
+
+
+def is_exposed(listener: socket.socket) -> bool:
+    return not ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def local_url(listener: socket.socket) -> str:
+    """Where this machine reaches it, also if it listens on every address."""
+    return url_of(listener).replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
 
 
 def url_of(listener: socket.socket) -> str:

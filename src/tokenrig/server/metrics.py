@@ -93,6 +93,21 @@ class _Models(Collector):
         loads = counter("model_loads", "Loads that have ended.", "outcome")
         loading = counter("model_load_seconds", "Time spent on loads that succeeded.")
         unloads = counter("model_unloads", "Unloads.", "reason")
+        live = counter("live_output_tokens", "Generated tokens, counted as they come.")
+        drafted = counter("drafted_tokens", "Tokens guessed ahead, since the model was loaded.")
+        accepted = counter("accepted_tokens", "Guessed tokens that were right.")
+
+        def gauge(name: str, meaning: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(f"tokenrig_{name}", meaning, labels=("model", "replica"))
+
+        # By the field of a `Tally` that each shows.
+        replicas: dict[str, GaugeMetricFamily | CounterMetricFamily] = {
+            "serving": gauge("replica_up", "1 if the replica has a worker that serves."),
+            "load": gauge("replica_sequences", "Choices and inputs that it has not finished."),
+            "requests": counter("replica_requests", "Requests that it was given.", "replica"),
+            "losses": counter("replica_losses", "Its workers that died or hung.", "replica"),
+            "moved": counter("replica_moves", "Requests that left a lost worker.", "replica"),
+        }
         for model in self._runtime.catalogue.models:
             status = self._runtime.status(model)
             for name, value in _levels(status).items():
@@ -100,9 +115,17 @@ class _Models(Collector):
             loads.add_metric([model, "ok"], status.history.loads)
             loads.add_metric([model, "failed"], status.history.failed_loads)
             loading.add_metric([model], status.history.load_seconds)
+            live.add_metric([model], status.history.output.total)
+            if status.activity is not None:
+                drafted.add_metric([model], status.activity.drafted)
+                accepted.add_metric([model], status.activity.accepted)
             for reason, count in status.history.unloads.items():
                 unloads.add_metric([model, reason], count)
-        yield from (*gauges.values(), loads, loading, unloads)
+            for number, tally in enumerate(status.replicas, 1):
+                for field, family in replicas.items():
+                    family.add_metric([model, str(number)], getattr(tally, field))
+        yield from (*gauges.values(), loads, loading, unloads, live, drafted, accepted)
+        yield from replicas.values()
 
 
 def _levels(status: Status) -> dict[str, int]:

@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tokenrig.core.errors import Conflict, InvalidInput
-from tokenrig.engines.registry import ENGINES, has_extra
+from tokenrig.engines.registry import ENGINES, has_extra, kind_of
 from tokenrig.runtime.pull import Pull
 from tokenrig.runtime.roster import Entry, Roster
 from tokenrig.runtime.stay import Status
@@ -24,7 +24,15 @@ from tokenrig.wire.cortex import (
     ModelBody,
     ModelStatus,
 )
-from tokenrig.wire.models import Model, ModelList, ModelState, PullFailure, PullTask
+from tokenrig.wire.models import (
+    ActiveModel,
+    ActiveModels,
+    Model,
+    ModelList,
+    ModelState,
+    PullFailure,
+    PullTask,
+)
 
 _CREATED = int(time.time())
 
@@ -42,6 +50,7 @@ class Models:
                 Endpoint("/v1/models", self.list_models, ModelList),
                 Endpoint("/v1/models/{id:path}", self.show_model, Model),
             ),
+            Endpoint("/activity", self.list_activity, ActiveModels),
             Endpoint("/v1/engines", self.list_engines, EngineList),
             Endpoint("/inferences/server/models", self.list_loaded, LoadedModels),
             Endpoint("/inferences/server/modelstatus", self.model_status, ModelStatus, ModelBody),
@@ -59,6 +68,11 @@ class Models:
         if name not in self._roster.pulls:
             name = self._runtime.catalogue.resolve(name)
         return json_response(describe(self._roster, name))
+
+    async def list_activity(self, request: Request) -> Response:
+        """List the models with their memory, queue and throughput at this moment."""
+        models = [_active(self._roster, model) for model in describe_all(self._roster)]
+        return json_response(ActiveModels(models))
 
     async def is_running(self, request: Request) -> Response:
         """Answer 200 if the model is loaded, and otherwise 400."""
@@ -120,6 +134,24 @@ def describe(roster: Roster, name: str) -> Model:
         origin=entry.origin,
         load_error=status.history.error and _encodable(status.history.error),
         pull=None if pull is None else task_of(pull),
+        task=status.info.task if status.info else entry.settings.task,
+    )
+
+
+def _active(roster: Roster, model: Model) -> ActiveModel:
+    status, entry = roster.runtime.status(model.id), roster.entries.get(model.id)
+    remote = entry is not None and kind_of(entry.settings).remote
+    info, activity, meter = status.info, status.activity, status.history.output
+    return ActiveModel(
+        **msgspec.structs.asdict(model),
+        remote=remote,
+        memory_bytes=status.memory if info and not remote else None,
+        slots=info.slots if info else None,
+        in_flight=status.requests,
+        running=None if activity is None else activity.running,
+        waiting=None if activity is None else activity.waiting,
+        output_tokens_per_s=round(meter.per_second(), 1),
+        last_minute=meter.last_minute(),
     )
 
 

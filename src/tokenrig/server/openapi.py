@@ -1,13 +1,17 @@
 """The OpenAPI document, made from the types that requests are really checked against."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
 
+from tokenrig.core.errors import TokenrigError
 from tokenrig.core.version import __version__
 from tokenrig.server.endpoint import Endpoint
 from tokenrig.server.guards import OPEN_PATHS
+from tokenrig.server.handover import DESCRIPTION_PATH, Arrival
+from tokenrig.server.relay import Relay
 from tokenrig.wire.errors import ErrorReply
 
 _KEY_SCHEMES = {
@@ -17,57 +21,88 @@ _KEY_SCHEMES = {
 }
 
 
+class Schemas:
+    def __init__(self, shapes: Iterable[object], prefix: str = "") -> None:
+        used = [ErrorReply, *filter(None, shapes)]
+        references, components = msgspec.json.schema_components(
+            used, ref_template=f"#/components/schemas/{prefix}{{name}}"
+        )
+        self._references = dict(zip(used, references, strict=True))
+        self.components = {prefix + name: schema for name, schema in components.items()}
+
+    def as_json(self, shape: object) -> dict[str, Any]:
+        return {"application/json": {"schema": self._references[shape]}}
+
+    def definition(self, shape: object) -> dict[str, Any]:
+        return dict(self.components[self._references[shape]["$ref"].rpartition("/")[2]])
+
+
 def openapi_document(endpoints: Sequence[Endpoint], *, needs_key: bool) -> dict[str, Any]:
-    used = (shape for e in endpoints for shape in (e.body, e.reply, e.chunk) if shape is not None)
-    shapes = [ErrorReply, *used]
-    references, components = msgspec.json.schema_components(
-        shapes, ref_template="#/components/schemas/{name}"
-    )
-    schemas = dict(zip(shapes, references, strict=True))
+    schemas = Schemas(shape for e in endpoints for shape in (e.body, e.reply, e.chunk, e.error))
     paths: dict[str, dict[str, Any]] = {}
     named: set[str] = set()
     for endpoint in endpoints:
-        operation = _operation(endpoint, schemas)
-        if operation["operationId"] in named:
-            operation["operationId"] += "_for_cortex"
-        named.add(operation["operationId"])
-        paths.setdefault(endpoint.path.replace(":path", ""), {})[endpoint.method.lower()] = (
-            operation
-        )
+        path = endpoint.path.replace(":path", "")
+        described = _describe(endpoint, path, schemas)
+        if described["operationId"] in named:
+            described["operationId"] += "_for_cortex"
+        named.add(described["operationId"])
+        paths.setdefault(path, {})[endpoint.method.lower()] = described
     return {
         "openapi": "3.1.0",
         "info": {"title": "tokenrig", "version": __version__},
         "paths": paths,
-        "components": {"schemas": components, "securitySchemes": _KEY_SCHEMES},
+        "components": {"schemas": schemas.components, "securitySchemes": _KEY_SCHEMES},
         "security": [{name: []} for name in _KEY_SCHEMES] if needs_key else [],
     }
 
 
-def _operation(endpoint: Endpoint, schemas: dict[object, Any]) -> dict[str, Any]:
-    def as_json(shape: object) -> dict[str, Any]:
-        return {"application/json": {"schema": schemas[shape]}}
+async def add_console(document: dict[str, Any], relay: Relay) -> None:
+    """The rest of the document holds even if the console can't start."""
+    try:
+        part = await relay.ask(Arrival(method="GET", path=DESCRIPTION_PATH, standing="admin_key"))
+    except TokenrigError as error:
+        document["info"]["description"] = f"The routes under /api are left out. {error.message}"
+    else:
+        document["paths"] |= part["paths"]
+        document["components"]["schemas"] |= part["schemas"]
 
-    plain = {"text/plain": {"schema": {"type": "string"}}}
-    content = plain if endpoint.reply is str else as_json(endpoint.reply)
-    if endpoint.chunk is not None:
-        content["text/event-stream"] = {"schema": schemas[endpoint.chunk]}
-    operation: dict[str, Any] = {
-        "operationId": endpoint.handler.__name__,
-        "summary": endpoint.handler.__doc__ or "",
+
+def operation(
+    name: str, summary: str | None, path: str, content: dict[str, Any], schemas: Schemas
+) -> dict[str, Any]:
+    described: dict[str, Any] = {
+        "operationId": name,
+        "summary": summary or "",
         "responses": {
             "200": {"description": "Success", "content": content},
-            "default": {"description": "An error", "content": as_json(ErrorReply)},
+            "default": {"description": "An error", "content": schemas.as_json(ErrorReply)},
         },
     }
+    if names := re.findall(r"{(\w+)}", path):
+        described["parameters"] = [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+            for name in names
+        ]
+    return described
+
+
+def _describe(endpoint: Endpoint, path: str, schemas: Schemas) -> dict[str, Any]:
+    plain = {"text/plain": {"schema": {"type": "string"}}}
+    content = plain if endpoint.reply is str else schemas.as_json(endpoint.reply)
+    if endpoint.chunk is not None:
+        content["text/event-stream"] = schemas.as_json(endpoint.chunk)["application/json"]
+    handler = endpoint.handler
+    described = operation(handler.__name__, handler.__doc__, path, content, schemas)
+    described["responses"]["default"]["content"] = schemas.as_json(endpoint.error)
     if endpoint.admin:
-        operation["description"] = "If the server has any key, this needs TOKENRIG_ADMIN_KEY."
+        described["description"] = (
+            "If the server has any key or user, this needs TOKENRIG_ADMIN_KEY or an admin's token."
+        )
     if endpoint.body is not None:
-        operation["requestBody"] = {"required": True, "content": as_json(endpoint.body)}
-    if "{id" in endpoint.path:
-        schema = {"type": "string"}
-        operation["parameters"] = [{"name": "id", "in": "path", "required": True, "schema": schema}]
-    if endpoint.path == "/health":
-        operation["responses"]["503"] = {"description": "Loading", "content": content}
-    if endpoint.path in OPEN_PATHS:
-        operation["security"] = []
-    return operation
+        described["requestBody"] = {"required": True, "content": schemas.as_json(endpoint.body)}
+    if path == "/health":
+        described["responses"]["503"] = {"description": "Loading", "content": content}
+    if path in OPEN_PATHS:
+        described["security"] = []
+    return described

@@ -11,15 +11,17 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from tokenrig.core.allowance import CURRENT
 from tokenrig.core.errors import TokenrigError
-from tokenrig.core.reply import Reply
 from tokenrig.runtime.answer import Answer
 from tokenrig.server.record import record_of
-from tokenrig.wire import sse
+from tokenrig.wire.anthropic.errors import MessagesError
 from tokenrig.wire.errors import encode_error
-from tokenrig.wire.replies import ReplyEncoder
+from tokenrig.wire.replies import Encoder
 
+MESSAGES_PATH = "/v1/messages"
 _JSON = "application/json"
+_PIECE_BYTES = 2**18
 _CORTEX_ROUTES = ("/inferences/", "/v1/models", "/v1/engines")
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -36,7 +38,8 @@ def json_response(value: object, status: int = 200) -> Response:
 
 
 def encoded_response(json: bytes, status: int = 200) -> Response:
-    return Response(json, status, media_type=_JSON)
+    kind = _Large if len(json) > _PIECE_BYTES else Response
+    return kind(json, status, media_type=_JSON)
 
 
 def piecewise_response(json: Iterator[bytes]) -> Response:
@@ -46,8 +49,15 @@ def piecewise_response(json: Iterator[bytes]) -> Response:
 
 
 def error_response(error: TokenrigError, scope: Scope) -> Response:
-    record_of(scope).error = error
-    body = encode_error(error, for_cortex=scope["path"].startswith(_CORTEX_ROUTES))
+    record, path = record_of(scope), scope["path"]
+    record.error = error
+    if path.startswith(MESSAGES_PATH):
+        return refusal(error, msgspec.json.encode(MessagesError.of(error, record.id)))
+    return refusal(error, encode_error(error, for_cortex=path.startswith(_CORTEX_ROUTES)))
+
+
+def refusal(error: TokenrigError, body: bytes | None = None) -> Response:
+    body = body or encode_error(error)
     headers = {"www-authenticate": "Bearer"} if error.status == 401 else {}
     if error.retry_after is not None:
         headers["retry-after-ms"] = str(math.ceil(1000 * error.retry_after))
@@ -55,6 +65,18 @@ def error_response(error: TokenrigError, scope: Scope) -> Response:
     elif error.status == 429:
         headers["retry-after"] = "1"
     return Response(body, error.status, headers, _JSON)
+
+
+class _Large(Response):
+    """Lasts until its client has taken it, so that it counts against the request's allowance."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        status, body = self.status_code, self.body
+        await send({"type": "http.response.start", "status": status, "headers": self.raw_headers})
+        for start in range(0, len(body), _PIECE_BYTES):
+            end = start + _PIECE_BYTES
+            more = end < len(body)
+            await send({"type": "http.response.body", "body": body[start:end], "more_body": more})
 
 
 class _Piecewise(Response):
@@ -99,18 +121,18 @@ class DeferredResponse(_Cancellable):
 
 
 class WholeResponse(_Cancellable):
-    def __init__(self, start: Start, encoder: ReplyEncoder, choices: int) -> None:
+    def __init__(self, start: Start, encoder: Encoder) -> None:
         self._start = start
         self._encoder = encoder
-        self._reply = Reply(choices)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        record = record_of(scope)
+        record, allowance = record_of(scope), CURRENT.get()
         with contextlib.closing(await self._start()) as stream:
             async for events in stream:
+                allowance.take_reply(events)
                 record.saw(events)
-                self._reply.add(events)
-        await encoded_response(self._encoder.whole(self._reply))(scope, receive, send)
+                self._encoder.gather(events)
+        await encoded_response(self._encoder.gathered())(scope, receive, send)
 
 
 class StreamedResponse(_Cancellable):
@@ -119,7 +141,7 @@ class StreamedResponse(_Cancellable):
     Only a model that is slow to load makes them go earlier, with the first keep-alive comment.
     """
 
-    def __init__(self, start: Start, encoder: ReplyEncoder, keepalive: float) -> None:
+    def __init__(self, start: Start, encoder: Encoder, keepalive: float) -> None:
         self._start = start
         self._encoder = encoder
         self._keepalive = keepalive
@@ -132,6 +154,8 @@ class StreamedResponse(_Cancellable):
         try:
             with contextlib.closing(await self._start()) as stream:
                 await self._begin(send)
+                if opening := self._encoder.stream([]):
+                    await self._write(send, opening)
                 async for events in stream:
                     record.saw(events)
                     if chunks := self._encoder.stream(events):
@@ -140,7 +164,7 @@ class StreamedResponse(_Cancellable):
             if not self._begun:
                 raise
             record.error = error
-            last = sse.encode_event(encode_error(error)) + sse.encode_event(sse.DONE)
+            last = self._encoder.failure(error)
         finally:
             keeping_alive.cancel()
         await send({"type": "http.response.body", "body": last})
@@ -150,7 +174,7 @@ class StreamedResponse(_Cancellable):
             await asyncio.sleep(self._last_write + self._keepalive - time.monotonic())
             if time.monotonic() - self._last_write >= self._keepalive:
                 await self._begin(send)
-                await self._write(send, sse.KEEPALIVE)
+                await self._write(send, self._encoder.keepalive)
 
     async def _begin(self, send: Send) -> None:
         if not self._begun:

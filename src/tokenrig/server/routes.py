@@ -1,28 +1,50 @@
 """The routes that put a model to work."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
 from tokenrig.config.settings import Settings
+from tokenrig.core.allowance import CURRENT
+from tokenrig.core.requests import Generation
 from tokenrig.runtime.answer import Answer
 from tokenrig.runtime.runtime import Runtime
+from tokenrig.server.choices import reserve_choices
+from tokenrig.server.concessions import Concessions
 from tokenrig.server.endpoint import Endpoint
 from tokenrig.server.reader import BodyReader
 from tokenrig.server.record import Record, record_of
 from tokenrig.server.responses import (
+    MESSAGES_PATH,
     DeferredResponse,
     StreamedResponse,
     WholeResponse,
     json_response,
     piecewise_response,
 )
-from tokenrig.wire.chat import ChatChoice, ChatChunkChoice, ChatEncoder, ChatRequest
+from tokenrig.wire.anthropic.errors import MessagesError
+from tokenrig.wire.anthropic.reply import (
+    MessagesEncoder,
+    MessagesEvent,
+    MessagesReply,
+    TokenCounted,
+)
+from tokenrig.wire.anthropic.request import MessagesRequest
+from tokenrig.wire.chat import ChatChoice, ChatChunkChoice, ChatRequest, chat_encoder
 from tokenrig.wire.completions import CompletionEncoder, CompletionRequest, TextChoice
 from tokenrig.wire.embeddings import EmbeddingList, EmbeddingRequest, encode_vectors
-from tokenrig.wire.options import GenerationBody, check_limit
-from tokenrig.wire.replies import Completion, ReplyEncoder
+from tokenrig.wire.options import GenerationBody, SampledBody, check_limit
+from tokenrig.wire.replies import Completion, Encoder
+from tokenrig.wire.responses.encoder import ResponseEncoder
+from tokenrig.wire.responses.request import ResponseRequest
+from tokenrig.wire.responses.shapes import ResponseEvent, ResponseObject
 from tokenrig.wire.tokens import Detokenized, DetokenizeRequest, Tokenized, TokenizeRequest
+
+B = TypeVar("B", bound=SampledBody)
 
 
 class Inference:
@@ -30,13 +52,18 @@ class Inference:
         self._runtime = runtime
         self._settings = settings
         self._read = reader.read
+        self._concessions = Concessions()
 
     def endpoints(self) -> list[Endpoint]:
         chat, chat_chunk = Completion[ChatChoice], Completion[ChatChunkChoice]
         text = Completion[TextChoice]
+        anthropic = partial(Endpoint, body=MessagesRequest, error=MessagesError)
         return [
             Endpoint("/v1/chat/completions", self.chat, chat, ChatRequest, chat_chunk),
             Endpoint("/v1/completions", self.complete, text, CompletionRequest, text),
+            Endpoint("/v1/responses", self.respond, ResponseObject, ResponseRequest, ResponseEvent),
+            anthropic(MESSAGES_PATH, self.message, MessagesReply, chunk=MessagesEvent),
+            anthropic(f"{MESSAGES_PATH}/count_tokens", self.count_tokens, TokenCounted),
             Endpoint("/v1/embeddings", self.embed, EmbeddingList, EmbeddingRequest),
             Endpoint("/tokenize", self.tokenize, Tokenized, TokenizeRequest),
             Endpoint("/detokenize", self.detokenize, Detokenized, DetokenizeRequest),
@@ -44,11 +71,34 @@ class Inference:
 
     async def chat(self, request: Request) -> Response:
         """Reply to a conversation."""
-        return await self._generate(request, ChatRequest, ChatEncoder)
+        return await self._generate(request, ChatRequest, _with_usage(chat_encoder))
 
     async def complete(self, request: Request) -> Response:
         """Continue one or more texts."""
-        return await self._generate(request, CompletionRequest, CompletionEncoder)
+        return await self._generate(request, CompletionRequest, _with_usage(CompletionEncoder))
+
+    async def respond(self, request: Request) -> Response:
+        """Reply to input items, as OpenAI's Responses API does. Nothing is stored."""
+        return await self._generate(request, ResponseRequest, ResponseEncoder)
+
+    async def message(self, request: Request) -> Response:
+        """Reply to a conversation, as Anthropic's Messages API does."""
+        return await self._generate(
+            request, MessagesRequest, lambda model, asked, _: MessagesEncoder(model, asked)
+        )
+
+    async def count_tokens(self, request: Request) -> Response:
+        """Count the tokens that a request to /v1/messages would be read as."""
+        body, _ = await self._read(request, MessagesRequest)
+        asked, limits = body.counted(self._settings.limits), self._settings.limits
+        name, _record = self._resolve(request, body.model)
+        check_limit("messages", len(msgspec.json.encode(asked)), limits, "tokenize_length")
+
+        async def count(asked: Generation) -> Response:
+            tokens, _ = await self._runtime.tokenize(name, asked, add_start=True)
+            return json_response(TokenCounted(len(tokens)))
+
+        return DeferredResponse(partial(self._concessions.attempt, count, name, body, asked))
 
     async def embed(self, request: Request) -> Response:
         """Give a vector for each text."""
@@ -60,6 +110,7 @@ class Inference:
         async def embed() -> Response:
             traced = msgspec.structs.replace(embedding, trace=record.trace)
             served, vectors = await self._runtime.embed(name, traced)
+            CURRENT.get().take(sum(map(len, vectors.rows)), "Send fewer inputs")
             record.embedded(served, vectors)
             shown = record.fallback or body.model or name
             return piecewise_response(encode_vectors(shown, vectors, body.encoding_format))
@@ -69,11 +120,11 @@ class Inference:
     async def tokenize(self, request: Request) -> Response:
         """Give the token ids that a prompt or a conversation would be read as."""
         body, _ = await self._read(request, TokenizeRequest)
-        prompt, add_start = body.to_prompt(self._settings.limits), body.add_special_tokens
+        asked, add_start = body.generation(self._settings.limits), body.add_special_tokens
         name, _record = self._resolve(request, body.model)
 
         async def tokenize() -> Response:
-            tokens, context = await self._runtime.tokenize(name, prompt, add_start=add_start)
+            tokens, context = await self._runtime.tokenize(name, asked, add_start=add_start)
             return json_response(Tokenized(tokens, len(tokens), context))
 
         return DeferredResponse(tokenize)
@@ -95,21 +146,29 @@ class Inference:
         return record.model, record
 
     async def _generate(
-        self, request: Request, shape: type[GenerationBody], encoding: type[ReplyEncoder]
+        self, request: Request, shape: type[B], encoding: Callable[[str, Generation, B], Encoder]
     ) -> Response:
         body, extra = await self._read(request, shape)
         name, record = self._resolve(request, body.model)
         generation = body.generation(self._settings.limits, extra)
         generation = msgspec.structs.replace(generation, trace=record.trace)
         record.prompts = generation.prompts
-        encoder = encoding(body.model or name, generation, include_usage=body.include_usage)
+        reserve_choices(generation)
+        encoder = encoding(body.model or name, generation, body)
 
-        async def start() -> Answer:
-            answer = await self._runtime.generate(name, generation)
+        async def generate(asked: Generation) -> Answer:
+            answer = await self._runtime.generate(name, asked)
             record.answering(answer.model, timed=body.stream or answer.always_streams)
-            encoder.model = record.fallback or encoder.model
+            encoder.model, encoder.request = record.fallback or encoder.model, asked
             return answer
 
+        start = partial(self._concessions.attempt, generate, name, body, generation)
         if body.stream:
             return StreamedResponse(start, encoder, self._settings.server.keepalive)
-        return WholeResponse(start, encoder, generation.choices)
+        return WholeResponse(start, encoder)
+
+
+def _with_usage(
+    encoding: Callable[..., Encoder],
+) -> Callable[[str, Generation, GenerationBody], Encoder]:
+    return lambda model, asked, body: encoding(model, asked, include_usage=body.include_usage)
