@@ -1,0 +1,1 @@
+"""The served models, and a chat with them."""

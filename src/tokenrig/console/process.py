@@ -1,0 +1,110 @@
+"""The console's process. It takes its requests from the server, which `server/relay.py` passes."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections import deque
+from typing import Any
+
+import msgspec
+import uvloop
+from starlette.types import ASGIApp, Message
+
+from tokenrig.cluster.channel import Channel, FrameReader, frame
+from tokenrig.console.app import running_console
+from tokenrig.console.priority import lower_session
+from tokenrig.core.errors import Failure, TokenrigError
+from tokenrig.server.handover import Arrival, Logged, Setup, Started
+
+log = logging.getLogger("tokenrig")
+
+_LAST_ANSWERS_S = 1
+
+
+class _ServersLog(logging.Handler):
+    def __init__(self, channel: Channel) -> None:
+        super().__init__()
+        self._channel = channel
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = self.format(record).encode(errors="backslashreplace").decode()
+        with contextlib.suppress(OSError):
+            self._channel.send(Logged(record.levelno, text))
+
+
+def run(channel: Channel) -> None:
+    logging.basicConfig(format="%(message)s", handlers=[_ServersLog(channel)])
+    lower_session()
+    uvloop.run(_serve(channel.receive_one(Setup), channel))
+
+
+async def _serve(setup: Setup, channel: Channel) -> None:
+    """Until the server closes its end."""
+    answering: set[asyncio.Task[None]] = set()
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            app = await stack.enter_async_context(running_console(setup))
+        except TokenrigError as error:
+            channel.send(Started(Failure.of(error).message))
+            return
+        channel.send(Started())
+        while True:
+            data, sockets, *_ = await asyncio.to_thread(socket.recv_fds, channel.connection, 1, 1)
+            if not data:
+                break
+            for number in sockets:
+                task = asyncio.create_task(_answer(app, socket.socket(fileno=number)))
+                answering.add(task)
+                task.add_done_callback(answering.discard)
+        if answering:
+            await asyncio.wait(answering, timeout=_LAST_ANSWERS_S)
+
+
+async def _answer(app: ASGIApp, connection: socket.socket) -> None:
+    reader, writer = await asyncio.open_unix_connection(sock=connection)
+    frames, waiting = FrameReader[dict[str, Any]](dict[str, Any]), deque[Message]()
+
+    async def receive() -> Message:
+        while not waiting:
+            data = b""
+            with contextlib.suppress(ConnectionError):
+                data = await reader.read(2**16)
+            if not data:
+                return {"type": "http.disconnect"}
+            waiting.extend(frames.feed(data))
+        return waiting.popleft()
+
+    async def send(message: Message) -> None:
+        if writer.is_closing():
+            raise ConnectionResetError
+        writer.write(frame(message))
+        await writer.drain()
+
+    with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+        if "standing" in (first := await receive()):
+            try:
+                await app(_scope(msgspec.convert(first, Arrival)), receive, send)
+            except TokenrigError as error:
+                log.error("A download was broken off. %s", error.message)
+                return
+            # If we closed with some of a refused body unread, the refusal could be lost.
+            if not writer.is_closing():
+                writer.write_eof()
+            while await reader.read(2**16):
+                pass
+
+
+def _scope(arrival: Arrival) -> dict[str, Any]:
+    return {
+        "type": "http",
+        "asgi": {"version": "3.0", "spec_version": "2.3"},
+        "scheme": "http",
+        "method": arrival.method,
+        "path": arrival.path,
+        "query_string": arrival.query,
+        "headers": arrival.headers,
+        "client": (arrival.peer, 0),
+        "standing": arrival.standing,
+        "judged_method": arrival.judged_method or arrival.method,
+    }

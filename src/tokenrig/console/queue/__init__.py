@@ -1,0 +1,1 @@
+"""Runs that wait, and the processes that carry them out."""

@@ -1,0 +1,109 @@
+"""Queues, stops and deletes runs."""
+
+import asyncio
+import time
+
+import msgspec
+
+from tokenrig.console.definitions.catalog import Catalog
+from tokenrig.console.definitions.launch import plan_test, planned_settings
+from tokenrig.console.definitions.test import Test
+from tokenrig.console.person import Person
+from tokenrig.console.queue.board import Board
+from tokenrig.console.queue.dispatcher import Dispatcher
+from tokenrig.console.route import Route
+from tokenrig.console.site import Site
+from tokenrig.core.errors import Conflict
+from tokenrig.loadtest.ending import ask_to_stop, remove
+from tokenrig.loadtest.keeper import now
+from tokenrig.loadtest.preparation import new_run_id
+from tokenrig.loadtest.result import Result
+from tokenrig.store.jobs import JobStore
+from tokenrig.store.runs import RunStore
+
+MOST_QUEUED = 20
+_STOP_PATIENCE_S = 5
+_DELETE_PATIENCE_S = 20
+
+
+class Deleted(msgspec.Struct, frozen=True):
+    id: str
+    deleted: bool = True
+
+
+class QueueApi:
+    def __init__(self, site: Site, dispatcher: Dispatcher) -> None:
+        self._site, self._dispatcher = site, dispatcher
+        self._board, self._catalog = Board(site), Catalog(site)
+        self._jobs, self._runs = JobStore(site.database), RunStore(site.database)
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("POST", "/api/tests/{test_id}/runs", self.queue_run, "user"),
+            Route("POST", "/api/runs/{run_id}/again", self.run_again, "user"),
+            Route("POST", "/api/runs/{run_id}/stop", self.stop_run, "user"),
+            Route("DELETE", "/api/runs/{run_id}", self.delete_run, "user"),
+        ]
+
+    async def queue_run(self, person: Person, test_id: str) -> Result:
+        """Queue a run of a test as it is now."""
+        kept = await asyncio.to_thread(self._catalog.visible, person, test_id)
+        return await self._queue(person, kept.value, kept.id)
+
+    async def run_again(self, person: Person, run_id: str) -> Result:
+        """Queue a new run of the test as it was for this run."""
+        _, job = await asyncio.to_thread(self._board.visible, person, run_id)
+        if job is None:
+            raise Conflict("This run came from the command line. Run it again from there.")
+        return await self._queue(person, msgspec.json.decode(job.document, type=Test), job.test_id)
+
+    async def stop_run(self, person: Person, run_id: str) -> Result:
+        """Stop a run, and wait up to 5 s for its end. One that has ended stays as it is."""
+        return await self._stop(person, run_id, _STOP_PATIENCE_S)
+
+    async def delete_run(self, person: Person, run_id: str) -> Deleted:
+        """Delete a run and its requests. If it has not ended, it is stopped first."""
+        if not (await self._stop(person, run_id, _DELETE_PATIENCE_S)).has_ended:
+            raise Conflict(
+                "The run was asked to stop, and has not ended yet. Delete it when it has."
+            )
+        await self._dispatcher.announcer.catch_up()
+        # The dispatcher finishes what takes longer.
+        await asyncio.to_thread(remove, self._site.home, self._runs, run_id, 0.5)
+        return Deleted(run_id)
+
+    async def _queue(self, person: Person, test: Test, test_id: str | None) -> Result:
+        result = await asyncio.to_thread(self._add, person, test, test_id)
+        self._dispatcher.wake()
+        return result
+
+    def _add(self, person: Person, test: Test, test_id: str | None) -> Result:
+        settings = planned_settings(test, self._site)
+        result = Result(
+            id=new_run_id(),
+            name=test.name,
+            status="queued",
+            started_at=now(),
+            settings=settings,
+            capacity=plan_test(test, self._site)[0].capacity or msgspec.UNSET,
+        )
+        documents = (result.to_json(), msgspec.json.encode(test).decode())
+        if not self._jobs.add(
+            result.id, *documents, owner_id=person.id, test_id=test_id, most=MOST_QUEUED
+        ):
+            raise Conflict(
+                f"You have {MOST_QUEUED} runs queued already. Wait for one to start, or stop one.",
+                code="queue_full",
+            )
+        return result
+
+    async def _stop(self, person: Person, run_id: str, patience_s: float) -> Result:
+        deadline = time.monotonic() + patience_s
+        result, _ = await asyncio.to_thread(self._board.visible, person, run_id)
+        if not result.has_ended:
+            await asyncio.to_thread(ask_to_stop, self._site.home, self._runs, result)
+        while not result.has_ended and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+            result, _ = await asyncio.to_thread(self._board.visible, person, run_id)
+        self._dispatcher.wake()
+        return result

@@ -1,0 +1,67 @@
+"""A run's own process. It does what `tokenrig bench` does, for a job from the queue."""
+
+import contextlib
+
+import msgspec
+
+from tokenrig.cluster.channel import Channel
+from tokenrig.config.machine import home_folder
+from tokenrig.console.definitions.fields import reworded
+from tokenrig.console.definitions.launch import prepare_launch
+from tokenrig.console.definitions.test import Test
+from tokenrig.console.site import Site
+from tokenrig.core.errors import TokenrigError
+from tokenrig.loadtest.folder import RunFolder
+from tokenrig.loadtest.plan import Plan, make_plan
+from tokenrig.loadtest.preparation import prepare_run
+from tokenrig.loadtest.watcher import Watcher
+from tokenrig.server.handover import Setup
+from tokenrig.store.database import Database
+from tokenrig.store.jobs import Job
+
+
+class Assignment(msgspec.Struct, frozen=True):
+    setup: Setup
+    run_id: str
+    test: str
+
+    @classmethod
+    def of(cls, setup: Setup, job: Job) -> "Assignment":
+        return cls(msgspec.structs.replace(setup, admin_key=""), job.run_id, job.document)
+
+
+class Prepared(msgspec.Struct, frozen=True):
+    """Nothing is sent until the console answers True, so until then it can simply kill us."""
+
+    refusal: str | None = None
+
+
+def run(channel: Channel) -> None:
+    assignment = channel.receive_one(Assignment)
+    with contextlib.ExitStack() as stack:
+        try:
+            ready = stack.enter_context(
+                prepare_run(_plan(assignment), Watcher(), assignment.run_id)
+            )
+        except TokenrigError as error:
+            channel.send(Prepared(reworded(error.message)))
+        except OSError as error:
+            channel.send(Prepared(f"The run's files could not be written: {error.strerror}."))
+        else:
+            channel.send(Prepared())
+            if channel.receive_one(bool):
+                ready.execute()
+
+
+def _plan(assignment: Assignment) -> Plan:
+    home = home_folder()
+    with (
+        contextlib.closing(Database(home)) as database,
+        contextlib.closing(RunFolder.lent(home, assignment.run_id)) as folder,
+    ):
+        # In the run's folder, so that they go with it, however it ends.
+        files = folder.path / "files"
+        files.mkdir()
+        test = msgspec.json.decode(assignment.test, type=Test)
+        launch = prepare_launch(test, Site(assignment.setup, home, database), files)
+    return make_plan(launch.options, launch.environment, files)

@@ -1,0 +1,115 @@
+"""Answers a request by the route table: who asks, whether they may, and how a failure is shown."""
+
+import inspect
+import logging
+from collections.abc import Callable, Sequence
+from urllib.parse import urlencode
+
+from msgspec.structs import replace
+from starlette import routing
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import RedirectResponse, Response
+from starlette.types import ASGIApp
+
+from tokenrig.console.arguments import read_arguments
+from tokenrig.console.pages import Page, Renderer
+from tokenrig.console.person import Person
+from tokenrig.console.priority import in_lowered_thread
+from tokenrig.console.route import Route
+from tokenrig.core.errors import Forbidden, NotFound, TokenrigError, Unauthorized
+from tokenrig.core.limits import Limits
+from tokenrig.server.reader import BodyReader
+from tokenrig.server.responses import json_response, refusal
+
+log = logging.getLogger("tokenrig")
+
+LOGIN_PAGE = "/console/login"
+_STRANGERS_BYTES = 2**16
+_HEADERS = {
+    # plotly writes styles of its own as it draws.
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; "
+        "img-src 'self' data:; connect-src 'self'; form-action 'self'; base-uri 'none'; "
+        "frame-ancestors 'none'"
+    ),
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "same-origin",
+    "cache-control": "no-store",
+}
+
+# Raises `Unauthorized` for a stranger.
+Identify = Callable[[Request], Person]
+
+
+class Router:
+    def __init__(self, identify: Identify, limits: Limits) -> None:
+        self._identify = identify
+        self._reader = BodyReader(limits)
+        self._strangers_reader = BodyReader(replace(limits, body_bytes=_STRANGERS_BYTES))
+        self._renderer = Renderer()
+
+    def app(self, routes: Sequence[Route]) -> ASGIApp:
+        app = Starlette(
+            routes=list(map(self._entry, routes)), exception_handlers={HTTPException: self._unknown}
+        )
+        app.router.redirect_slashes = False
+        return app
+
+    def _entry(self, route: Route) -> routing.Route:
+        async def handle(request: Request) -> Response:
+            return await self._answer(route, request)
+
+        return routing.Route(route.path, handle, methods=[route.method])
+
+    async def _unknown(self, request: Request, error: Exception) -> Response:
+        def refuse() -> None:
+            missing = NotFound(f"There is nothing at {request.method} {request.url.path[:200]}.")
+            missing.status = getattr(error, "status_code", 404)
+            raise missing
+
+        return await self._answer(Route("GET", "", refuse, "user"), request)
+
+    async def _answer(self, route: Route, request: Request) -> Response:
+        person = None
+        try:
+            if route.access != "anyone":
+                person = await run_in_threadpool(self._identify, request)
+                if route.access == "admin" and not person.admin:
+                    raise Forbidden("Only an admin may do this. Ask one.", code="admin_required")
+            response = await self._call(route, request, person)
+        except TokenrigError as error:
+            response = self._failure(error, request, person)
+        except ClientDisconnect:
+            response = Response(status_code=400)
+        except Exception:
+            log.exception("The console failed at %s %s", route.method, route.path)
+            failure = TokenrigError("The console failed. The server's log has the cause.")
+            response = self._failure(failure, request, person)
+        for name, value in _HEADERS.items():
+            response.headers.setdefault(name, value)
+        return response
+
+    async def _call(self, route: Route, request: Request, person: Person | None) -> Response:
+        reader = self._reader if person else self._strangers_reader
+        arguments = await read_arguments(route, request, person, reader)
+        if inspect.iscoroutinefunction(route.handler):
+            answer = await route.handler(**arguments)
+        else:
+            answer = await in_lowered_thread(route.handler, **arguments)
+        if isinstance(answer, Page):
+            path = request.scope["path"]
+            return await in_lowered_thread(self._renderer.render, answer, person, path)
+        return answer if isinstance(answer, Response) else json_response(answer)
+
+    def _failure(self, error: TokenrigError, request: Request, person: Person | None) -> Response:
+        path, query = request.scope["path"], request.scope["query_string"].decode("latin-1")
+        if path.startswith("/api/"):
+            return refusal(error)
+        if isinstance(error, Unauthorized):
+            wanted = urlencode({"next": f"{path}?{query}" if query else path})
+            return RedirectResponse(f"{LOGIN_PAGE}?{wanted}", 303)
+        page = Page("failure.html", {"error": error}, error.status)
+        return self._renderer.render(page, person, path)

@@ -1,0 +1,1 @@
+"""The list of runs, a run, its requests, and its exports."""

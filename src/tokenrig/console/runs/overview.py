@@ -1,0 +1,127 @@
+"""One run: as it goes, and afterwards."""
+
+import importlib.util
+
+import msgspec
+
+from tokenrig.console.pages import Page
+from tokenrig.console.person import Person
+from tokenrig.console.queue.board import Board, Entry
+from tokenrig.console.runs.backfill import Backfill
+from tokenrig.console.runs.exports import FORMATS
+from tokenrig.console.runs.listing import summary
+from tokenrig.console.runs.live import LiveCharts, live_charts
+from tokenrig.console.runs.notices import with_the_forms_words
+from tokenrig.console.runs.paging import LevelIndex, Query
+from tokenrig.console.runs.standing import Standing, standing
+from tokenrig.core.errors import NotFound
+from tokenrig.loadtest.digests import Digests
+from tokenrig.loadtest.reports.page.chart import Chart
+from tokenrig.loadtest.reports.page.levels import Cause, LevelView, causes, level_view
+from tokenrig.loadtest.reports.page.trends import trend_charts, ttft_parts_chart
+from tokenrig.loadtest.result import Result
+
+
+class LevelQuery(Query, frozen=True):
+    # By default, a search's answer, or else the last in which requests were measured.
+    level: LevelIndex | None = None
+
+
+class Live(msgspec.Struct, frozen=True):
+    standing: Standing
+    # Of the level that is going.
+    charts: list[Chart]
+
+
+class Details(msgspec.Struct, frozen=True, kw_only=True):
+    # The levels whose charts and examples are still being prepared. Ask again.
+    pending: list[int]
+    trends: list[Chart]
+    ttft_parts: Chart | None
+    errors: list[Cause]
+    level: LevelView | None
+
+
+class Overview:
+    def __init__(
+        self, board: Board, digests: Digests, live: LiveCharts, backfill: Backfill
+    ) -> None:
+        self._board, self._digests, self._live = board, digests, live
+        self._backfill = backfill
+        self._has_parquet = importlib.util.find_spec("pyarrow") is not None
+
+    def document(self, person: Person, run_id: str) -> Result:
+        """Get a run's result document."""
+        return self._board.visible(person, run_id).result
+
+    def live(self, person: Person, run_id: str) -> Live:
+        """Get a run's place in the queue, or its progress and the charts of its current level."""
+        return self._live_of(self._board.visible(person, run_id))
+
+    def details(self, person: Person, run_id: str, query: LevelQuery) -> Details:
+        """Get a run's errors by cause, its trends, and the charts of one level."""
+        return self._details(self.document(person, run_id), query.level)[0]
+
+    def page(self, person: Person, run_id: str, query: LevelQuery) -> Page:
+        entry = self._board.visible(person, run_id)
+        result = with_the_forms_words(entry)
+        details, views = self._details(result, query.level)
+        # The page asks for their points as soon as it shows.
+        blank = live_charts(result.settings) if result.status == "running" else []
+        charts = [*blank, *details.trends, *filter(None, [details.ttft_parts])]
+        if view := details.level:
+            charts += [*view.histograms, *view.timelines]
+        context = {
+            **self._state(result, details.pending),
+            "run": summary(entry),
+            "live": Live(standing(self._board, entry), blank),
+            "views": views,
+            "view": view,
+            "causes": details.errors,
+            "trends": details.trends,
+            "ttft_parts": details.ttft_parts,
+            "charts": charts,
+            "formats": FORMATS,
+            "has_parquet": self._has_parquet,
+        }
+        return Page("runs/run.html", context)
+
+    def live_part(self, person: Person, run_id: str) -> Page:
+        entry = self._board.visible(person, run_id)
+        state = self._state(entry.result, self._backfill.pending(entry.result))
+        return Page("runs/update.html", {**state, "live": self._live_of(entry)})
+
+    def _state(self, result: Result, pending: list[int]) -> dict[str, object]:
+        """When `state` changes, an open page loads itself again."""
+        stuck = bool(pending) and self._backfill.has_failed(result)
+        state = f"{result.status} {len(result.levels)} {len(pending)} {stuck}"
+        return {"result": result, "pending": pending, "stuck": stuck, "state": state}
+
+    def _live_of(self, entry: Entry) -> Live:
+        charts = self._live.charts(entry.result) if entry.result.status == "running" else []
+        return Live(standing(self._board, entry), charts)
+
+    def _details(self, result: Result, chosen: int | None) -> tuple[Details, list[LevelView]]:
+        indexes = range(len(result.levels))
+        if chosen is None and result.search:
+            chosen = result.search.level
+        if chosen is None:
+            chosen = max(
+                indexes, key=lambda i: (bool(result.levels[i].duration_s), i), default=None
+            )
+        elif chosen not in indexes:
+            raise NotFound(f"This run has no figures for level {chosen}. Levels count from 0.")
+        pending, views = self._backfill.pending(result), []
+        for index in indexes:
+            ready = index not in pending
+            incidents = self._digests.incidents(result, index) if ready else None
+            samples = self._digests.samples(result, index) if ready and index == chosen else None
+            views.append(level_view(result, index, incidents, samples))
+        details = Details(
+            pending=pending,
+            trends=trend_charts(result),
+            ttft_parts=ttft_parts_chart(result),
+            errors=causes(views),
+            level=None if chosen is None else views[chosen],
+        )
+        return details, views

@@ -1,0 +1,37 @@
+"""The routes that read runs. Those that start, stop and delete them are the queue's."""
+
+from tokenrig.console.queue.board import Board
+from tokenrig.console.route import Route
+from tokenrig.console.runs.backfill import Backfill
+from tokenrig.console.runs.exports import MEDIA_TYPES, Exports
+from tokenrig.console.runs.listing import Listing
+from tokenrig.console.runs.live import LiveCharts
+from tokenrig.console.runs.overview import Overview
+from tokenrig.console.runs.request import OneRequest
+from tokenrig.console.runs.requests import Requests
+from tokenrig.console.site import Site
+from tokenrig.loadtest.digests import Digests
+from tokenrig.store.requests import RequestStore
+
+
+def run_routes(site: Site, backfill: Backfill) -> list[Route]:
+    board, store = Board(site), RequestStore(site.database)
+    listing, requests, request = Listing(board), Requests(board, store), OneRequest(board, store)
+    overview = Overview(board, Digests(site.database), LiveCharts(store), backfill)
+    download, files = Exports(board).download, tuple(MEDIA_TYPES.values())
+    return [
+        Route("GET", "/", listing.page, "user"),
+        Route("GET", "/console", listing.page, "user"),
+        Route("GET", "/console/runs", listing.page, "user"),
+        Route("GET", "/console/runs/{run_id}", overview.page, "user"),
+        Route("GET", "/console/runs/{run_id}/live", overview.live_part, "user"),
+        Route("GET", "/console/runs/{run_id}/requests", requests.page, "user"),
+        Route("GET", "/console/runs/{run_id}/request", request.page, "user"),
+        Route("GET", "/api/runs", listing.runs, "user"),
+        Route("GET", "/api/runs/{run_id}", overview.document, "user"),
+        Route("GET", "/api/runs/{run_id}/live", overview.live, "user"),
+        Route("GET", "/api/runs/{run_id}/details", overview.details, "user"),
+        Route("GET", "/api/runs/{run_id}/requests", requests.listed, "user"),
+        Route("GET", "/api/runs/{run_id}/request", request.detail, "user"),
+        Route("GET", "/api/runs/{run_id}/export", download, "user", gives=files),
+    ]

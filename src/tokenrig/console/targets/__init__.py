@@ -1,0 +1,1 @@
+"""The endpoints that tests may go to."""

@@ -1,0 +1,1 @@
+"""Datasets, traces and images that people send for their tests."""

@@ -1,0 +1,153 @@
+"""Tells who is asking, and begins and ends their sessions."""
+
+import hashlib
+import hmac
+import secrets
+import time
+from urllib.parse import urlsplit
+
+from starlette.requests import Request
+
+from tokenrig.config.settings import seconds
+from tokenrig.console.person import Person
+from tokenrig.console.site import Site
+from tokenrig.console.users.credentials import is_password, plain_name
+from tokenrig.console.users.throttle import Throttle
+from tokenrig.core.errors import Forbidden, Unauthorized
+from tokenrig.server.handover import COOKIE, TOKEN_PREFIX
+from tokenrig.server.keys import ADMIN_VARIABLE, offered_keys
+from tokenrig.store.users import User, UserStore
+
+_WRONG = "The name or the password is wrong."
+# No user can have this name.
+_KEY_HOLDER = "admin key"
+
+
+class Sessions:
+    def __init__(self, site: Site) -> None:
+        self.users = UserStore(site.database, site.home)
+        self.lifetime_s = seconds(site.setup.settings.session)
+        self._key = site.setup.login_key
+        self._public = urlsplit((site.setup.settings.url or "").lower())
+        self._throttle = Throttle()
+
+    @property
+    def takes_key(self) -> bool:
+        return self._key is not None
+
+    def identify(self, request: Request) -> Person:
+        standing = request.scope["standing"]
+        if standing == "admin_key" or (standing == "local" and not self.users.any()):
+            return Person(id=None, name="admin", admin=True)
+        token, in_cookie = _token(request)
+        if person := token and self._person(token, in_cookie):
+            if in_cookie and request.scope["judged_method"] not in ("GET", "HEAD"):
+                self.check_origin(request)
+                _check_csrf(request, token)
+            return person
+        if standing == "inference_key":
+            raise Forbidden(
+                f"That key is for inference only. Sign in, or send the {ADMIN_VARIABLE}.",
+                code="admin_key_required",
+            )
+        said = "Your sign-in has ended. Sign in again" if token else "Sign in first"
+        raise Unauthorized(f"{said}, at /console/login or with POST /api/login.")
+
+    def check_origin(self, request: Request) -> None:
+        origin, host = request.headers.get("origin"), request.headers.get("host", "").lower()
+        own = (
+            f"http://{host}",
+            f"https://{host}",
+            f"{self._public.scheme}://{self._public.netloc}",
+        )
+        # The browser's own word holds behind a proxy that changes the Host.
+        same = request.headers.get("sec-fetch-site") == "same-origin"
+        if not (origin is None or same or origin.lower() in own):
+            raise Forbidden(
+                f"Pages from '{origin[:200]}' may not use the console. If that is its address, "
+                "set url under [console]."
+            )
+
+    def is_secure(self, request: Request) -> bool:
+        if origin := request.headers.get("origin"):
+            return origin.startswith("https:")
+        return request.headers.get("x-forwarded-proto", self._public.scheme).startswith("https")
+
+    def check_password(self, request: Request, typed_name: str, password: str) -> tuple[User, str]:
+        """Gives the user, and the hash that matched."""
+        name = plain_name(typed_name)
+        with self._throttle.attempt(name or "", request.scope["client"][0]):
+            user = self.users.named(name or "")
+            known = self.users.password_hash(user.id if user else "")
+            if not is_password(password, known) or not user or not known or user.disabled:
+                raise Unauthorized(_WRONG, code="wrong_password")
+        return user, known
+
+    def sign_in(self, request: Request, name: str, password: str) -> tuple[str, Person]:
+        user, known = self.check_password(request, name, password)
+        token = TOKEN_PREFIX + secrets.token_urlsafe()
+        if not self.users.begin_session(_digest(token), self._expiry(), user.id, known):
+            raise Unauthorized(_WRONG, code="wrong_password")
+        return token, _as_person(user, _csrf_token(token))
+
+    def sign_in_with_key(self, request: Request, key: str) -> tuple[str, Person]:
+        with self._throttle.attempt(_KEY_HOLDER, request.scope["client"][0]):
+            if not (self._key and hmac.compare_digest(_digest(key.strip()), _digest(self._key))):
+                raise Unauthorized(f"That is not this server's {ADMIN_VARIABLE}.", param="key")
+        token = TOKEN_PREFIX + secrets.token_urlsafe()
+        self.users.begin_session(self._key_digest(token), self._expiry(), None, None)
+        return token, _as_person(None, _csrf_token(token))
+
+    def sign_out(self, request: Request) -> None:
+        token, _ = _token(request)
+        for digest in (_digest(token), self._key_digest(token)):
+            self.users.end_session(digest)
+
+    def set_password(self, request: Request, user_id: str, password_hash: str) -> None:
+        """Ends every session of that user but the one that asks."""
+        self.users.set_password(user_id, password_hash, sparing=_digest(_token(request)[0]))
+
+    def _person(self, token: str, in_cookie: bool) -> Person | None:
+        user = self.users.in_session(_digest(token))
+        if user or (self._key and self.users.is_key_session(self._key_digest(token))):
+            return _as_person(user, _csrf_token(token) if in_cookie else None)
+        return None
+
+    def _key_digest(self, token: str) -> str:
+        """It can't be found again once the key has changed."""
+        return hmac.new((self._key or "").encode(), token.encode(), "sha256").hexdigest()
+
+    def _expiry(self) -> float:
+        return time.time() + self.lifetime_s
+
+
+def _token(request: Request) -> tuple[str, bool]:
+    """Empty if there is none; and whether it came in the cookie."""
+    for offered in offered_keys(request.headers):
+        if offered.startswith(TOKEN_PREFIX):
+            return offered, False
+    return request.cookies.get(COOKIE, ""), True
+
+
+def _as_person(user: User | None, csrf_token: str | None) -> Person:
+    if user is None:
+        return Person(id=None, name=_KEY_HOLDER, admin=True, csrf_token=csrf_token)
+    return Person(id=user.id, name=user.name, admin=user.admin, csrf_token=csrf_token)
+
+
+def _digest(token: str) -> str:
+    return hashlib.sha256(token.encode(errors="surrogatepass")).hexdigest()
+
+
+def _csrf_token(token: str) -> str:
+    return hmac.new(token.encode(), b"csrf", "sha256").hexdigest()
+
+
+def _check_csrf(request: Request, token: str) -> None:
+    sent = request.headers.get("x-csrf-token", "")
+    if not hmac.compare_digest(sent.encode(), _csrf_token(token).encode()):
+        raise Forbidden(
+            "This page is from an earlier sign-in. Reload it. A script sends its token as a "
+            "bearer token, or its cookie with x-csrf-token.",
+            code="csrf_failed",
+        )

@@ -1,0 +1,1 @@
+"""Messages to chat groups and programs when a run starts and ends."""

@@ -1,0 +1,92 @@
+"""The page of webhooks, and their API."""
+
+import asyncio
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from tokenrig.console.pages import Page
+from tokenrig.console.person import Person
+from tokenrig.console.route import Route, Shape
+from tokenrig.console.site import Site
+from tokenrig.console.webhooks.directory import Delivery, Directory, Webhook
+from tokenrig.console.webhooks.message import TRIAL
+from tokenrig.console.webhooks.services import TITLES, Kind
+from tokenrig.core.errors import InvalidInput
+from tokenrig.store.documents import Kept
+
+
+class WebhookFields(Shape, frozen=True, kw_only=True):
+    name: Annotated[str, Meta(max_length=100)]
+    kind: Kind
+    url: Annotated[str, Meta(max_length=4096)] | None = None
+    secret: Annotated[str, Meta(max_length=1024)] | None = None
+
+
+class WebhookView(msgspec.Struct, frozen=True):
+    id: str
+    name: str
+    kind: Kind
+    # For admins alone.
+    host: str | None = None
+    signed: bool | None = None
+    last_delivery: Delivery | None = None
+
+
+class WebhookList(msgspec.Struct, frozen=True):
+    webhooks: list[WebhookView]
+
+
+def webhook_routes(site: Site, directory: Directory) -> list[Route]:
+    def page(person: Person) -> Page:
+        context = {"kinds": TITLES, "linked": site.setup.settings.url is not None}
+        return Page("webhooks/list.html", {**context, "webhooks": listing(person).webhooks})
+
+    def edit_page(webhook_id: str) -> Page:
+        webhook = _view(directory.get(webhook_id))
+        return Page("webhooks/edit.html", {"kinds": TITLES, "webhook": webhook})
+
+    def listing(person: Person) -> WebhookList:
+        """List the webhooks that a test may notify."""
+        return WebhookList([_view(kept, whole=person.admin) for kept in directory.all()])
+
+    def add(body: WebhookFields) -> WebhookView:
+        """Add a webhook. Its URL and secret are never shown again."""
+        if body.url is None:
+            raise InvalidInput("Give the URL that the service made for you.", param="url")
+        return _view(directory.add(body.name, body.kind, body.url, body.secret))
+
+    def change(webhook_id: str, body: WebhookFields) -> WebhookView:
+        """Change a webhook. Without a `url`, it keeps its URL and its secret."""
+        return _view(directory.change(webhook_id, body.name, body.kind, body.url, body.secret))
+
+    def remove(webhook_id: str) -> WebhookView:
+        """Delete a webhook. Tests that chose it run without it."""
+        kept = directory.get(webhook_id)
+        directory.remove(webhook_id)
+        return _view(kept)
+
+    async def try_out(webhook_id: str) -> Delivery:
+        """Send a test message. The reply's `error` says why it did not arrive."""
+        return await directory.deliver(await asyncio.to_thread(directory.get, webhook_id), TRIAL)
+
+    return [
+        Route("GET", "/console/webhooks", page),
+        Route("GET", "/console/webhooks/{webhook_id}", edit_page),
+        Route("GET", "/api/webhooks", listing, "user"),
+        Route("POST", "/api/webhooks", add),
+        Route("PUT", "/api/webhooks/{webhook_id}", change),
+        Route("DELETE", "/api/webhooks/{webhook_id}", remove),
+        Route("POST", "/api/webhooks/{webhook_id}/try", try_out),
+    ]
+
+
+def _view(kept: Kept[Webhook], *, whole: bool = True) -> WebhookView:
+    webhook = kept.value
+    if not whole:
+        return WebhookView(kept.id, webhook.name, webhook.kind)
+    signed = webhook.sealed_secret is not None
+    return WebhookView(
+        kept.id, webhook.name, webhook.kind, webhook.host, signed, webhook.last_delivery
+    )
