@@ -1,6 +1,8 @@
 import contextlib
 import socket
 
+from tests.client.rig import echo
+from tests.support.scripted_server import ScriptedServer
 from tests.support.server import Server, run_tokenrig
 from tests.support.smol import SMOL
 from tests.support.terminal import Terminal
@@ -26,6 +28,13 @@ def test_a_server_is_asked_what_is_piped_in(server):
     assert result.stdout.startswith("The capital of France is Paris.")
 
 
+def test_what_the_locale_cannot_spell_is_escaped():
+    with ScriptedServer(echo) as remote:
+        result = run_tokenrig("chat", "m", "潮", "--url", remote.url, PYTHONIOENCODING="ascii")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "\\u6f6e" in result.stdout
+
+
 def test_a_terminal_chat_remembers_and_survives_an_error(server, tmp_path):
     command = ["chat", SMOL, "--url", server.url, *BRIEF]
     with contextlib.closing(Terminal(*command, cwd=tmp_path)) as terminal:
@@ -41,7 +50,8 @@ def test_a_terminal_chat_remembers_and_survives_an_error(server, tmp_path):
 
 
 def test_reasoning_is_shown_apart_from_the_reply(capsys):
-    assert show([Reasoning(0, "h\x1b"), Reasoning(0, "m"), Text(0, "Yes")]) == "Yes"
+    message = show([Reasoning(0, "h\x1b"), Reasoning(0, "m"), Text(0, "Yes")])
+    assert message == {"role": "assistant", "content": "Yes", "reasoning_content": "h\x1bm"}
     assert capsys.readouterr() == ("Yes\n", "h\\x1bm\n\n")
 
 

@@ -7,12 +7,22 @@ import urllib.request
 
 import pytest
 
-from tests.support.server import run_tokenrig
+from tests.support.server import run_tokenrig, wait_until
 from tests.support.smol import SMOL
 from tests.support.terminal import Terminal
 
-# The whole load takes a minute, and one test of it is enough.
-LIGHT_LOAD = "from tokenrig.cli import demo\ndemo._LOAD = ['--requests', '1', '--max-tokens', '2']"
+
+@pytest.fixture
+def lighten(tmp_path, monkeypatch):
+    """The whole load takes a minute on one core. An option that is given again replaces its own."""
+
+    def add(*flags):
+        short = ["--input-tokens", "8", "--max-tokens", "2", *flags]
+        patch = f"from tokenrig.cli import demo\ndemo._LOAD += {short}"
+        (tmp_path / "sitecustomize.py").write_text(patch)
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+
+    return add
 
 
 @pytest.fixture(autouse=True)
@@ -27,22 +37,32 @@ def one_core():
     os.sched_setaffinity(0, cores)
 
 
-def test_without_a_terminal_it_answers_measures_and_ends(smol):
+def test_without_a_terminal_it_answers_measures_and_ends(smol, lighten):
+    lighten()
     result = run_tokenrig("demo", TOKENRIG_API_KEY="demo-secret")
     assert result.returncode == 0, result.stderr
     assert re.search(r"two sentences\.\n.*language model", result.stdout)
-    rows = re.findall(r"^ *(\d+) +(\d+) +(\d+) ", result.stdout, re.MULTILINE)
+    rows = re.findall(r"^\W*(\d+) +(\d+) +(\d+) ", result.stdout, re.MULTILINE)
     assert rows == [("1", "2", "0"), ("8", "16", "0"), ("32", "64", "0")]
     assert "demo-secret" not in result.stdout + result.stderr
 
 
-def test_on_a_terminal_it_keeps_serving_and_says_where(smol, tmp_path, monkeypatch):
-    (tmp_path / "sitecustomize.py").write_text(LIGHT_LOAD)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+def test_on_a_terminal_it_keeps_serving_and_says_where(smol, lighten, tmp_path, monkeypatch):
+    lighten("--concurrency", "1")
+    browser, opened = tmp_path / "browser", tmp_path / "opened"
+    browser.write_text(f'#!/bin/sh\necho "$1" > {opened}\n')
+    browser.chmod(0o755)
+    monkeypatch.setenv("BROWSER", str(browser))
+    monkeypatch.setenv("DISPLAY", "none")
     with contextlib.closing(Terminal("demo", cwd=tmp_path)) as terminal:
         terminal.read_through("Still serving at ")
         url = terminal.read_through("/v1")
         with urllib.request.urlopen(f"{url}/models") as answer:
             assert json.load(answer)["data"][0]["id"] == SMOL
+        terminal.read_through("in the console:")
+        page = wait_until(lambda: opened.exists() and opened.read_text().strip())
+        terminal.read_through(page)
+        with urllib.request.urlopen(page) as answer:
+            assert SMOL in answer.read().decode()
         terminal.process.send_signal(signal.SIGINT)
         assert terminal.process.wait(60) == 130

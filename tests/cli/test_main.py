@@ -1,10 +1,11 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import tokenrig
-from tests.support.server import run_tokenrig
+from tests.support.server import TOKENRIG, run_tokenrig
 
 
 def test_the_public_names_are_these():
@@ -63,3 +64,11 @@ def test_a_port_in_use_is_named(server):
         1,
         f"Error: Port {port} is in use. Choose another with --port.\n",
     )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_full_disk_gets_one_line():
+    with Path("/dev/full").open("w") as full:
+        result = subprocess.run([*TOKENRIG, "--help"], stdout=full, stderr=subprocess.PIPE)
+    (line,) = result.stderr.splitlines()
+    assert (result.returncode, b"No space left" in line) == (1, True)

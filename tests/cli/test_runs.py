@@ -19,6 +19,7 @@ from tokenrig.loadtest.result import Result
 from tokenrig.store.database import Database
 from tokenrig.store.records import Transcript
 from tokenrig.store.runs import RunStore
+from tokenrig.store.tables import runs as runs_table
 
 ESCAPE = "\x1b[2J\x9b"
 
@@ -49,6 +50,8 @@ def going(home, monkeypatch):
     result = msgspec.structs.replace(steady(), status="running")
     with contextlib.closing(Database(home)) as database:
         store = RunStore(database)
+        with database.transaction() as connection:
+            connection.execute(runs_table.update().values(status="running"))
         store.set_result(result.id, result.status, result.to_json())
         yield result, store
 

@@ -63,3 +63,24 @@ def test_an_option_that_no_model_takes_is_warned_of_and_for_a_typed_model_refuse
     assert "--threads applies only to added models" in caplog.text
     with pytest.raises(InvalidInput, match="--threads is a setting of llamacpp"):
         gather_settings(None, ["r"], {"threads": 3})
+
+
+def test_with_nothing_configured_an_option_for_added_models_needs_no_warning(file, caplog):
+    file.write_text("")
+    gather_settings(None, [], {"threads": 3, "weights": "f16"})
+    assert "--threads" not in caplog.text
+    assert "--weights does nothing" in caplog.text
+
+
+def test_a_tool_format_applies_to_remotes_too_and_a_wrong_one_names_the_option(file):
+    file.write_text(CONFIG + REMOTE)
+    settings, _ = gather_settings(None, [], {"tool_format": "glm"})
+    assert {model.tool_format for model in settings.models.values()} == {"glm"}
+    with pytest.raises(InvalidInput, match=r"--tool-format.*hermes"):
+        gather_settings(None, ["a"], {"tool_format": "hermez"})
+
+
+def test_opened_reasoning_needs_a_format(file):
+    file.write_text(REMOTE + "reasoning_opened = true")
+    with pytest.raises(InvalidInput, match="reasoning_opened needs a tool_format"):
+        gather_settings(None, [], {})

@@ -98,7 +98,7 @@ def bench(
     ] = False,
     no_usage: Annotated[bool, _flag("--no-usage", "Don't ask streams for token counts.")] = False,
     endpoint: Annotated[
-        Literal["chat", "completions", "embeddings"] | None,
+        Literal["chat", "completions", "embeddings", "responses", "messages"] | None,
         typer.Option(help="Default: the URL's, or chat."),
     ] = None,
     header: Annotated[list[str] | None, _option("K:V", "Add a header. Repeatable.")] = None,
@@ -118,7 +118,10 @@ def bench(
     ] = None,
     name: Annotated[str | None, _option("TEXT", "A label, kept with the run.")] = None,
     processes: Annotated[
-        int | None, _option("N", "Sender processes. Default: by the load and the cores.")
+        int | None, _option("N", "Sender processes in all. Default: by the load, or one a node.")
+    ] = None,
+    ray: Annotated[
+        str | None, _option("ADDRESS", "Send from this Ray cluster's nodes: HOST:PORT or auto.")
     ] = None,
     json: Annotated[
         str | None, _option("FILE|-", "Write the result document; - is standard output.", "--json")
@@ -127,7 +130,11 @@ def bench(
     show: Annotated[bool, _flag("--show", "Echo one user's replies as they stream.")] = False,
 ) -> None:
     """Load-test an OpenAI-compatible endpoint, and keep the run."""
-    given = {key: value for key, value in locals().items() if key not in ("json", "html", "show")}
+    carry_out(dict(locals()))
+
+
+def carry_out(given: dict[str, Any]) -> None:
+    json, html, show = given.pop("json"), given.pop("html"), given.pop("show")
     with _without_collections():
         from tokenrig.cli.measuring import measure
 

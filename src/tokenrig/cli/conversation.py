@@ -1,6 +1,7 @@
 """A chat in the terminal."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Iterable
 from typing import Unpack
@@ -25,7 +26,7 @@ def converse(
     def ask(text: str) -> None:
         question = _message("user", text)
         with client.stream(model, [*history, question], **options) as events:
-            history.extend([question, _message("assistant", show(events))])
+            history.extend([question, show(events)])
 
     if prompt is not None:
         ask(prompt)
@@ -47,14 +48,15 @@ def _message(role: str, typed: str) -> dict[str, str]:
     return {"role": role, "content": typed.encode(errors="replace").decode()}
 
 
-def show(events: Iterable[Event]) -> str:
-    """Prints a reply as it comes, and returns it. Into a file or a pipe it goes unchanged."""
-    pieces, terminal, thinking = [], sys.stdout.isatty(), False
+def show(events: Iterable[Event]) -> dict[str, str]:
+    """Prints a reply as it comes, and returns its message. Into a pipe it goes unchanged."""
+    pieces, thoughts, terminal, thinking = [], [], sys.stdout.isatty(), False
     try:
         for event in events:
             if isinstance(event, Reasoning):
                 thinking = True
-                print(printable(event.text), end="", file=sys.stderr, flush=True)
+                thoughts.append(event.text)
+                print(_dimmed(printable(event.text)), end="", file=sys.stderr, flush=True)
             elif isinstance(event, Text):
                 if thinking:
                     thinking = False
@@ -66,7 +68,13 @@ def show(events: Iterable[Event]) -> str:
             print(file=sys.stderr)
         if pieces:
             print(flush=True)
-    return "".join(pieces)
+    message = _message("assistant", "".join(pieces))
+    return message | {"reasoning_content": "".join(thoughts)} if thoughts else message
+
+
+def _dimmed(text: str) -> str:
+    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return text if plain or not sys.stderr.isatty() else f"\x1b[2m{text}\x1b[22m"
 
 
 def _next_line() -> str | None:

@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Mapping
+from pathlib import Path
 
 from tokenrig.core.errors import TokenrigError
 
@@ -15,7 +17,7 @@ _LOAD = [
 
 
 def demo() -> None:
-    """Serve a small model, stream one answer, and load-test it."""
+    """Serve a small model, stream one answer, load-test it, and show the run in the console."""
     from tokenrig.cli.running import run_until_stopped
 
     run_until_stopped(_demo())
@@ -23,21 +25,27 @@ def demo() -> None:
 
 async def _demo() -> None:
     import asyncio
+    import secrets
 
     from tokenrig.cli.conversation import show
     from tokenrig.client.clients import AsyncClient
     from tokenrig.config.settings import ModelSettings, Settings
     from tokenrig.server.keys import read_keys
     from tokenrig.server.lifecycle import serving
-    from tokenrig.server.listener import PortInUse, listen, url_of
+    from tokenrig.server.listener import PortInUse, has_users, listen, url_of
 
     keys = read_keys(os.environ)
+    own_key = not keys and has_users()
+    if own_key:
+        # Users close the server, to the demo's own requests too.
+        keys = {"TOKENRIG_API_KEY": secrets.token_urlsafe()}
     variable = next(iter(keys), None)
     try:
         listener = listen("127.0.0.1", _PORT, has_key=bool(keys))
     except PortInUse:
         listener = listen("127.0.0.1", 0, has_key=bool(keys))
-    url = f"{url_of(listener)}/v1"
+    root = url_of(listener)
+    url = f"{root}/v1"
     keyed = ["--api-key-env", variable] if variable else []
     settings = Settings(models={_MODEL: ModelSettings(_MODEL)})
 
@@ -48,24 +56,48 @@ async def _demo() -> None:
             # The server needs this loop meanwhile.
             events = client.stream(_MODEL, _QUESTION, temperature=0, max_tokens=100)
             await asyncio.to_thread(show, events)
-        await _run(["bench", url, *_LOAD, *keyed])
-        if sys.stdout.isatty():
+        run_id = await _bench([url, *_LOAD, *keyed], keys)
+        if not sys.stdout.isatty():
+            print("\nThe run is kept. To see it in the console: tokenrig serve")
+            return
+        page = f"{root}/console/runs/{run_id}"
+        print(f"\nStill serving at {url}, until Ctrl-C.")
+        if not own_key:
             chat = " ".join([sys.argv[0], "chat", _MODEL, "--url", url, *keyed])
-            print(f"\nStill serving at {url}, until Ctrl-C. In another terminal, try:\n  {chat}")
-            await asyncio.Event().wait()
+            print(f"In another terminal, try:\n  {chat}")
+        print(f"\nThis run's charts and a playground are in the console:\n  {page}", flush=True)
+        _open_browser(page)
+        await asyncio.Event().wait()
 
 
-async def _run(arguments: list[str]) -> None:
+async def _bench(arguments: list[str], keys: Mapping[str, str]) -> str:
     """In a process of its own: a load tester inside the server would be measuring itself."""
     import asyncio
+    import json
+    import tempfile
 
-    print(f"\n$ tokenrig {' '.join(arguments)}", flush=True)
-    command = [sys.executable, "-P", "-m", "tokenrig", *arguments]
-    process = await asyncio.create_subprocess_exec(*command)
-    try:
-        if await process.wait() != 0:
-            raise TokenrigError("The load test failed; the lines above say why.")
-    finally:
-        if process.returncode is None:
-            process.terminate()
-            await process.wait()
+    print(f"\n$ tokenrig bench {' '.join(arguments)}", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder, "result.json")
+        command = [sys.executable, "-P", "-m", "tokenrig", "bench", *arguments]
+        process = await asyncio.create_subprocess_exec(
+            *command, "--json", result, env={**os.environ, **keys}
+        )
+        try:
+            if await process.wait() != 0:
+                raise TokenrigError("The load test failed; the lines above say why.")
+        finally:
+            if process.returncode is None:
+                process.terminate()
+                await process.wait()
+        return str(json.loads(await asyncio.to_thread(result.read_bytes))["id"])
+
+
+def _open_browser(url: str) -> None:
+    """Without a display, a text browser would take over the terminal."""
+    import threading
+    import webbrowser
+
+    on_a_mac = sys.platform == "darwin" and "SSH_CONNECTION" not in os.environ
+    if on_a_mac or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"):
+        threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()

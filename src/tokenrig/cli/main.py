@@ -1,6 +1,8 @@
 """The `tokenrig` command: its subcommands, and how every one of them ends."""
 
 import contextlib
+import errno
+import io
 import logging
 import os
 import sys
@@ -10,6 +12,7 @@ from typing import Annotated
 import typer
 
 from tokenrig.cli.bench import bench
+from tokenrig.cli.capacity import capacity
 from tokenrig.cli.chat import chat
 from tokenrig.cli.demo import demo
 from tokenrig.cli.models import models
@@ -17,6 +20,8 @@ from tokenrig.cli.runs import runs
 from tokenrig.cli.serve import serve
 from tokenrig.cli.simulate import simulate
 from tokenrig.cli.terminal import printable
+from tokenrig.cli.tune import tune
+from tokenrig.cli.users import users
 from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.core.version import __version__
 
@@ -28,10 +33,11 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (demo, serve, chat, bench, simulate):
+for command in (demo, serve, chat, bench, capacity, tune, simulate):
     app.command()(command)
 app.add_typer(models, name="models")
 app.add_typer(runs, name="runs")
+app.add_typer(users, name="users")
 
 
 def _show_version(asked: bool) -> None:
@@ -59,8 +65,11 @@ def main() -> None:
         if getattr(sys, name) is None:
             # It takes the closed stream's number, which a socket would otherwise get.
             setattr(sys, name, Path(os.devnull).open("r+"))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        # A model may write any character, whatever the locale can spell.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="tokenrig")
+        _run()
     except TokenrigError as error:
         with contextlib.suppress(OSError):
             print(f"Error: {printable(error.message)}", file=sys.stderr)
@@ -69,6 +78,18 @@ def main() -> None:
         sys.exit(130)
     finally:
         _drop_unwritable_output()
+
+
+def _run() -> None:
+    try:
+        app(prog_name="tokenrig")
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        place = error.filename or "the output"
+        raise TokenrigError(
+            f"Cannot write {place}: {error.strerror}. Free some space, or write to another place."
+        ) from None
 
 
 def _drop_unwritable_output() -> None:

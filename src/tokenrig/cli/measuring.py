@@ -28,7 +28,7 @@ def measure(given: dict[str, Any], json: str | None, html: str | None, *, echo: 
         raise InvalidInput("--show does not apply to embeddings. Leave it out.")
     check_writable("--json", json)
     check_writable("--html", html)
-    watcher = choose_watcher(plan.secrets if echo else None)
+    watcher = choose_watcher(plan.secrets if echo else None, plan.settings.endpoint)
     with prepare_run(plan, watcher) as run, stopping_on(_SIGNALS, run.stop):
         result = run.execute()
     # Each of these is done even if another fails. The last comes first.
@@ -42,6 +42,8 @@ def measure(given: dict[str, Any], json: str | None, html: str | None, *, echo: 
         raise typer.Exit(_INTERRUPTED)
     if result.error:
         raise TokenrigError(result.error)
+    if result.search and result.search.load is None:
+        raise TokenrigError("No load was found that meets the SLOs.")
     if result.slo_met is False:
         missed = (v.slo for level in result.levels for v in level.slos if not v.met)
         raise TokenrigError(f"SLOs were missed: {', '.join(dict.fromkeys(missed))}.")

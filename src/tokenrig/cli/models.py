@@ -64,6 +64,7 @@ def pull(
     name: Annotated[str | None, Option(help="Serve it under this name. Default: MODEL.")] = None,
     engine: Annotated[str | None, Option(help="As for serve. Default: auto.")] = None,
     weights: Annotated[str | None, Option(help="As for serve.")] = None,
+    tool_format: Annotated[str | None, Option(help="As for serve.")] = None,
     url: _Url = None,
     api_key_env: _Key = None,
     no_server: _NoServer = False,
@@ -73,9 +74,11 @@ def pull(
     from tokenrig.cli.settings import check_name
     from tokenrig.wire.cortex import PullRequest
 
-    for text in (model, name, engine, weights):
+    for text in (model, name, engine, weights, tool_format):
         check_name(text or "")
-    body = PullRequest(model=model, id=name, engine=engine, weights=weights)
+    body = PullRequest(
+        model=model, id=name, engine=engine, weights=weights, tool_format=tool_format
+    )
     _say(_run(url, api_key_env, no_server, lambda place: pull_to_the_end(place, body)))
 
 
@@ -85,6 +88,7 @@ def load(
     slots: Annotated[int | None, Option(min=1, max=2**31, help="As for serve.")] = None,
     context: Annotated[int | None, Option(min=1, max=2**31, help="As for serve.")] = None,
     threads: Annotated[int | None, Option(min=1, max=2**31, help="As for serve.")] = None,
+    tool_format: Annotated[str | None, Option(help="As for serve.")] = None,
     url: _Url = None,
     api_key_env: _Key = None,
 ) -> None:
@@ -94,7 +98,8 @@ def load(
 
     server = Server(url, api_key_env)
     body = {"model": check_name(name), "n_parallel": slots, "ctx_len": context}
-    _say(_finish(server.only("start", body | {"cpu_threads": threads})))
+    body |= {"cpu_threads": threads, "tool_format": tool_format and check_name(tool_format)}
+    _say(_finish(server.only("start", body)))
 
 
 @models.command()

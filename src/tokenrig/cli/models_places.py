@@ -21,13 +21,12 @@ from tokenrig.runtime.added import AddedFile
 from tokenrig.runtime.roster import Roster
 from tokenrig.runtime.runtime import Runtime
 from tokenrig.server.adding import begin_pull, delete
-from tokenrig.server.guards import is_loopback
 from tokenrig.server.keys import read_keys
 from tokenrig.server.models import describe_all, task_of
 from tokenrig.wire.cortex import LOAD_FAILED, Done, PullRequest, PullStarted
 from tokenrig.wire.keys import key_header
 from tokenrig.wire.models import Model, ModelList, PullTask
-from tokenrig.wire.urls import MODELS, parse_address
+from tokenrig.wire.urls import MODELS, is_loopback, parse_address
 
 log = logging.getLogger("tokenrig")
 
@@ -36,7 +35,12 @@ T = TypeVar("T")
 USUAL_URL = "http://127.0.0.1:8100"
 # The first load of a configured model downloads it.
 _PATIENCE = "24h"
-_OPTIONS = {"n_parallel": "--slots", "ctx_len": "--context", "cpu_threads": "--threads"}
+_OPTIONS = {
+    "n_parallel": "--slots",
+    "ctx_len": "--context",
+    "cpu_threads": "--threads",
+    "tool_format": "--tool-format",
+}
 
 
 class Server:

@@ -9,18 +9,19 @@ from collections.abc import Iterable
 from tokenrig.cli.table import number
 from tokenrig.cli.terminal import printable
 from tokenrig.core.errors import TokenrigError
+from tokenrig.loadtest.reply import reader_for
 from tokenrig.loadtest.result import Level
+from tokenrig.loadtest.rows import Endpoint
 from tokenrig.loadtest.watcher import Progress, Stage, Watcher
-from tokenrig.wire.chunks import read_chunk
 from tokenrig.wire.secrets import Secrets
 from tokenrig.wire.sse import EventDecoder
 
 _EVERY_S = 5
 
 
-def choose_watcher(echo_hiding: Secrets | None) -> Watcher:
+def choose_watcher(echo_hiding: Secrets | None, endpoint: Endpoint = "chat") -> Watcher:
     if echo_hiding is not None:
-        return Replies(echo_hiding)
+        return Replies(echo_hiding, endpoint)
     if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
         return Lines()
     from tokenrig.cli.live import LiveDisplay
@@ -39,7 +40,7 @@ class Lines(Watcher):
         self._say(f"Run {run_id}\n")
 
     def waiting(self, seconds: float) -> None:
-        self._say(f"Waiting {seconds:.0f} s, as the server's last 429 asked...\n")
+        self._say(f"Waiting {seconds:.0f} s, for the server's rate limit...\n")
 
     def stage_began(self, stage: Stage) -> None:
         self._next_s: float = _EVERY_S
@@ -66,6 +67,9 @@ class Lines(Watcher):
             parts.append("LIMITED BY THE TESTER")
         self._say(f"  {level.label}: {', '.join(parts)}\n")
 
+    def level_judged(self, verdict: str) -> None:
+        self._say(f"  {verdict[0].upper()}{verdict[1:]}\n")
+
     def _say(self, text: str) -> None:
         # A screen that has gone is no reason to lose the run.
         with contextlib.suppress(OSError):
@@ -77,8 +81,8 @@ class Replies(Lines):
 
     echoes = True
 
-    def __init__(self, secrets: Secrets) -> None:
-        self._secrets = secrets
+    def __init__(self, secrets: Secrets, endpoint: Endpoint) -> None:
+        self._secrets, self._endpoint = secrets, endpoint
         self._decoder = EventDecoder()
         self._unstreamed: bytearray | None = bytearray()
 
@@ -99,7 +103,7 @@ class Replies(Lines):
 
     def _show(self, event: bytes) -> None:
         with contextlib.suppress(TokenrigError):
-            chunk = read_chunk(self._secrets.hide_in_text(event))
+            chunk = reader_for(self._endpoint).read(self._secrets.hide_in_text(event))
             self._unstreamed = None
             calls = "".join(call.name + call.arguments for call in chunk.tool_calls)
             error = f"[{self._secrets.quote(chunk.error)}]" if chunk.error else ""

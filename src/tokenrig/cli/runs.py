@@ -102,6 +102,7 @@ def compare(
         comparison = comparing.compare(history, before, after)
         if fail_on_regression:
             failures = comparing.failures(comparison, after, allowed)
+            failures += comparing.lost_capacity(before, after, allowed)
             comparison = msgspec.structs.replace(comparison, failures=failures)
         if json is not None:
             write_output(json, comparison.to_json())
@@ -168,11 +169,13 @@ def export(
         show(f"Wrote {printable(output)}.", "-")
     if result.status == "running":
         show("The run is still going, so these are the requests stored so far.", "-")
+    elif result.status == "queued":
+        show("The run is still queued, so it has no requests yet.", "-")
 
 
 @runs.command()
 def stop(run: _Id) -> None:
-    """Stop a run that is going, and wait for it to end. What it measured is kept."""
+    """Stop a run that is going or queued, and wait for it to end. What it measured is kept."""
     with _history() as history:
         result = history.stop(history.result(run))
     show(f"Run {result.id} has ended. Its status is {result.status}.")

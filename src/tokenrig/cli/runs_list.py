@@ -6,6 +6,7 @@ import msgspec
 
 from tokenrig.cli.runs_columns import columns, one_line
 from tokenrig.core.textfile import json_text
+from tokenrig.loadtest.capacity.wording import headline
 from tokenrig.loadtest.result import Counts, Result, Settings
 
 _TITLES = ("ID", "Status", "Load", "OK", "Failed", "Model", "Name")
@@ -22,6 +23,7 @@ def list_json(results: Sequence[Result]) -> str:
             "requests": _requests(result),
             "input_tokens": _total([level.input_tokens for level in result.levels]),
             "output_tokens": _total([level.output_tokens for level in result.levels]),
+            **({"capacity": result.search} if result.search else {}),
         }
         for result in results
     ]
@@ -37,8 +39,9 @@ def render_list(results: Sequence[Result]) -> str:
 def _row(result: Result) -> list[str]:
     counts = _requests(result)
     texts = (result.settings.model or "-", result.name or "")
+    load = f"capacity: {headline(result.search)}" if result.search else _load(result.settings)
     return [
-        *(result.id, result.status, one_line(_load(result.settings), _LONGEST)),
+        *(result.id, result.status, one_line(load, _LONGEST)),
         # A level is counted once it has ended.
         *(map(str, (counts.ok, counts.failed)) if result.levels else "--"),
         *(one_line(text, _LONGEST) for text in texts),

@@ -19,20 +19,20 @@ ConfigOption = Annotated[
 def serve(
     models: Annotated[list[str] | None, Argument(metavar="[MODEL]...", help=MODEL_HELP)] = None,
     config: ConfigOption = None,
-    host: Annotated[str, Option(help="Beyond loopback, TOKENRIG_API_KEY is needed.")] = "127.0.0.1",
+    host: Annotated[str, Option(help="Beyond loopback, a key or a user is needed.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8100,
     engine: Annotated[
         str | None,
         Option(
-            help="auto (the default: llamacpp, else transformers), llamacpp, transformers, vllm "
-            "or llama-server."
+            help="auto (the default: llamacpp, else transformers), llamacpp, transformers, "
+            "openvino, vllm or llama-server."
         ),
     ] = None,
     weights: Annotated[
         str | None,
         Option(
-            help="For safetensors. llamacpp converts them to q8_0 (the default), q4_0, f16 or "
-            "bf16; transformers computes in f32, f16 or bf16."
+            help="For safetensors. llamacpp and openvino convert them to q8_0 (the default), "
+            "q4_0, f16 or bf16; transformers computes in f32, f16 or bf16."
         ),
     ] = None,
     slots: Annotated[
@@ -47,8 +47,25 @@ def serve(
     threads: Annotated[
         int | None, Option(help="Default: the available cores, divided among the busy models.")
     ] = None,
+    tool_format: Annotated[
+        str | None,
+        Option(
+            help="How the model writes tool calls, such as hermes. Default: auto, by its template."
+        ),
+    ] = None,
     log_format: Annotated[
         Literal["text", "json"] | None, Option(help="Default: the configuration's, or text.")
+    ] = None,
+    speculation: Annotated[
+        bool | None,
+        Option(
+            "--speculation/--no-speculation",
+            help="Guess tokens ahead from the prompt, which speeds up edits. Default: off.",
+        ),
+    ] = None,
+    replicas: Annotated[
+        int | None,
+        Option(help="Workers for each model, here or on the configuration's Ray. Default: one."),
     ] = None,
 ) -> None:
     """Serve models behind an OpenAI-compatible API.
@@ -63,7 +80,7 @@ def serve(
     from tokenrig.cli.settings import gather_settings, options_for_added
     from tokenrig.server.keys import read_keys
     from tokenrig.server.lifecycle import serving
-    from tokenrig.server.listener import listen, url_of
+    from tokenrig.server.listener import listen, local_url, url_of
 
     options = {
         "engine": engine,
@@ -72,18 +89,22 @@ def serve(
         "context": context,
         "cache_tokens": cache_tokens,
         "threads": threads,
+        "tool_format": tool_format,
+        "speculation": speculation,
+        "replicas": replicas,
     }
     for_added = {} if models else options_for_added(options)
     with held_log() as held:
         settings, preload = gather_settings(config, models or (), options)
     keys = read_keys(os.environ)
     listener = listen(host, port, has_key=bool(keys))
-    url = url_of(listener)
+    url, console = url_of(listener), local_url(listener)
 
     async def run() -> None:
         async with serving(listener, settings, preload, keys, for_added) as names:
             log = logging.getLogger("tokenrig")
             log.info("Serving %s at %s/v1", ", ".join(names) or "no model yet", url)
+            log.info("The console is at %s/", console)
             if not names:
                 log.info("Add one with: tokenrig models pull MODEL --url %s", url)
             await asyncio.Event().wait()

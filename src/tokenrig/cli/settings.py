@@ -18,7 +18,10 @@ log = logging.getLogger("tokenrig")
 
 _USUAL_FILE = Path("tokenrig.toml")
 # The engine and weights of an added model are settled when it is added.
-_FOR_ADDED = ("slots", "context", "cache_tokens", "threads")
+_FOR_ADDED = (
+    *("slots", "context", "cache_tokens", "threads"),
+    *("tool_format", "speculation", "replicas"),
+)
 
 
 def gather_settings(
@@ -46,7 +49,8 @@ def gather_settings(
         taken = given if names else _taken_by(models[name], given)
         unused = {key: value for key, value in unused.items() if key not in taken}
         models[name] = _with_options(table, taken)
-    for key in unused:
+    # With nothing configured, added models are all that an option could be meant for.
+    for key in (key for key in unused if settings.models or key not in _FOR_ADDED):
         effect = "applies only to added models" if key in _FOR_ADDED else "does nothing"
         log.warning("%s %s: no configured model's engine takes it.", _option(key), effect)
     return msgspec.structs.replace(settings, models=models), list(dict.fromkeys(names))
@@ -61,7 +65,7 @@ def options_for_added(options: Mapping[str, object]) -> dict[str, object]:
 def _taken_by(model: ModelSettings, given: Mapping[str, object]) -> dict[str, object]:
     """A remote stays one: its source is a name over there, which no other engine could load."""
     if kind_of(model).remote:
-        return {}
+        return {key: value for key, value in given.items() if key == "tool_format"}
     takes = TAKES.get(str(given.get("engine", model.engine)), given)
     return {key: value for key, value in given.items() if key in takes}
 

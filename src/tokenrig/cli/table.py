@@ -4,13 +4,20 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from tokenrig.cli.terminal import printable
+from tokenrig.loadtest.capacity import wording
+from tokenrig.loadtest.capacity.document import Capacity
 from tokenrig.loadtest.result import Distribution, Level, Result
 
 _WIDTH = 80
 _SINGLE = ("OK", "Failed", "Req/s", "Tok/s")
 _PAIRED = ("TTFT ms", "TPOT ms", "Latency ms")
 _LIMITED = "*"
-_ENDINGS = {"running": "Still running", "stopped": "Stopped early", "interrupted": "Interrupted"}
+_ENDINGS = {
+    "queued": "Waiting in the console's queue",
+    "running": "Still running",
+    "stopped": "Stopped early",
+    "interrupted": "Interrupted",
+}
 
 
 def render(result: Result) -> str:
@@ -19,11 +26,13 @@ def render(result: Result) -> str:
     lines = ["", *_wrap(f"{title}{settings.model or 'A model'} at {settings.url}")]
     lines.append(f"Run {result.id}")
     if any(level.requests.total for level in result.levels):
-        lines += ["", *_table(result.levels), ""]
-    for note in (*_notes(result), *_objectives(result.levels)):
+        lines += ["", *_table(_in_reading_order(result)), ""]
+    for note in (*_notes(result), *_objectives([] if result.search else result.levels)):
         lines += _wrap(note)
     for warning in result.warnings:
         lines += _wrap(f"Warning: {warning}")
+    if result.search:
+        lines += _search(result.search, result.levels)
     return "\n".join(lines)
 
 
@@ -33,6 +42,21 @@ def number(value: float | None) -> str:
     if 0 < value < 0.01:
         return "<0.01"
     return f"{value:.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
+
+
+def _in_reading_order(result: Result) -> list[Level]:
+    if result.search is None:
+        return result.levels
+    return sorted(result.levels, key=lambda level: level.concurrency or level.rate or 0)
+
+
+def _search(capacity: Capacity, levels: Sequence[Level]) -> Iterator[str]:
+    if levels:
+        yield from ("", "The search, in order:")
+    width = max((len(level.label) for level in levels), default=0)
+    for index, level in enumerate(levels):
+        yield from _wrap(f"  {level.label:>{width}}  {wording.verdict(capacity.probe(index))}")
+    yield from ("", f"Capacity: {wording.headline(capacity)}", *_wrap(capacity.summary))
 
 
 def _table(levels: Sequence[Level]) -> list[str]:
@@ -82,7 +106,8 @@ def _notes(result: Result) -> Iterator[str]:
         means = [f"{sum(counts) / ok:.0f} {name}" for name, counts in known.items() if any(counts)]
         if means:
             yield f"Tokens per request: {', '.join(means)}. Tok/s counts those out."
-    for level in levels:
+    search = result.search
+    for level in (each for i, each in enumerate(levels) if not search or i == search.level):
         parts = {"queue": level.queue_ms, "prefill": level.prefill_ms, "rest": level.ttft_rest_ms}
         if level.ttft_rest_ms:
             split = " + ".join(f"{number(ms.mean)} {name}" for name, ms in parts.items() if ms)

@@ -112,7 +112,7 @@ def test_a_sender_that_dies_interrupts_the_run(serve, tmp_path, home):
     assert "sender process was ended by signal 9" in ran.err
 
 
-@pytest.mark.parametrize("size", [2**17, 2**21])
+@pytest.mark.parametrize("size", [2**18, 2**21])
 def test_files_that_cannot_grow_interrupt_the_run_and_lose_nothing(serve, tmp_path, size):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))

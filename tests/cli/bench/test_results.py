@@ -64,7 +64,7 @@ def test_the_result_document_has_the_promised_names(bench, serve):
             "requests requests_per_user duration_s warmup max_total_tokens prompt dataset "
             "dataset_digest input_tokens input_tokens_max prefix_tokens turns think_time_s "
             "max_tokens temperature stream ignore_eos usage thinking reasoning_model extra "
-            "header_names proxy timeout_s idle_timeout_s slo tokenizer seed processes",
+            "header_names proxy timeout_s idle_timeout_s slo tokenizer seed processes ray nodes",
         ),
         (
             level,

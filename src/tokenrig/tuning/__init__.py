@@ -1,0 +1,1 @@
+"""Tries engines and settings under load, and keeps the best."""

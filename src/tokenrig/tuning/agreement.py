@@ -1,0 +1,97 @@
+"""How often a candidate's likeliest next token is that of the unquantized model.
+
+Both continue the same token ids by one greedy token, which every engine can do.
+"""
+
+import contextlib
+import importlib.util
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from tokenrig.core.errors import TokenrigError
+from tokenrig.core.requests import Sampling
+from tokenrig.core.version import __version__
+from tokenrig.engines.registry import ENGINES
+from tokenrig.models import cache
+from tokenrig.tuning.contender import Contender
+from tokenrig.tuning.findings import Candidate
+from tokenrig.tuning.passages import PASSAGES
+from tokenrig.tuning.subject import Subject
+
+T = TypeVar("T")
+
+# In tokens. After a shorter prefix, the next is anybody's guess. Longer ones are dear, as an engine
+# that caches whole blocks computes each anew.
+_SHORTEST, _LONGEST = 4, 22
+_NEUTRAL = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1}
+
+
+class Reference(msgspec.Struct, frozen=True):
+    candidate: Candidate
+    passages: list[list[int]]
+    predictions: list[str]
+
+
+def stored_reference(subject: Subject) -> Reference | None:
+    return _recall(_place(subject, "reference"), Reference)
+
+
+async def make_reference(server: Contender, candidate: Candidate, subject: Subject) -> Reference:
+    passages = [(await server.ask("/tokenize", {"prompt": text}))["tokens"] for text in PASSAGES]
+    predictions = await _predict(server, passages, subject.settings.defaults)
+    return _keep(_place(subject, "reference"), Reference(candidate, passages, predictions))
+
+
+async def find_agreement(
+    server: Contender, candidate: Candidate, subject: Subject, reference: Reference
+) -> float:
+    """It is kept for later searches, unless the engine is a program whose version we can't see."""
+    installed = _installed(candidate.engine)
+    key = __version__, installed, candidate.numerics, reference.predictions
+    place = _place(subject, "share", key)
+    if installed and (known := _recall(place, float)) is not None:
+        return known
+    predictions = await _predict(server, reference.passages, subject.settings.defaults)
+    share = sum(map(str.__eq__, predictions, reference.predictions)) / len(predictions)
+    return _keep(place, share) if installed else share
+
+
+async def _predict(server: Contender, passages: list[list[int]], defaults: Sampling) -> list[str]:
+    neutral = {name: value for name, value in _NEUTRAL.items() if getattr(defaults, name)}
+    predictions = []
+    # By length, so that each request finds its prefixes cached by the one before.
+    for length in range(_SHORTEST, _LONGEST + 1):
+        if prefixes := [tokens[:length] for tokens in passages if len(tokens) >= length]:
+            body = {"prompt": prefixes, "max_tokens": 1, "temperature": 0, **neutral}
+            choices = (await server.ask("/v1/completions", body))["choices"]
+            choices.sort(key=lambda choice: choice["index"])
+            # Engines differ in whether a reply's first space is kept.
+            predictions += [choice["text"].lstrip(" ") for choice in choices]
+    return predictions
+
+
+def _installed(engine: str) -> list[int]:
+    """The times at which its packages were installed."""
+    specs = map(importlib.util.find_spec, ENGINES[engine].needs)
+    return [Path(spec.origin).stat().st_mtime_ns for spec in specs if spec and spec.origin]
+
+
+def _place(subject: Subject, label: str, key: object = None) -> Path:
+    assert subject.files is not None
+    sample = PASSAGES, _SHORTEST, _LONGEST
+    return cache.entry("agreement", label, (sample, subject.files.stamps, key), ".json")
+
+
+def _recall(place: Path, shape: type[T]) -> T | None:
+    with contextlib.suppress(OSError, ValueError):
+        return msgspec.json.decode(place.read_bytes(), type=shape)
+    return None
+
+
+def _keep(place: Path, value: T) -> T:
+    # The cache may be read-only.
+    with contextlib.suppress(TokenrigError), cache.making(place) as scratch:
+        scratch.write_bytes(msgspec.json.encode(value))
+    return value

@@ -1,0 +1,107 @@
+"""Who is ahead, and whether that is more than noise. No I/O."""
+
+from collections.abc import Sequence
+from statistics import median
+
+from tokenrig.tuning.findings import BITS, Place, Row, Trial
+
+# A median ratio this near is a tie, however steady it is.
+_TOO_SMALL = 0.97
+# One this near is a tie, unless it lost several rounds, and three in four.
+_WITHIN_NOISE = 0.9
+_STEADY_ROUNDS = 3
+
+
+def deciding(row: Row) -> list[Trial]:
+    """The finalists were chosen for their screening, so luck there must not count twice."""
+    return [trial for trial in row.trials if trial.round] or list(row.trials)
+
+
+def speed(row: Row) -> float:
+    return median(trial.output_tokens_per_s for trial in deciding(row))
+
+
+def meets(row: Row) -> bool:
+    trials = deciding(row)
+    return 2 * sum(trial.met for trial in trials) > len(trials)
+
+
+def strain(row: Row) -> float:
+    return median(trial.strain for trial in deciding(row))
+
+
+def ratios(row: Row, other: Row) -> list[float]:
+    """By round: the machine's speed drifts, and two trials of one round share most of the drift."""
+    theirs = {trial.round: trial.output_tokens_per_s for trial in other.trials}
+    paired = {
+        trial.round: trial.output_tokens_per_s / theirs[trial.round]
+        for trial in row.trials
+        if trial.round in theirs
+    }
+    return [ratio for number, ratio in paired.items() if number] or list(paired.values())
+
+
+def is_tie(row: Row, fastest: Row) -> bool:
+    found = ratios(row, fastest)
+    lost = sum(ratio < 1 for ratio in found)
+    steady = lost >= max(_STEADY_ROUNDS, 0.75 * len(found))
+    return median(found) >= (_TOO_SMALL if steady else _WITHIN_NOISE)
+
+
+def by_merit(rows: Sequence[Row]) -> list[Row]:
+    """Those that meet the SLOs, the fastest first. Then the others, the nearest miss first."""
+    measured = [row for row in rows if row.state == "measured"]
+    meeting = list(filter(meets, measured))
+    finalists = [row for row in meeting if _is_finalist(row)]
+
+    def pace(row: Row) -> tuple[bool, float]:
+        if row not in finalists:
+            return False, speed(row)
+        # Against the whole field, so that no single yardstick's bad round decides.
+        product = 1.0
+        for other in finalists:
+            product *= median(ratios(row, other))
+        return True, product
+
+    missing = [row for row in measured if not meets(row)]
+    return sorted(meeting, key=pace, reverse=True) + sorted(missing, key=strain)
+
+
+def rank(rows: Sequence[Row]) -> list[Place]:
+    """The first place is the winner, if it meets the SLOs."""
+    order = by_merit(rows)
+    if not order:
+        return []
+    fastest = order[0]
+    tied = [
+        row
+        for row in order
+        if meets(row) and _is_finalist(row) == _is_finalist(fastest) and is_tie(row, fastest)
+    ]
+    first = max(tied, key=lambda row: _preference(row, rows), default=fastest)
+    return [
+        Place(
+            rows.index(row),
+            speed(row),
+            meets(row),
+            median(ratios(row, first)),
+            len(tied) > 1 and row in tied,
+        )
+        for row in (first, *(row for row in order if row is not first))
+    ]
+
+
+def _is_finalist(row: Row) -> bool:
+    return any(trial.round for trial in row.trials)
+
+
+def _preference(row: Row, rows: Sequence[Row]) -> tuple[bool, int, int, float, int]:
+    """Among equals: no change, else the higher quality, else the one that was tried first, which
+    is nearer to the defaults."""
+    weights, cache = (BITS.get(kind, 16) for kind in row.candidate.numerics[1:])
+    return row.present, min(weights, 16), min(cache, 16), row.agreement or 0, -rows.index(row)
+
+
+def typical(row: Row, figure: str) -> float | None:
+    values = [value for trial in deciding(row) if (value := getattr(trial, figure)) is not None]
+    return float(median(values)) if values else None

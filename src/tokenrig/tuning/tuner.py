@@ -1,0 +1,181 @@
+"""Carries a search out. It alone changes the rows."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from tokenrig.core.errors import InvalidInput, TokenrigError
+from tokenrig.tuning.agreement import Reference, find_agreement, make_reference, stored_reference
+from tokenrig.tuning.findings import Candidate, Row, State, Trial
+from tokenrig.tuning.ranking import by_merit, meets
+from tokenrig.tuning.search import Clock, Turn, finalists, next_turn
+from tokenrig.tuning.space import Space, is_coarse
+from tokenrig.tuning.stable import Stable
+from tokenrig.tuning.subject import Subject
+from tokenrig.tuning.workload import Workload
+
+# Shares of the budget: how long the first trial starts requests, and the most for the reference.
+_TRIAL, _REFERENCE = 1 / 90, 0.25
+# How many times the leader's time a trial may take, if its replies have one length, or else.
+_PATIENCE, _LOOSE_PATIENCE = 1.7, 3
+_TESTER_S = 2
+# For our own start, for ending the servers and for writing the findings.
+_CLOSING_S = 2
+
+
+class Tuner:
+    def __init__(
+        self,
+        subject: Subject,
+        workload: Workload,
+        space: Space,
+        stable: Stable,
+        *,
+        budget_s: float,
+        min_agreement: float,
+        began: float,
+    ) -> None:
+        self._subject, self._workload, self._space, self._stable = subject, workload, space, stable
+        self._budget_s = budget_s - min(_CLOSING_S, budget_s / 2)
+        self._min_agreement, self._began = min_agreement, began
+        self._agreements: dict[object, float] = {}
+        # The first trial settles how many requests all the others have.
+        self._length: dict[str, Any] = {"duration": max(0.001, _TRIAL * budget_s)}
+        self.rows: list[Row] = []
+        self.reference: Reference | None = None
+        self.reference_failure: str | None = None
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._began
+
+    async def run(
+        self, references: Sequence[Candidate], tell: Callable[[Row, Trial | None], None]
+    ) -> None:
+        """`tell` hears of each trial, and of each candidate that gets none."""
+        try:
+            await self._find_reference(references)
+            while turn := next_turn(self._space, self.rows, self._clock()):
+                if turn.round == 0:
+                    self.rows.append(row := await self._screen(turn.candidates[0], turn))
+                    tell(row, row.trials[0] if row.trials else None)
+                    leaders = (*finalists(self.rows), *by_merit(self.rows)[:1])
+                    await self._stable.keep_only(dict.fromkeys(r.candidate for r in leaders))
+                elif not await self._play(turn, tell):
+                    break
+        finally:
+            await self._stable.keep_only()
+
+    def _clock(self) -> Clock:
+        return Clock(self.elapsed_s, self._budget_s, self._stable.warm)
+
+    async def _find_reference(self, references: Sequence[Candidate]) -> None:
+        if not references:
+            return
+        self.reference = stored_reference(self._subject)
+        try:
+            async with asyncio.timeout(_REFERENCE * self._budget_s):
+                for candidate in references:
+                    self.reference = self.reference or await self._make_reference(candidate)
+        except TimeoutError:
+            self.reference_failure = "It took over a quarter of the budget. Raise --budget."
+        if self.reference is not None:
+            self._agreements[self.reference.candidate.numerics] = 1
+
+    async def _make_reference(self, candidate: Candidate) -> Reference | None:
+        try:
+            server = await self._stable.server(candidate)
+            return await make_reference(server, candidate, self._subject)
+        except InvalidInput:
+            raise
+        except TokenrigError as error:
+            self.reference_failure = self.reference_failure or error.message
+            return None
+        finally:
+            await self._stable.keep_only()
+
+    async def _screen(self, candidate: Candidate, turn: Turn) -> Row:
+        row = Row(candidate=candidate, present=candidate == self._space.present)
+        if self.reference is None and self._min_agreement and self._is_new_loss(candidate):
+            reason = "4 bits, and no agreement to judge them by. --min-agreement 0 lets them in."
+            return replace(row, state="low_quality", reason=reason)
+        allowed_s, stage, patience_s = turn.deadline_s - self.elapsed_s, "start", self._patience()
+        try:
+            async with asyncio.timeout(allowed_s):
+                server = await self._stable.server(candidate)
+                stage, started_s = "measure of agreement", self.elapsed_s
+                if self.reference is not None and candidate.numerics not in self._agreements:
+                    self._agreements[candidate.numerics] = await find_agreement(
+                        server, candidate, self._subject, self.reference
+                    )
+                agreement = self._agreements.get(candidate.numerics)
+                row = replace(row, agreement=agreement, start_s=self._stable.start_s[candidate])
+                row = replace(row, agreement_s=self.elapsed_s - started_s)
+                if agreement is not None and agreement < self._min_agreement:
+                    reason = f"Its agreement is under --min-agreement {self._min_agreement:g}."
+                    row = replace(row, state="low_quality", reason=reason)
+                    if not row.present:
+                        return row
+                stage = "trial"
+                try:
+                    async with asyncio.timeout(patience_s):
+                        trial = await self._workload.trial(server, 0, self._length)
+                except TimeoutError:
+                    reason = f"It had not done in {patience_s:.0f} s what the leader did in "
+                    reason += f"{by_merit(self.rows)[0].trials[0].duration_s:.1f} s."
+                    return replace(row, state="dropped", reason=reason)
+        except TimeoutError:
+            reason = f"Its time ran out after {allowed_s:.0f} s, in its {stage}. It hung, or needs "
+            state: State = "dropped" if by_merit(self.rows) else "failed"
+            return replace(row, state=state, reason=f"{reason}a larger --budget.")
+        except InvalidInput:
+            raise
+        except TokenrigError as error:
+            return replace(row, state="failed", reason=error.message)
+        self._length = {"requests": max(trial.requests, self._workload.users)}
+        return replace(row, trials=(trial,))
+
+    def _is_new_loss(self, candidate: Candidate) -> bool:
+        return is_coarse(candidate) and not is_coarse(self._space.present)
+
+    def _patience(self) -> float | None:
+        """While the leader misses an SLO, a slower candidate may yet be the best."""
+        order = by_merit(self.rows)
+        if not order or not meets(order[0]):
+            return None
+        factor = _PATIENCE if self._workload.settings.ignore_eos else _LOOSE_PATIENCE
+        return factor * order[0].trials[0].duration_s + _TESTER_S
+
+    async def _play(self, turn: Turn, tell: Callable[[Row, Trial | None], None]) -> bool:
+        """Whether there was time for the whole round."""
+        await self._stable.keep_only(turn.candidates)
+        for candidate in turn.candidates:
+            index = [row.candidate for row in self.rows].index(candidate)
+            row, trial = self.rows[index], None
+            usual_s = (row.start_s or 0) + row.trials[0].duration_s + _TESTER_S
+            left_s, hung_s = turn.deadline_s - self.elapsed_s, 5 * usual_s
+            try:
+                async with asyncio.timeout(min(left_s, hung_s)):
+                    server = await self._stable.server(candidate)
+                    trial = await self._workload.trial(server, turn.round, self._length)
+                row = replace(row, unmatched=trial)
+            except TimeoutError:
+                if left_s < hung_s:
+                    return False
+                reason = f"It hung in the final: a trial was not over after {hung_s:.0f} s."
+                row = replace(row, state="failed", reason=reason)
+            except TokenrigError as error:
+                row = replace(row, state="failed", reason=f"In the final: {error.message}")
+            self.rows[index] = row
+            tell(row, trial)
+            await self._stable.keep_only([c for c in turn.candidates if trial or c != candidate])
+        self.rows = [
+            replace(row, trials=(*row.trials, row.unmatched), unmatched=None)
+            if row.unmatched
+            else row
+            for row in self.rows
+        ]
+        return True

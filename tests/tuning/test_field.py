@@ -1,0 +1,62 @@
+import pytest
+
+from tokenrig.config.settings import ModelSettings, Settings
+from tokenrig.core.errors import InvalidInput
+from tokenrig.models.locate import Located
+from tokenrig.tuning import notes
+from tokenrig.tuning.field import draw_up, references
+from tokenrig.tuning.subject import Subject
+
+SAFETENSORS = Located("/m", ("model.safetensors",), ("config.json",))
+GGUF = Located("/m", ("m.gguf",))
+
+
+@pytest.fixture(autouse=True)
+def _no_programs(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+
+
+def subject(files=SAFETENSORS, others=None, **settings):
+    model = ModelSettings("o/m", **{"engine": "llamacpp"} | settings)
+    return Subject("m", model, Settings(models=others or {}), files, files is SAFETENSORS, 4)
+
+
+def field(model, asked=None, users=8):
+    return draw_up(model, asked, users, speculates=False, on_gpu=False)
+
+
+def test_what_clients_see_carries_over_and_an_engines_own_settings_do_not():
+    model = subject(context=512, chat_template="/t.jinja", mlock=True)
+    winner = model.candidate("transformers")
+    wanted = {"context": 512, "chat_template": "/t.jinja"}
+    assert model.table(winner) == {"source": "o/m", "engine": "transformers", **wanted}
+    assert "transformers has no use for mlock" in " ".join(notes.on_losses(model, winner))
+
+
+def test_a_program_that_another_model_configures_enters_without_that_models_args():
+    other = ModelSettings("o/n", "llama-server", command=("/bin/x",), args=("--lora", "n"))
+    model = subject(others={"n": other})
+    space, _ = field(model, ["llama-server"], users=64)
+    (candidate,) = space.likely
+    assert model.table(candidate) == {
+        "source": "o/m",
+        "engine": "llama-server",
+        "weights": "q8_0",
+        "slots": 64,
+        "command": ("/bin/x",),
+    }
+
+
+def test_a_quantized_gguf_has_no_other_weights_and_no_reference():
+    space, ruled_out = field(subject(GGUF), ["llamacpp", "transformers"])
+    assert (space.likely, space.others) == ((space.present,), ())
+    assert [row.reason for row in ruled_out] == [
+        "transformers needs safetensors, and this model is GGUF."
+    ]
+    assert references(subject(GGUF)) == []
+
+
+def test_an_engine_that_is_missing_is_named_with_its_remedy():
+    with pytest.raises(InvalidInput, match=r"vllm is not installed.*PATH"):
+        field(subject(), ["vllm"])
+    assert "vllm is not installed" in " ".join(notes.on_engines(subject(), on_gpu=True))
