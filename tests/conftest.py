@@ -1,13 +1,17 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.browser import chromium
 from tests.support.server import Server
 from tests.support.smol import SMOL
 from tokenrig.models.prepare import prepare
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# A shell's `&` has it ignored, which every process that a test starts would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",
@@ -17,6 +21,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest test goes first, so that no worker is left waiting for it at the end."""
+    items.sort(key=lambda item: item.path.name != "test_on_ray.py")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -41,6 +50,12 @@ def home(tmp_path_factory, monkeypatch):
 def smol():
     """The real model's files. They stay in the usual caches, so only the first run fetches them."""
     return prepare(SMOL)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as running:
+        yield running
 
 
 @pytest.fixture(scope="session")

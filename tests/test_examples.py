@@ -26,6 +26,8 @@ source = "{SMOL}"
 context = 2048
 cache_tokens = 4096
 defaults.max_tokens = 16
+# The Agents SDK raises on a reply that the limit cut. The greedy answer to "Hello" has 9 tokens.
+defaults.temperature = 0
 """
 
 

@@ -44,8 +44,8 @@ def first_then_answers(steps):
 
 
 @contextlib.contextmanager
-def started(url, options, folder, **more):
-    command = [*TOKENRIG, "bench", url, *options.split(), "--json", "-"]
+def started(url, options, folder, verb="bench", **more):
+    command = [*TOKENRIG, verb, url, *options.split(), "--json", "-"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=folder, env=environment(), **pipes, **more) as process:
         try:

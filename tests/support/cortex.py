@@ -1,10 +1,8 @@
 """A server's routes for managing models, with each answer held to its OpenAPI document."""
 
-import contextlib
 from urllib.parse import quote
 
 import jsonschema
-import psutil
 
 from tests.support.server import wait_until
 
@@ -54,13 +52,7 @@ class Admin:
         return self.server.ask("/v1/completions", {"model": model, "prompt": "a"} | more)
 
     def workers(self):
-        children = psutil.Process(self.server.process.pid).children()
-        found = set()
-        for child in children:
-            with contextlib.suppress(psutil.Error):
-                if "worker:run" in " ".join(child.cmdline()):
-                    found.add(child)
-        return found
+        return set(self.server.workers)
 
     def _check(self, value, described):
         schema = described["content"]["application/json"]["schema"]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokenrig.engines.local.backend import CacheFull
+from tokenrig.engines.local.backend import CacheFull, Cost
 
 VOCABULARY_SIZE = 64
 KINDS = ("rewindable", "recurrent", "window")
@@ -40,6 +40,7 @@ class Cell:
 
 class FakeBackend:
     vocabulary_size = VOCABULARY_SIZE
+    cost = Cost(16, 17)
 
     def __init__(self, kind, *, capacity, lanes, batch_tokens, mixes=False, poison=None):
         """Once the token `poison` has been in any cell, all logits hold NaN until a wipe."""
@@ -74,9 +75,9 @@ class FakeBackend:
         self._rows = []
         self._spoilt |= any(self._poison in piece.tokens for piece in batch)
         for piece in batch:
-            state = self._append(piece.lane, piece.tokens)
-            if piece.wants_logits:
-                self._rows.append(logits_of(state))
+            self._append(piece.lane, piece.tokens)
+            for cell in self._lanes[piece.lane][-1 - piece.earlier :] * piece.wants_logits:
+                self._rows.append(logits_of(cell.state))
                 if self._spoilt:
                     self._rows[-1][3] = np.nan
         return list(self._rows)
@@ -122,7 +123,6 @@ class FakeBackend:
             if self.kind == "window":
                 self._pool[cells[-1]] = None
         self.used += len(tokens)
-        return state
 
     def _is_lost(self, cell):
         return self.kind == "window" and cell not in self._pool

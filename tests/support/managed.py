@@ -55,6 +55,9 @@ class StandIn:
         for fault in faults:
             (self.folder / fault).touch() if on else (self.folder / fault).unlink()
 
+    def give(self, name, value):
+        (self.folder / name).write_text(json.dumps(value))
+
     def read(self, name):
         path = self.folder / name
         lines = path.read_text().split("\n")[:-1] if path.exists() else []

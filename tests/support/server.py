@@ -1,5 +1,6 @@
 """tokenrig as a user starts it: a process of its own."""
 
+import contextlib
 import http.client
 import json
 import os
@@ -118,12 +119,39 @@ class Server:
 
     @property
     def worker(self):
-        children = psutil.Process(self.process.pid).children()
-        (worker,) = (child for child in children if "worker:run" in " ".join(child.cmdline()))
+        (worker,) = self.workers
         return worker
 
-    def client(self, key="none"):
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+    @property
+    def workers(self):
+        return self._running("worker:run")
+
+    @property
+    def consoles(self):
+        return self._running("console.process:run")
+
+    def _running(self, entry):
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with contextlib.suppress(psutil.Error):
+                if entry in " ".join(child.cmdline()):
+                    found.append(child)
+        return found
+
+    def client(self, key="none", *, strict=False):
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1",
+            api_key=key,
+            max_retries=0,
+            _strict_response_validation=strict,
+        )
+
+    def anthropic(self, key="none"):
+        import anthropic
+
+        return anthropic.Anthropic(
+            base_url=self.url, api_key=key, max_retries=0, _strict_response_validation=True
+        )
 
     def connect(self):
         return http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=200)

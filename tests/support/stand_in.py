@@ -2,7 +2,8 @@
 
 It writes what it was given into FOLDER, and reads there which faults to show. A token is a
 character. Every reply is "one two three" and the end token, unless the prompt begins with "wait":
-then it stops after a word, until a file called `go` appears.
+then it stops after a word, until a file called `go` appears. A file `script` gives other chunks,
+and one called `template` llama-server's template.
 """
 
 import json
@@ -28,6 +29,10 @@ def option(name, default=None):
 
 def asked(fault):
     return (FOLDER / fault).exists()
+
+
+def given(name, default):
+    return json.loads((FOLDER / name).read_text()) if asked(name) else default
 
 
 def note(name, **entry):
@@ -69,7 +74,7 @@ class Handler(BaseHTTPRequestHandler):
             {
                 "data": [{"max_model_len": context, "meta": {"n_vocab": 256}}],
                 "default_generation_settings": {"n_ctx": context},
-                "chat_template": "{{ enable_thinking }}",
+                "chat_template": given("template", "{{ enable_thinking }}"),
                 "chat_template_caps": {"supports_tools": not asked("toolless")}
                 | {"supports_tool_calls": False},
             }
@@ -84,6 +89,12 @@ class Handler(BaseHTTPRequestHandler):
             self.answer({"error": "wrong key"}, 401)
         elif self.path == "/apply-template":
             self.answer({"prompt": text})
+        elif self.path == "/completion" and "grammar" in body:
+            self.answer({"content": "free" if "unreadable" in body["grammar"] else "~"})
+        elif self.path == "/completion":
+            self.convert(body["json_schema"])
+        elif body.get("with_pieces"):
+            self.answer({"tokens": [{"piece": line} for line in body["content"].split("\n")]})
         elif self.path == "/tokenize":
             self.answer(
                 {"tokens": list((body.get("content") or body.get("prompt", text)).encode())}
@@ -95,6 +106,15 @@ class Handler(BaseHTTPRequestHandler):
         else:
             note("requests", body=body, traceparent=self.headers["traceparent"])
             self.generate(body, text or bytes(body["prompt"]).decode())
+
+    def convert(self, schema):
+        note("schemas", schema=schema)
+        if "unknown" in json.dumps(schema):
+            self.answer({"error": {"message": "conversion failed"}}, 400)
+        elif "pattern" in json.dumps(schema):
+            self.answer({"generation_settings/grammar": "root ::= unreadable"})
+        else:
+            self.answer({"generation_settings/grammar": 'root ::= "{" rest\nrest ::= "}"'})
 
     def embed(self, inputs):
         if max(map(len, inputs)) > int(option("--ubatch-size")):
@@ -111,23 +131,28 @@ class Handler(BaseHTTPRequestHandler):
             (FOLDER / f"{'dying' if prompt == 'die' else 'failed'}{os.getpid()}").touch()
             self.send(error={"message": "see above", "code": 500})
             return
-        if "response_format" in body:
+        if "response_format" in body and not asked("script"):
             self.send(error={"message": "no such grammar", "code": 400})
             return
         if asked("mute"):
             self.wait_for_go()
             return
-        words = WORDS[: body["max_tokens"]]
-        for count, word in enumerate(words, 1):
+        words, count = given("script", WORDS)[: body["max_tokens"]], 0
+        for place, tokens in enumerate(words, 1):
+            # A list is several tokens in one chunk.
+            word, count = "".join(tokens), count + (len(tokens) if isinstance(tokens, list) else 1)
             choice = {"delta": {"content": word}} if "messages" in body else {"text": word}
             if body.get("logprobs"):
                 entry = {"token": word, "logprob": -1.0}
                 impossible = {"token": "x", "logprob": -3.4e38}
                 choice["logprobs"] = {"content": [entry | {"top_logprobs": [entry, impossible]}]}
-            reason = None if count < len(words) else "length" if word else "stop"
+            reason = None if place < len(words) else "length" if word else "stop"
             timings = {"predicted_n": count, "cache_n": 1} if "timings_per_token" in body else None
+            counted = body["stream_options"].get("continuous_usage_stats")
             self.send(
-                choices=[choice | {"finish_reason": reason if IS_VLLM else None}], timings=timings
+                choices=[choice | {"finish_reason": reason if IS_VLLM else None}],
+                timings=timings,
+                usage={"completion_tokens": count} if counted else None,
             )
             if prompt.startswith("wait") and not self.wait_for_go():
                 note("left", prompt=prompt)

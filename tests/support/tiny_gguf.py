@@ -108,10 +108,12 @@ def write_tiny_encoder(path, *, pooling=gguf.PoolingType.MEAN, poison=None):
     return write_tiny_gguf(path, "bert", settings=settings, poison=poison)
 
 
-def write_tiny_gguf(path, kind, *, settings=None, tokenizer=True, poison=None):
+def write_tiny_gguf(path, kind, *, settings=None, tokenizer=True, poison=None, file_type=None):
     """The embedding of the token `poison` is NaN."""
     architecture, layers, own_settings = _BERT if kind == "bert" else KINDS[kind]
     writer = gguf.GGUFWriter(path, architecture)
+    if file_type is not None:
+        writer.add_file_type(file_type)
     common = {
         "context_length": CONTEXT,
         "vocab_size": len(TOKENS),
