@@ -8,33 +8,45 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import psutil
 
 _START_TIMEOUT_S = 300
-_HELLO = json.dumps({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1})
+_HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
 
 
 class Server:
-    def __init__(self, command: Sequence[str], endless: Sequence[str] = ("--ignore-eos",)) -> None:
+    def __init__(
+        self,
+        command: Sequence[str],
+        endless: Sequence[str] = ("--ignore-eos",),
+        *,
+        model: str | None = None,
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
         """Returns once the server has given its first answer, and leaves it frozen.
 
         `endless` are the load tester's options that make this server go on past an end token.
+        In the values of `variables`, `{folder}` is the server's own and `{port}` its port.
         """
         self.endless = endless
+        self._hello = json.dumps(_HELLO | ({"model": model} if model else {}))
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._port = probe.getsockname()[1]
         self.url = f"http://127.0.0.1:{self._port}/v1"
         # An empty folder and no settings from the environment: the command says everything.
         self._folder = tempfile.TemporaryDirectory()
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115 (closed with the server)
-        ignored = ("LLAMA_", "TOKENRIG_API_KEY", "TOKENRIG_ADMIN_KEY")
+        ignored = ("LLAMA_", "OLLAMA_", "VLLM_", "TOKENRIG_API_KEY", "TOKENRIG_ADMIN_KEY")
+        self._variables = {k: v for k, v in os.environ.items() if not k.startswith(ignored)}
+        for name, value in (variables or {}).items():
+            self._variables[name] = value.format(folder=self._folder.name, port=self._port)
         started = time.monotonic()
         self._process = psutil.Popen(
-            [*command, "--host", "127.0.0.1", "--port", str(self._port)],
+            [*command, *self._address()],
             cwd=self._folder.name,
-            env={k: v for k, v in os.environ.items() if not k.startswith(ignored)},
+            env=self._variables,
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,
@@ -52,7 +64,7 @@ class Server:
             self.close()
             raise
         self.first_answer_s = time.monotonic() - started
-        self.model = self._model_name()
+        self.model = model or self._model_name()
         self._freeze()
 
     @contextlib.contextmanager
@@ -76,6 +88,9 @@ class Server:
         self._log.close()
         self._folder.cleanup()
 
+    def _address(self) -> list[str]:
+        return ["--host", "127.0.0.1", "--port", str(self._port)]
+
     def _freeze(self) -> None:
         for process in self._family():
             process.suspend()
@@ -92,6 +107,6 @@ class Server:
         connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=_START_TIMEOUT_S)
         with contextlib.closing(connection), contextlib.suppress(OSError):
             headers = {"content-type": "application/json"}
-            connection.request("POST", "/v1/chat/completions", _HELLO, headers)
+            connection.request("POST", "/v1/chat/completions", self._hello, headers)
             return connection.getresponse().status == 200
         return False

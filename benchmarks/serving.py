@@ -96,12 +96,12 @@ class Comparison:
             }
 
 
-def table(figures: dict[str, dict[str, list[float]]], peer: str = THEIRS) -> str:
-    rows = [f"| Median | {OURS} | {peer} | Ratio | Range of ratios |", "|---|--:|--:|--:|--:|"]
+def table(figures: dict[str, dict[str, list[float]]], peer: str = THEIRS, own: str = OURS) -> str:
+    rows = [f"| Median | {own} | {peer} | Ratio | Range of ratios |", "|---|--:|--:|--:|--:|"]
     for figure, values in figures.items():
-        ratios = [ours / theirs for ours, theirs in zip(values[OURS], values[peer], strict=True)]
+        ratios = [ours / theirs for ours, theirs in zip(values[own], values[peer], strict=True)]
         rows.append(
-            f"| {figure} | {median(values[OURS]):.3g} | {median(values[peer]):.3g} "
+            f"| {figure} | {median(values[own]):.3g} | {median(values[peer]):.3g} "
             f"| {median(ratios):.2f} | {min(ratios):.2f} to {max(ratios):.2f} |"
         )
     return "\n".join(rows)

@@ -27,12 +27,23 @@ class Load(NamedTuple):
     requests_each: int
     tokens_out: int
     flags: Sequence[str]
+    # Whether replies go on past their end, on the servers that can be told to.
+    endless: bool = True
+
+
+class Outcome(NamedTuple):
+    tokens_per_s: float
+    # The means of a request.
+    tokens_in: float
+    tokens_out: float
 
 
 class _Contestant:
     def __init__(self, server: Server, load: Load, home: str) -> None:
         self._server = server
-        self._tokens = load.users * load.requests_each * load.tokens_out
+        endless = server.endless if load.endless else ()
+        self._requests = load.users * load.requests_each
+        self._tokens = self._requests * load.tokens_out if endless else None
         self._turns: list[tuple[float, float]] = []
         options = (
             f"--concurrency {load.users} --max-tokens {load.tokens_out} "
@@ -47,7 +58,7 @@ class _Contestant:
                 "--model",
                 server.model,
                 *options.split(),
-                *server.endless,
+                *endless,
                 *load.flags,
             ],
             stdout=subprocess.PIPE,
@@ -71,18 +82,25 @@ class _Contestant:
                 self.tester.wait(seconds)
         self._turns.append((began, time.monotonic()))
 
-    def tokens_per_s(self) -> float:
+    def outcome(self) -> Outcome:
         """A round counts only if the server did all the work that was asked for."""
         document, rest = self.tester.communicate()
         level = json.loads(document)["levels"][0] if self.tester.returncode == 0 else None
-        if level is None or level["output_tokens"] != self._tokens:
+        whole = level is not None and level["requests"]["ok"] == self._requests
+        if not whole or self._tokens not in (None, level["output_tokens"]):
             raise SystemExit(f"A round was not completed:\n{self._said}{rest}")
         end = self._started + level["duration_s"]
-        return self._tokens / sum(max(0, min(stop, end) - began) for began, stop in self._turns)
+        seconds = sum(max(0, min(stop, end) - began) for began, stop in self._turns)
+        read, written = level["input_tokens"] or 0, level["output_tokens"]
+        return Outcome(written / seconds, read / self._requests, written / self._requests)
 
 
 def run_round(servers: Sequence[Server], load: Load, turn_s: float) -> list[float]:
     """Each server's output tokens a second."""
+    return [outcome.tokens_per_s for outcome in outcomes(servers, load, turn_s)]
+
+
+def outcomes(servers: Sequence[Server], load: Load, turn_s: float) -> list[Outcome]:
     with contextlib.ExitStack() as stack:
         home = stack.enter_context(tempfile.TemporaryDirectory())
         contestants = []
@@ -93,4 +111,4 @@ def run_round(servers: Sequence[Server], load: Load, turn_s: float) -> list[floa
         while busy := [one for one in contestants if one.tester.poll() is None]:
             for contestant in busy:
                 contestant.take_turn(turn_s)
-        return [contestant.tokens_per_s() for contestant in contestants]
+        return [contestant.outcome() for contestant in contestants]
