@@ -53,15 +53,15 @@ def test_a_killed_replicas_requests_move_or_fail_and_it_is_replaced(admin):
 
 def test_embeddings_and_tokens_come_from_the_other_replica_when_one_hangs(admin):
     server, body = admin.server, {"model": "e", "input": "a"}
-    (expected,) = server.ask("/v1/embeddings", body).json()["data"]
+    expected = server.ask("/v1/embeddings", body).json()
+    # The two requests below may share a batch, which changes a vector's last bits.
+    (item,) = expected["data"]
+    item["embedding"] = pytest.approx(item["embedding"], abs=1e-5)
     hung, _ = admin.workers()
     hung.suspend()
     embedding = [server.send("/v1/embeddings", body) for _ in range(2)]
     tokenizing = [server.send("/tokenize", {"model": "e", "prompt": "a"}) for _ in range(2)]
-    for connection in embedding:
-        (found,) = answer_on(connection).json()["data"]
-        # The two may share a batch, which changes the last bits.
-        assert found["embedding"] == pytest.approx(expected["embedding"], abs=1e-5)
+    assert [answer_on(connection).json() for connection in embedding] == [expected, expected]
     assert [answer_on(connection).status for connection in tokenizing] == [200, 200]
     assert sum(metric(server, "replica_moves_total", "e")) >= 1
     # Its replacement is loading now.
