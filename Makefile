@@ -3,11 +3,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+# Only for packages that need no compiling and have one build, since it prefers uv to pip.
+QUICK_INSTALL := $(BIN)/python build-support/install.py
+# Those that work: a Mac without Xcode's tools has a cc too.
+C_COMPILER := $(shell for name in $(firstword $(CC)) cc gcc clang; do \
+  $$name -E src/tokenrig/backends/native/kernels/thread_pool.c >/dev/null 2>&1 && echo $$name; done)
 
-.PHONY: demo test lint check-wheel install constraints
+.PHONY: demo test lint check-wheel install llamacpp constraints
 
+# The demo starts several processes, which must not each compile the modules that they import.
 demo: install
-	@$(BIN)/tokenrig demo
+	@PYTHONDONTWRITEBYTECODE= $(BIN)/tokenrig demo $(if $(PORT),--port $(PORT))
 
 # The tests start hundreds of processes, which must not each compile the package.
 test: $(VENV)/has-test
@@ -18,34 +24,49 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	git ls-files -z '*.c' '*.h' | xargs -0 -r $(BIN)/clang-format --dry-run --Werror
 
 # The base install, from a wheel, must work with nothing else beside it.
-check-wheel: $(VENV)/has-pip
+check-wheel: $(VENV)/has-tokenrig
 	rm -rf build/wheel && $(PYTHON) -m venv --without-pip build/wheel
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir build/wheel .
 	$(BIN)/python -m pip --python build/wheel install --quiet -c constraints.txt build/wheel/*.whl
 	cd build/wheel && bin/python -c 'import tokenrig.cli.conversation'
 	cd build/wheel && bin/python ../../build-support/try_base_install.py
-	cd build/wheel && bin/tokenrig serve any --port 0 2>&1 | grep -F 'pip install ".[llamacpp]"'
 
-install: $(VENV)/has-tokenrig
+install: $(VENV)/has-tokenrig $(if $(C_COMPILER),,$(VENV)/has-compiler)
+
+llamacpp: $(VENV)/has-llamacpp
 
 # Pins whatever the environment holds now. torch's own dependencies differ from build to build.
+# uv and ziglang are not always installed, and then keep their pins.
 constraints: $(VENV)/has-test $(VENV)/has-lint
-	{ echo "# The tested versions. Written by 'make constraints'."; \
-	  $(BIN)/python -m pip list --format freeze --exclude-editable \
-	  | grep -viE '^(nvidia|cuda|triton)' | sed 's/+.*//'; } > constraints.txt
+	{ $(BIN)/python -m pip list --format freeze --exclude-editable; \
+	  grep -E '^(uv|ziglang)==' constraints.txt; } \
+	  | grep -viE '^(nvidia|cuda|triton)' | sed 's/+.*//' | awk -F== '!seen[$$1]++' \
+	  | LC_ALL=C sort -f -t= -k1,1 > $(VENV)/pins
+	{ echo "# The tested versions. Written by 'make constraints'."; cat $(VENV)/pins; } \
+	  > constraints.txt
 
-$(VENV)/has-pip:
+$(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
 	  echo "tokenrig needs Python 3.11 or newer. Name one, as in: make demo PYTHON=python3.12"; \
 	  exit 1; }
 	@echo "Making a virtual environment in $(VENV)."
-	@$(PYTHON) -m venv $(VENV)
-	@$(INSTALL) pip
+	@$(PYTHON) -m venv --without-pip $(VENV)
+
+# The pip that comes with Python may be too old for --group and -C, so the tested one is installed.
+$(VENV)/has-tokenrig: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
+	@echo "Installing tokenrig."
+	@$(QUICK_INSTALL) pip --editable .
 	@touch $@
 
-$(VENV)/has-llamacpp: $(VENV)/has-pip constraints.txt
+$(VENV)/has-compiler: $(VENV)/has-tokenrig
+	@echo "There is no C compiler here, so one is installed in $(VENV). It takes 410 MB."
+	@$(QUICK_INSTALL) --editable ".[compiler]"
+	@touch $@
+
+$(VENV)/has-llamacpp: constraints.txt | $(VENV)/has-tokenrig
 	@command -v $(firstword $(CXX)) >/dev/null || command -v c++ >/dev/null || { \
 	  echo "llama.cpp needs a C++ compiler. Install one (g++ or clang++), then run make again."; \
 	  exit 1; }
@@ -57,13 +78,9 @@ $(VENV)/has-llamacpp: $(VENV)/has-pip constraints.txt
 	  -C "cmake.define.CMAKE_PROJECT_INCLUDE=$(CURDIR)/build-support/trim-llama.cmake"
 	@touch $@
 
-$(VENV)/has-tokenrig: $(VENV)/has-llamacpp pyproject.toml
-	@echo "Installing tokenrig."
-	@$(INSTALL) --editable ".[llamacpp]"
-	@touch $@
-
+# pip installs these, since its configuration may choose torch's build. A CUDA build is 3 GB.
 # Most of torch, transformers and Ray is never imported, so it isn't compiled beforehand.
-$(VENV)/has-test $(VENV)/has-lint: $(VENV)/has-%: $(VENV)/has-tokenrig
+$(VENV)/has-test $(VENV)/has-lint: $(VENV)/has-%: $(VENV)/has-tokenrig $(VENV)/has-llamacpp
 	@echo "Installing the $* tools."
 	@$(INSTALL) --no-compile --group $*
 	@touch $@

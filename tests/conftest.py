@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 from tests.support.browser import chromium
 from tests.support.server import Server
 from tests.support.smol import SMOL
+from tokenrig.backends.native.compiler import choose_kernels
 from tokenrig.models.prepare import prepare
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -48,7 +49,8 @@ def home(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(scope="session")
 def smol():
-    """The real model's files. They stay in the usual caches, so only the first run fetches them."""
+    """The real model's files. They and the kernels stay in the usual caches, so are made once."""
+    choose_kernels()
     return prepare(SMOL)
 
 

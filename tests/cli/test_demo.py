@@ -3,6 +3,7 @@ import json
 import os
 import re
 import signal
+import socket
 import urllib.request
 
 import pytest
@@ -45,6 +46,16 @@ def test_without_a_terminal_it_answers_measures_and_ends(smol, lighten):
     rows = re.findall(r"^\W*(\d+) +(\d+) +(\d+) ", result.stdout, re.MULTILINE)
     assert rows == [("1", "2", "0"), ("8", "16", "0"), ("32", "64", "0")]
     assert "demo-secret" not in result.stdout + result.stderr
+    assert not re.search(r"request$|request_id=", result.stderr, re.MULTILINE)
+
+
+def test_a_port_that_is_asked_for_is_not_exchanged_for_another():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        result = run_tokenrig("demo", "--port", port)
+    assert result.returncode != 0
+    assert str(port) in result.stderr
+    assert "Starting" not in result.stdout
 
 
 def test_on_a_terminal_it_keeps_serving_and_says_where(smol, lighten, tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 from typer.testing import CliRunner
 
+from tests.support.caches import new_cache
 from tests.support.cortex import Admin
 from tests.support.fake_hub import FakeHub
 from tests.support.server import TOKENRIG, Server, environment, run_tokenrig
@@ -20,15 +21,16 @@ from tokenrig.core.errors import InvalidInput, TokenrigError
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch):
     hub = FakeHub()
-    hub.repositories["o/large"] = {"large.gguf": b"GGUF" + bytes(24 * 2**20)}
+    write_tiny_gguf(tmp_path / "tiny.gguf", "plain")
+    padded = (tmp_path / "tiny.gguf").read_bytes().ljust(24 * 2**20, b"\0")
+    hub.repositories["o/large"] = {"large.gguf": padded}
     hub.stalled.add("large.gguf")
     for name, value in hub.variables(tmp_path / "hf").items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setenv("TOKENRIG_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("TOKENRIG_CACHE", new_cache(tmp_path / "cache"))
     for name in ("TOKENRIG_API_KEY", "TOKENRIG_ADMIN_KEY"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.chdir(tmp_path)
-    write_tiny_gguf(tmp_path / "tiny.gguf", "plain")
     yield hub
     hub.stop()
 
@@ -54,7 +56,7 @@ def listed(*options):
 def test_with_no_server_models_are_added_listed_and_removed(tmp_path):
     assert "no models yet" in run("list")
     assert run("pull", "tiny.gguf", "--name", "[b]满") == "[b]满 is ready.\n"
-    assert run("list").splitlines()[1].split() == ["[b]满", "unloaded", "llamacpp", "imported", "-"]
+    assert run("list").splitlines()[1].split() == ["[b]满", "unloaded", "auto", "imported", "-"]
     settings, _ = gather_settings(None, ["[b]满"], {})
     assert settings.models["[b]满"].source == str(tmp_path / "tiny.gguf")
     with pytest.raises(TokenrigError, match="tokenrig serve"):

@@ -61,7 +61,7 @@ def test_an_option_that_no_model_takes_is_warned_of_and_for_a_typed_model_refuse
     file.write_text(REMOTE)
     gather_settings(None, [], {"threads": 3})
     assert "--threads applies only to added models" in caplog.text
-    with pytest.raises(InvalidInput, match="--threads is a setting of llamacpp"):
+    with pytest.raises(InvalidInput, match="--threads is a setting of native"):
         gather_settings(None, ["r"], {"threads": 3})
 
 

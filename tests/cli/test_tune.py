@@ -9,6 +9,7 @@ import sys
 import psutil
 import pytest
 
+from tests.support.caches import new_cache
 from tests.support.server import TOKENRIG, environment, run_tokenrig, wait_until
 from tests.support.tiny_gguf import write_tiny_gguf
 from tokenrig.config.file import load_settings
@@ -18,7 +19,7 @@ LOAD = ["--input-tokens", "8", "--max-tokens", "4", "--ignore-eos"]
 
 @pytest.fixture
 def config(tmp_path, monkeypatch):
-    monkeypatch.setenv("TOKENRIG_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("TOKENRIG_CACHE", new_cache(tmp_path / "cache"))
     write_tiny_gguf(tmp_path / "m.gguf", "plain", file_type=0)
     path = tmp_path / "tokenrig.toml"
     path.write_text('# Ours.\n[models.m]\nsource = "m.gguf"\nthreads = 1  # shared\n')
@@ -34,7 +35,7 @@ def add_program(config, code):
 @contextlib.contextmanager
 def searching(config, home):
     """Enters once a candidate is measured, and the next one's server has started."""
-    command = [*TOKENRIG, "tune", "m", "--write", config, "--engines", "llamacpp", *LOAD]
+    command = [*TOKENRIG, "tune", "m", "--write", config, "--engines", "native", *LOAD]
     command += ["--budget", "100s", "--min-agreement", "0"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, env=environment(), text=True, **pipes) as process:
@@ -69,11 +70,11 @@ def test_a_search_ranks_what_runs_explains_what_does_not_and_writes_the_winner(c
     present, crashed = findings["rows"]
     assert (findings["status"], findings["winner"], findings) == ("completed", 0, kept(home))
     assert [trial["round"] for trial in present["trials"]] == [0, 1, 2, 3]
-    assert (present["agreement"], present["candidate"]["cache_type"]) == (1, "f16")
+    assert (present["agreement"], present["candidate"]["engine"]) == (1, "native")
     assert (crashed["state"], crashed["candidate"]["engine"]) == ("failed", "llama-server")
     assert "out of memory" in crashed["reason"]
     assert "Row 1 is the best: the present configuration" in done.stderr
-    assert load_settings(config).models["m"].engine == "llamacpp"
+    assert load_settings(config).models["m"].engine == "native"
     assert "threads = 1  # shared" in config.read_text()
     assert (link.is_symlink(), config.stat().st_mode & 0o777) == (True, 0o640)
     assert [path.suffix for path in home.rglob("*") if path.is_file()] == [".json"]

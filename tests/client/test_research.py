@@ -94,7 +94,7 @@ def test_prefix_caching_belongs_to_the_call_too_and_calls_are_logged(tiny, caplo
 
 
 def test_without_transformers_weights_are_converted_but_not_quantized(tmp_path, monkeypatch):
-    monkeypatch.setattr(unquantized, "has_extra", lambda engine: engine == "llamacpp")
+    monkeypatch.setattr(unquantized, "has_extra", lambda engine: engine != "transformers")
     monkeypatch.setenv("TOKENRIG_CACHE", str(tmp_path / "cache"))
     folder = save_model(tmp_path / "checkpoint")
     assert get_response(HI, str(folder), max_tokens=1)[2]["output_tokens"] == 1
@@ -103,11 +103,11 @@ def test_without_transformers_weights_are_converted_but_not_quantized(tmp_path, 
     assert kinds == {"F16", "F32"}
 
 
-@pytest.mark.parametrize(("other", "used"), [("BF16", "llamacpp, BF16"), ("Q8_0", "llamacpp")])
+@pytest.mark.parametrize(("other", "used"), [("BF16", "auto, BF16"), ("Q8_0", "auto")])
 def test_among_gguf_files_a_quantized_one_is_the_last_choice(
     tiny, tmp_path, monkeypatch, caplog, other, used
 ):
-    monkeypatch.setattr(unquantized, "has_extra", lambda engine: engine == "llamacpp")
+    monkeypatch.setattr(unquantized, "has_extra", lambda engine: engine != "transformers")
     for precision in ("Q4_K_M", other):
         (tmp_path / f"m-{precision}.gguf").symlink_to(tiny)
     get_response(HI, str(tmp_path), max_tokens=1)
@@ -168,7 +168,7 @@ def test_what_vllm_cannot_run_falls_back_with_one_warning(
         assert get_response(HI, tiny, use_vllm=use_vllm, max_tokens=1)[2]["output_tokens"] == 1
     (warning,) = warnings(caplog)
     assert "vLLM can't" in warning
-    assert loaded() == [f"{tiny} (llamacpp)"]
+    assert loaded() == [f"{tiny} (auto)"]
 
 
 def test_defaults_and_misspellings_reach_openai(openai):

@@ -75,8 +75,8 @@ def computing(engine, folder, encoder):
         chat["weights"] = "f32"
     think = chat | {"chat_template": str(folder / "thinking.jinja"), "context": 1024, "slots": 1}
     models = {"chat": chat | shared, "think": think | shared, "embed": embed | shared}
-    if engine == "openvino":
-        # It loads no embedding model.
+    if engine in ("native", "openvino"):
+        # They load no embedding model.
         del models["embed"]
         models["chat"]["aliases"] = ["embed"]
     with Server(config=_config(**models)) as server:

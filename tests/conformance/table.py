@@ -7,7 +7,10 @@ from typing import NamedTuple
 from tests.conformance.features import FEATURES
 
 PAGE = Path(__file__).parents[2] / "docs" / "engines.md"
-ENGINES = ("llamacpp", "transformers", "openvino", "llama-server", "vllm", "openai", "azure")
+ENGINES = (
+    *("native", "llamacpp", "transformers", "openvino"),
+    *("llama-server", "vllm", "openai", "azure"),
+)
 
 
 class Refused(NamedTuple):
@@ -44,11 +47,15 @@ _REMOTE = {
     "image_urls": PassedOn("/picture.png"),
 }
 _UNENFORCED = ("required_call", "named_call", "single_calls", "strict_tool", "streamed_call")
+_NO_EMBEDDINGS = {
+    **dict.fromkeys(("embeddings", "embedded_tokens", "dimensions"), Refused("embed")),
+    "wrong_task": Absent(),
+}
 _OPENVINO = {
     **_LOCAL,
     **dict.fromkeys((*_UNENFORCED, "call_alongside"), Refused("tool_choice")),
     **dict.fromkeys(("json_object", "json_schema", "reasoning_first"), Refused("response_format")),
-    **dict.fromkeys(("embeddings", "embedded_tokens", "dimensions"), Refused("embed")),
+    **_NO_EMBEDDINGS,
     "functions": Refused("function_call"),
     "chat_logprobs": Refused("top_logprobs"),
     "text_logprobs": Refused("logprobs"),
@@ -57,9 +64,9 @@ _OPENVINO = {
     "scoring": Refused("echo"),
     "cached_tokens": Absent(),
     "unenforceable": Absent(),
-    "wrong_task": Absent(),
 }
 DIFFERENCES = {
+    "native": _LOCAL | _NO_EMBEDDINGS,
     "llamacpp": _LOCAL,
     "transformers": _LOCAL,
     "openvino": _OPENVINO,

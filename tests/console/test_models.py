@@ -5,6 +5,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import Tab
+from tests.support.caches import new_cache
 from tests.support.console import MARKUP, Visitor
 from tests.support.fake_hub import FakeHub
 from tests.support.scripted_server import DONE, STREAM_HEAD, ScriptedServer, delta, framed, usage
@@ -45,7 +46,7 @@ def served(hub, remote, tmp_path_factory):
         [models.broken]
         source = "{folder}/<b>missing.gguf"
     """
-    places = {"TOKENRIG_HOME": str(folder / "home"), "TOKENRIG_CACHE": str(folder / "cache")}
+    places = {"TOKENRIG_HOME": str(folder / "home"), "TOKENRIG_CACHE": new_cache(folder / "cache")}
     with Server(config=config, **places, **hub.variables(folder / "hf")) as running:
         yield running
 
@@ -112,7 +113,7 @@ def test_a_model_is_pulled_loaded_and_unloaded_without_losing_the_focus(served, 
     pull(page, "o/tiny", "my/tiny")
     page.get_by_role("button", name="Load my/tiny", exact=True).click(**PATIENCE)
     expect(card(page, "my/tiny").locator(".badge")).to_have_text("loaded", **PATIENCE)
-    expect(card(page, "my/tiny")).to_contain_text(re.compile(r"llamacpp.*slots.*MiB", re.S))
+    expect(card(page, "my/tiny")).to_contain_text(re.compile(r"native.*slots.*MiB", re.S))
     model = listed(served, "my/tiny")
     assert (model["running"], model["waiting"], model["remote"]) == (0, 0, False)
     assert model["memory_bytes"] > 0 < model["max_model_len"]

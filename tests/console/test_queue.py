@@ -151,6 +151,54 @@ def test_queued_runs_are_bounded_and_can_be_stopped_deleted_or_refused(queue, tm
     wait_until(lambda: not list((queue.home / "spool").iterdir()))
 
 
+# The console weighs a run's memory between two reads. Here the run sends its refusal and exits
+# while it is being weighed.
+_EXIT_BETWEEN_READS = """
+import sys, time
+from pathlib import Path
+
+folder = Path(__file__).parent
+
+def wait_for(condition):
+    while not condition():
+        time.sleep(0.01)
+
+if "tokenrig.console.process:run" in sys.orig_argv:
+    import psutil
+    from tokenrig.console.queue.allowance import Allowance
+
+    def excess(self, pid):
+        if (folder / f"held-{pid}").exists():
+            (folder / "weighing").touch()
+            wait_for(lambda: psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+
+    Allowance.excess = excess
+elif "tokenrig.console.queue.runner:run" in sys.orig_argv and (folder / "armed").exists():
+    import os
+
+    (folder / f"held-{os.getpid()}").touch()
+    wait_for((folder / "weighing").exists)
+"""
+
+
+def test_a_refusal_is_read_even_if_the_runs_process_has_exited_by_then(home, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(_EXIT_BETWEEN_READS)
+    with (
+        Server(PYTHONPATH=str(tmp_path)) as server,
+        ScriptedServer(two_then_hang) as slow,
+    ):
+        queue = Queue(server, home)
+        running = queue.hanging(slow)
+        target = add_target(queue.admin, slow.url, "m")
+        orphan = queue.start(add_test(queue.admin, target))
+        queue.admin.api("DELETE", f"/targets/{target}")
+        (tmp_path / "armed").touch()
+        queue.admin.api("POST", f"/runs/{running}/stop")
+        result = queue.ended(orphan)
+    assert result["status"] == "failed"
+    assert "no such target" in result["error"]
+
+
 def test_the_queue_goes_on_after_the_database_has_failed(queue):
     with ScriptedServer() as endpoint:
         test = queue.test(endpoint)

@@ -11,8 +11,8 @@ from tests.support.fake_hub import FakeHub
 from tests.support.tiny_transformers import edit_json, llamacpp_logits, split_gguf
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput, ModelNotFound, Unavailable
+from tokenrig.engines.preparing import prepare_in_child
 from tokenrig.models.prepare import prepare
-from tokenrig.models.preparing import prepare_in_child
 from tokenrig.models.progress import Progress
 
 

@@ -21,13 +21,13 @@ PREPARE = (
 PAUSING = f"""
 import sys
 from tokenrig.models.convert import writer
-encoded = writer._encoded
-def pausing(source, placement, *rest):
+slabs = writer._slabs
+def pausing(placement, *rest):
     if placement.target == "output.weight":
         print("paused", flush=True)
         sys.stdin.read()
-    return encoded(source, placement, *rest)
-writer._encoded = pausing
+    return slabs(placement, *rest)
+writer._slabs = pausing
 {PREPARE}
 """
 # Says when it has found no converted file and is about to wait for its turn.
@@ -99,7 +99,7 @@ def test_a_killed_conversion_leaves_nothing_usable_and_is_redone(llama, cache):
     assert process.returncode == -signal.SIGKILL
     assert weights_in(cache) == [".partial"]
     assert llamacpp_logits(prepare(str(llama)).gguf, [1]).std() > 0.5
-    assert weights_in(cache) == [".gguf", ".source"]
+    assert weights_in(cache) == [".check", ".gguf", ".source"]
 
 
 def test_a_full_disk_leaves_nothing_and_names_the_remedy(llama, cache, monkeypatch):
@@ -154,7 +154,8 @@ def test_files_saved_with_a_byte_order_mark_convert_alike(llama):
     assert Path(prepare(str(llama)).gguf).read_bytes() == before
 
 
-def test_converting_without_the_gguf_package_gives_the_install_line(llama, monkeypatch):
-    monkeypatch.setitem(sys.modules, "gguf", None)
-    with pytest.raises(InvalidInput, match="pip install gguf"):
-        prepare(str(llama))
+def test_a_damaged_conversion_is_made_again(llama):
+    converted = Path(prepare(str(llama)).gguf)
+    whole = converted.read_bytes()
+    converted.write_bytes(whole[:-3000] + bytes(3000))
+    assert Path(prepare(str(llama)).gguf).read_bytes() == whole

@@ -5,8 +5,8 @@ import pytest
 from tests.support.server import wait_until
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput, ModelNotFound
+from tokenrig.engines.preparing import prepare_in_child
 from tokenrig.models.prepare import prepare
-from tokenrig.models.preparing import prepare_in_child
 
 
 def test_the_child_prepares_what_the_settings_ask_for(llama):

@@ -6,6 +6,7 @@ import signal
 import psutil
 import pytest
 
+from tests.support.caches import new_cache
 from tests.support.cortex import Admin
 from tests.support.fake_hub import FakeHub
 from tests.support.server import Server, wait_until
@@ -40,7 +41,7 @@ def hub(files):
 
 
 def start(hub, folder, *arguments, config=None):
-    places = {"TOKENRIG_HOME": str(folder / "home"), "TOKENRIG_CACHE": str(folder / "cache")}
+    places = {"TOKENRIG_HOME": str(folder / "home"), "TOKENRIG_CACHE": new_cache(folder / "cache")}
     return Server(*arguments, config=config, **places, **hub.variables(folder / "hf"))
 
 
@@ -86,15 +87,27 @@ def test_a_pulled_model_needs_no_network_and_deleting_frees_what_was_made(admin,
     assert converted.exists()
     assert "Hugging Face cache" in admin.delete("o/llama").json()["message"]
     assert (admin.workers(), admin.complete("o/llama").status) == (set(), 404)
-    assert {file.suffix for file in folder.glob("cache/*/*")} <= {".lock"}
+    # The kernels are the machine's, not the model's.
+    left = [file for file in folder.glob("cache/*/*") if file.parent.name != "kernels"]
+    assert {file.suffix for file in left} <= {".lock"}
     assert list(folder.glob("hf/**/model.safetensors"))
 
 
-def test_a_model_that_llamacpp_cannot_run_is_readied_for_transformers(admin, hub):
+def test_a_pull_stores_an_engine_only_if_one_is_named(admin):
+    for engine in (None, "native", "llamacpp"):
+        assert admin.pulled("o/m-GGUF", id="named", engine=engine)["status"] == "completed"
+        assert admin.entry("named")["engine"] == (engine or "auto")
+        assert admin.complete("named").status == 200
+        assert admin.entry("named")["engine"] == (engine or "native")
+        assert admin.delete("named").status == 200
+
+
+def test_a_model_that_cannot_be_converted_is_readied_for_transformers(admin, hub, folder):
     assert admin.pulled("o/gemma")["status"] == "completed"
-    assert admin.entry("o/gemma")["engine"] == "transformers"
+    assert list(folder.glob("hf/**/models--o--gemma/**/model.safetensors"))
+    assert admin.entry("o/gemma")["engine"] == "auto"
     again = admin.post("pull", model="o/gemma", engine="llama-cpp").json()
-    assert "keeps its engine: transformers" in again["warning"]
+    assert "keeps its engine: auto" in again["warning"]
     assert admin.delete("o/gemma").status == 200
 
 

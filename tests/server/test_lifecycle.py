@@ -61,7 +61,7 @@ def test_a_configured_model_loads_once_on_its_first_requests(smol):
             answers = pool.map(lambda _: server.ask("/v1/completions", COUNT), range(4))
         assert [answer.status for answer in answers] == [200] * 4
         assert server.client().models.retrieve("chat").loaded
-        assert server.log.count("chat: llamacpp") == 1
+        assert server.log.count("chat: native") == 1
 
 
 def test_an_alias_gets_the_model_and_its_defaults(configured):

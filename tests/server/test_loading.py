@@ -1,3 +1,4 @@
+import asyncio
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,7 @@ import pytest
 from tests.support.cortex import Admin
 from tests.support.server import Server, answer_on, wait_until
 from tests.support.tiny_gguf import CONTEXT, write_tiny_gguf
+from tokenrig.engines.local.gpu import uses_gpu
 
 NAME = "owner/tiny:Q4"
 # What Jan sends with each start.
@@ -80,6 +82,17 @@ def test_a_model_starts_with_its_parameters_which_last_until_it_is_stopped(admin
 
     assert [admin.post("stop", model="short").status for _ in range(2)] == [200, 200]
     assert (admin.workers(), admin.entry(NAME)["max_model_len"]) == (set(), None)
+
+
+@pytest.mark.parametrize("engine", [None, "native"])
+@pytest.mark.parametrize("ngl", [0, 100])
+def test_without_a_gpu_ngl_does_not_keep_a_model_from_native(admin, gguf, engine, ngl):
+    if asyncio.run(uses_gpu("llamacpp")):
+        pytest.skip("llama.cpp has a GPU here")
+    started = admin.post("start", model="cpu", model_path=gguf, engine=engine, ngl=ngl)
+    assert (started.status, admin.entry("cpu")["engine"]) == (200, "native")
+    assert ("ngl has no effect" in (started.json().get("warning") or "")) == bool(ngl)
+    assert admin.delete("cpu").status == 200
 
 
 def test_a_file_is_loaded_under_a_new_name_once_however_many_ask(admin, gguf):

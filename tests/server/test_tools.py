@@ -1,4 +1,4 @@
-"""Calls, formats and reasoning from the real model, on both local engines."""
+"""Calls, formats and reasoning from the real model, on each engine that our scheduler runs."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -47,7 +47,8 @@ def others(smol, tmp_path_factory):
     template.write_text(THINKING_TEMPLATE)
     small = f'source = "{SMOL}"\ncontext = 1024\ncache_tokens = 4096\n'
     config = (
-        f'[models.torch]\n{small}engine = "transformers"\nslots = 50\n'
+        f'[models.transformers]\n{small}engine = "transformers"\nslots = 50\n'
+        f'[models.llamacpp]\n{small}engine = "llamacpp"\n'
         f'[models.thinker]\n{small}chat_template = "{template}"\n'
     )
     with Server(config=config) as running:
@@ -63,14 +64,14 @@ def chat(server):
     return create
 
 
-@pytest.mark.parametrize("engine", ["llamacpp", "transformers"])
+@pytest.mark.parametrize("engine", ["native", "llamacpp", "transformers"])
 def test_required_calls_are_valid_against_their_schemas(engine, request):
-    server = request.getfixturevalue("server" if engine == "llamacpp" else "others")
+    server = request.getfixturevalue("server" if engine == "native" else "others")
     client = server.client()
 
     def ask(seed):
         return client.chat.completions.create(
-            model=SMOL if engine == "llamacpp" else "torch",
+            model=SMOL if engine == "native" else engine,
             messages=QUESTION,
             tools=TOOLS,
             tool_choice="required",

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokenrig.engines.local.backend import CacheFull, Cost
+from tokenrig.backends.backend import CacheFull, Cost
 
 VOCABULARY_SIZE = 64
 KINDS = ("rewindable", "recurrent", "window")

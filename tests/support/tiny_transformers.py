@@ -10,8 +10,8 @@ import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 
+from tokenrig.backends.backend import Slice
 from tokenrig.config.settings import ModelSettings
-from tokenrig.engines.local.backend import Slice
 from tokenrig.engines.local.llamacpp.native import LlamaBackend, LlamaModel
 
 torch.set_num_threads(1)

@@ -56,6 +56,17 @@ def test_a_quantized_gguf_has_no_other_weights_and_no_reference():
     assert references(subject(GGUF)) == []
 
 
+def test_native_is_a_likely_winner_on_a_cpu_but_not_beside_a_gpu():
+    model = subject(cache_type="q8_0")
+    native = model.candidate("native")
+    assert (native.weights, native.cache_type) == ("q8_0", None)
+    assert field(model)[0].likely[0] == native
+    assert references(model)[0].family == ("native", "f16")
+    assert subject(GGUF).candidate("native") in field(subject(GGUF))[0].likely
+    beside_a_gpu, _ = draw_up(model, None, 8, speculates=False, on_gpu=True)
+    assert native in beside_a_gpu.others
+
+
 def test_an_engine_that_is_missing_is_named_with_its_remedy():
     with pytest.raises(InvalidInput, match=r"vllm is not installed.*PATH"):
         field(subject(), ["vllm"])

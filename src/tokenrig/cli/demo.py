@@ -1,9 +1,13 @@
 """`tokenrig demo`."""
 
+import logging
 import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Annotated
+
+from typer import Option
 
 from tokenrig.core.errors import TokenrigError
 
@@ -16,14 +20,21 @@ _LOAD = [
 ]
 
 
-def demo() -> None:
+def demo(
+    port: Annotated[
+        int | None,
+        Option(min=0, max=65535, help=f"Default: {_PORT}, or any free one if that is taken."),
+    ] = None,
+) -> None:
     """Serve a small model, stream one answer, load-test it, and show the run in the console."""
     from tokenrig.cli.running import run_until_stopped
 
-    run_until_stopped(_demo())
+    # A line for each request of the load test would bury the answer and the table.
+    logging.getLogger("tokenrig.requests").setLevel(logging.WARNING)
+    run_until_stopped(_demo(port))
 
 
-async def _demo() -> None:
+async def _demo(port: int | None) -> None:
     import asyncio
     import secrets
 
@@ -41,8 +52,10 @@ async def _demo() -> None:
         keys = {"TOKENRIG_API_KEY": secrets.token_urlsafe()}
     variable = next(iter(keys), None)
     try:
-        listener = listen("127.0.0.1", _PORT, has_key=bool(keys))
+        listener = listen("127.0.0.1", _PORT if port is None else port, has_key=bool(keys))
     except PortInUse:
+        if port is not None:
+            raise
         listener = listen("127.0.0.1", 0, has_key=bool(keys))
     root = url_of(listener)
     url = f"{root}/v1"

@@ -7,34 +7,30 @@ import logging
 import logging.handlers
 import os
 import queue
-import re
 import select
 import sys
 import threading
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from tokenrig.cli.terminal import printable
 
 _MOST_WAITING_BYTES = 16 * 2**20
 _LAST_LINES_S = 2
-_BARE = re.compile(r"[\w./:@+-]+", re.ASCII)
 
 
 class _Text(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        if not (fields := getattr(record, "fields", None)):
-            return printable(super().format(record))
-        pairs = (f"{name}={_value(value)}" for name, value in fields.items())
-        return f"{_time(record)} {' '.join(pairs)}"
+        text = super().format(record)
+        return f"{_time(record)} {text}" if hasattr(record, "fields") else printable(text)
 
 
 class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         line = {"time": _time(record), "level": record.levelname.lower()}
-        return json.dumps(
-            line | {"message": super().format(record)} | getattr(record, "fields", {})
-        )
+        if fields := getattr(record, "fields", None):
+            # A request's message only repeats its fields as text.
+            return json.dumps(line | {"message": "request"} | fields)
+        return json.dumps(line | {"message": super().format(record)})
 
 
 class _Writer(logging.Handler):
@@ -109,8 +105,3 @@ def server_log(log_format: str, held: Iterable[logging.LogRecord]) -> Iterator[N
 def _time(record: logging.LogRecord) -> str:
     moment = datetime.datetime.fromtimestamp(record.created, datetime.UTC)
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
-
-
-def _value(value: Any) -> str:
-    """A client's text is quoted, so that it can't forge a field or a line."""
-    return value if isinstance(value, str) and _BARE.fullmatch(value) else json.dumps(value)

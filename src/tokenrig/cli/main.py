@@ -15,6 +15,7 @@ from tokenrig.cli.bench import bench
 from tokenrig.cli.capacity import capacity
 from tokenrig.cli.chat import chat
 from tokenrig.cli.demo import demo
+from tokenrig.cli.kernels import kernels
 from tokenrig.cli.models import models
 from tokenrig.cli.runs import runs
 from tokenrig.cli.serve import serve
@@ -33,7 +34,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (demo, serve, chat, bench, capacity, tune, simulate):
+for command in (demo, serve, chat, bench, capacity, tune, simulate, kernels):
     app.command()(command)
 app.add_typer(models, name="models")
 app.add_typer(runs, name="runs")

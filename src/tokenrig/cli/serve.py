@@ -24,15 +24,15 @@ def serve(
     engine: Annotated[
         str | None,
         Option(
-            help="auto (the default: llamacpp, else transformers), llamacpp, transformers, "
-            "openvino, vllm or llama-server."
+            help="auto (the default: on a CPU, native if it can run the model), native, "
+            "llamacpp, transformers, openvino, vllm or llama-server."
         ),
     ] = None,
     weights: Annotated[
         str | None,
         Option(
-            help="For safetensors. llamacpp and openvino convert them to q8_0 (the default), "
-            "q4_0, f16 or bf16; transformers computes in f32, f16 or bf16."
+            help="For safetensors. native, llamacpp and openvino convert them to q8_0 (the "
+            "default), q4_0, f16 or bf16; transformers computes in f32, f16 or bf16."
         ),
     ] = None,
     slots: Annotated[

@@ -17,7 +17,7 @@ from tokenrig.runtime.catalogue import Catalogue
 log = logging.getLogger("tokenrig")
 
 _USUAL_FILE = Path("tokenrig.toml")
-# The engine and weights of an added model are settled when it is added.
+# The engine setting and the weights of an added model are settled when it is added.
 _FOR_ADDED = (
     *("slots", "context", "cache_tokens", "threads"),
     *("tool_format", "speculation", "replicas"),

@@ -7,7 +7,6 @@ import msgspec
 from tokenrig.client.backend import Backend, whole_reply
 from tokenrig.client.reply import Reply
 from tokenrig.core.errors import CannotRun, InvalidInput, ModelNotFound, TokenrigError
-from tokenrig.core.extras import install_line
 from tokenrig.core.requests import Conversation, Generation, RawText
 from tokenrig.engines.engine import EngineInfo
 from tokenrig.engines.registry import has_extra
@@ -46,8 +45,6 @@ class Unquantized:
                 if info is not None and info.lacks_template:
                     self._warn_of_template(model)
                 return name
-        if not has_extra("transformers"):
-            causes.append(f"transformers runs more models. {install_line('transformers')}")
         raise CannotRun(f"No engine can run {model}. {' '.join(causes)}")
 
     async def _load_on(
@@ -57,7 +54,7 @@ class Unquantized:
             name = f"{model} ({', '.join((engine, *how))})"
             return name, await backend.load(name, {"source": source, "engine": engine} | settings)
 
-        if engine != "llamacpp" or _names_a_file(source):
+        if engine == "transformers" or _names_a_file(source):
             return await load()
         try:
             # Left to itself it would convert to q8_0.
@@ -134,6 +131,6 @@ def _names_a_file(source: str) -> bool:
 
 def _engines(source: str) -> list[str]:
     """transformers comes first, since it takes a checkpoint's weights as they are."""
-    if _names_a_file(source):
-        return ["llamacpp"]
-    return list(filter(has_extra, ("transformers", "llamacpp"))) or ["transformers"]
+    if _names_a_file(source) or not has_extra("transformers"):
+        return ["auto"]
+    return ["transformers", "auto"]

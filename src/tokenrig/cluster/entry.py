@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import gc
 import importlib
 import os
 import signal
@@ -32,8 +33,13 @@ def main() -> None:
     threading.Thread(target=_follow_parent, daemon=True).start()
     module, _, function = sys.argv[1].partition(":")
     channel = Channel(socket.socket(fileno=int(sys.argv[2])))
+    # Imports make many objects and no garbage, so collecting would only delay the start.
+    gc.disable()
+    run = getattr(importlib.import_module(module), function)
+    gc.freeze()
+    gc.enable()
     with contextlib.suppress(ConnectionError):
-        getattr(importlib.import_module(module), function)(channel)
+        run(channel)
     sys.stdout.flush()
     sys.stderr.flush()
     # Skips native destructors, which may wait on threads that will never finish.

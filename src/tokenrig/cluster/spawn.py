@@ -1,5 +1,6 @@
 """Starts a child process that runs an entry point, and ends with its parent."""
 
+import re
 import signal
 import socket
 import subprocess
@@ -35,5 +36,12 @@ def spawn(
 
 def describe_exit(code: int) -> str:
     if code < 0:
-        return f"was ended by signal {-code} ({signal.strsignal(-code)})"
+        names = [signal.strsignal(-code), *(s.name for s in signal.Signals if s == -code)]
+        return f"was ended by signal {-code} ({', '.join(filter(None, names))})"
     return f"exited with code {code}"
+
+
+def signal_in(description: str) -> str | None:
+    """The name of the signal in what `describe_exit` wrote, here or on a Ray node."""
+    found = re.search(r", (SIG\w+)\)", description)
+    return found[1] if found else None

@@ -27,6 +27,7 @@ _REMOTE = (
 
 TAKES: dict[str, set[str]] = {
     "auto": _LOCAL | _SCHEDULED | _LLAMA | _TORCH,
+    "native": (_LOCAL - _EMBEDDING) | _SCHEDULED,
     "llamacpp": _LOCAL | _SCHEDULED | _LLAMA,
     "transformers": _LOCAL | _SCHEDULED | _TORCH,
     "openvino": (_LOCAL - _EMBEDDING) | {"cache_type"},

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import resource
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import platformdirs
@@ -43,6 +43,13 @@ def cpu_quota(root: Path, group: str) -> float | None:
     pairs.append(_words(root / "cpu/cpu.cfs_quota_us") + _words(root / "cpu/cpu.cfs_period_us"))
     quotas = [int(pair[0]) / int(pair[1]) for pair in pairs if len(pair) == 2 and pair[0].isdigit()]
     return min(quotas, default=None)
+
+
+def has_gpu(environment: Mapping[str, str]) -> bool:
+    """Whether there is an NVIDIA or AMD card to use. Asking a library would take seconds."""
+    kinds = ("CUDA", "HIP")
+    hidden = any(environment.get(f"{kind}_VISIBLE_DEVICES") in ("", "-1") for kind in kinds)
+    return not hidden and any(Path("/dev", node).exists() for node in ("nvidiactl", "kfd", "dxg"))
 
 
 def available_memory() -> int:

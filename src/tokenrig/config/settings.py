@@ -13,7 +13,15 @@ from tokenrig.core.requests import Sampling
 from tokenrig.wire.sse import MAX_EVENT_BYTES
 
 EngineName = Literal[
-    "auto", "llamacpp", "transformers", "openvino", "vllm", "llama-server", "openai", "azure"
+    "auto",
+    "native",
+    "llamacpp",
+    "transformers",
+    "openvino",
+    "vllm",
+    "llama-server",
+    "openai",
+    "azure",
 ]
 ToolFormat = Literal[
     "auto",

@@ -37,7 +37,7 @@ _REMEDIES: dict[Capability, str] = {
     "logit_bias": "can't bias tokens. Leave it out, or use another engine.",
     "top_logprobs": "gives only the chosen token's logprob. Ask for 0 others.",
     "repetition_penalty": "has no such penalty. Use frequency_penalty or presence_penalty.",
-    "echo": "can't echo or score a prompt. Use llamacpp, transformers or vllm.",
+    "echo": "can't echo or score a prompt. Use native, llamacpp, transformers or vllm.",
 }
 
 

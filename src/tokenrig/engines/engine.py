@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 from tokenrig.config.settings import ModelSettings, Task
 from tokenrig.core.events import Event, Vectors
 from tokenrig.core.requests import Embedding, Generation, Prompt
+from tokenrig.engines.preparing import prepare_in_child
 from tokenrig.models.files import ModelFiles
-from tokenrig.models.preparing import prepare_in_child
 
 
 class Claim(Protocol):

@@ -1,23 +1,29 @@
-"""The table of engines."""
+"""The table of engines, and how `auto` chooses among them."""
 
 import asyncio
+import contextlib
 import importlib
 import importlib.util
 import logging
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import msgspec
 
 from tokenrig.config.applicability import check_applicable, inapplicable
 from tokenrig.config.settings import ModelSettings, check_placement
 from tokenrig.core.capabilities import Capability
-from tokenrig.core.errors import CannotRun, InvalidInput
+from tokenrig.core.errors import CannotRun, InvalidInput, TokenrigError
 from tokenrig.core.extras import install_line
 from tokenrig.engines.engine import Engine, Launch
+from tokenrig.engines.local import gpu
 from tokenrig.engines.replicas import engine as replicas
-from tokenrig.models.locate import is_local_export
+from tokenrig.models.locate import is_local, is_local_export, locate, receipt_of, split_source
 
 log = logging.getLogger("tokenrig")
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,8 @@ _REMOTE = _MANAGED | frozenset[Capability]({"verbosity", "suffix", "media_urls"}
 _TORCH = ("torch", "transformers", "sentence_transformers")
 
 ENGINES = {
-    "llamacpp": Kind("local.engine", _LOCAL, needs=("llama_cpp", "gguf"), local=True),
+    "native": Kind("local.engine", _LOCAL, local=True),
+    "llamacpp": Kind("local.engine", _LOCAL, needs=("llama_cpp",), local=True),
     "transformers": Kind("local.engine", _LOCAL, needs=_TORCH, local=True),
     "openvino": Kind("openvino.engine", _PIPELINE, needs=("openvino_genai",), local=True),
     "vllm": Kind("managed.engine", _MANAGED, program="vllm"),
@@ -52,7 +59,8 @@ ENGINES = {
     "openai": Kind("remote.engine", _REMOTE, remote=True),
     "azure": Kind("remote.engine", _REMOTE, remote=True),
 }
-_AUTO = ("llamacpp", "transformers")
+# What `auto` tries on a CPU, in this order.
+_AUTO = ("native", "llamacpp", "transformers")
 
 
 def kind_of(settings: ModelSettings) -> Kind:
@@ -65,7 +73,7 @@ def has_extra(engine: str) -> bool:
 
 
 def candidates(name: str, settings: ModelSettings, *, here: bool = True) -> list[ModelSettings]:
-    """The settings with each engine to try in turn. Never empty.
+    """The settings with each engine that takes them and is installed. Never empty.
 
     Unless the model runs `here`, what is installed is for its nodes to say.
     """
@@ -76,33 +84,52 @@ def candidates(name: str, settings: ModelSettings, *, here: bool = True) -> list
     elif settings.engine == "auto":
         wanted = [engine for engine in _AUTO if not _ruled_out(settings, engine)]
         if not wanted:
-            mixed = " and ".join(_ruled_out(settings, engine)[0] for engine in _AUTO)
+            # native takes nothing that llamacpp doesn't.
+            mixed = " and ".join(_ruled_out(settings, engine)[0] for engine in _AUTO[1:])
             raise InvalidInput(f"No engine takes both {mixed}, as {name} has them. Take one out.")
     if installed := [engine for engine in wanted if not here or has_extra(engine)]:
         return [msgspec.structs.replace(settings, engine=engine) for engine in installed]
-    raise InvalidInput(
-        f"{name} needs the {wanted[0]} engine, which is not installed. {install_line(wanted[0])}"
-    )
+    engine = wanted[0] if len(wanted) == 1 else _widest_for(settings.source)
+    need = f"{name} needs the {engine} engine, which is not installed."
+    if settings.engine == "auto" and engine in _AUTO:
+        need += f" The native engine doesn't take {_beyond_native(settings)}."
+    raise InvalidInput(f"{need} {install_line(engine)}")
+
+
+async def first_to_succeed(
+    name: str,
+    settings: ModelSettings,
+    attempt: Callable[[ModelSettings], Awaitable[T]],
+    *,
+    here: bool = True,
+) -> T:
+    """Gives `attempt` each candidate in turn, for as long as it raises `CannotRun`."""
+    choices = candidates(name, settings, here=here)
+    if settings.engine != "auto" or choices[0].engine not in _AUTO:
+        return await attempt(choices[0])
+    if _ruled_out(settings, "native"):
+        log.info("%s: not for native (it doesn't take %s)", name, _beyond_native(settings))
+    refusals: dict[str, CannotRun] = {}
+    async with contextlib.aclosing(_gpu_first(name, choices, here=here)) as ordered:
+        async for choice in ordered:
+            try:
+                return await attempt(choice)
+            except CannotRun as error:
+                refusals[choice.engine] = error
+                if len(refusals) < len(choices):
+                    cause = error.message.partition(". ")[0]
+                    log.info("%s: not for %s (%s)", name, choice.engine, cause)
+    raise await asyncio.to_thread(_explain, settings, refusals)
 
 
 async def start_engine(launch: Launch) -> Engine:
     check_placement(launch.name, launch.settings, launch.ray_address)
-    here = launch.ray_address is None
-    *first, last = candidates(launch.name, launch.settings, here=here)
-    for settings in first:
-        try:
-            return await _start(replace(launch, settings=settings))
-        except CannotRun as error:
-            cause = error.message.partition(". ")[0]
-            log.info("%s: not for %s (%s)", launch.name, settings.engine, cause)
-    try:
-        return await _start(replace(launch, settings=last))
-    except CannotRun as error:
-        chosen = launch.settings.engine == "auto" and last.engine in _AUTO
-        if chosen and here and not has_extra(_AUTO[-1]):
-            remedy = f"The {_AUTO[-1]} engine runs more models. {install_line(_AUTO[-1])}"
-            raise CannotRun(f"{error.message} {remedy}") from None
-        raise
+    return await first_to_succeed(
+        launch.name,
+        launch.settings,
+        lambda settings: _start(replace(launch, settings=settings)),
+        here=launch.ray_address is None,
+    )
 
 
 async def _start(launch: Launch) -> Engine:
@@ -118,7 +145,68 @@ async def _start(launch: Launch) -> Engine:
     return engine
 
 
+async def _gpu_first(
+    name: str, choices: list[ModelSettings], *, here: bool
+) -> AsyncGenerator[ModelSettings]:
+    """An engine is asked about the GPU only when those before it have failed, as that is slow."""
+    on_cpu = []
+    for choice in choices:
+        if len(choices) > 1 and await _would_use_gpu(choice, here=here):
+            log.info("%s: trying %s, which can use the GPU", name, choice.engine)
+            yield choice
+        else:
+            on_cpu.append(choice)
+    for choice in on_cpu:
+        yield choice
+
+
+async def _would_use_gpu(choice: ModelSettings, *, here: bool) -> bool:
+    engine = choice.engine
+    if not (gpu.may_use_gpu(engine) if here else engine != "native" and choice.gpus):
+        return False
+    if engine == "transformers" and await asyncio.to_thread(_is_gguf, choice.source):
+        return False
+    return not here or await gpu.uses_gpu(engine)
+
+
+def _explain(settings: ModelSettings, refusals: dict[str, CannotRun]) -> CannotRun:
+    """The one error to show when every candidate has refused: that with the best remedy."""
+    first = refusals.get("native") or next(iter(refusals.values()))
+    if first.code == "no_compiler":
+        return first
+    widest = _widest_for(settings.source)
+    if widest in refusals:
+        return refusals[widest]
+    if _ruled_out(settings, widest):
+        return first
+    remedy = f"The {widest} engine runs more models. {install_line(widest)}"
+    return CannotRun(f"{first.message} {remedy}", param=first.param, code=first.code)
+
+
+def _widest_for(source: str) -> str:
+    """The engine that runs the most models of this format."""
+    return "llamacpp" if _is_gguf(source) else "transformers"
+
+
+def _is_gguf(source: str) -> bool:
+    """Without the network, so a repository that was never downloaded is judged by its name."""
+    name, selector = split_source(source)
+    if is_local(source) or receipt_of(name, selector, "gguf").exists():
+        with contextlib.suppress(TokenrigError, OSError):
+            return locate(source).is_gguf
+        return False
+    return selector is not None or "gguf" in name.lower()
+
+
 def _ruled_out(settings: ModelSettings, engine: str) -> list[str]:
-    foreign = {"llamacpp": ("f32",), "transformers": ("q8_0", "q4_0")}[engine]
-    weights = [f"weights = {settings.weights}"] if settings.weights in foreign else []
-    return inapplicable(settings, engine) + weights
+    """The settings that keep `auto` from choosing `engine`."""
+    found = inapplicable(settings, engine)
+    if settings.weights in (("q8_0", "q4_0") if engine == "transformers" else ("f32",)):
+        found.append(f"weights = {settings.weights}")
+    if engine == "native" and settings.task == "embed":
+        found.append("task = embed")
+    return found
+
+
+def _beyond_native(settings: ModelSettings) -> str:
+    return " or ".join(_ruled_out(settings, "native"))

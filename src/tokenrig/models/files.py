@@ -14,3 +14,6 @@ class ModelFiles(msgspec.Struct, frozen=True):
     weight_bytes: int = 0
     # The folder with the model in OpenVINO's format.
     graph: str | None = None
+    # For the native engine: the folder with the packed weights, and the compiled kernels.
+    packed: str | None = None
+    kernels: str | None = None

@@ -218,7 +218,7 @@ def _check_convertible(name: str, folder: Path, listing: Collection[str]) -> Non
 
 
 def _check_buildable(name: str, folder: Path, listing: Collection[str]) -> None:
-    from tokenrig.models.convert.architecture import INSTEAD, read_architecture
+    from tokenrig.models.convert.architecture import INSTEAD, OPENVINO_TYPES, read_architecture
 
     if selection.MODULES in listing:
         raise CannotRun(
@@ -226,7 +226,7 @@ def _check_buildable(name: str, folder: Path, listing: Collection[str]) -> None:
             "embeddings. Use the transformers engine."
         )
     try:
-        read_architecture(folder)
+        read_architecture(folder, OPENVINO_TYPES)
     except CannotRun as error:
         raise CannotRun(error.message.replace(INSTEAD, selection.EXPORTING.format(name))) from None
     _check_tokenizer(name, listing)

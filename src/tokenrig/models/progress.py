@@ -1,5 +1,6 @@
 """How far the work of readying a model has come."""
 
+import sys
 from collections.abc import Callable
 from typing import Literal
 
@@ -9,12 +10,14 @@ from tokenrig.config.values import shown_size
 
 
 class Progress(msgspec.Struct, frozen=True):
-    stage: Literal["checking", "downloading", "converting"] = "checking"
-    # Bytes of the weights as they are downloaded, or their parameters as they are converted.
+    stage: Literal["checking", "downloading", "converting", "compiling", "packing"] = "checking"
+    # Bytes of the weights, or their parameters as they are converted.
     done: int = 0
     total: int | None = None
 
     def title(self, name: str) -> str:
+        if self.stage == "compiling":
+            return "Compiling the kernels for this CPU, once"
         size = f" ({shown_size(self.total)})" if self.stage == "downloading" and self.total else ""
         return f"{self.stage.capitalize()} {name}{size}"
 
@@ -34,3 +37,7 @@ def by_quarters(say: Callable[[str], None], name: str) -> Callable[[Progress], N
             say(progress.title(name) + (f": {share:.0%}" if progress.total else ""))
 
     return report
+
+
+def on_standard_error(name: str) -> Callable[[Progress], None]:
+    return by_quarters(lambda line: print(line, file=sys.stderr, flush=True), name)

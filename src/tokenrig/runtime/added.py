@@ -18,7 +18,9 @@ from tokenrig.core.textfile import json_text, read_json_object
 _FORMAT = 1
 _PATIENCE_S = 10
 
-AddedEngine = Literal["auto", "llamacpp", "transformers", "openvino", "vllm", "llama-server"]
+AddedEngine = Literal[
+    "auto", "native", "llamacpp", "transformers", "openvino", "vllm", "llama-server"
+]
 
 
 class AddedModel(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):

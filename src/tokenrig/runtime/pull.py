@@ -6,18 +6,18 @@ from collections.abc import Awaitable, Callable
 from typing import Literal
 
 from tokenrig.config.settings import ModelSettings
-from tokenrig.core.errors import CannotRun, TokenrigError
-from tokenrig.engines.registry import candidates
-from tokenrig.models.preparing import prepare_in_child
+from tokenrig.core.errors import TokenrigError
+from tokenrig.engines.preparing import prepare_in_child
+from tokenrig.engines.registry import candidates, first_to_succeed
 from tokenrig.models.progress import Progress
 
 log = logging.getLogger("tokenrig.pulls")
 
-Keep = Callable[[ModelSettings], Awaitable[None]]
+Keep = Callable[[], Awaitable[None]]
 
 
 class Pull:
-    """Starts at once. `keep` is given the settings with the engine that the files are ready for."""
+    """Starts at once. `keep` is called when the files are ready for an engine."""
 
     def __init__(self, name: str, settings: ModelSettings, keep: Keep) -> None:
         self.name = name
@@ -25,7 +25,9 @@ class Pull:
         self.progress = Progress()
         self.status: Literal["running", "completed", "failed", "cancelled"] = "running"
         self.error: TokenrigError | None = None
-        self._task = asyncio.create_task(self._run(candidates(name, settings), keep))
+        # Settings that no installed engine takes are refused before anything starts.
+        candidates(name, settings)
+        self._task = asyncio.create_task(self._run(keep))
 
     def cancel(self) -> None:
         # Only once: a second cancellation would cut the cleaning up short.
@@ -36,9 +38,12 @@ class Pull:
     async def ended(self) -> None:
         await asyncio.wait([self._task])
 
-    async def _run(self, choices: list[ModelSettings], keep: Keep) -> None:
+    async def _run(self, keep: Keep) -> None:
         try:
-            await keep(await self._ready(choices))
+            await first_to_succeed(
+                self.name, self.settings, lambda choice: prepare_in_child(choice, self._advance)
+            )
+            await keep()
         except TokenrigError as error:
             self.status, self.error = "failed", error
             log.warning("%s could not be pulled. %s", self.name, error.message)
@@ -48,16 +53,6 @@ class Pull:
         else:
             self.status = "completed"
             log.info("%s: pulled", self.name)
-
-    async def _ready(self, choices: list[ModelSettings]) -> ModelSettings:
-        settings, *others = choices
-        try:
-            await prepare_in_child(settings, self._advance)
-        except CannotRun:
-            if not others:
-                raise
-            return await self._ready(others)
-        return settings
 
     def _advance(self, progress: Progress) -> None:
         self.progress = progress

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -15,7 +14,7 @@ from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.engines.registry import kind_of
 from tokenrig.models.locate import check_local
 from tokenrig.models.made import discard
-from tokenrig.runtime.added import AddedEngine, AddedFile, AddedModel, check_name
+from tokenrig.runtime.added import AddedFile, AddedModel, check_name
 from tokenrig.runtime.pull import Pull
 from tokenrig.runtime.runtime import Runtime
 
@@ -91,11 +90,10 @@ class Roster:
             if kind_of(settings).remote:
                 raise InvalidInput(f"{name} is a remote, so it has no files to pull.")
 
-            async def keep(ready: ModelSettings) -> None:
+            async def keep() -> None:
                 if not known:
-                    engine = typing.cast(AddedEngine, ready.engine)
                     async with self._changing:
-                        await self._store(name, msgspec.structs.replace(model, engine=engine))
+                        await self._store(name, model)
 
             self.pulls[name] = Pull(name, settings, keep)
             return self.pulls[name]

@@ -3,7 +3,9 @@
 It also opens and closes the request's allowance of memory.
 """
 
+import json
 import logging
+import re
 import time
 from collections.abc import Awaitable
 
@@ -21,6 +23,7 @@ log = logging.getLogger("tokenrig.requests")
 
 # Machines ask these every few seconds.
 _POLLED = frozenset({"/health", "/healthz", "/metrics", "/activity"})
+_BARE = re.compile(r"[\w./:@+-]+", re.ASCII)
 
 
 def _is_routine(scope: Scope, record: Record) -> bool:
@@ -90,4 +93,11 @@ class Journal:
         if self._log_prompts and record.prompts:
             fields["prompts"] = msgspec.to_builtins(record.prompts)
         known = {name: value for name, value in fields.items() if value is not None}
-        log.info("request", extra={"fields": known})
+        # The message is complete by itself, so the line makes sense under any log format.
+        pairs = " ".join(f"{name}={_quoted(value)}" for name, value in known.items())
+        log.info("%s", pairs, extra={"fields": known})
+
+
+def _quoted(value: object) -> str:
+    """A client's text is quoted, so that it can't forge a field or a line."""
+    return value if isinstance(value, str) and _BARE.fullmatch(value) else json.dumps(value)

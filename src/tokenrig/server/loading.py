@@ -12,8 +12,7 @@ from starlette.responses import Response
 from tokenrig.config.file import checked
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import Conflict, InvalidInput, TokenrigError, error_with_status
-from tokenrig.engines.local.llamacpp.probe import sees_gpu
-from tokenrig.engines.registry import has_extra
+from tokenrig.engines.local.gpu import uses_gpu
 from tokenrig.models.locate import anchored
 from tokenrig.runtime.roster import Roster
 from tokenrig.server.adding import model_at, refuse_settings, unread
@@ -29,7 +28,7 @@ Parameters = Mapping[str, tuple[str, object]]
 
 _IN_SERVICE = ("loading", "loaded")
 _TEMPLATES = {"prompt_template", "system_prompt", "user_prompt", "ai_prompt"}
-_NO_GPU = "ngl has no effect: this build of llama.cpp sees no GPU."
+_NO_GPU = "ngl has no effect: it needs the llamacpp engine, in a build that sees a GPU."
 
 
 class Loading:
@@ -80,8 +79,8 @@ class Loading:
         """Does all the waiting that comes before a load, so that its checks stay true."""
         decoded = await self._read(request, LoadRequest)
         refuse_settings(decoded.extra)
-        if (decoded.body.ngl or 0) > 0 and has_extra("llamacpp"):
-            self._gpu = self._gpu or asyncio.create_task(sees_gpu())
+        if decoded.body.ngl is not None:
+            self._gpu = self._gpu or asyncio.create_task(uses_gpu("llamacpp"))
             await self._gpu
         return decoded
 
@@ -103,18 +102,13 @@ class Loading:
         return json_response(Done(f"{name} {'is unloaded' if was_loaded else 'was not loaded'}."))
 
     async def _load(self, body: LoadRequest, extra: dict[str, object], failure: int) -> Response:
-        parameters, warnings = body.settings(), unread(extra.keys() - _TEMPLATES, body)
+        warnings = unread(extra.keys() - _TEMPLATES, body)
         if templates := sorted(extra.keys() & _TEMPLATES):
             warnings.append(f"The model's own chat template is used, not {', '.join(templates)}.")
-        name, is_new = self._enter(body, parameters, failure)
+        name, is_new = self._enter(body, failure)
         entry, before = self._roster.entries[name], self._catalogue.models[name]
-        if (
-            (body.ngl or 0) > 0
-            and entry.settings.engine in ("auto", "llamacpp")
-            and not (self._gpu and self._gpu.result())
-        ):
-            # It is an upper bound, and clients send it whatever the machine.
-            del parameters["gpu_layers"]
+        parameters = self._parameters(body, entry.settings)
+        if (body.ngl or 0) > 0 and "gpu_layers" not in parameters:
             warnings.append(_NO_GPU)
         wanted = _with(parameters, entry.settings)
         if self._state(name) in _IN_SERVICE:
@@ -137,7 +131,17 @@ class Loading:
             raise
         return _done(name, "is loaded", warnings)
 
-    def _enter(self, body: LoadRequest, parameters: Parameters, failure: int) -> tuple[str, bool]:
+    def _parameters(self, body: LoadRequest, settings: ModelSettings) -> Parameters:
+        """`ngl` is an upper bound that clients send whatever the machine. So without a GPU it must
+        neither fail a load nor keep `auto` from choosing native."""
+        parameters, engine = body.settings(), settings.engine
+        has_gpu = self._gpu is not None and self._gpu.done() and self._gpu.result()
+        may_be_llamacpp = engine == "auto" or (engine == "llamacpp" and (body.ngl or 0) > 0)
+        if engine == "native" or (may_be_llamacpp and not has_gpu):
+            parameters.pop("gpu_layers", None)
+        return parameters
+
+    def _enter(self, body: LoadRequest, failure: int) -> tuple[str, bool]:
         """The model's name in the catalogue, and whether this request has put it there."""
         if body.path is None:
             return self._resolve(body.model, failure=failure), False
@@ -155,7 +159,7 @@ class Loading:
                     "leave the path out.",
                     param="model_path",
                 )
-        _with(parameters, settings)
+        _with(self._parameters(body, settings), settings)
         if body.model in self._catalogue:
             self._roster.withdraw(body.model)
         self._roster.admit(body.model, settings)

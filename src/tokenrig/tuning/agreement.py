@@ -48,14 +48,14 @@ async def find_agreement(
     server: Contender, candidate: Candidate, subject: Subject, reference: Reference
 ) -> float:
     """It is kept for later searches, unless the engine is a program whose version we can't see."""
-    installed = _installed(candidate.engine)
-    key = __version__, installed, candidate.numerics, reference.predictions
+    is_ours = ENGINES[candidate.engine].program is None
+    key = __version__, _installed(candidate.engine), candidate.numerics, reference.predictions
     place = _place(subject, "share", key)
-    if installed and (known := _recall(place, float)) is not None:
+    if is_ours and (known := _recall(place, float)) is not None:
         return known
     predictions = await _predict(server, reference.passages, subject.settings.defaults)
     share = sum(map(str.__eq__, predictions, reference.predictions)) / len(predictions)
-    return _keep(place, share) if installed else share
+    return _keep(place, share) if is_ours else share
 
 
 async def _predict(server: Contender, passages: list[list[int]], defaults: Sampling) -> list[str]:

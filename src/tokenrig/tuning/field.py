@@ -16,7 +16,7 @@ from tokenrig.tuning.space import Space
 from tokenrig.tuning.subject import Subject
 
 TUNABLE = tuple(name for name, kind in ENGINES.items() if not kind.remote)
-READ_GGUF = ("llamacpp", "llama-server")
+READ_GGUF = ("native", "llamacpp", "llama-server")
 # These take many seconds to start, run safetensors as they are, and are at their best on a GPU.
 _ON_TORCH = ("transformers", "vllm")
 _CONVERTED, _COMPUTED = ("q8_0", "f16", "q4_0", "bf16"), (None, "f32")
@@ -43,6 +43,8 @@ def suits(subject: Subject, engine: str, *, on_gpu: bool) -> bool:
     """Whether it has a fair chance to win, here and with this model."""
     if engine in _ON_TORCH:
         return on_gpu and subject.converts
+    if engine == "native" and on_gpu:
+        return False
     if engine == "openvino":
         return not on_gpu and subject.converts
     return subject.files is not None and (ENGINES[engine].program is None or on_gpu)

@@ -1,5 +1,6 @@
 """The model that is tuned: its present settings, and what a candidate makes of them."""
 
+import asyncio
 import contextlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +13,9 @@ from tokenrig.config.settings import ModelSettings, Settings
 from tokenrig.core.errors import CannotRun, InvalidInput
 from tokenrig.core.textfile import read_json_object
 from tokenrig.engines import registry
-from tokenrig.engines.managed.gguf_header import read_gguf_header
+from tokenrig.engines.preparing import prepare_in_child
 from tokenrig.models import selection
+from tokenrig.models.gguf_file import read_gguf
 from tokenrig.models.locate import Located, anchored, locate
 from tokenrig.tuning.findings import KNOBS, Candidate
 
@@ -113,26 +115,32 @@ def examine(name: str, context: Settings, cores: int) -> Subject:
         )
     if settings.task == "embed" or settings.pooling or settings.truncate:
         raise refuse_embedding(name)
-    choices = registry.candidates(name, settings)
+    is_export = registry.candidates(name, settings)[0].engine == "openvino"
     files: Located | None = None
     try:
-        files = locate(settings.source, "openvino" if choices[0].engine == "openvino" else "gguf")
+        files = locate(settings.source, "openvino" if is_export else "gguf")
     except CannotRun:
-        # As `auto` does, when llama.cpp can't run the model.
-        choices = [choice for choice in choices if choice.engine != "llamacpp"] or choices
         with contextlib.suppress(CannotRun):
             files = locate(settings.source, "safetensors")
     if files is not None and selection.GRAPH in files.weights:
         files = None
     if files is not None and selection.MODULES in files.descriptions:
         raise refuse_embedding(name)
-    settings = msgspec.structs.replace(choices[0], source=anchored(settings.source))
+    if settings.engine == "auto":
+        settings = asyncio.run(registry.first_to_succeed(name, settings, _prepared))
+    settings = msgspec.structs.replace(settings, source=anchored(settings.source))
     return Subject(name, settings, context, files, _is_unquantized(files), cores)
+
+
+async def _prepared(settings: ModelSettings) -> ModelSettings:
+    """Only preparing its files shows whether an engine can run the model."""
+    await prepare_in_child(settings)
+    return settings
 
 
 def _is_unquantized(files: Located | None) -> bool:
     if files is None:
         return False
     if files.is_gguf:
-        return read_gguf_header(str(files.paths[0])).get("general.file_type") in _UNQUANTIZED_GGUF
+        return read_gguf(str(files.paths[0])).metadata.get("general.file_type") in _UNQUANTIZED_GGUF
     return "quantization_config" not in read_json_object(Path(files.folder, "config.json"))

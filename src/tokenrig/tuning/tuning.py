@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from tokenrig.engines.managed.command import has_gpu
+from tokenrig.config.machine import has_gpu
 from tokenrig.loadtest.preparation import new_run_id
 from tokenrig.tuning import notes
 from tokenrig.tuning.field import draw_up, references

@@ -15,7 +15,7 @@ class PullTask(msgspec.Struct):
     id: str
     type: Literal["Model"]
     status: Literal["running", "completed", "failed", "cancelled"]
-    stage: Literal["checking", "downloading", "converting"]
+    stage: Literal["checking", "downloading", "converting", "compiling", "packing"]
     done: Annotated[int, Meta(description="Bytes downloaded, or parameters converted.")]
     total: int | None
     error: PullFailure | None

@@ -171,7 +171,7 @@ def test_others_go_ahead_of_a_slow_grammar_and_cancelling_drops_it(monkeypatch):
     monkeypatch.setattr(compiling, "compile_rules", slowly)
     monkeypatch.setattr(sys, "setswitchinterval", lambda _: None)
     sent = queue.SimpleQueue()
-    intake = Intake(new_codec(), 64, "llamacpp", sent.put)
+    intake = Intake(new_codec(), 64, sent.put)
     intake.take(Submit(1, asking(DIGITS)))
     assert began.wait(30)
     intake.take(Submit(2, asking({"type": "array"})))
@@ -182,11 +182,3 @@ def test_others_go_ahead_of_a_slow_grammar_and_cancelling_drops_it(monkeypatch):
     release.set()
     assert sent.get(timeout=30).id == 1
     assert intake.inbox.empty()
-
-
-def test_without_llguidance_the_error_gives_the_install_line(monkeypatch):
-    monkeypatch.setitem(sys.modules, "llguidance", None)
-    monkeypatch.delitem(sys.modules, compiling.__name__)
-    sent = []
-    Intake(new_codec(), 64, "llamacpp", sent.append).take(Submit(1, asking(DIGITS)))
-    assert 'pip install ".[llamacpp]"' in sent[0].failure.message

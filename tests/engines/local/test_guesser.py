@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenrig.engines.local.backend import Cost
+from tokenrig.backends.backend import Cost
 from tokenrig.engines.local.guesser import Guesser
 from tokenrig.engines.local.speculation import allot, least_chance
 

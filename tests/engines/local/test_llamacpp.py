@@ -8,10 +8,10 @@ import pytest
 
 from tests.engines.local.rig import Rig, words
 from tests.support.tiny_gguf import CONTEXT, TEMPLATE, TOKENS, write_tiny_gguf
+from tokenrig.backends.backend import CacheFull, Slice
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput, Unavailable
 from tokenrig.core.requests import Conversation, Generation, Message, RawText, Sampling
-from tokenrig.engines.local.backend import CacheFull, Slice
 from tokenrig.engines.local.llamacpp.native import LlamaBackend, LlamaModel, LlamaVocabulary
 from tokenrig.models.codec import TokenCodec
 from tokenrig.models.huggingface_vocabulary import HuggingFaceVocabulary
@@ -43,6 +43,20 @@ def test_gpu_layers_are_refused_by_a_build_without_a_gpu(load):
     with pytest.raises(InvalidInput, match="GGML_CUDA"):
         load(gpu_layers=10)
     assert not load(gpu_layers=0).on_gpu
+
+
+@pytest.mark.parametrize(("features", "repacks"), [(b"AVX2 = 1", True), (b"AMX_INT8 = 1", False)])
+def test_a_build_with_amx_is_kept_from_using_it(load, monkeypatch, features, repacks):
+    asked, load_file = [], llama_cpp.llama_model_load_from_file
+
+    def noting(path, params):
+        asked.append(params.use_extra_bufts)
+        return load_file(path, params)
+
+    monkeypatch.setattr(llama_cpp, "llama_print_system_info", lambda: b"CPU : %s | " % features)
+    monkeypatch.setattr(llama_cpp, "llama_model_load_from_file", noting)
+    load()
+    assert asked == [repacks]
 
 
 @pytest.mark.parametrize(("kept", "cause"), [(0, "magic"), (0.8, "not within the file bounds")])

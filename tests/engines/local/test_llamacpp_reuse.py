@@ -8,8 +8,8 @@ import pytest
 
 from tests.engines.local.rig import Rig, words
 from tests.support.tiny_gguf import KINDS, write_tiny_gguf
+from tokenrig.backends.backend import Slice
 from tokenrig.config.settings import ModelSettings
-from tokenrig.engines.local.backend import Slice
 from tokenrig.engines.local.llamacpp.native import LlamaBackend, LlamaModel
 
 # Logits have a spread of about 1. The shape of a batch can tip a rounding to f16.

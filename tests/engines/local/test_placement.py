@@ -11,10 +11,12 @@ from tokenrig.cluster.affinity import CORES
 from tokenrig.engines.local.environment import worker_environment
 from tokenrig.engines.local.llamacpp import pages
 
+LLAMACPP = ("--engine", "llamacpp", "--cache-tokens", 4096)
+
 
 @pytest.mark.skipif(len(CORES) < 2, reason="needs Linux and two cores")
 def test_a_worker_with_every_core_has_the_first_to_itself_while_it_works(smol):
-    with Server(SMOL, "--cache-tokens", 4096, threads=len(CORES)) as server:
+    with Server(SMOL, *LLAMACPP, threads=len(CORES)) as server:
         first = min(CORES)
         assert os.sched_getaffinity(server.worker.pid) == {first}
         body = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True, "stream": True}
@@ -26,8 +28,20 @@ def test_a_worker_with_every_core_has_the_first_to_itself_while_it_works(smol):
 
 
 @pytest.mark.skipif(len(CORES) < 2, reason="needs Linux and two cores")
-def test_a_worker_with_fewer_threads_is_left_free(server):
-    assert os.sched_getaffinity(server.worker.pid) == CORES
+def test_a_worker_with_fewer_threads_is_left_free(smol):
+    with Server(SMOL, *LLAMACPP) as server:
+        assert os.sched_getaffinity(server.worker.pid) == CORES
+
+
+@pytest.mark.skipif(len(CORES) < 2, reason="needs Linux and two cores")
+def test_native_is_not_bound_and_the_server_keeps_every_core(smol):
+    with Server(SMOL, "--cache-tokens", 4096, threads=len(CORES)) as server:
+        assert "OMP_PROC_BIND" not in server.worker.environ()
+        body = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True, "stream": True}
+        connection = server.send("/v1/completions", body)
+        assert connection.getresponse().readline().startswith(b"data:")
+        assert os.sched_getaffinity(server.process.pid) == CORES
+        connection.close()
 
 
 def test_the_users_own_settings_win_and_secrets_stay_behind():

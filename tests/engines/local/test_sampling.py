@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tokenrig.backends.backend import MASS_BLOCK, SummarizedLogits, Summary
 from tokenrig.core.errors import TokenrigError
 from tokenrig.core.requests import Sampling
 from tokenrig.engines.local.sampling import Sampler, largest, logprobs
@@ -48,6 +49,26 @@ def sampler(*, bias=None, prompt=(), chance=None, **options):
     return Sampler(Sampling(**options), bias or {}, prompt, chance or random.Random(0))
 
 
+def naive_summary(logits, request):
+    exact = np.asarray(logits, float) - logits.max()
+    masses = None
+    if request.temperature:
+        starts = range(0, len(logits), MASS_BLOCK)
+        masses = np.add.reduceat(np.exp(exact / request.temperature), starts).astype(np.float32)
+    ranked = np.argsort(-exact, kind="stable")[: request.ranked].tolist()
+    normalizer = np.exp(exact).sum() if request.normalizer else None
+    return Summary(ranked, float(logits.max()), masses, normalizer)
+
+
+def as_given(logits, one, summarized):
+    """As a backend hands a row to this sampler."""
+    if summarized:
+        summary = naive_summary(logits, one.summary_request(None))
+        logits = logits.view(SummarizedLogits)
+        logits.summary = summary
+    return logits
+
+
 def greedy_run(logits, length, **options):
     one = sampler(temperature=0, **options)
     return [one.choose(logits) for _ in range(length)]
@@ -81,10 +102,12 @@ def naive_greedy_run(logits, length, prompt=(), bias=None, **penalties):
 
 @pytest.mark.parametrize("options", FILTERS, ids=str)
 @pytest.mark.parametrize("size", [50, SIZE])
-def test_tokens_are_drawn_as_often_as_a_naive_sampler_would(options, size):
+@pytest.mark.parametrize("summarized", [False, True])
+def test_tokens_are_drawn_as_often_as_a_naive_sampler_would(options, size, summarized):
     logits, chance = some_logits(size), random.Random(0)
     expected = naive_probabilities(logits, **options)
     one = sampler(**options, chance=chance)
+    logits = as_given(logits, one, summarized)
     drawn = np.bincount([one.choose(logits) for _ in range(DRAWS)], minlength=size)
     assert not drawn[expected == 0].any()
     mean = DRAWS * expected
@@ -93,12 +116,14 @@ def test_tokens_are_drawn_as_often_as_a_naive_sampler_would(options, size):
 
 @pytest.mark.parametrize("options", [o for o in FILTERS if "top_p" in o or "top_k" in o], ids=str)
 @pytest.mark.parametrize("spread", [0.1, 3])
-def test_the_cut_falls_on_exactly_the_right_token(options, spread):
+@pytest.mark.parametrize("summarized", [False, True])
+def test_the_cut_falls_on_exactly_the_right_token(options, spread, summarized):
     logits = some_logits(spread=spread)
     expected = naive_probabilities(logits, **options)
     kept = expected.nonzero()[0]
     last = kept[-1] if options.get("top_k", 0) > SIZE else kept[expected[kept].argmin()]
-    assert sampler(**options, chance=Dice([1 - 2**-53] * 2)).choose(logits) == last
+    one = sampler(**options, chance=Dice([1 - 2**-53] * 2))
+    assert one.choose(as_given(logits, one, summarized)) == last
 
 
 @pytest.mark.parametrize("options", FILTERS, ids=str)

@@ -5,9 +5,9 @@ import pytest
 
 from tests.engines.local.rig import fake_rig, words
 from tests.support.fake_backend import KINDS, true_logits
+from tokenrig.backends.backend import CacheFull
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.requests import TokenIds
-from tokenrig.engines.local.backend import CacheFull
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 POISON = 63

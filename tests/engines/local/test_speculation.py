@@ -13,9 +13,9 @@ from tests.engines.local.rig import Rig, fake_rig, words
 from tests.support.server import Server
 from tests.support.smol import SMOL
 from tests.support.tiny_gguf import write_tiny_gguf
+from tokenrig.backends.backend import Cost
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.requests import Generation, Sampling, TokenIds
-from tokenrig.engines.local.backend import Cost
 from tokenrig.engines.local.llamacpp.native import LlamaBackend, LlamaModel
 from tokenrig.engines.local.sampling import GrammarFailed
 
@@ -215,6 +215,7 @@ def pair(tmp_path_factory):
     config = (
         f"[models.plain]\n{exact}[models.guessing]\n{exact}speculation = true\n"
         f'[models.window]\nsource = "{window}"\nspeculation = true\ncache_tokens = 512\n'
+        'engine = "llamacpp"\n'
     )
     with Server("plain", "guessing", "window", config=config) as server:
         yield server

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenrig.core.errors import InvalidInput
-from tokenrig.models.convert.architecture import Config, Rope, read_architecture
+from tokenrig.models.convert.architecture import Config, Experts, Rope, read_architecture
 
 CONFIG = {
     "model_type": "llama",
@@ -16,6 +16,9 @@ CONFIG = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
 }
+MOE = {"model_type": "qwen3_moe", "norm_topk_prob": True}
+GEMMA = {"model_type": "gemma3_text"}
+LINEAR = {"rope_type": "linear", "factor": 8.0}
 YARN = {"rope_type": "yarn", "factor": 4.0}
 
 
@@ -28,7 +31,22 @@ def read(folder, **changes):
     ("changes", "named"),
     [
         ({"model_type": "gpt2"}, "'gpt2' architecture.*Llama, Mistral, Qwen2, Qwen3"),
-        ({"model_type": "qwen3_moe"}, "'qwen3_moe' architecture"),
+        ({"model_type": "gemma3"}, "'gemma3' architecture"),
+        (MOE | {"norm_topk_prob": False}, "norm_topk_prob"),
+        (MOE | {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        (MOE | {"decoder_sparse_step": 2}, "decoder_sparse_step"),
+        (MOE | {"attention_bias": True}, "attention_bias"),
+        (MOE | {"num_local_experts": 2**30}, "num_experts"),
+        (MOE | {"num_experts": 4}, "num_experts_per_tok = 8"),
+        (GEMMA | {"hidden_activation": "silu"}, "hidden_activation"),
+        (GEMMA | {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        (GEMMA | {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        (GEMMA | {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        (GEMMA | {"layer_types": ["full_attention"]}, "layer_types"),
+        (GEMMA | {"sliding_window": None}, "sliding_window = null"),
+        (GEMMA | {"rope_scaling": YARN}, "yarn"),
+        (GEMMA | {"rope_parameters": YARN}, "rope_parameters.rope_type"),
+        (GEMMA | {"rope_parameters": {"sliding_attention": LINEAR}}, "linear"),
         ({"model_type": None}, "no model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
@@ -85,6 +103,8 @@ def test_harmless_options_are_accepted(tmp_path):
         ({"model_type": "mistral", "sliding_window": None}, 131072),
         ({"model_type": "qwen2", "sliding_window": 100}, 32768),
         ({"model_type": "qwen3", "sliding_window": 100, "use_sliding_window": True}, 100),
+        (MOE | {"sliding_window": 100, "use_sliding_window": True}, 100),
+        (GEMMA | {"sliding_window": 100}, 131072),
     ],
     ids=str,
 )
@@ -96,13 +116,15 @@ SCALARS = (
     st.none() | st.booleans() | st.integers(-1, 9) | st.floats() | st.sampled_from(["yarn", ""])
 )
 ROPES = st.dictionaries(st.sampled_from([*Rope.__struct_fields__, "type"]), SCALARS, max_size=3)
-KEYS = st.sampled_from([*Config.__struct_fields__, "model_type", "rope_theta", "auto_map"])
+OTHER_KEYS = ["model_type", "rope_theta", "auto_map", "layer_types", "query_pre_attn_scalar"]
+KEYS = st.sampled_from([*Config.__struct_fields__, *Experts.__struct_fields__, *OTHER_KEYS])
 
 
+@pytest.mark.parametrize("family", [{}, MOE, GEMMA], ids=["llama", "qwen3_moe", "gemma3"])
 @given(changes=st.dictionaries(KEYS, SCALARS | ROPES | st.lists(SCALARS, max_size=2), max_size=2))
-def test_any_config_is_usable_or_refused(tmp_path, changes):
+def test_any_config_is_usable_or_refused(tmp_path, family, changes):
     try:
-        architecture = read(tmp_path, **changes)
+        architecture = read(tmp_path, **family | changes)
     except InvalidInput:
         return
     assert min(architecture.head_size, architecture.context, architecture.rope.rope_theta) > 0

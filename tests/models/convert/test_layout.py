@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.support.tiny_transformers import edit_json
+from tests.support.tiny_transformers import edit_json, save_model
 from tokenrig.core.errors import InvalidInput
 from tokenrig.models.prepare import prepare
 
@@ -34,6 +34,14 @@ def test_an_untied_model_needs_its_head(llama):
     change_tensors(llama, remove="lm_head.weight")
     with pytest.raises(InvalidInput, match=r"lack lm_head\.weight"):
         prepare(str(llama))
+
+
+def test_a_missing_expert_is_named(tmp_path):
+    experts = {"num_experts": 8, "moe_intermediate_size": 32, "norm_topk_prob": True}
+    folder = save_model(tmp_path / "m", "qwen3_moe", **experts)
+    change_tensors(folder, remove="model.layers.1.mlp.experts.5.up_proj.weight")
+    with pytest.raises(InvalidInput, match=r"lack model\.layers\.1\.mlp\.experts\.5\.up_proj"):
+        prepare(str(folder))
 
 
 def test_stored_rotary_frequencies_are_left_out(llama):

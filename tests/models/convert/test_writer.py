@@ -1,10 +1,13 @@
 """A converted model computes what transformers computes."""
 
+import copy
+import tracemalloc
 from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
+import transformers
 from safetensors.numpy import load_file, save_file
 
 from tests.support.tiny_transformers import (
@@ -35,6 +38,14 @@ VARIANTS = {
     "yarn": {"rope_parameters": YARN},
 }
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3"]
+MOE = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "norm_topk_prob": True,
+}
+GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8, "num_hidden_layers": 3}
+GEMMA |= {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
 
 
 def conversion_error(folder, weights="f16", tokens=TOKENS):
@@ -95,6 +106,97 @@ def test_options_left_out_have_transformers_defaults(tmp_path, family):
     optional = ["head_dim", "rope_parameters", "rms_norm_eps", "tie_word_embeddings", "hidden_act"]
     edit_json(folder / "config.json", without=optional)
     assert conversion_error(folder) < F16_ROUNDING
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"head_dim": 32}, {"num_experts_per_tok": 4}, {"rope_parameters": dict(YARN)}],
+    ids=str,
+)
+def test_logits_match_with_experts(tmp_path, options):
+    assert conversion_error(save_model(tmp_path / "m", "qwen3_moe", **MOE | options)) < F16_ROUNDING
+
+
+def test_fused_experts_convert_to_the_same_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "_SLAB_VALUES", 1)
+    folder = save_model(tmp_path / "m", "qwen3_moe", **MOE | {"moe_intermediate_size": 40})
+    weights = folder / "model.safetensors"
+    assert "model.layers.0.mlp.experts.3.up_proj.weight" in load_file(weights)
+    separate = Path(prepare(str(folder)).gguf).read_bytes()
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    fused = {name: values.numpy().copy() for name, values in model.state_dict().items()}
+    assert "model.layers.0.mlp.experts.gate_up_proj" in fused
+    save_file(fused, weights)
+    assert Path(prepare(str(folder)).gguf).read_bytes() == separate
+
+
+def test_experts_are_quantized_a_slab_at_a_time_and_their_router_is_not(tmp_path):
+    many = {"num_experts": 128, "moe_intermediate_size": 512, "num_hidden_layers": 1}
+    folder = save_model(tmp_path / "m", "qwen3_moe", dtype="bfloat16", **MOE | many)
+    tracemalloc.start()
+    try:
+        prepare(str(folder), "q8_0")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 128 * 512 * 64
+    types = tensor_types(folder, "q8_0")
+    assert types["blk.0.ffn_up_exps.weight"] == "q8_0"
+    assert types["blk.0.ffn_gate_inp.weight"] == "f32"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"tie_word_embeddings": False},
+        {"query_pre_attn_scalar": 100},
+        {"final_logit_softcapping": 2.0},
+        {"layer_types": ["full_attention"] * 3},
+        {"layer_types": ["sliding_attention"] * 3},
+        {
+            "rope_parameters": {
+                "full_attention": LINEAR | {"rope_theta": 700.0},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+            }
+        },
+    ],
+    ids=str,
+)
+def test_gemmas_logits_match(tmp_path, options):
+    folder = save_model(tmp_path / "m", "gemma3_text", **copy.deepcopy(GEMMA | options))
+    assert conversion_error(folder) < F16_ROUNDING
+
+
+def test_gemmas_logits_match_with_its_config_written_the_older_way(tmp_path):
+    folder = save_model(tmp_path / "m", "gemma3_text", **GEMMA)
+    older = {"rope_theta": 700, "rope_local_base_freq": 30, "rope_scaling": LINEAR}
+    newer = ["rope_parameters", "layer_types", "tie_word_embeddings", "_sliding_window_pattern"]
+    edit_json(folder / "config.json", without=newer, sliding_window_pattern=3, **older)
+    assert conversion_error(folder) < F16_ROUNDING
+
+
+def test_gemmas_logits_match_with_the_27b_models_count_of_layers(tmp_path):
+    deep = {"num_hidden_layers": 62, "layer_types": None, "query_pre_attn_scalar": 16}
+    folder = save_model(tmp_path / "m", "gemma3_text", **GEMMA | deep)
+    # Smaller norms, or rounding would grow from layer to layer until it hid a wrong scale.
+    tensors = load_file(folder / "model.safetensors")
+    tensors |= {name: values - 1 for name, values in tensors.items() if "norm" in name}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    assert conversion_error(folder, tokens=TOKENS[:12]) < F16_ROUNDING
+
+
+def test_q8_0_has_the_bytes_that_the_gguf_package_gives(llama):
+    tensors = load_file(llama / "model.safetensors")
+    head = tensors["lm_head.weight"]
+    head[0] = 0
+    # With a peak of 127 the scale is one, so these are the hardest values to round.
+    head[1, :7] = [127, 0.5, -0.5, 1.5, 2.5, -126.5, 0.49999997]
+    save_file(tensors, llama / "model.safetensors")
+    stored = {t.name: t.data for t in gguf.GGUFReader(prepare(str(llama), "q8_0").gguf).tensors}
+    expected = gguf.quantize(head, gguf.GGMLQuantizationType.Q8_0)
+    assert np.array_equal(stored["output.weight"], expected)
 
 
 def test_shards_are_joined(tmp_path):

@@ -83,10 +83,12 @@ def test_a_conversion_is_kept_until_its_source_changes_or_is_removed(tmp_path):
     assert {path.suffix for path in (cache_folder() / "converted").iterdir()} <= {".lock"}
 
 
-def test_another_architecture_gets_the_line_that_exports_it(tmp_path):
+@pytest.mark.parametrize("model_type", ["phi3", "qwen3_moe", "gemma3_text"])
+def test_another_architecture_gets_the_line_that_exports_it(tmp_path, model_type):
     folder = save_model(tmp_path / "model")
-    edit_json(folder / "config.json", model_type="phi3")
-    with pytest.raises(CannotRun, match=f"optimum-cli export openvino --model {folder} "):
+    edit_json(folder / "config.json", model_type=model_type)
+    message = f"'{model_type}' architecture.*optimum-cli export openvino --model {folder} "
+    with pytest.raises(CannotRun, match=message):
         prepared(folder)
 
 

@@ -85,7 +85,8 @@ class Execution:
         writer: asyncio.StreamWriter,
     ) -> None:
         frames = FrameReader[Prepared](Prepared)
-        while process.poll() is None and time.monotonic() < self._kill_at:
+        # The process's exit doesn't end the loop: a refusal that it sent may still be unread.
+        while time.monotonic() < self._kill_at:
             data = None
             with contextlib.suppress(TimeoutError):
                 data = await asyncio.wait_for(reader.read(2**16), _LOOK_S)
@@ -100,6 +101,8 @@ class Execution:
                 self._refusal, self._began = prepared.refusal, prepared.refusal is None
                 writer.write(frame(self._began))
             if data == b"":
+                if process.poll() is not None:
+                    return
                 # It is exiting, and its own code says more than that of our kill would.
                 await asyncio.sleep(0.01)
 

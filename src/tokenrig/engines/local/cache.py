@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenrig.engines.local.backend import Backend
+from tokenrig.backends.backend import Backend
 
 # Evicting from the end of a lane takes this much at least, so that it isn't needed every step.
 _TRIM = 128

@@ -1,7 +1,7 @@
 """Gives decoding sequences the guesses that are worth checking."""
 
+from tokenrig.backends.backend import Backend
 from tokenrig.engines.local import speculation
-from tokenrig.engines.local.backend import Backend
 from tokenrig.engines.local.cache import PrefixCache
 from tokenrig.engines.local.guesser import Guess, Guesser
 from tokenrig.engines.local.jobs import Sequence

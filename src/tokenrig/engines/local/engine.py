@@ -14,6 +14,7 @@ from tokenrig.cluster.affinity import CORES, keep_off
 from tokenrig.cluster.channel import FrameReader
 from tokenrig.cluster.child import Child
 from tokenrig.cluster.placement import Node, Placement
+from tokenrig.cluster.spawn import signal_in
 from tokenrig.config.settings import seconds
 from tokenrig.core.errors import Failure, InvalidInput, Unavailable
 from tokenrig.core.events import Vectors
@@ -21,6 +22,7 @@ from tokenrig.core.requests import Embedding, Generation, Prompt
 from tokenrig.core.textfile import read_text
 from tokenrig.engines.engine import Activity, EngineInfo, EventStream, Launch, load_or_close
 from tokenrig.engines.local import messages
+from tokenrig.engines.local.crashes import remedy_for
 from tokenrig.engines.local.environment import worker_environment
 from tokenrig.engines.local.messages import Answer, Broken, Claim, Failed, Loaded, Progress, Report
 from tokenrig.engines.stream import BufferedStream
@@ -57,7 +59,9 @@ class LocalEngine:
         self._lost: str | None = None
         self._most_threads = self._threads = launch.settings.threads or launch.threads
         alone = launch.settings.workers == 1 and launch.ray_address is None
-        self._bound = alone and 1 < self._threads == len(CORES)
+        # Threads are bound through OpenMP, and native has a thread pool of its own instead.
+        uses_openmp = launch.settings.engine != "native"
+        self._bound = uses_openmp and alone and 1 < self._threads == len(CORES)
         self._entry = worker or f"tokenrig.engines.local.{launch.settings.engine}.worker:run"
         reader = FrameReader[Report](Report)
         if launch.ray_address is None:
@@ -231,7 +235,9 @@ class LocalEngine:
     async def _watch_exit(self) -> None:
         how = await self._child.ended()
         then = "" if self._launch.settings.replicas else " The next request starts a new one."
-        self._lose(f"The worker of {self._name} {how}.{then}", True)
+        remedy = remedy_for(signal_in(how), self._launch.settings.engine)
+        ending = f"The worker of {self._name} {how}." + (f" {remedy}" if remedy else "")
+        self._lose(ending + then, True)
 
     async def _watch_progress(self) -> None:
         timeout = seconds(self._launch.settings.step_timeout)

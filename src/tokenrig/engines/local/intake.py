@@ -9,8 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from tokenrig.core.errors import InvalidInput
-from tokenrig.core.extras import install_line
 from tokenrig.engines.local import messages
 from tokenrig.engines.local.jobs import Sequence, open_job
 from tokenrig.engines.local.messages import Answer, Cancel, Failed, Submit, Threads
@@ -33,7 +31,6 @@ class Intake:
         self,
         codec: TokenCodec,
         context: int,
-        engine: str,
         send: Callable[[Answer | Failed], None],
         *,
         guided: bool = True,
@@ -43,7 +40,6 @@ class Intake:
         self.inbox = Inbox()
         self._codec = codec
         self._context = context
-        self._engine = engine
         self._send = send
         self._pool = ThreadPoolExecutor(_COMPILING_AT_ONCE, "grammar")
         self._compiling: set[int] = set()
@@ -103,11 +99,7 @@ class Intake:
 
     @functools.cached_property
     def _compiler(self) -> "Compiler":
-        try:
-            from tokenrig.engines.local.constraint.compiler import Compiler
-        except ImportError as error:
-            raise InvalidInput(
-                f"Tools and response_format need llguidance ({error}). {install_line(self._engine)}"
-            ) from None
+        from tokenrig.engines.local.constraint.compiler import Compiler
+
         sys.setswitchinterval(_SWITCH_S)
         return Compiler(self._codec)

@@ -4,10 +4,10 @@ import random
 import time
 from dataclasses import dataclass, field, replace
 
+from tokenrig.backends.backend import Logits, Slice, SummaryRequest
 from tokenrig.core.events import Event, Timings, Usage
 from tokenrig.core.requests import Conversation, Generation
 from tokenrig.dialects.grammar.reply import Rules, rules_for
-from tokenrig.engines.local.backend import Logits, Slice
 from tokenrig.engines.local.echo import Echo
 from tokenrig.engines.local.guesser import Guesser
 from tokenrig.engines.local.output import Output
@@ -65,6 +65,7 @@ class Sequence:
     guesser: Guesser | None = None
     # If its prompt is echoed with logprobs.
     scores: Scores | None = None
+    summary_request: SummaryRequest | None = None
 
     @property
     def first_scored(self) -> int:
@@ -90,7 +91,8 @@ class Sequence:
     def piece(self, count: int, guesses: list[int]) -> Slice:
         tokens = self.tokens[self.computed : self.computed + count] + guesses
         rows = self.rows(count)
-        return Slice(self.lane, self.computed, tokens, rows > 0, max(0, rows - 1) + len(guesses))
+        earlier = max(0, rows - 1) + len(guesses)
+        return Slice(self.lane, self.computed, tokens, rows > 0, earlier, self.summary_request)
 
     def rows(self, count: int) -> int:
         """How many of its next `count` tokens need their logits."""
@@ -165,4 +167,5 @@ def open_job(id: int, request: Generation, codec: TokenCodec, context: int) -> l
             )
             sequences.append(Sequence(job, tokens, sampler, output, choice == 0, rules))
             sequences[-1].scores = echo.scores if echo else None
+            sequences[-1].summary_request = sampler.summary_request(request.top_logprobs)
     return sequences

@@ -10,8 +10,8 @@ from tokenrig.cluster.channel import Channel
 from tokenrig.core.errors import CannotRun, Failure, InvalidInput
 from tokenrig.engines.local.environment import worker_environment
 from tokenrig.engines.local.messages import LOADING, Failed, Fetch, Fetched, Note
+from tokenrig.engines.prepare import attempt
 from tokenrig.engines.registry import candidates
-from tokenrig.models.prepare import attempt
 from tokenrig.models.progress import by_quarters
 
 

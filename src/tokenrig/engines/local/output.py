@@ -2,12 +2,12 @@
 
 import codecs
 
+from tokenrig.backends.backend import Logits
 from tokenrig.core.events import Event, Finish, FinishReason, Text
 from tokenrig.core.requests import Generation
 from tokenrig.dialects.expected import Expected
 from tokenrig.dialects.parsing.reply import ReplyParser
 from tokenrig.dialects.stops import StopStrings
-from tokenrig.engines.local.backend import Logits
 from tokenrig.engines.local.echo import Echo, scored
 from tokenrig.engines.local.sampling import logprobs
 from tokenrig.models.codec import TokenCodec

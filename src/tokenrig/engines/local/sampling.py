@@ -9,26 +9,25 @@ import math
 import random
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenrig.backends.backend import MASS_BLOCK, MOST_RANKED, Logits, Summary, SummaryRequest
 from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.core.events import IMPOSSIBLE
 from tokenrig.core.requests import Sampling
-from tokenrig.engines.local.backend import Logits
 
 Ids = NDArray[np.intp]
 
 # Colder than this is greedy, and dividing by it would overflow.
 _COLDEST = 1e-5
 _LOWEST = np.float32(-1e30)
-_BLOCK = 256
-# The largest top-k that is drawn from in plain Python.
-_FEW = 128
+# Top-p and min-p seldom keep more tokens than this.
+_USUAL_NUCLEUS = 48
 
 
 class GrammarFailed(InvalidInput):
@@ -82,6 +81,17 @@ class Sampler:
         self._prompt = prompt
         self._adjusts = bool(bias or self._frequency or self._presence or self._repetition != 1)
 
+    def summary_request(self, top_logprobs: int | None) -> SummaryRequest:
+        """What a backend can work out beforehand for `choose`, and for `logprobs` if asked."""
+        ranked, temperature = 1, 0.0
+        if self._temperature >= _COLDEST and not self._adjusts:
+            if self._top_k:
+                ranked = min(self._top_k, MOST_RANKED)
+            else:
+                ranked = _USUAL_NUCLEUS if self._top_p < 1 or self._min_p else 1
+                temperature = self._temperature
+        return SummaryRequest(max(ranked, top_logprobs or 0), temperature, top_logprobs is not None)
+
     def choose(self, logits: Logits) -> int:
         """Leaves `logits` as they are."""
         if self._adjusts:
@@ -100,9 +110,18 @@ class Sampler:
     def _sample(self, logits: Logits) -> int:
         if self._temperature < _COLDEST:
             return _likeliest(logits)[0]
-        if 0 < self._top_k <= _FEW:
-            return self._draw_among_few(logits)
-        return self._draw(logits, _likeliest(logits)[1])
+        token, summary = None, _summary(logits)
+        if 0 < self._top_k <= MOST_RANKED:
+            token = self._draw_among(logits, _ranked(logits, self._top_k))
+        elif summary is not None and summary.masses is not None:
+            peak = _finite(summary.peak)
+            if self._top_p >= 1 and not self._min_p:
+                return _pick_by_blocks(
+                    summary.masses, lambda block: self._weights(logits[block], peak), self._chance
+                )
+            usual = summary.ranked[:_USUAL_NUCLEUS]
+            token = self._draw_among(logits, usual, float(summary.masses.sum()))
+        return self._draw(logits, _likeliest(logits)[1]) if token is None else token
 
     def _guided(self, logits: Logits, guide: Constraint) -> int:
         """Drawing from all tokens, and from the allowed ones only after a refusal, gives the same
@@ -134,18 +153,23 @@ class Sampler:
             logits[list(self._counts)] -= counts * self._frequency + self._presence
         return logits
 
-    def _draw_among_few(self, logits: Logits) -> int:
-        """In plain Python: just after a forward pass, each numpy call finds the caches cold."""
-        ids = _contenders(logits, self._top_k)
-        values = logits.take(ids).tolist()
-        ranked = sorted(range(len(values)), key=values.__getitem__, reverse=True)[: self._top_k]
-        peak, scale = _finite(values[ranked[0]] if ranked else math.nan), 1 / self._temperature
-        weights = [math.exp((values[place] - peak) * scale) for place in ranked]
+    def _draw_among(
+        self, logits: Logits, ranked: list[int], total: float | None = None
+    ) -> int | None:
+        """From the likeliest tokens, which are the top k unless `total` is the weight of all.
+
+        None if top-p and min-p would keep more than these. It is plain Python, since just after
+        a forward pass each numpy call finds the caches cold.
+        """
+        values, scale = logits.take(ranked).tolist(), 1 / self._temperature
+        weights = [math.exp((value - values[0]) * scale) for value in values]
         mass = list(accumulate(weights))
-        kept = bisect_left(mass, self._top_p * mass[-1]) + 1
+        kept = bisect_left(mass, self._top_p * (total or mass[-1])) + 1
         if self._min_p:
             kept = min(kept, sum(weight >= self._min_p for weight in weights))
-        return ids.item(ranked[bisect_right(mass, self._chance.random() * mass[kept - 1])])
+        if total is not None and kept >= len(ranked):
+            return None
+        return ranked[bisect_right(mass, self._chance.random() * mass[kept - 1])]
 
     def _draw(self, logits: Logits, peak: float) -> int:
         if 0 < self._top_k < len(logits):
@@ -158,7 +182,8 @@ class Sampler:
             if self._top_p >= 1:
                 if self._min_p:
                     weights *= weights >= self._min_p
-                return _pick_unsorted(weights, self._chance)
+                masses = np.add.reduceat(weights, np.arange(0, len(weights), MASS_BLOCK))
+                return _pick_by_blocks(masses, weights.__getitem__, self._chance)
             total = float(weights.sum())
             wanted = self._top_p * total
             ids = _nucleus(weights, wanted, total)
@@ -185,13 +210,29 @@ def largest(values: Logits, count: int) -> Ids:
 
 def logprobs(logits: Logits, chosen: int, count: int) -> list[tuple[int, float]]:
     """The model's own log-probabilities: of `chosen`, then of the `count` likeliest tokens."""
-    peak = _finite(float(logits.max()))
-    normalizer = peak + math.log(np.exp(logits - peak).sum())
-    ids = [chosen, *(largest(logits, count).tolist() if count else ())]
+    peak, summary = _likeliest(logits)[1], _summary(logits)
+    total = (summary and summary.normalizer) or np.exp(logits - peak).sum()
+    normalizer = peak + math.log(total)
+    ids = [chosen, *(_ranked(logits, count) if count else ())]
     return [(token, max(float(logits[token]) - normalizer, IMPOSSIBLE)) for token in ids]
 
 
+def _summary(logits: Logits) -> Summary | None:
+    return getattr(logits, "summary", None)
+
+
+def _ranked(logits: Logits, count: int) -> list[int]:
+    if (summary := _summary(logits)) is not None and count <= len(summary.ranked):
+        _finite(summary.peak)
+        return summary.ranked[:count]
+    ranked: list[int] = largest(logits, count).tolist()
+    _finite(logits.item(ranked[0]) if ranked else math.nan)
+    return ranked
+
+
 def _likeliest(logits: Logits) -> tuple[int, float]:
+    if (summary := _summary(logits)) is not None:
+        return summary.ranked[0], _finite(summary.peak)
     # argmax takes NaN for the largest value, so this one test finds any.
     token = int(logits.argmax())
     return token, _finite(logits.item(token))
@@ -243,8 +284,10 @@ def _pick(mass: NDArray[np.float64], chance: random.Random) -> int:
     return int(mass.searchsorted(chance.random() * mass[-1], side="right"))
 
 
-def _pick_unsorted(weights: Logits, chance: random.Random) -> int:
+def _pick_by_blocks(
+    masses: Logits, weights_of: Callable[[slice], Logits], chance: random.Random
+) -> int:
     """Picks a block, then a token in it: a running sum over everything costs several times more."""
-    blocks = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
-    start = _BLOCK * _pick(blocks.cumsum(dtype=np.float64), chance)
-    return start + _pick(weights[start : start + _BLOCK].cumsum(dtype=np.float64), chance)
+    start = MASS_BLOCK * _pick(masses.cumsum(dtype=np.float64), chance)
+    weights = weights_of(slice(start, start + MASS_BLOCK))
+    return start + _pick(weights.cumsum(dtype=np.float64), chance)

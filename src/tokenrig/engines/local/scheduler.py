@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable
 from itertools import islice
 
+from tokenrig.backends.backend import Backend, CacheFull, Logits
 from tokenrig.core.errors import Failure, TokenrigError
 from tokenrig.core.events import Event
 from tokenrig.engines.engine import Activity
 from tokenrig.engines.local import policy
-from tokenrig.engines.local.backend import Backend, CacheFull, Logits
 from tokenrig.engines.local.cache import NO_MATCH, Match, PrefixCache
 from tokenrig.engines.local.drafter import Drafter, Guesses
 from tokenrig.engines.local.jobs import Sequence

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from tokenrig.backends.backend import Logits
 from tokenrig.core.events import UNSCORED
-from tokenrig.engines.local.backend import Logits
 from tokenrig.engines.local.sampling import logprobs
 
 # The rows that one pass may compute for this. Each is as long as the vocabulary.

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from tokenrig.config.settings import MAX_SLOTS, ModelSettings
 from tokenrig.core.errors import InvalidInput
+from tokenrig.engines.local.scoring import MOST_SCORED
+from tokenrig.engines.local.speculation import MOST_GUESSES
 
 MODEST_CACHE = 16384
 _SMALLEST_CACHE = 512
@@ -25,7 +27,7 @@ def choose_sizes(
     lane_bytes: int,
     spare_memory: int,
 ) -> Sizes:
-    """`lane_bytes` is a recurrent state, which every lane takes whether it is used or not."""
+    """`lane_bytes` is what every lane takes besides its tokens, such as a recurrent state."""
     check_context(settings, model_context)
     lanes = _lanes(settings, lane_bytes, spare_memory)
     spare_memory -= lanes * lane_bytes
@@ -40,6 +42,12 @@ def choose_sizes(
             "Raise --cache-tokens, or lower --context."
         )
     return Sizes(context, cache, lanes)
+
+
+def step_limits(settings: ModelSettings, lanes: int) -> tuple[int, int]:
+    """The most tokens in one of the scheduler's steps, and the most of them that want logits."""
+    tokens = max(settings.batch_tokens, lanes + 1)
+    return tokens, min(tokens, lanes + max(MOST_GUESSES, MOST_SCORED))
 
 
 def check_context(settings: ModelSettings, model_context: int) -> None:

@@ -6,7 +6,7 @@ passes, and so is rounded in the same way.
 
 from collections.abc import Sequence
 
-from tokenrig.engines.local.backend import Cost
+from tokenrig.backends.backend import Cost
 
 # In one pass, and of one sequence.
 MOST_GUESSES = 32

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from tokenrig.backends.backend import Backend
 from tokenrig.cluster.affinity import Bindings
 from tokenrig.cluster.channel import Channel, FrameReader
 from tokenrig.config.applicability import unused_by_task
@@ -19,7 +20,6 @@ from tokenrig.core.errors import Failure, TokenrigError
 from tokenrig.core.textfile import read_text
 from tokenrig.engines.engine import EngineInfo
 from tokenrig.engines.local import messages
-from tokenrig.engines.local.backend import Backend
 from tokenrig.engines.local.budget import Budget
 from tokenrig.engines.local.cache import PrefixCache
 from tokenrig.engines.local.embedding.batcher import Batcher
@@ -82,7 +82,7 @@ def _generate(
     notes = _notes(load, model, f"cache {backend.capacity} tokens") + remarks
     if settings.speculation and not backend.rewinds:
         notes.append("no speculation: this model's cache can't take a wrong guess back")
-    intake = Intake(codec, backend.context, info.name, channel.send)
+    intake = Intake(codec, backend.context, channel.send)
     inbox, bindings = intake.inbox, Bindings()
     cache = PrefixCache(backend, backend.context, reuse=settings.prefix_cache)
     scheduler = Scheduler(

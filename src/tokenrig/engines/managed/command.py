@@ -86,12 +86,3 @@ def inherited_environment(parent: Mapping[str, str], program: str) -> dict[str, 
     kept = inherited(parent, _INHERITED)
     folder, path = str(Path(program).parent), kept.get("PATH", os.defpath).split(os.pathsep)
     return kept | {"PATH": os.pathsep.join(path if folder in path else [folder, *path])}
-
-
-def has_gpu(environment: Mapping[str, str]) -> bool:
-    """Whether there is an NVIDIA or AMD card to use. Asking the program would take a start."""
-    hidden = any(environment.get(f"{kind}_VISIBLE_DEVICES") in ("", "-1") for kind in _KINDS)
-    return not hidden and any(Path("/dev", node).exists() for node in ("nvidiactl", "kfd", "dxg"))
-
-
-_KINDS = ("CUDA", "HIP")

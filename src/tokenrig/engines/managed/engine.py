@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from tokenrig.config.machine import has_gpu
 from tokenrig.core.errors import TokenrigError
 from tokenrig.core.events import Vectors
 from tokenrig.core.requests import Conversation, Embedding, Generation, Prompt, RawText, TokenIds
@@ -19,7 +20,6 @@ from tokenrig.engines.managed.client import OTHER_VERSION, Client
 from tokenrig.engines.managed.command import (
     check_passed,
     find_program,
-    has_gpu,
     inherited_environment,
 )
 from tokenrig.engines.managed.job import Job, Order
@@ -29,8 +29,8 @@ from tokenrig.engines.managed.room import Room
 from tokenrig.engines.managed.run import Recipe
 from tokenrig.engines.managed.supervisor import Supervisor
 from tokenrig.engines.managed.vllm import Vllm
+from tokenrig.engines.preparing import prepare_in_child
 from tokenrig.models.codec import MOST_CHARACTERS_A_TOKEN, check_ids, empty_prompt, too_long
-from tokenrig.models.preparing import prepare_in_child
 from tokenrig.wire.upstream.bodies import Fields
 from tokenrig.wire.upstream.failures import bad_reply
 

@@ -14,10 +14,10 @@ from tokenrig.engines.local.sizing import choose_sizes
 from tokenrig.engines.managed.client import Client
 from tokenrig.engines.managed.command import Reserved
 from tokenrig.engines.managed.gbnf import Grammars
-from tokenrig.engines.managed.gguf_header import read_gguf_header
 from tokenrig.engines.managed.outline import Outline
 from tokenrig.engines.managed.program import Ask, Facts, Plan, Program, Templates, template_fields
 from tokenrig.engines.managed.schemas import Enforcer
+from tokenrig.models.gguf_file import read_gguf
 from tokenrig.wire.upstream.bodies import Fields
 
 _OWN_MEMORY = 128 * 2**20
@@ -198,7 +198,7 @@ class LlamaServer(Program):
 
     def _read_shape(self) -> _Shape:
         assert self.files.gguf is not None
-        source, header = self.launch.settings.source, read_gguf_header(self.files.gguf)
+        source, header = self.launch.settings.source, read_gguf(self.files.gguf).metadata
         tokenizer = header.get("tokenizer.ggml.model", "none")
         if tokenizer in ("none", "no_vocab"):
             cause = "has no vocabulary"
@@ -206,7 +206,7 @@ class LlamaServer(Program):
                 cause = "has a tokenizer that conversion can't write into a GGUF file"
             raise CannotRun(
                 f"{source} {cause}, and llama-server needs one there. Use a published GGUF "
-                "version of the model, or run its safetensors on the llamacpp engine."
+                "version of the model, or run its safetensors on the native engine."
             )
         self._prefixes_space = header.get("tokenizer.ggml.add_space_prefix", tokenizer == "llama")
         prefix = f"{header.get('general.architecture')}."

@@ -36,7 +36,7 @@ def run(channel: Channel) -> None:
         channel.send(messages.Failed(messages.LOADING, Failure.of(error)))
         return
     assert loaded.info.context is not None
-    intake = Intake(codec, loaded.info.context, "openvino", channel.send, guided=False)
+    intake = Intake(codec, loaded.info.context, channel.send, guided=False)
     gc.freeze()
     channel.send(loaded)
     try:

@@ -32,6 +32,17 @@ def add_hyperparameters(writer: gguf.GGUFWriter, architecture: Architecture) -> 
         writer.add_rope_scaling_factor(rope.factor)
     if rope.rope_type == "yarn" and rope.original_max_position_embeddings:
         writer.add_rope_scaling_orig_ctx_len(rope.original_max_position_embeddings)
+    if experts := architecture.experts:
+        writer.add_expert_count(experts.num_experts)
+        writer.add_expert_used_count(experts.num_experts_per_tok)
+        writer.add_expert_feed_forward_length(experts.moe_intermediate_size)
+    if gemma := architecture.gemma:
+        if gemma.window is not None:
+            writer.add_sliding_window(gemma.window)
+            writer.add_sliding_window_pattern(gemma.window_pattern)
+            writer.add_rope_freq_base_swa(gemma.window_rope_theta)
+        if gemma.logit_softcap is not None:
+            writer.add_final_logit_softcapping(gemma.logit_softcap)
 
 
 def rope_divisors(architecture: Architecture) -> NDArray[np.float32] | None:

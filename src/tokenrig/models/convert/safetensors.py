@@ -40,7 +40,7 @@ class StoredTensor:
         offset = self.offset + start * width * storage.itemsize
         values = np.fromfile(self.path, storage, (stop - start) * width, offset=offset)
         if self.dtype == "BF16":
-            values = (values.astype(np.uint32) << 16).view(np.float32)
+            values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
         return values.astype(np.float32, copy=False).reshape(-1, *self.shape[1:])
 
 

@@ -1,8 +1,9 @@
 """Writes the GGUF file, a slab of rows at a time."""
 
+import dataclasses
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,8 @@ from tokenrig.models.convert.safetensors import StoredTensor, read_index
 from tokenrig.models.huggingface_vocabulary import HuggingFaceVocabulary
 from tokenrig.models.progress import Progress, Report
 
-_SLAB_VALUES = 2**22
+# Small enough that a slab stays in the CPU's cache between numpy's passes over it.
+_SLAB_VALUES = 2**17
 
 
 def convert(
@@ -58,21 +60,26 @@ def convert(
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        if divisors is not None:
-            writer.write_tensor_data(divisors)
-        for placement in _shown(placements, f"Converting {label} to {weights}", report):
-            source = stored[placement.source]
-            kind = _kind(placement, weights)
-            writer.write_tensor_data(_encoded(source, placement, kind, architecture.head_size))
     finally:
         writer.close()
+    # The gguf package would need each tensor whole, and a stack of experts can take gigabytes.
+    with target.open("ab") as file:
+        writer.write_padding(file, file.tell())
+        if divisors is not None:
+            writer.write_padding(file, file.write(divisors.tobytes()))
+        for placement in _shown(placements, f"Converting {label} to {weights}", report):
+            kind = _kind(placement, weights)
+            for name, rows in _slabs(placement, stored, architecture.head_size):
+                file.write(_encoded(name, rows, kind).tobytes())
+            writer.write_padding(file, file.tell())
 
 
 def _kind(placement: Placement, weights: Weights) -> Kind:
-    if len(placement.shape) == 1:
+    # Rounding a router's weights would change which experts it picks.
+    if len(placement.shape) == 1 or ".ffn_gate_inp." in placement.target:
         return Kind.F32
     kind = Kind[weights.upper()]
-    if placement.shape[1] % gguf.GGML_QUANT_SIZES[kind][0]:
+    if placement.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:
         return Kind.F16
     # Four bits cost the most quality in the two vocabulary tables.
     if kind == Kind.Q4_0 and not placement.target.startswith("blk."):
@@ -80,22 +87,51 @@ def _kind(placement: Placement, weights: Weights) -> Kind:
     return kind
 
 
-def _encoded(source: StoredTensor, placement: Placement, kind: Kind, head: int) -> NDArray[Any]:
-    count = source.shape[0]
-    step = max(1, _SLAB_VALUES // math.prod(source.shape[1:]) // head) * head
-    slabs = []
-    for start in range(0, count, step):
-        rows = source.rows(start, min(count, start + step))
-        peak = np.abs(rows).max()
-        if not np.isfinite(peak):
-            raise InvalidInput(f"{placement.source} holds NaN or infinity. Fetch the model again.")
-        if kind == Kind.F16 and peak > np.finfo(np.float16).max:
-            raise InvalidInput(f"{placement.source} overflows f16. Use --weights bf16.")
-        if placement.interleave:
-            halves = rows.reshape(-1, 2, head // 2, *rows.shape[1:])
-            rows = halves.swapaxes(1, 2).reshape(rows.shape)
-        slabs.append(gguf.quantize(rows, kind))
-    return np.concatenate(slabs)
+def _slabs(
+    placement: Placement, stored: Mapping[str, StoredTensor], head: int
+) -> Iterator[tuple[str, NDArray[np.float32]]]:
+    """The GGUF tensor's rows in order, each slab with the name of the tensor that it came from."""
+    for source in placement.sources:
+        tensor = stored[source.name]
+        if len(tensor.shape) == 3:
+            count, height, width = tensor.shape
+            tensor = dataclasses.replace(tensor, shape=(count * height, width))
+        wanted = source.rows or range(tensor.shape[0])
+        step = max(1, _SLAB_VALUES // math.prod(tensor.shape[1:]) // head) * head
+        for start in wanted[::step]:
+            rows = tensor.rows(start, min(wanted.stop, start + step))
+            if placement.interleave:
+                halves = rows.reshape(-1, 2, head // 2, *rows.shape[1:])
+                rows = halves.swapaxes(1, 2).reshape(rows.shape)
+            if (placement.shift, placement.scale) != (0, 1):
+                rows = (rows + np.float32(placement.shift)) * np.float32(placement.scale)
+            yield source.name, rows
+
+
+def _encoded(name: str, rows: NDArray[np.float32], kind: Kind) -> NDArray[Any]:
+    peak = max(rows.max(), -rows.min())
+    if not np.isfinite(peak):
+        raise InvalidInput(f"{name} holds NaN or infinity. Fetch the model again.")
+    if kind == Kind.F16 and peak > np.finfo(np.float16).max:
+        raise InvalidInput(f"{name} overflows f16. Use --weights bf16.")
+    return _quantize_q8_0(rows) if kind == Kind.Q8_0 else gguf.quantize(rows, kind)
+
+
+def _quantize_q8_0(rows: NDArray[np.float32]) -> NDArray[Any]:
+    """The same bytes as `gguf.quantize` gives, sooner. A first run waits for this."""
+    blocks = rows.reshape(-1, 32)
+    # numpy is slow to reduce short rows, so neighbours are compared until one of 32 is left.
+    peaks = np.abs(blocks).ravel()
+    for _ in range(5):
+        peaks = np.maximum(peaks[::2], peaks[1::2])
+    scales = peaks / np.float32(127)
+    inverses = np.divide(1, scales, out=np.zeros_like(scales), where=scales != 0)
+    scaled = blocks * inverses[:, None]
+    # With the largest number below a half added, truncation rounds halves away from zero.
+    scaled += np.copysign(np.nextafter(np.float32(0.5), np.float32(0)), scaled)
+    encoded = np.empty(len(blocks), [("scale", "<f2"), ("values", "i1", 32)])
+    encoded["scale"], encoded["values"] = scales, scaled.astype(np.int8)
+    return encoded
 
 
 def _shown(placements: list[Placement], title: str, report: Report) -> Iterator[Placement]:

@@ -11,8 +11,8 @@ import numpy as np
 
 from tokenrig.models.convert.architecture import Architecture
 from tokenrig.models.ir.library import Node, ops, ov
-from tokenrig.models.ir.rope import frequencies
 from tokenrig.models.ir.weights import Constants
+from tokenrig.models.rope import frequencies
 
 _HEADS_FIRST = (0, 2, 1, 3)
 
@@ -87,7 +87,8 @@ class Decoder:
         return ops.reshape(repeated, [0, heads, -1, size], True)
 
     def _angles(self) -> tuple[Node, Node]:
-        speeds, gain = frequencies(self._shape)
+        shape = self._shape
+        speeds, gain = frequencies(shape.rope, shape.head_size, shape.context)
         positions = ops.convert(ops.unsqueeze(self._positions, [1, 3]), np.float32)
         angles = ops.multiply(positions, np.tile(speeds, 2).reshape(1, 1, 1, -1))
         cos, sin = (ops.multiply(wave(angles), _scalar(gain, 4)) for wave in (ops.cos, ops.sin))

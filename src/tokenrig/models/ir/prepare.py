@@ -1,17 +1,16 @@
 """Makes a model ready for the openvino engine."""
 
-import sys
 from pathlib import Path
 
 from tokenrig.config.settings import Weights
 from tokenrig.core.errors import InvalidInput
 from tokenrig.models import cache
-from tokenrig.models.convert.architecture import Architecture, read_architecture
+from tokenrig.models.convert.architecture import OPENVINO_TYPES, Architecture, read_architecture
 from tokenrig.models.files import ModelFiles
 from tokenrig.models.ir.export import read_export
 from tokenrig.models.locate import locate
-from tokenrig.models.made import note_conversion
-from tokenrig.models.progress import Report, by_quarters
+from tokenrig.models.made import ensure_conversion
+from tokenrig.models.progress import Report, on_standard_error
 from tokenrig.models.selection import GRAPH, GRAPH_WEIGHTS
 
 # Raise it when the writer's output changes, so that older folders are not reused.
@@ -26,7 +25,7 @@ def prepare_graph(source: str, weights: Weights | None, report: Report = None) -
             f"{source} is in OpenVINO's format already, so weights = {weights} can't apply. "
             "Leave it out."
         )
-    model = read_export(folder) if exported else read_architecture(folder)
+    model = read_export(folder) if exported else read_architecture(folder, OPENVINO_TYPES)
     weights = weights or "q8_0"
     kind = "exported" if exported else weights
     label = f"{Path(source).absolute().name}-{kind}"
@@ -34,27 +33,21 @@ def prepare_graph(source: str, weights: Weights | None, report: Report = None) -
     limit = (model.context,) if exported and model.notes else ()
     key = ("ir", _WRITER, kind, located.stamps, *limit)
     target = cache.entry("converted", label, key, ".openvino")
-    if not target.exists():
+
+    def write(scratch: Path) -> None:
         from tokenrig.models.huggingface_vocabulary import HuggingFaceVocabulary
         from tokenrig.models.ir import writer
 
         # Finds a broken tokenizer now, not after minutes of converting.
         HuggingFaceVocabulary(folder)
-        with cache.making(target) as scratch:
-            # Another process may have made it while we waited for our turn.
-            if not target.exists():
-                scratch.mkdir()
-                if isinstance(model, Architecture):
-                    report = report or by_quarters(_show, source)
-                    writer.convert(located, model, weights, scratch, report)
-                else:
-                    writer.adopt(folder, model.context, scratch)
-    note_conversion(target, source)
+        scratch.mkdir()
+        if isinstance(model, Architecture):
+            writer.convert(located, model, weights, scratch, report or on_standard_error(source))
+        else:
+            writer.adopt(folder, model.context, scratch)
+
+    ensure_conversion(target, source, write)
     how = "copied from the export" if exported else "converted from safetensors"
     notes = (f"using {kind} weights, {how} ({target})", *model.notes)
     size = (target / GRAPH_WEIGHTS).stat().st_size
     return ModelFiles(None, located.folder, notes, size, str(target))
-
-
-def _show(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)

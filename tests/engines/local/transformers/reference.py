@@ -9,7 +9,7 @@ from tokenrig.config.settings import ModelSettings
 from tokenrig.engines.local.budget import Budget
 from tokenrig.engines.local.messages import Load
 from tokenrig.engines.local.transformers.generator import load_generator
-from tokenrig.models.prepare import prepare_for
+from tokenrig.engines.prepare import prepare_for
 
 
 def load(source, budget=None, **options):

@@ -7,8 +7,8 @@ import torch
 from tests.engines.local.rig import words
 from tests.engines.local.transformers.reference import Reference, crowd, load, rig_for
 from tests.support.tiny_transformers import relative_error, save_model
+from tokenrig.backends.backend import CacheFull, Slice
 from tokenrig.core.errors import CannotRun
-from tokenrig.engines.local.backend import CacheFull, Slice
 from tokenrig.engines.local.transformers import layout, widening
 from tokenrig.engines.local.transformers.network import Network
 

@@ -91,7 +91,7 @@ def test_weights_keep_their_precision_unless_told_and_are_never_quantized(tmp_pa
     own, wide = load(folder, device="cpu"), load(folder, device="cpu", weights="f32")
     assert (own.notes, wide.notes) == (("bfloat16 weights on cpu",), ("float32 weights on cpu",))
     assert wide.info.weight_bytes == pytest.approx(2 * own.info.weight_bytes, rel=0.02)
-    with pytest.raises(InvalidInput, match="Use f32, f16 or bf16, or the llamacpp engine"):
+    with pytest.raises(InvalidInput, match="Use f32, f16 or bf16, or the native engine"):
         load(folder, weights="q8_0")
 
 

@@ -27,13 +27,14 @@ def test_smollm2_equals_generate_alone_and_in_a_mixed_batch():
     Reference(locate(SMOL, "safetensors").folder).check(alone, *records[1:])
 
 
-def test_llamacpps_scores_are_transformers_in_every_shape_of_prompt():
+@pytest.mark.parametrize("engine", ["native", "llamacpp"])
+def test_converted_weights_score_as_transformers_does_in_every_shape_of_prompt(engine):
     folder = locate(SMOL, "safetensors").folder
     reference, tokenizer = Reference(folder), transformers.AutoTokenizer.from_pretrained(folder)
     # The first takes two passes, and the second begins as it does.
     texts = [f"{STORY} Snowman ☃. {STORY[::-1]}", STORY[:99] + "<|im_end|>é"]
     ids = list(map(tokenizer.encode, texts))
-    with Server(SMOL, "--weights", "f16", "--cache-tokens", 1024) as server:
+    with Server(SMOL, "--engine", engine, "--weights", "f16", "--cache-tokens", 1024) as server:
         create = server.client().completions.create
         options = {"model": SMOL, "echo": True, "logprobs": 1, "max_tokens": 0}
         replies = [create(prompt=prompt, **options) for prompt in (texts[0], ids[1], texts, ids)]
@@ -73,6 +74,7 @@ def test_distilgpt2_falls_to_transformers_and_equals_generate():
         alone, *together = complete(prompts[0]), *pool.map(complete, prompts)
         messages = [{"role": "system", "content": "A poem"}, {"role": "user", "content": "The sea"}]
         chat = client.chat.completions.create(messages=messages, **options)
+        assert "not for native" in server.log
         assert "not for llamacpp" in server.log
         assert "transformers on the" in server.log
         assert "32 slot(s)" in server.log

@@ -9,14 +9,12 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
+from tokenrig.backends.backend import GPU_COST, CacheFull, Cost, Logits, Slice
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput, Unavailable
-from tokenrig.engines.local.backend import GPU_COST, CacheFull, Cost, Logits, Slice
 from tokenrig.engines.local.budget import Budget
 from tokenrig.engines.local.llamacpp.pages import is_worth_copying, small_pages
-from tokenrig.engines.local.scoring import MOST_SCORED
-from tokenrig.engines.local.sizing import choose_sizes
-from tokenrig.engines.local.speculation import MOST_GUESSES
+from tokenrig.engines.local.sizing import choose_sizes, step_limits
 from tokenrig.models.vocabulary import AddedToken
 
 # The bindings' annotations describe ctypes values loosely, and differ from what they accept.
@@ -55,6 +53,10 @@ def has_gpu() -> bool:
     return bool(c.llama_supports_gpu_offload())
 
 
+def has_amx() -> bool:
+    return b"AMX_INT8 = 1" in c.llama_print_system_info()
+
+
 class LlamaModel:
     def __init__(self, path: str, settings: ModelSettings, *, with_vocabulary: bool) -> None:
         gpu = has_gpu()
@@ -67,6 +69,9 @@ class LlamaModel:
         self.on_gpu: bool = gpu and settings.gpu_layers != 0
         params = c.llama_model_default_params()
         params.n_gpu_layers = -1 if settings.gpu_layers is None else settings.gpu_layers
+        # Compiled by GCC 12, the AMX kernels die of an illegal instruction at their first batch.
+        # They only run on repacked weights, and llama.cpp has no narrower switch than this one.
+        params.use_extra_bufts = not has_amx()
         copies = not self.on_gpu and is_worth_copying(Path(path))
         if settings.mmap is False or (settings.mmap is None and copies):
             params.load_mode = c.LLAMA_LOAD_MODE_MLOCK if settings.mlock else c.LLAMA_LOAD_MODE_NONE
@@ -213,7 +218,7 @@ class LlamaBackend:
         self.mixes = model.on_gpu
         self.cost = GPU_COST if model.on_gpu else _CPU_COST
 
-        batch = max(settings.batch_tokens, self.lanes + 1)
+        batch, outputs = step_limits(settings, self.lanes)
         self._native = LlamaContext(
             model,
             settings,
@@ -221,7 +226,7 @@ class LlamaBackend:
             n_ctx=max(self.capacity, batch),
             n_batch=batch,
             n_seq_max=self.lanes,
-            n_outputs_max=min(batch, self.lanes + max(MOST_GUESSES, MOST_SCORED)),
+            n_outputs_max=outputs,
             swa_full=False,
         )
         self._memory = self._native.memory
@@ -236,7 +241,7 @@ class LlamaBackend:
         native = self._native
         wanted: list[int] = []
         c.llama_batch_ext_clear(native.batch)
-        for lane, start, tokens, wants_logits, earlier in batch:
+        for lane, start, tokens, wants_logits, earlier, _ in batch:
             last = native.add(lane, start, tokens)
             if wants_logits:
                 wanted += range(last - earlier, last + 1)

@@ -10,11 +10,17 @@ from tokenrig.engines.local.llamacpp.native import (
     LlamaBackend,
     LlamaModel,
     LlamaVocabulary,
+    has_amx,
     has_gpu,
 )
 from tokenrig.engines.local.messages import Load
 from tokenrig.engines.local.worker import Embedder, Generator, serve
 from tokenrig.models.vocabulary import Vocabulary
+
+_AMX_NOTE = (
+    "weights are not repacked, because this build of llama.cpp would then use AMX, which can "
+    "crash. For more speed, compile it with CFLAGS=-mno-amx-int8 CXXFLAGS=-mno-amx-int8."
+)
 
 
 def run(channel: Channel) -> None:
@@ -51,4 +57,4 @@ def _load(load: Load, budget: Budget) -> Generator | Embedder:
         model.on_gpu,
         backend.capacity,
     )
-    return Generator(backend, vocabulary, info)
+    return Generator(backend, vocabulary, info, (_AMX_NOTE,) if has_amx() else ())

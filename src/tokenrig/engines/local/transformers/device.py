@@ -67,7 +67,7 @@ def choose_dtype(settings: ModelSettings) -> Any:
     if settings.weights not in _DTYPES:
         raise InvalidInput(
             f"The transformers engine doesn't quantize, so weights = {settings.weights} can't "
-            "apply. Use f32, f16 or bf16, or the llamacpp engine.",
+            "apply. Use f32, f16 or bf16, or the native engine.",
             param="weights",
         )
     return _DTYPES[settings.weights]

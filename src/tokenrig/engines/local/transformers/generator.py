@@ -5,9 +5,9 @@ from pathlib import Path
 import msgspec
 import torch
 
+from tokenrig.backends.backend import Backend, Slice
 from tokenrig.config.settings import ModelSettings
 from tokenrig.engines.engine import EngineInfo
-from tokenrig.engines.local.backend import Backend, Slice
 from tokenrig.engines.local.budget import Budget
 from tokenrig.engines.local.messages import Load
 from tokenrig.engines.local.sizing import choose_sizes

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tokenrig.engines.local.backend import Slice
+from tokenrig.backends.backend import Slice
 
 # A longer slice attends in parts: scores take memory for every pair of tokens.
 _MOST_QUERIES = 256

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import transformers
 
+from tokenrig.backends.backend import Logits
 from tokenrig.core.errors import Unavailable
-from tokenrig.engines.local.backend import Logits
 
 # What one step hands to the next, by argument. Most models have only a "cache".
 Carried = dict[str, Any]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from tokenrig.engines.local.backend import GPU_COST, CacheFull, Cost, Logits, Slice
+from tokenrig.backends.backend import GPU_COST, CacheFull, Cost, Logits, Slice
 from tokenrig.engines.local.sizing import Sizes
 from tokenrig.engines.local.transformers import attention, device, layout
 from tokenrig.engines.local.transformers.cells import Cells

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tokenrig.engines.local.backend import Cost, Logits, Slice
+from tokenrig.backends.backend import Cost, Logits, Slice
 from tokenrig.engines.local.sizing import Sizes
 from tokenrig.engines.local.transformers import device
 from tokenrig.engines.local.transformers.network import Carried, Network, running

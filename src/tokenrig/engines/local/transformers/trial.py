@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from transformers import cache_utils
 
+from tokenrig.backends.backend import Backend, Logits, Slice
 from tokenrig.core.errors import CannotRun, Unavailable
-from tokenrig.engines.local.backend import Backend, Logits, Slice
 from tokenrig.engines.local.sizing import Sizes
 from tokenrig.engines.local.transformers.attention import IMPLEMENTATION, Unbatchable
 from tokenrig.engines.local.transformers.network import Network, running

@@ -9,6 +9,38 @@ from numpy.typing import NDArray
 Logits = NDArray[np.float32]
 
 
+# The tokens that each of a summary's `masses` stands for, and the most that it ranks.
+MASS_BLOCK = 256
+MOST_RANKED = 128
+
+
+class SummaryRequest(NamedTuple):
+    """What sampling will want to know about the whole of a row of logits."""
+
+    ranked: int
+    # For `masses`. 0 asks for none.
+    temperature: float = 0
+    normalizer: bool = False
+
+
+class Summary(NamedTuple):
+    # The likeliest tokens, in order. Among equals the lowest id comes first.
+    ranked: list[int]
+    # The largest logit, or NaN if any is.
+    peak: float
+    # For each block of tokens, the sum of exp((logit - peak) / temperature).
+    masses: NDArray[np.float32] | None
+    # The sum of exp(logit - peak).
+    normalizer: float | None
+
+
+class SummarizedLogits(np.ndarray[tuple[int], np.dtype[np.float32]]):
+    """A row from a backend that makes summaries, on all its threads, so that sampling needn't
+    pass over the vocabulary on one. A copy or a part of the row has none."""
+
+    summary: Summary | None = None
+
+
 class Slice(NamedTuple):
     """Tokens to append to a lane, which is one sequence's place in the model's cache."""
 
@@ -18,6 +50,8 @@ class Slice(NamedTuple):
     wants_logits: bool
     # How many tokens before the last want them too: to check guesses, or to score a prompt.
     earlier: int = 0
+    # A backend may ignore it.
+    summary: SummaryRequest | None = None
 
     @property
     def rows(self) -> int:

@@ -5,18 +5,17 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenrig.models.convert.architecture import Architecture
+from tokenrig.models.convert.architecture import Rope
 
 # YaRN leaves pairs alone that turn this often in the original context, and fully slows those that
 # turn at most once.
 _FAST_TURNS = 32
 
 
-def frequencies(architecture: Architecture) -> tuple[NDArray[np.float32], float]:
+def frequencies(rope: Rope, size: int, context: int) -> tuple[NDArray[np.float32], float]:
     """Radians a position, and what the sines and cosines are multiplied by."""
-    rope, size = architecture.rope, architecture.head_size
     speeds = rope.rope_theta ** -(np.arange(0, size, 2) / size)
-    original = rope.original_max_position_embeddings or architecture.context
+    original = rope.original_max_position_embeddings or context
     slowed, gain = np.full(size // 2, float(rope.rope_type == "linear")), 1.0
     if rope.rope_type == "llama3":
         turns = original * speeds / math.tau

@@ -41,7 +41,7 @@ async def prepare_in_child(settings: ModelSettings, report: Report = None) -> Mo
             report(message.progress)
 
     reader = FrameReader[Prepared](Prepared)
-    child = Child("tokenrig.models.prepare:run", reader, receive, os.environ)
+    child = Child("tokenrig.engines.prepare:run", reader, receive, os.environ)
     try:
         await child.connect()
         child.send(Order(settings, report is not None))

@@ -1,0 +1,1 @@
+"""Forward passes: what runs a model under the scheduler."""

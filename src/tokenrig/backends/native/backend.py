@@ -1,0 +1,167 @@
+"""The native engine as the scheduler's backend."""
+
+import mmap
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenrig.backends.backend import (
+    MOST_RANKED,
+    Cost,
+    Logits,
+    Slice,
+    SummarizedLogits,
+    Summary,
+    SummaryRequest,
+)
+from tokenrig.backends.native import abi, packing
+from tokenrig.backends.native.abi import Bytes, Kernels
+from tokenrig.backends.native.graph import Graph
+from tokenrig.backends.native.page_table import PageTable, pages_for, pool_pages
+from tokenrig.backends.native.program import Limits, Program, working_bytes
+from tokenrig.core.errors import Unavailable
+
+
+def map_weights(path: Path, layout: packing.Layout) -> Bytes:
+    """Mapped, so that replicas share the memory and the system can take it back."""
+    with path.open("rb") as file:
+        if file.seek(0, 2) != layout.size:
+            raise Unavailable(
+                f"{path} is cut short or damaged. Load the model again, which remakes it."
+            )
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    abi.ask_for_huge_pages(memory)
+    weights = np.frombuffer(memory, np.uint8)
+    # Read now: in the first step, a slow disk would look like a worker that hangs.
+    weights[:: mmap.PAGESIZE].max()
+    return weights
+
+
+def memory_needed(graph: Graph, limits: Limits, *, capacity: int, lanes: int) -> int:
+    """The most that a backend takes besides its weights."""
+    return _cache_bytes(graph, pool_pages(capacity, lanes)) + working_bytes(graph, limits)
+
+
+def _cache_bytes(graph: Graph, pages: int) -> int:
+    return 2 * pages * abi.PAGE * graph.cache_values
+
+
+class NativeBackend:
+    rewinds = mixes = True
+    # Between what Q8_0 and Q4_K weights measured with AVX-512.
+    cost = Cost(6, 7)
+
+    def __init__(
+        self,
+        graph: Graph,
+        kernels: Kernels,
+        weights: Bytes,
+        layout: packing.Layout,
+        limits: Limits,
+        *,
+        capacity: int,
+        lanes: int,
+    ) -> None:
+        self.vocabulary_size, self.context = graph.vocabulary_size, limits.context
+        self.capacity, self.lanes = capacity, lanes
+        self._kernels, self._limits = kernels, limits
+        self._program = Program(graph, kernels, weights, layout, limits)
+
+        def integers(count: int) -> NDArray[np.int32]:
+            return kernels.allocate(4 * count).view(np.int32)
+
+        pages, width = pool_pages(capacity, lanes), pages_for(limits.context)
+        self._cache = kernels.allocate(_cache_bytes(graph, pages))
+        table = integers(lanes * width).reshape(lanes, width)
+        self._page_table = PageTable(table, pages)
+        self._tokens, self._copies = integers(3 * limits.tokens), integers(2 * lanes)
+        self._logits: list[SummarizedLogits] = [
+            row.view(SummarizedLogits) for row in self._program.logits
+        ]
+        step = self._step = self._program.new(abi.Step)
+        step.tokens, step.copies = self._tokens.ctypes.data, self._copies.ctypes.data
+        page_halves = abi.PAGE * graph.cache_values
+        step.cache = abi.KvCache(self._cache.ctypes.data, page_halves, table.ctypes.data, width)
+        kernels.use_threads(limits.threads)
+
+    def forward(self, batch: Sequence[Slice]) -> list[Logits]:
+        self._check(batch)
+        table, step = self._page_table, self._step
+        copies: list[int] = []
+        for piece in batch:
+            table.extend(piece.lane, len(piece.tokens), copies)
+        # Attention reads a shared prefix once for the tokens that lie side by side.
+        ordered = sorted(batch, key=lambda piece: table.first_page(piece.lane))
+        # Each token's id, position and sequence. Those that want logits come first.
+        wanting: list[int] = []
+        others: list[int] = []
+        rows = {}
+        for piece in ordered:
+            lane, cut, first = piece.lane, len(piece.tokens) - piece.rows, len(wanting) // 3
+            for index, token in enumerate(piece.tokens):
+                (others if index < cut else wanting).extend((token, piece.start + index, lane))
+            rows[lane] = range(first, len(wanting) // 3)
+            for row in rows[lane]:
+                self._ask_for_summary(row, piece.summary)
+        step.output_count = len(wanting) // 3
+        wanting += others
+        step.token_count, step.longest = len(wanting) // 3, max(wanting[1::3]) + 1
+        self._tokens[: len(wanting)] = wanting
+        step.copy_count = len(copies) // 2
+        self._copies[: len(copies)] = copies
+        self._program.run(step)
+        return [self._result(row, piece.summary) for piece in batch for row in rows[piece.lane]]
+
+    def shortest(self, lane: int, length: int) -> int:
+        return 0
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        self._page_table.share(source, target, length)
+
+    def truncate(self, lane: int, length: int) -> None:
+        self._page_table.truncate(lane, length)
+
+    def wipe(self) -> None:
+        """Nothing to erase: no result depends on what lies past a sequence's own tokens."""
+
+    def use_threads(self, count: int) -> None:
+        self._kernels.use_threads(min(count, self._limits.threads))
+
+    def _ask_for_summary(self, row: int, request: SummaryRequest | None) -> None:
+        summary = self._program.summaries[row]
+        if request is None:
+            summary.ranked_count = 0
+            return
+        summary.ranked_count = max(1, min(request.ranked, MOST_RANKED, self.vocabulary_size))
+        summary.inverse_temperature = request.temperature and 1 / request.temperature
+        summary.wants_normalizer = request.normalizer
+
+    def _result(self, row: int, request: SummaryRequest | None) -> Logits:
+        logits, made = self._logits[row], self._program.summaries[row]
+        logits.summary = request and Summary(
+            made.ranked[: made.ranked_count],
+            made.peak,
+            self._program.masses[row] if request.temperature else None,
+            made.normalizer if request.normalizer else None,
+        )
+        return logits
+
+    def _check(self, batch: Sequence[Slice]) -> None:
+        """The scheduler sends no such batch, but the kernels would write out of bounds for one."""
+        limits, lengths = self._limits, self._page_table.lengths
+        fits = (
+            0 < len({piece.lane for piece in batch}) == len(batch)
+            and sum(len(piece.tokens) for piece in batch) <= limits.tokens
+            and sum(piece.rows for piece in batch) <= limits.outputs
+            and all(
+                0 <= lane < self.lanes
+                and start == lengths[lane]
+                and 0 <= earlier < len(tokens) <= self.context - start
+                and 0 <= min(tokens) <= max(tokens) < self.vocabulary_size
+                for lane, start, tokens, _, earlier, _ in batch
+            )
+        )
+        if not fits:
+            raise ValueError("The batch doesn't fit this backend's sizes or sequences.")
