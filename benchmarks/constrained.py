@@ -81,7 +81,9 @@ def _round(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--engine", default="llamacpp", choices=["llamacpp", "transformers"])
+    parser.add_argument(
+        "--engine", default="native", choices=["native", "llamacpp", "transformers"]
+    )
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--users", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=96, help="In each reply. Default: 96.")

@@ -19,7 +19,7 @@ from tokenizers import Tokenizer
 
 from benchmarks import rivals, tasks
 from benchmarks.servers import Server
-from benchmarks.serving import OURS, SAMPLING, THEIRS, table
+from benchmarks.serving import OURS, SAMPLING, THEIRS, print_tables
 from benchmarks.turns import TOKENRIG, Load, outcomes
 from tokenrig.config.file import load_settings
 from tokenrig.config.machine import usable_cores
@@ -200,11 +200,7 @@ def main() -> None:
             for row in options.only:
                 getattr(contest, row)()
         finally:
-            figures = contest.figures
-            for peer in dict.fromkeys(name for row in figures.values() for name in row):
-                if peer != OURS:
-                    rows = {row: speeds for row, speeds in figures.items() if peer in speeds}
-                    print(table(rows, peer), end="\n\n")
+            print_tables(contest.figures)
 
 
 if __name__ == "__main__":

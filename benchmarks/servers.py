@@ -24,11 +24,13 @@ class Server:
         *,
         model: str | None = None,
         variables: Mapping[str, str] | None = None,
+        neighbour: Sequence[str] = (),
     ) -> None:
         """Returns once the server has given its first answer, and leaves it frozen.
 
         `endless` are the load tester's options that make this server go on past an end token.
         In the values of `variables`, `{folder}` is the server's own and `{port}` its port.
+        `neighbour` is a command that runs whenever this server does, once it has started.
         """
         self.endless = endless
         self._hello = json.dumps(_HELLO | ({"model": model} if model else {}))
@@ -42,6 +44,7 @@ class Server:
         self._variables = {k: v for k, v in os.environ.items() if not k.startswith(ignored)}
         for name, value in (variables or {}).items():
             self._variables[name] = value.format(folder=self._folder.name, port=self._port)
+        self._neighbours: list[psutil.Process] = []
         started = time.monotonic()
         self._process = psutil.Popen(
             [*command, *self._address()],
@@ -65,6 +68,9 @@ class Server:
             raise
         self.first_answer_s = time.monotonic() - started
         self.model = model or self._model_name()
+        if neighbour:
+            # In a session of its own, as another program would be.
+            self._neighbours.append(psutil.Popen(neighbour, start_new_session=True))
         self._freeze()
 
     @contextlib.contextmanager
@@ -84,7 +90,7 @@ class Server:
         with contextlib.suppress(psutil.NoSuchProcess):
             for process in self._family():
                 process.kill()
-        self._process.wait()
+        psutil.wait_procs([self._process, *self._neighbours])
         self._log.close()
         self._folder.cleanup()
 
@@ -96,7 +102,7 @@ class Server:
             process.suspend()
 
     def _family(self) -> list[psutil.Process]:
-        return [*self._process.children(recursive=True), self._process]
+        return [*self._process.children(recursive=True), self._process, *self._neighbours]
 
     def _model_name(self) -> str:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
