@@ -1,5 +1,6 @@
 """The shape of `tokenrig.toml`. Command-line options fill in the same structures."""
 
+import ipaddress
 from typing import Annotated, Literal
 
 import msgspec
@@ -152,6 +153,8 @@ class ModelSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omi
 class ServerSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     allowed_hosts: tuple[str, ...] = ()
     cors_origins: tuple[str, ...] = ()
+    # The addresses or networks of reverse proxies, whose word on a caller's address is believed.
+    trusted_proxies: tuple[str, ...] = ()
     keepalive: Annotated[float, Meta(gt=0, le=3600)] = 15
     memory_limit: Size | None = None
     idle_unload: Duration | None = None
@@ -162,6 +165,17 @@ class ServerSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def __post_init__(self) -> None:
         _check_units(self, "idle_unload drain_timeout", "memory_limit")
+        self.proxy_networks()
+
+    def proxy_networks(self) -> list[ipaddress.IPv4Network | ipaddress.IPv6Network]:
+        try:
+            return [ipaddress.ip_network(given) for given in self.trusted_proxies]
+        except ValueError as error:
+            raise InvalidInput(
+                f"trusted_proxies: {error}. Give addresses or networks, such as 127.0.0.1 or "
+                "10.0.0.0/8.",
+                param="trusted_proxies",
+            ) from None
 
 
 class ConsoleSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
