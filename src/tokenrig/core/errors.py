@@ -11,9 +11,11 @@ class TokenrigError(Exception):
 
     status = 500
     default_code: str | None = None
-    # Of a remote's error: its `type`, and the seconds that it asked us to wait.
+    # Of a remote's error: its `type`, the seconds that it asked us to wait, and those of its
+    # headers that our client gets.
     kind: str | None = None
     retry_after: float | None = None
+    headers: dict[str, str] | None = None
 
     def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)

@@ -110,3 +110,5 @@ class Vectors(msgspec.Struct, frozen=True):
 
     rows: list[bytes]
     input_tokens: int | None
+    # Those of a remote's headers that our client gets.
+    headers: dict[str, str] = {}

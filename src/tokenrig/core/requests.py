@@ -132,6 +132,8 @@ class Generation(msgspec.Struct, frozen=True, omit_defaults=True):
     echo: bool = False
     # Whether nothing is generated, whatever `max_tokens` is.
     prompt_only: bool = False
+    # Fields that the caller would rather go without than be refused for.
+    preferences: tuple[str, ...] = ()
 
     @property
     def choices(self) -> int:

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from tokenrig.core.allowance import CURRENT
 from tokenrig.core.errors import TokenrigError
@@ -10,6 +11,20 @@ from tokenrig.core.events import Event, Usage
 
 # A reader that is behind catches up in reads of about this many events, so that others get turns.
 _MOST_AT_ONCE = 1024
+
+
+class Head(NamedTuple):
+    """What is known of a reply before its first event."""
+
+    # The prompt's count, with its cached tokens.
+    input_tokens: int | None = None
+    # Those of a remote's headers that our client gets.
+    headers: Mapping[str, str] = {}
+
+
+def head_of(stream: object) -> Head:
+    """A stream that knows something ahead of its events has it as `head`."""
+    return getattr(stream, "head", None) or Head()
 
 
 class BufferedStream:
@@ -23,6 +38,7 @@ class BufferedStream:
         self._batches: deque[tuple[list[Event], int]] = deque()
         self._error: TokenrigError | None = None
         self._waiter: asyncio.Future[None] | None = None
+        self.head = Head()
         self.complete = False
         self._on_end: Callable[[], object] | None = None
 

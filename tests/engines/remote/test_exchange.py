@@ -96,13 +96,15 @@ def test_a_failure_before_the_first_token_is_retried(failure):
     ("failure", "status", "attempts"),
     [
         (refuse(500), 500, 3),
-        (refuse(400), 400, 1),
+        # Once more, without stream_options.
+        (refuse(400), 400, 2),
+        (refuse(403), 403, 1),
         (refuse(500, x_should_retry="false"), 500, 1),
         (refuse(429, retry_after=61), 429, 1),
         (whole(307, b"", location="/elsewhere"), 502, 1),
         (whole(200, b"<html>", "text/html"), 502, 1),
         ([b"not HTTP at all\r\n\r\n"], 502, 1),
-        ([b"HTTP/1.1 400 Endless\r\n\r\n", b"x" * 2**17, HANG], 400, 1),
+        ([b"HTTP/1.1 400 Endless\r\n\r\n", b"x" * 2**17, HANG], 400, 2),
     ],
 )
 def test_the_last_failure_is_the_answer(failure, status, attempts):

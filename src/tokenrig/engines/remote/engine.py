@@ -1,7 +1,9 @@
 """The `openai` and `azure` engines, and the way to any other server that speaks their API."""
 
 import contextlib
+import logging
 import os
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,15 +17,24 @@ from tokenrig.engines.engine import EngineInfo, EventStream, Launch
 from tokenrig.engines.parsed import ParsedStream
 from tokenrig.engines.remote.exchange import Exchange
 from tokenrig.engines.remote.link import Link
-from tokenrig.engines.remote.providers import OPENAI, configured
+from tokenrig.engines.remote.providers import configured
 from tokenrig.engines.remote.stream import RemoteStream
 from tokenrig.engines.remote.taught import Teacher
 from tokenrig.engines.remote.upstream import Upstream
 from tokenrig.wire import urls
 from tokenrig.wire.upstream.bodies import Fields, embedding_body, generation_body
-from tokenrig.wire.upstream.dialect import Dialect
+from tokenrig.wire.upstream.changes import NEWER_LIMIT, OLDER_LIMIT
+from tokenrig.wire.upstream.dialect import Dialect, Negotiation
 from tokenrig.wire.upstream.failures import bad_reply
 from tokenrig.wire.upstream.vectors import read_vectors
+
+log = logging.getLogger("tokenrig")
+
+# What was learnt of a remote is forgotten after so many seconds. Providers change, and a request
+# may have passed at its second try by chance.
+_MEMORY_S = 3600
+# Clients choose some of what the log says of changes, so its memory needs a bound.
+_MOST_LOGGED = 64
 
 
 async def start(launch: Launch) -> "RemoteEngine":
@@ -45,8 +56,14 @@ class RemoteEngine:
         self.upstream = upstream
         self.info = EngineInfo(upstream.engine, upstream.task)
         self.link = Link(upstream)
-        known = upstream.engine == "azure" or upstream.address.host == OPENAI.host
-        self._dialect = Dialect.of(upstream.model, upstream.reasoning_model, both_limits=known)
+        self._known = self._dialect = Dialect.of(
+            upstream.address,
+            upstream.model,
+            upstream.reasoning_model,
+            azure=upstream.engine == "azure",
+        )
+        self._forget_at = 0.0
+        self._logged: set[str] = set()
 
     def resident_bytes(self) -> int:
         return 0
@@ -56,17 +73,24 @@ class RemoteEngine:
 
     async def generate(self, request: Generation) -> EventStream:
         route, body = generation_body(request, self.upstream.model)
-        with self._posting(route, body, request.trace, request.newer_limit_name) as exchange:
-            stream = RemoteStream(exchange, request, self.link)
+        named_newer = request.newer_limit_name and route == urls.CHAT and OLDER_LIMIT in body
+        if named_newer and self._known.both_limits:
+            body[NEWER_LIMIT] = body.pop(OLDER_LIMIT)
+        negotiation = self._negotiation(route, body, request.preferences)
+        with self._posting(route, negotiation, request.trace) as exchange:
+            stream = RemoteStream(exchange, request, self.link, lambda: self._learn(negotiation))
             await stream.start()
         return stream
 
     async def embed(self, request: Embedding) -> Vectors:
         body = embedding_body(request, self.upstream.model)
-        with self._posting(urls.EMBEDDINGS, body, request.trace) as exchange:
+        negotiation = self._negotiation(urls.EMBEDDINGS, body)
+        with self._posting(urls.EMBEDDINGS, negotiation, request.trace) as exchange:
             reply = await exchange.whole()
         exchange.close()
-        return read_vectors(reply, request, self.link.secrets)
+        vectors = read_vectors(reply, request, self.link.secrets)
+        self._learn(negotiation)
+        return msgspec.structs.replace(vectors, headers=exchange.headers)
 
     async def tokenize(
         self, prompt: Prompt, *, add_start: bool, request: Generation | None = None
@@ -102,34 +126,39 @@ class RemoteEngine:
         """What is in flight fails with `cause`, or else with `Unavailable`."""
         await self.link.close(cause)
 
+    def _negotiation(
+        self, route: str, body: Fields, preferences: tuple[str, ...] = ()
+    ) -> Negotiation:
+        if (now := time.monotonic()) >= self._forget_at:
+            self._dialect, self._forget_at = self._known, now + _MEMORY_S
+        return Negotiation(self._dialect, route, body, preferences)
+
+    def _learn(self, negotiation: Negotiation) -> None:
+        self._dialect = negotiation.learnt(self._dialect)
+        for change in negotiation.changes:
+            if change not in self._logged and len(self._logged) < _MOST_LOGGED:
+                self._logged.add(change)
+                log.info("So that %s takes a request, %s.", self.upstream.name, change)
+
     @contextlib.contextmanager
     def _posting(
-        self, route: str, body: Fields, trace: Mapping[str, str], newer_limit_name: bool = False
+        self, route: str, negotiation: Negotiation, trace: Mapping[str, str]
     ) -> Iterator[Exchange]:
-        """A failure closes the exchange. A success keeps the spelling that led to it."""
-        first = dialect = self._dialect
+        """A failure closes the exchange."""
 
-        def spelt() -> Fields:
-            return dialect.spell(route, body, newer_limit_name=newer_limit_name)
+        def respell(refusal: TokenrigError) -> bytes | TokenrigError:
+            again = negotiation.retry_after(refusal)
+            return _encode(negotiation.body) if again else negotiation.error
 
-        def respell(refusal: TokenrigError) -> bytes | None:
-            nonlocal dialect
-            if (other := dialect.after(spelt(), refusal)) is None:
-                return None
-            dialect = other
-            return _encode(spelt())
-
-        url, streamed = self.upstream.address.url(route), "stream" in body
+        url, body = self.upstream.address.url(route), negotiation.body
         exchange = Exchange(
-            self.link, "POST", url, _encode(spelt()), trace, streamed=streamed, respell=respell
+            self.link, "POST", url, _encode(body), trace, streamed="stream" in body, respell=respell
         )
         try:
             yield exchange
         except BaseException:
             exchange.close()
             raise
-        if dialect is not first:
-            self._dialect = dialect
 
     def _no_tokenizer(self) -> InvalidInput:
         return InvalidInput(

@@ -12,7 +12,14 @@ import aiohttp
 from tokenrig.core.errors import TokenrigError, Unavailable
 from tokenrig.engines.remote.faults import FAULTS, broken, redirected, timed_out
 from tokenrig.engines.remote.link import Link
-from tokenrig.wire.upstream.failures import LONGEST_WAIT, asked_wait, backoff, may_pass, read_error
+from tokenrig.wire.upstream.failures import (
+    LONGEST_WAIT,
+    asked_wait,
+    backoff,
+    may_pass,
+    passed_headers,
+    read_error,
+)
 from tokenrig.wire.upstream.reader import MAX_BODY_BYTES, too_large
 
 log = logging.getLogger("tokenrig")
@@ -36,13 +43,16 @@ class Exchange:
         trace: Mapping[str, str],
         *,
         streamed: bool = False,
-        respell: Callable[[TokenrigError], bytes | None] | None = None,
+        respell: Callable[[TokenrigError], bytes | TokenrigError] | None = None,
     ) -> None:
-        """`respell` is given a refusal, and may answer with another body to send at once."""
+        """`respell` is given a refusal. It answers with another body to send at once, or with the
+        error to go on with."""
         self._link, self._upstream = link, link.upstream
         self._method, self._url, self._body, self._trace = method, url, body, trace
         self._respell = respell
         self._retries = 0
+        # Those of the last answer's headers that our client gets.
+        self.headers: dict[str, str] = {}
         self._response: aiohttp.ClientResponse | None = None
         self._scope: asyncio.Timeout | None = None
         self._aborted: TokenrigError | None = None
@@ -60,16 +70,14 @@ class Exchange:
             should_retry = None
             try:
                 response = await self._attempt()
+                self.headers = passed_headers(response.headers, self._link.secrets)
                 if 200 <= response.status < 300:
                     return response.headers.get("content-type", "").lower()
                 should_retry = response.headers.get("x-should-retry")
                 error = await self._refusal(response)
             except TokenrigError as fault:
                 error = fault
-            if self._respell and (body := self._respell(error)):
-                self._body = body
-            else:
-                await self.wait_to_retry(error, should_retry)
+            await self.wait_to_retry(error, should_retry)
 
     async def read(self) -> bytes:
         """The next bytes of the body, and none at its end."""
@@ -103,6 +111,11 @@ class Exchange:
     async def wait_to_retry(self, error: TokenrigError, should_retry: str | None = None) -> None:
         """Raises the error if there is to be no other attempt."""
         self._drop()
+        if self._respell and not self._aborted and should_retry != "true":
+            if isinstance(outcome := self._respell(error), bytes):
+                self._body = outcome
+                return
+            error = outcome
         wait = backoff(self._retries, error.retry_after, random.random())
         if (
             self._aborted
@@ -111,6 +124,7 @@ class Exchange:
             or (error.retry_after or 0) > LONGEST_WAIT
             or time.monotonic() + wait >= self._deadline
         ):
+            error.headers = self.headers
             raise error
         self._retries += 1
         log.info("Trying %s again in %.2f s: status %d.", self._upstream.name, wait, error.status)
@@ -128,6 +142,7 @@ class Exchange:
 
     async def _attempt(self) -> aiohttp.ClientResponse:
         self._drop()
+        self.headers = {}
         if self._aborted:
             raise self._aborted
         self._silent_since = time.monotonic()

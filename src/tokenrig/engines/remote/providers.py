@@ -1,23 +1,19 @@
 """From a model's settings to its remote."""
 
-import re
 from collections.abc import Mapping
-from urllib.parse import quote
-
-import msgspec
 
 from tokenrig.config.settings import ModelSettings, seconds
 from tokenrig.core.errors import InvalidInput
 from tokenrig.engines.remote.upstream import Upstream
 from tokenrig.wire.keys import HEADER_NAME, KEY_HEADERS, key_header, usual_variable
-from tokenrig.wire.urls import ApiAddress, parse_address
+from tokenrig.wire.upstream.providers import OPENAI, api_address
+from tokenrig.wire.urls import ApiAddress
 
-OPENAI = ApiAddress("https", "api.openai.com", 443, "/v1")
 _FRAMING = ("content-length", "transfer-encoding", "connection")
 
 
 def configured(name: str, settings: ModelSettings, environment: Mapping[str, str]) -> Upstream:
-    address = _azure(settings) if settings.engine == "azure" else _typed(settings.base_url)
+    address = _address(settings)
     headers = _checked(settings.headers)
     variable, given = settings.api_key_env, {name.lower() for name in headers}
     if variable is None and not KEY_HEADERS & given:
@@ -48,37 +44,27 @@ def configured(name: str, settings: ModelSettings, environment: Mapping[str, str
     )
 
 
-def _typed(base_url: str | None) -> ApiAddress:
+def _address(settings: ModelSettings) -> ApiAddress:
+    typed, azure = settings.base_url, settings.engine == "azure"
+    if typed is None:
+        if azure:
+            raise InvalidInput(
+                "The azure engine needs base_url, such as https://RESOURCE.openai.azure.com.",
+                param="base_url",
+            )
+        return OPENAI
     try:
-        return OPENAI if base_url is None else parse_address(base_url)
+        address = api_address(typed, settings.source, azure=azure, api_version=settings.api_version)
     except InvalidInput as error:
         raise InvalidInput(f"base_url is wrong. {error.message}", param="base_url") from None
-
-
-def _azure(settings: ModelSettings) -> ApiAddress:
-    if settings.base_url is None:
-        raise InvalidInput(
-            "The azure engine needs base_url, such as https://RESOURCE.openai.azure.com.",
-            param="base_url",
-        )
-    address = _typed(settings.base_url)
-    base, query = address.base, address.query
-    if settings.api_version is not None:
-        kept = [pair for pair in query.split("&") if pair and not pair.startswith("api-version=")]
-        query = "&".join([*kept, f"api-version={quote(settings.api_version, safe='')}"])
-    # A host alone is read as if it had /v1.
-    if base.endswith("/openai") or (base == "/v1" and not re.search(r"[^/]/v1", settings.base_url)):
-        root = "/openai" if base == "/v1" else base
-        # Only the API with deployments in its paths has dated versions.
-        dated = re.search(r"api-version=\d", query)
-        base = f"{root}/deployments/{quote(settings.source, safe='')}" if dated else f"{root}/v1"
-    if ("/deployments/" in base or base.endswith("/models")) and "api-version=" not in query:
+    dated = "/deployments/" in address.base or address.base.endswith("/models")
+    if azure and dated and "api-version=" not in address.query:
         raise InvalidInput(
             'This base_url needs api_version, such as "2024-10-21". The resource\'s address '
             "alone needs none.",
             param="api_version",
         )
-    return msgspec.structs.replace(address, base=base, query=query)
+    return address
 
 
 def _checked(headers: Mapping[str, str]) -> dict[str, str]:

@@ -1,10 +1,13 @@
 """A remote's reply, as events."""
 
+from collections.abc import Callable
+
 from tokenrig.core.errors import TokenrigError
 from tokenrig.core.events import Event
 from tokenrig.core.requests import Generation
 from tokenrig.engines.remote.exchange import Exchange
 from tokenrig.engines.remote.link import Link
+from tokenrig.engines.stream import Head
 from tokenrig.wire.upstream.reader import ReplyReader
 
 _STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
@@ -15,12 +18,20 @@ class RemoteStream:
 
     _reader: ReplyReader
 
-    def __init__(self, exchange: Exchange, request: Generation, link: Link) -> None:
+    def __init__(
+        self, exchange: Exchange, request: Generation, link: Link, on_taken: Callable[[], None]
+    ) -> None:
+        """`on_taken` is called at the first events, since a refusal may follow a status of 200."""
+        self._on_taken = on_taken
         self._exchange = exchange
         self._request = request
         self._link = link
         self._first: list[Event] = []
         self._begun = False
+
+    @property
+    def head(self) -> Head:
+        return Head(headers=self._exchange.headers)
 
     async def start(self) -> None:
         """A reply that comes whole is read here, so that an error in it still has its status."""
@@ -43,7 +54,9 @@ class RemoteStream:
                     reader.ended, reader.error = True, error
                     break
                 if events:
-                    self._begun = True
+                    if not self._begun:
+                        self._begun = True
+                        self._on_taken()
                     if reader.ended:
                         self.close()
                     return events

@@ -129,6 +129,7 @@ class MessagesRequest(TranslatedBody, kw_only=True, frozen=True):
             parallel_tool_calls=False if single else None,
             response_format=self._format(),
             reasoning_effort=self._effort(),
+            preferences=self.preferences,
         )
 
     def left_out(self) -> list[str]:

@@ -101,6 +101,7 @@ class ResponseRequest(TranslatedBody, kw_only=True, frozen=True):
             reasoning_effort=self.reasoning.effort,
             verbosity=None if self.text.verbosity == "medium" else self.text.verbosity,
             newer_limit_name=True,
+            preferences=self.preferences,
             extra={name: extra[name] for name in _OF_CHAT_TOO & extra.keys()},
         )
 

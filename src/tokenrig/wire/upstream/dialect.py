@@ -1,68 +1,313 @@
-"""How one remote wants a request spelt. No change made here alters what the request asks for."""
+"""How one remote wants a request spelt, and how that is learnt from its refusals.
+
+The gateway and the load tester both use this, each with its own way of sending:
+
+    negotiation = Negotiation(dialect, route, body)
+    while error := send(negotiation.body):
+        if not negotiation.retry_after(error):
+            raise negotiation.error
+    dialect = negotiation.learnt(dialect)
+"""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
 
 from tokenrig.core.errors import TokenrigError
 from tokenrig.wire import urls
-from tokenrig.wire.upstream.bodies import Fields
+from tokenrig.wire.upstream import providers
+from tokenrig.wire.upstream.changes import (
+    CHANGES,
+    LIMIT_OUT_OF_RANGE,
+    LIMITS,
+    NEWER_LIMIT,
+    NO_EFFORT,
+    OLDER_LIMIT,
+    PREFERENCES,
+    Change,
+    Fields,
+    limit_of,
+    with_limit,
+    without,
+)
+from tokenrig.wire.upstream.failures import TOO_LONG, quotes_request
+from tokenrig.wire.upstream.providers import REASONING_NAME as REASONING_NAME
+from tokenrig.wire.urls import ApiAddress
 
-_OLDER, _NEWER = "max_tokens", "max_completion_tokens"
-# o1, o3-mini, gpt-5 and later, also after a vendor's prefix or as a fine-tune.
-REASONING_NAME = re.compile(r"(.*[/:])?(o[1-9]|gpt-[5-9])([-.:].*)?", re.I)
+# How often one request is sent again in another spelling.
+MOST_RETRIES = 10
+
 # Reasoning models refuse these fields. At these values they ask for nothing.
 _NEUTRAL = {"temperature": 1, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0}
-# We add these unasked, and can do without.
-_OPTIONAL = ("stream_options", "encoding_format")
-_NOT_TAKEN = re.compile(
-    r"unsupported|not supported|unrecognized|unknown|unexpected|not permitted|not allowed|extra",
-    re.I,
+# These blame what was said, or what the model wrote. Another try might pass by mere chance.
+_NOT_OF_SPELLING = re.compile(
+    r"content_(filter|policy)|invalid_prompt|(inspection|tool_use|validate|parse)_failed"
 )
+# Not a part of a name or of a date.
+_NUMBER = re.compile(r"(?<![\w.-])(\d{1,3}(?:,\d{3}){1,2}|\d{1,9})(?![\w-]|\.\d)( \(exclusive)?")
+# A smaller number in a refusal is a status, a position or a lower bound.
+_LEAST_CAP = 512
+_OF_TOKENS = re.compile(r"tokens|(output|completion).?length", re.I)
 
 
-@dataclass(frozen=True)
-class Dialect:
+class Dialect(msgspec.Struct, frozen=True, omit_defaults=True):
+    """All that is known of one model at one remote. msgspec can store it or send it."""
+
     reasoning: bool = False
-    # The name for the limit on a chat's tokens. None follows the caller.
-    limit: str | None = _OLDER
-    refused: frozenset[str] = frozenset()
+    # Whether it is known to read either name for the limit. Other servers may ignore the newer
+    # name, and the reply would then have no limit.
+    both_limits: bool = False
+    # Cases of `CHANGES`, and names that stand for all of a change's cases: those that it needs,
+    # and those that it has been seen to do without.
+    needed: frozenset[str] = frozenset()
+    needless: frozenset[str] = frozenset()
+    # Changes that have saved a request without proving anything for others. They are tried first.
+    suspected: frozenset[str] = frozenset()
+    # The highest limit on tokens that it allows, and the highest that it has been seen to take.
+    cap: int | None = None
+    highest_limit: int = 0
 
     @classmethod
-    def of(cls, model: str | None, reasoning: bool | None, *, both_limits: bool) -> "Dialect":
-        """`both_limits`: the remote is known to read either name for the limit.
+    def of(
+        cls,
+        address: ApiAddress,
+        model: str | None,
+        reasoning: bool | None = None,
+        *,
+        azure: bool = False,
+    ) -> "Dialect":
+        """What is known before any request. With no `reasoning`, the model's name tells."""
+        both_limits = reasoning is None and (azure or providers.is_openai(address))
+        reasoning = providers.is_reasoning_name(model) if reasoning is None else reasoning
+        needed = providers.needed_changes(address, model) | ({OLDER_LIMIT} if reasoning else set())
+        return cls(reasoning, both_limits, frozenset(needed))
 
-        Other servers may ignore the newer name, and the reply would then have no limit.
-        """
-        if reasoning or (reasoning is None and REASONING_NAME.fullmatch(model or "")):
-            return cls(True, _NEWER)
-        return cls(False, None if reasoning is None and both_limits else _OLDER)
+    def spell(self, route: str, body: Fields, preferences: Collection[str] = ()) -> Fields:
+        """`preferences` names the fields that the caller would rather lose than be refused."""
+        return _spell(self, route, body, preferences).body
 
-    def spell(self, route: str, body: Fields, *, newer_limit_name: bool = False) -> Fields:
-        spelt = {name: value for name, value in body.items() if name not in self.refused}
-        if route != urls.CHAT:
-            return spelt
-        if _OLDER in spelt:
-            spelt[self.limit or (_NEWER if newer_limit_name else _OLDER)] = spelt.pop(_OLDER)
-        if self.reasoning:
-            for name, neutral in _NEUTRAL.items():
-                if spelt.get(name) == neutral:
-                    del spelt[name]
-        return spelt
+    def describe(self, route: str, body: Fields, preferences: Collection[str] = ()) -> list[str]:
+        """What `spell` does to this body, as a clause for each change."""
+        return _spell(self, route, body, preferences).words
 
-    def after(self, sent: Fields, refusal: TokenrigError) -> "Dialect | None":
-        """Another to try, if the refusal may be of our spelling. Trying them in turn ends.
 
-        It is a guess, since a refusal may quote the request. Keep it only if it works.
-        """
+class _Option(NamedTuple):
+    """A change that could be made to a body, and the case of that body."""
+
+    change: Change
+    case: str | None
+
+
+class _Spelling(NamedTuple):
+    body: Fields
+    words: list[str]
+    options: list[_Option]
+
+
+def _spell(
+    dialect: Dialect, route: str, body: Fields, preferences: Collection[str], *, look: bool = False
+) -> _Spelling:
+    """With `look`, it also finds the changes that are left to make."""
+    words, options = [], []
+    needed_names = {case.partition("=")[0] for case in dialect.needed}
+    for change in CHANGES:
+        if (
+            not (look or change.name in needed_names)
+            or (change.chat_only and route != urls.CHAT)
+            or (change.name in PREFERENCES and change.name not in preferences)
+            or (changed := change.apply(body)) is body
+        ):
+            continue
+        detail = change.case(body)
+        case = None if detail is None else change.name + detail
+        if change.name in dialect.needed or case in dialect.needed:
+            body = changed
+            words.append(change.words)
+        else:
+            options.append(_Option(change, case))
+    if route == urls.CHAT and OLDER_LIMIT in dialect.needed:
+        neutral = [name for name, value in _NEUTRAL.items() if body.get(name) == value]
+        body = without(neutral, body)
+        words += [f"{name} is left out where it asks for nothing" for name in neutral]
+    if dialect.cap is not None and (cut := with_limit(dialect.cap, body)) is not body:
+        body = cut
+        words.append(f"the limit on tokens is cut to {dialect.cap}")
+    return _Spelling(body, words, options)
+
+
+class _Step(NamedTuple):
+    options: list[_Option]
+    # Whether the refusal pointed at it, and that refusal's text.
+    named: bool
+    said: str
+
+
+class Negotiation:
+    """One request's search for a spelling that the remote takes. It sends nothing itself.
+
+    Each retry adds one change: one that the refusal points at, or else the cheapest that is left.
+    So the first success shows that its last change was needed, and only what has been shown is
+    kept for other requests. A request that fails in the end teaches nothing.
+    """
+
+    # What to tell the caller once there is nothing left to try.
+    error: TokenrigError
+
+    def __init__(
+        self, dialect: Dialect, route: str, body: Fields, preferences: Collection[str] = ()
+    ) -> None:
+        self._dialect = dialect
+        self._route, self._given, self._preferences = route, body, preferences
+        self._steps: list[_Step] = []
+        self._tried: set[str] = set()
+        self._retries = 0
+        self._has_guessed = False
+        self._cap = dialect.cap
+        self._cap_said: str | None = None
+        self._limitless = False
+        self._respell()
+
+    @property
+    def body(self) -> Fields:
+        """What to send now."""
+        return self._spelling.body
+
+    @property
+    def changes(self) -> list[str]:
+        """How `body` differs from the one that was given, as a clause for each change."""
+        return self._spelling.words
+
+    def retry_after(self, refusal: TokenrigError) -> bool:
+        """Takes the failure of `body`, and says whether there is now another body to send."""
         if refusal.status not in (400, 422):
-            return None
-        said = f"{refusal.param} {refusal.code} {refusal.message}"
-        for name in _OPTIONAL:
-            if name in sent and name in said:
-                return replace(self, refused=self.refused | {name})
-        if _NEWER in said and _NOT_TAKEN.search(said) and not self.reasoning:
-            if _NEWER in sent:
-                return replace(self, limit=_OLDER)
-            if _OLDER in sent and "messages" in sent:
-                return replace(self, reasoning=True, limit=_NEWER)
-        return None
+            self.error = refusal
+            return False
+        too_long = refusal.code == TOO_LONG
+        # A guess can cause a refusal of its own, which would only mislead the caller.
+        if not (self._has_guessed or self._limitless) or (too_long and not self._limitless):
+            self.error = refusal
+        if self._retries == MOST_RETRIES or _NOT_OF_SPELLING.search(refusal.code or ""):
+            return False
+        said = refusal.param or ""
+        if not quotes_request(refusal.message):
+            said = f"{said} {refusal.message}"
+        if too_long:
+            found = self._leave_room(said)
+        else:
+            found = self._lower_cap(said) or self._change(said, refusal.param)
+        if found:
+            self._retries += 1
+            self._respell()
+        return found
+
+    def learnt(self, dialect: Dialect) -> Dialect:
+        """Adds to `dialect` what the success of `body` proves for other requests."""
+        taken = {case or change.name for change, case in self._spelling.options}
+        needless = dialect.needless | taken
+        needed, suspected = set(dialect.needed), set(dialect.suspected)
+        for step, following in zip(self._steps, [*self._steps[1:], None], strict=False):
+            helped = following is None or (step.named and following.said != step.said)
+            if not helped or len(step.options) > 1:
+                continue
+            ((change, case),) = step.options
+            if step.named and change.name == OLDER_LIMIT:
+                case = change.name
+            # If the remote has taken the same from another request, the fault was this one's.
+            if case is None or case in needless or (change.lossy and not step.named):
+                suspected.add(change.name)
+            else:
+                needed.add(case)
+        limit, cap = limit_of(self.body) or 0, dialect.cap
+        if limit == self._cap and limit >= dialect.highest_limit and _is_round(limit):
+            cap = limit
+        return replace(
+            dialect,
+            needed=frozenset(needed),
+            needless=needless,
+            suspected=frozenset(suspected),
+            cap=cap,
+            highest_limit=max(limit, dialect.highest_limit),
+        )
+
+    def as_sent(self) -> Dialect:
+        """A dialect with every change of `body`, proved or not, for requests that are all alike."""
+        names = {change.name for step in self._steps for change, _ in step.options}
+        return replace(self._dialect, needed=self._dialect.needed | names, cap=self._cap)
+
+    def _respell(self) -> None:
+        spelt = _spell(self.as_sent(), self._route, self._given, self._preferences, look=True)
+        if self._limitless:
+            words = [*spelt.words, "the limit on tokens is left to the room in the context"]
+            spelt = _Spelling(without(LIMITS, spelt.body), words, [])
+        self._spelling = spelt
+
+    def _leave_room(self, said: str) -> bool:
+        """A prompt may fit although it leaves less room than the limit, which the refusal then
+        mentions. With no limit, a chat's reply ends with the context at the latest."""
+        if self._route != urls.CHAT or limit_of(self.body) not in _numbers(said):
+            return False
+        self._limitless = True
+        return True
+
+    def _lower_cap(self, said: str) -> bool:
+        """The highest number that a refusal of tokens gives below the limit is taken for a cap."""
+        if said == self._cap_said:
+            # It was about something else.
+            self._cap = self._dialect.cap
+            self._respell()
+            return False
+        limit = limit_of(self.body) or 0
+        lower = [number for number in _numbers(said) if _LEAST_CAP <= number < limit]
+        if not (lower and _OF_TOKENS.search(said)):
+            return False
+        self._cap, self._cap_said = max(lower), said
+        return True
+
+    def _change(self, said: str, param: str | None) -> bool:
+        left = [option for option in self._spelling.options if self._may_try(option.change, said)]
+        named = [o for o in left if re.search(o.change.named_by, said, re.I | re.S)]
+        if not named and (last := self._steps[-1:]) and _is_added_guess(last[0]):
+            self._steps.pop()
+        chosen = named[:1] or ([] if self._blames_the_caller(param) else self._guess(left))
+        if chosen:
+            self._has_guessed |= not named
+            self._tried.update(change.name for change, _ in chosen)
+            self._steps.append(_Step(chosen, bool(named), said))
+        return bool(chosen)
+
+    def _may_try(self, change: Change, said: str) -> bool:
+        if change.name in (OLDER_LIMIT, NEWER_LIMIT):
+            renamed = not self._tried.isdisjoint((OLDER_LIMIT, NEWER_LIMIT))
+            return not (renamed or LIMIT_OUT_OF_RANGE.match(said))
+        return change.name not in self._tried
+
+    def _blames_the_caller(self, param: str | None) -> bool:
+        field = re.split(r"[.\[]", param or "")[0]
+        return field in self.body and field not in ("messages", "tools", "stream", *LIMITS)
+
+    def _guess(self, left: list[_Option]) -> list[_Option]:
+        dialect = self._dialect
+        reasons = OLDER_LIMIT in dialect.needed or OLDER_LIMIT in self._tried
+        left = [o for o in left if o.change.guessed and (reasons or o.change.name != NO_EFFORT)]
+        suspected = [option for option in left if option.change.name in dialect.suspected]
+        unknown = [o for o in left if (o.case or o.change.name) not in dialect.needless]
+        if self._retries < MOST_RETRIES - 1 and (first := (suspected or unknown)[:1]):
+            return first
+        # The last try leaves out at once all that costs the caller little.
+        return [option for option in left if not (option.change.lossy or option.change.adds)]
+
+
+def _is_added_guess(step: _Step) -> bool:
+    return not step.named and step.options[0].change.adds
+
+
+def _numbers(text: str) -> list[int]:
+    return [int(found[1].replace(",", "")) - bool(found[2]) for found in _NUMBER.finditer(text)]
+
+
+def _is_round(limit: int) -> bool:
+    """A model's own cap is a round number. What one prompt left of the context hardly ever is."""
+    return limit % 1000 == 0 or limit % 512 == 0 or (limit + 1) % 4096 == 0

@@ -1,4 +1,4 @@
-"""A remote's errors as ours, and whether to try again."""
+"""A remote's errors and headers as ours, and whether to try again."""
 
 import email.utils
 import json
@@ -8,17 +8,54 @@ from collections.abc import Mapping
 from datetime import UTC
 from typing import Any
 
-from tokenrig.core.errors import TokenrigError, error_with_status
+from tokenrig.core.errors import OF_THE_REQUEST, TokenrigError, error_with_status
 from tokenrig.wire.chunks import error_message
 from tokenrig.wire.secrets import Secrets, one_line
 
 BAD_GATEWAY = 502
+# Agents shorten their conversation when they get this code.
+TOO_LONG = "context_length_exceeded"
 # A remote that asks for a longer wait has its error passed on, with the wait.
 LONGEST_WAIT = 60.0
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.5, 8.0
 _LONGEST_MESSAGE = 2000
 # OpenAI shows a wrong key's first and last characters.
 _MASKED_KEY = re.compile(r"[\w-]*\*{4,}[\w-]*")
+# How providers and servers say that a prompt doesn't fit the model's context.
+_TOO_LONG = re.compile(
+    "|".join(
+        (
+            # OpenAI, Azure, DeepSeek, OpenRouter, Mistral, vLLM and xAI.
+            r"maximum (context|prompt) (length|size)",
+            r"context.(length|window).exceed|exceed_context_size|model_max_prompt_tokens",
+            # Anthropic, Bedrock, Ollama and Z.ai.
+            r"(prompt|input).(is.)?too.long|prompt exceeds max",
+            # llama-server, LM Studio, SGLang, Together, and vLLM's engine.
+            r"(exceed(s|ed)?|(longer|greater|larger) than) (the |this )?(model.{0,2} )?"
+            r"(available |max(imum)? )?(context (length|window|limit|size)|model length)",
+            r"context length of only|maximum allowed (input )?length \(\d+ tokens",
+            # Gemini and Copilot.
+            r"(input|prompt) token count.{0,40} exceeds",
+            # Groq and Cerebras.
+            r"reduce the length of the (messages|prompt)",
+            # Moonshot, Alibaba, Cohere and TGI.
+            r"exceeded model token limit|range of input length|too many tokens: ",
+            r"inputs. tokens \+ .max_new_tokens|inputs. must have less than \d+ tokens",
+        )
+    ),
+    re.I,
+)
+_QUOTED_MESSAGE = re.compile(r"""["']role\\*["']: ?\\*["']""")
+_REQUEST_IDS = (
+    "x-request-id",
+    "request-id",
+    "apim-request-id",
+    "x-amzn-requestid",
+    "mistral-correlation-id",
+    "x-generation-id",
+)
+_RATE_LIMIT = re.compile(r"(x-|anthropic-)?ratelimit[a-z0-9-]{0,64}")
+_MOST_HEADERS, _LONGEST_HEADER = 32, 256
 _LASTING = (
     "insufficient_quota",
     "malformed_reply",
@@ -29,7 +66,7 @@ _LASTING = (
 # For an error inside a reply of status 200, by its code or else its type.
 _STATUSES = {
     "invalid_request_error": 400,
-    "context_length_exceeded": 400,
+    TOO_LONG: 400,
     "content_filter": 400,
     "authentication_error": 401,
     "permission_error": 403,
@@ -56,13 +93,36 @@ def read_error(
     detail = _detail(body)
     kind, code, param = (_word(detail.get(name), secrets) for name in ("type", "code", "param"))
     status = status or _status(detail, code, kind)
-    message = secrets.quote(error_message(body), _LONGEST_MESSAGE)
+    message = secrets.quote(error_message(body) + _providers_cause(detail), _LONGEST_MESSAGE)
+    said = f"{code} {kind} {'' if quotes_request(message) else message}"
+    # Some servers call it their own fault, but another try would end in the same way.
+    if status in (*OF_THE_REQUEST, 500, BAD_GATEWAY) and _TOO_LONG.search(said):
+        status, code = 400, TOO_LONG
     if status == 401:
         message = _MASKED_KEY.sub("****", message)
     message = message or f"The remote answered with status {status} and no text."
     error = error_with_status(status, f"{message} {remedy}".rstrip(), param=param, code=code)
     error.kind = kind
     return error
+
+
+def quotes_request(message: str) -> bool:
+    """Whether a refusal repeats the request, so that a word in it may be the client's own."""
+    return bool(_QUOTED_MESSAGE.search(message))
+
+
+def passed_headers(given: Mapping[str, str], secrets: Secrets) -> dict[str, str]:
+    """Those of a reply's headers that our client gets: the rate limits, and the request's id."""
+    headers = {name.lower(): value for name, value in given.items()}
+    limits = [name for name in headers if _RATE_LIMIT.fullmatch(name)][:_MOST_HEADERS]
+    passed = {name: headers[name] for name in limits}
+    if id := next(filter(None, map(headers.get, _REQUEST_IDS)), None):
+        passed["x-upstream-request-id"] = id
+    return {
+        name: secrets.hide_in_text(value.encode()).decode()
+        for name, value in passed.items()
+        if value.isascii() and value.isprintable() and len(value) <= _LONGEST_HEADER
+    }
 
 
 def asked_wait(headers: Mapping[str, str], now: float) -> float | None:
@@ -105,6 +165,13 @@ def _detail(body: bytes) -> dict[str, Any]:
     while isinstance(value, dict) and isinstance(value.get("error"), dict):
         value = value["error"]
     return value if isinstance(value, dict) else {}
+
+
+def _providers_cause(detail: dict[str, Any]) -> str:
+    """OpenRouter's message says only that its provider failed, and this holds the reason."""
+    metadata = detail.get("metadata")
+    raw = metadata.get("raw") if isinstance(metadata, dict) else None
+    return f": {error_message(raw.encode(errors='replace'))}" if isinstance(raw, str) else ""
 
 
 def _word(value: object, secrets: Secrets) -> str | None:
