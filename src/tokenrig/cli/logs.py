@@ -12,16 +12,21 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 
-from tokenrig.cli.terminal import printable
-
 _MOST_WAITING_BYTES = 16 * 2**20
 _LAST_LINES_S = 2
 
 
 class _Text(logging.Formatter):
+    """Any message or traceback may quote a request. So each record is one line, with escapes for
+    whatever could begin another or command a terminal."""
+
     def format(self, record: logging.LogRecord) -> str:
         text = super().format(record)
-        return f"{_time(record)} {text}" if hasattr(record, "fields") else printable(text)
+        if not text.isprintable():
+            text = text.translate(
+                {ord(c): ascii(c)[1:-1] for c in set(text) if not c.isprintable()}
+            )
+        return f"{_time(record)} {text}" if hasattr(record, "fields") else text
 
 
 class _Json(logging.Formatter):
