@@ -1,15 +1,19 @@
-"""Reads a request's body, within its limits of size, time and memory."""
+"""Reads a request's body, within its limits of size, time and memory, and keeps nobody waiting."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from starlette.requests import Request
 
 from tokenrig.core.allowance import CURRENT
 from tokenrig.core.errors import InvalidInput, TooLarge, error_with_status
 from tokenrig.core.limits import Limits
+from tokenrig.server.compression import decoded
 from tokenrig.wire.body import B, BodyDecoder, Decoded
+
+T = TypeVar("T")
 
 # What a body becomes: its text is parsed, passed on, and parsed again by a worker.
 _COPIES = 4
@@ -17,6 +21,12 @@ _ITEM_BYTES, _VALUE_BYTES = 200, 32
 # Each so many bytes earn a body one more second, so a trickle can't hold memory for ever.
 _SLOWEST = 2**14
 _LESS = "Send less"
+# Work on a body of up to the first size takes a few milliseconds at worst, and stays on the loop.
+# Larger ones have a thread for each class of size. More threads would leave the loop less of the
+# GIL, and with only one, an agent's long chat would wait behind somebody's 32 MiB.
+_SMALL_BYTES, _LARGE_BYTES = 2**16, 2**20
+_MEDIUM_THREAD = ThreadPoolExecutor(1, "medium-bodies")
+_LARGE_THREAD = ThreadPoolExecutor(1, "large-bodies")
 
 
 class BodyReader:
@@ -25,24 +35,28 @@ class BodyReader:
         self._decoder = BodyDecoder(limits.json_depth)
 
     async def read(self, request: Request, shape: type[B]) -> Decoded[B]:
-        return self._decoder.decode(await self._bytes(request), shape)
+        data = await self._bytes(request)
+        return await work_on_body(request, lambda: self._decoder.decode(data, shape))
 
     async def read_object(self, request: Request) -> dict[str, Any]:
-        return self._decoder.read_object(await self._bytes(request))
+        data = await self._bytes(request)
+        return await work_on_body(request, lambda: self._decoder.read_object(data))
 
     async def _bytes(self, request: Request) -> bytes:
-        if request.headers.get("content-encoding", "identity") != "identity":
-            raise InvalidInput("The body is compressed. Send it without a Content-Encoding.")
         self._check_size(int(request.headers.get("content-length", 0)))
         data = await self._receive(request)
+        request.scope["body_bytes"] = len(data)
+        CURRENT.get().take(await work_on_body(request, lambda: self._parsed_size(data)), _LESS)
+        return data
+
+    def _parsed_size(self, data: bytes) -> int:
         most = self._limits.json_items
         if (items := count_items(data, most)) > most:
             raise InvalidInput(
                 f"The body has more than {most} strings, arrays and objects. Send fewer, or raise "
                 "json_items under [limits]."
             )
-        CURRENT.get().take(items * _ITEM_BYTES + data.count(b",") * _VALUE_BYTES, _LESS)
-        return data
+        return items * _ITEM_BYTES + data.count(b",") * _VALUE_BYTES
 
     async def _receive(self, request: Request) -> bytes:
         size, parts, allowance = 0, [], CURRENT.get()
@@ -60,8 +74,23 @@ class BodyReader:
             )
 
 
-async def arriving(request: Request, patience_s: float) -> AsyncIterator[bytes]:
-    """The body's parts. It is refused if it pauses for that long, or trickles."""
+async def work_on_body(request: Request, work: Callable[[], T]) -> T:
+    """Runs work whose time grows with the body that a `BodyReader` has read from `request`.
+
+    It may run in another thread, so it must not use the loop or the request's allowance.
+    """
+    if (size := request.scope["body_bytes"]) <= _SMALL_BYTES:
+        return work()
+    thread = _LARGE_THREAD if size > _LARGE_BYTES else _MEDIUM_THREAD
+    return await asyncio.get_running_loop().run_in_executor(thread, work)
+
+
+def arriving(request: Request, patience_s: float) -> AsyncIterator[bytes]:
+    """The body's parts, decompressed. It is refused if it pauses for that long, or trickles."""
+    return decoded(_as_sent(request, patience_s), request.headers.getlist("content-encoding"))
+
+
+async def _as_sent(request: Request, patience_s: float) -> AsyncIterator[bytes]:
     now = asyncio.get_running_loop().time
     earned, parts = now(), request.stream()
     while True:

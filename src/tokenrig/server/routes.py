@@ -16,7 +16,7 @@ from tokenrig.runtime.runtime import Runtime
 from tokenrig.server.choices import reserve_choices
 from tokenrig.server.concessions import Concessions
 from tokenrig.server.endpoint import Endpoint
-from tokenrig.server.reader import BodyReader
+from tokenrig.server.reader import BodyReader, work_on_body
 from tokenrig.server.record import Record, record_of
 from tokenrig.server.responses import (
     MESSAGES_PATH,
@@ -90,9 +90,11 @@ class Inference:
     async def count_tokens(self, request: Request) -> Response:
         """Count the tokens that a request to /v1/messages would be read as."""
         body, _ = await self._read(request, MessagesRequest)
-        asked, limits = body.counted(self._settings.limits), self._settings.limits
+        limits = self._settings.limits
+        asked = await work_on_body(request, lambda: body.counted(limits))
         name, _record = self._resolve(request, body.model)
-        check_limit("messages", len(msgspec.json.encode(asked)), limits, "tokenize_length")
+        size = await work_on_body(request, lambda: len(msgspec.json.encode(asked)))
+        check_limit("messages", size, limits, "tokenize_length")
 
         async def count(asked: Generation) -> Response:
             tokens, _ = await self._runtime.tokenize(name, asked, add_start=True)
@@ -104,7 +106,9 @@ class Inference:
         """Give a vector for each text."""
         body, extra = await self._read(request, EmbeddingRequest)
         name, record = self._resolve(request, body.model)
-        embedding = body.embedding(self._settings.limits, extra)
+        embedding = await work_on_body(
+            request, lambda: body.embedding(self._settings.limits, extra)
+        )
         record.prompts = embedding.inputs
 
         async def embed() -> Response:
@@ -120,7 +124,8 @@ class Inference:
     async def tokenize(self, request: Request) -> Response:
         """Give the token ids that a prompt or a conversation would be read as."""
         body, _ = await self._read(request, TokenizeRequest)
-        asked, add_start = body.generation(self._settings.limits), body.add_special_tokens
+        asked = await work_on_body(request, lambda: body.generation(self._settings.limits))
+        add_start = body.add_special_tokens
         name, _record = self._resolve(request, body.model)
 
         async def tokenize() -> Response:
@@ -150,11 +155,14 @@ class Inference:
     ) -> Response:
         body, extra = await self._read(request, shape)
         name, record = self._resolve(request, body.model)
-        generation = body.generation(self._settings.limits, extra)
+        limits = self._settings.limits
+        generation = await work_on_body(request, lambda: body.generation(limits, extra))
         generation = msgspec.structs.replace(generation, trace=record.trace)
         record.prompts = generation.prompts
         reserve_choices(generation)
-        encoder = encoding(body.model or name, generation, body)
+        encoder = await work_on_body(
+            request, lambda: encoding(body.model or name, generation, body)
+        )
 
         async def generate(asked: Generation) -> Answer:
             answer = await self._runtime.generate(name, asked)

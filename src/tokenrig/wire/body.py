@@ -51,28 +51,31 @@ class BodyDecoder:
 
     def decode(self, data: bytes, shape: type[B]) -> Decoded[B]:
         """A field that is `null` counts as left out."""
-        given = {key: value for key, value in self.read_object(data).items() if value is not None}
-        extra = {}
-        for key in sorted(given.keys() - shape.__struct_fields__ - _IGNORED):
-            option = shape.unsupported.get(key)
-            if option is None:
-                extra[key] = given[key]
+        fields, known, extra = frozenset(shape.__struct_fields__), {}, {}
+        # A plain loop, because other threads can't run during a set operation or a sort.
+        for key, value in self.read_object(data).items():
+            if value is None:
+                continue
+            if key in fields:
+                known[key] = value
+            elif (option := shape.unsupported.get(key)) is not None:
+                if value not in option.neutral:
+                    raise unsupported(key, option.remedy)
+            elif key not in _IGNORED:
+                extra[key] = value
                 if key not in shape.hints:
                     self._log_once(key, shape.fate)
-            elif given[key] not in option.neutral:
-                raise unsupported(key, option.remedy)
         try:
-            body = msgspec.convert(given, shape, str_keys=True)
+            body = msgspec.convert(known, shape, str_keys=True)
         except msgspec.ValidationError as error:
             place, problem = locate(error)
             place = place.removesuffix("[...]")
             raise InvalidInput(f"Invalid '{place}': {problem[:300]}.", param=place) from None
-        for key, value in given.items():
-            if key in shape.__struct_fields__:
-                in_list = isinstance(value, list)
-                fate = shape.fate if in_list else "is ignored"
-                if (unknown := self._unknown(value, getattr(body, key), key, fate)) and in_list:
-                    extra[key] = unknown
+        for key, value in known.items():
+            in_list = isinstance(value, list)
+            fate = shape.fate if in_list else "is ignored"
+            if (unknown := self._unknown(value, getattr(body, key), key, fate)) and in_list:
+                extra[key] = unknown
         return Decoded(body, extra)
 
     def _unknown(self, given: Any, read: object, place: str, fate: str) -> dict[Any, Any]:
