@@ -30,8 +30,15 @@ def test_it_reads_the_database_that_the_store_writes(home, monkeypatch, name):
     monkeypatch.setenv("TOKENRIG_DATABASE_URL", f"sqlite:///{home}/{name}")
     with closing(Database(home)) as database, closing(Glancer(home)) as glancer:
         assert not glancer.look().has_users
-        UserStore(database, home).add("ada", "hash", admin=False)
+        store = UserStore(database, home)
+        ada = store.add("ada", "hash", admin=False)
         assert glancer.look().has_users
+        store.remove(ada.id, keep_an_admin=False)
+        # A sign-in sweeps away the rows that have expired.
+        store.begin_session("digest", 0, None, None)
+        assert (glancer.look(), store.is_closed()) == (Glance(had_users=True), True)
+        store.reopen()
+        assert (glancer.look(), store.is_closed()) == (Glance(), False)
 
 
 def test_the_server_imports_nothing_heavy_for_it():

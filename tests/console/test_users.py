@@ -8,8 +8,10 @@ import pytest
 from tests.support.console import Visitor
 from tests.support.server import Server, run_tokenrig, wait_until
 from tests.support.users import PASSWORD, add_user, bearer, sign_in, signed_in
-from tokenrig.console.users.throttle import Throttle
+from tokenrig.console.users.throttle import Attempt, Throttle
 from tokenrig.core.errors import Overloaded, Unauthorized
+from tokenrig.store.database import Database
+from tokenrig.store.users import UserStore
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +21,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ada(folder):
-    with Server(TOKENRIG_HOME=str(folder)) as server:
+    config = 'server.trusted_proxies = ["127.0.0.1", "10.0.0.0/8"]'
+    with Server(config=config, TOKENRIG_HOME=str(folder)) as server:
         assert server.ask("/v1/models").status == 200
         first = add_user(Visitor(server), "Ada")
         assert server.ask("/v1/models").status == 401
@@ -109,32 +112,89 @@ def test_a_session_expires(ada, folder):
     assert not is_in(dee)
 
 
-def test_guesses_are_throttled_alike_for_any_name(ada):
+def via_proxy(address):
+    return {"x-forwarded-for": address}
+
+
+def test_guesses_slow_down_the_guesser_alike_for_any_name_and_not_the_owner(ada):
+    def guess(name):
+        return login(ada.server, name, "a wrong guess", **via_proxy("192.0.2.1"))
+
     add_user(ada, "eve")
     with ThreadPoolExecutor(7) as pool:
-        known, unknown = (
-            list(pool.map(lambda name: login(ada.server, name, "a wrong guess"), [name] * 7))
-            for name in ("eve", "nobody")
-        )
+        known, unknown = (list(pool.map(guess, [name] * 7)) for name in ("eve", "nobody"))
     assert sorted(answer.status for answer in known) == [401] * 5 + [429] * 2
     assert sorted(answer.body for answer in known) == sorted(answer.body for answer in unknown)
-    assert 0 < int(login(ada.server, "EVE").headers["retry-after"]) <= 300
-    assert login(ada.server, "ada").status == 200
+    # What stands before the last untrusted address is the caller's own claim.
+    for chain in ("192.0.2.1", "192.0.2.2, 192.0.2.1", "192.0.2.2, 192.0.2.1:4711, 10.1.2.3"):
+        refused = login(ada.server, "EVE", **via_proxy(chain))
+        assert 0 < int(refused.headers["retry-after"]) <= 300
+    assert login(ada.server, "eve", **via_proxy("192.0.2.2")).status == 200
+    assert login(ada.server, "ada", **via_proxy("192.0.2.1")).status == 200
+
+
+def test_at_a_guessers_address_a_known_browser_and_a_new_password_get_in(ada, folder):
+    def known_as(name):
+        cookies = login(ada.server, name).headers.get_all("set-cookie")
+        return next(one for one in cookies if "_browser=" in one).partition(";")[0]
+
+    def status(password=PASSWORD, **headers):
+        return login(ada.server, "fay", password, **via_proxy("192.0.2.3"), **headers).status
+
+    add_user(ada, "fay")
+    own = known_as("fay")
+    assert [status("a wrong guess") for _ in range(6)] == [401] * 5 + [429]
+    assert status(cookie=own) == 200
+    assert ada.server.ask("/api/me", headers={"cookie": own}).status == 401
+    for other in (known_as("ada"), own.replace("=", "=0"), "tokenrig_browser=é."):
+        assert status(cookie=other) == 429
+    run_tokenrig("users", "passwd", "fay", stdin="another one", TOKENRIG_HOME=str(folder))
+    assert status("another one") == 200
+
+
+def test_a_new_password_lifts_the_lock_on_an_address_too(ada, folder):
+    def digest():
+        with closing(Database(folder)) as database:
+            return UserStore(database, folder).passwords_digest()
+
+    gus, before = add_user(ada, "gus"), digest()
+    assert digest() == before
+    ada.api("PUT", f"/users/{gus.id}", {"password": PASSWORD})
+    throttle = Throttle()
+    for n in range(30):
+        guess(throttle, Attempt(f"u{n}", "192.0.2.4", before))
+    assert guess(throttle, Attempt("gus", "192.0.2.4", before)) == 429
+    assert guess(throttle, Attempt("gus", "192.0.2.4", digest())) == 401
+
+
+def guess(throttle, attempt):
+    with pytest.raises((Unauthorized, Overloaded)) as caught, throttle.counting(attempt):
+        raise Unauthorized("wrong")
+    return caught.value.status
 
 
 def test_one_network_is_throttled_across_names_until_time_has_passed():
     now = [0.0]
     throttle = Throttle(lambda: now[0])
-
-    def guess(name, peer):
-        with pytest.raises((Unauthorized, Overloaded)) as caught, throttle.attempt(name, peer):
-            raise Unauthorized("wrong")
-        return caught.value.status
-
-    assert [guess(f"u{n}", f"2001:db8::{n}") for n in range(31)] == [401] * 30 + [429]
-    assert guess("u0", "2001:db8:1::1") == 401
+    statuses = [guess(throttle, Attempt(f"u{n}", f"2001:db8::{n}")) for n in range(31)]
+    assert statuses == [401] * 30 + [429]
+    assert guess(throttle, Attempt("u0", "2001:db8:1::1")) == 401
     now[0] = 301
-    assert guess("u0", "2001:db8::1") == 401
+    assert guess(throttle, Attempt("u0", "2001:db8::1")) == 401
+
+
+def test_a_guesser_with_many_addresses_gets_one_try_from_each_and_the_owner_still_gets_in():
+    throttle = Throttle()
+    tries = [
+        [guess(throttle, Attempt("ada", f"192.0.2.{n}")) for _ in range(6)].count(401)
+        for n in range(50)
+    ]
+    assert tries == [5] * 4 + [1] * 46
+    for _ in range(10):
+        with throttle.counting(Attempt("ada", "198.51.100.1")):
+            pass
+    browser = Attempt("ada", "192.0.2.1", browser="known")
+    assert [guess(throttle, browser) for _ in range(6)] == [401] * 5 + [429]
 
 
 @pytest.mark.parametrize(
@@ -170,8 +230,13 @@ def test_a_running_server_follows_the_command_line_without_its_console():
         assert not is_in(ada)
         (listed,) = json.loads(run_tokenrig("users", "list", "--json", "-").stdout)
         assert (listed["name"], listed["disabled"]) == ("ada", True)
-        assert "open again" in run_tokenrig("users", "rm", "ada").stdout
-        assert server.ask("/metrics").status == 200
+        assert "users rm" in run_tokenrig("users", "open").stderr
+        assert "stays closed" in run_tokenrig("users", "rm", "ada").stdout
+        assert not is_in(Visitor(server))
+    with Server() as restarted:
+        assert "tokenrig users open" in restarted.ask("/metrics").error["message"]
+        assert run_tokenrig("users", "open").returncode == 0
+        assert is_in(Visitor(restarted))
 
 
 def test_beyond_loopback_a_user_is_enough_and_the_last_one_leaves_it_closed():
@@ -179,6 +244,7 @@ def test_beyond_loopback_a_user_is_enough_and_the_last_one_leaves_it_closed():
     with Server("--host", "0.0.0.0") as server:
         server.url = server.url.replace("0.0.0.0", "127.0.0.1")
         assert run_tokenrig("users", "rm", "ada").returncode == 0
+        assert run_tokenrig("users", "open").returncode == 0
         assert server.ask("/v1/models").status == 401
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import http.client
 import json
+import resource
 import select
 import socket
 import sys
@@ -23,6 +24,7 @@ from tests.support.scripted_server import DONE, ScriptedServer, answer, delta, s
 from tests.support.server import Server, wait_until
 from tokenrig.core.limits import Limits
 from tokenrig.server.connection import bounded_protocol
+from tokenrig.server.open_files import OpenFileWatch
 
 PATIENCE_S = 0.4
 HEALTH = b"GET /health HTTP/1.1\r\n"
@@ -124,7 +126,7 @@ def test_a_crowd_is_accepted_within_a_few_turns_of_the_loop():
     async def turns_to_accept(count):
         state, config = ServerState(), uvicorn.Config(lambda: None, log_config=None, ws="none")
         with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as crowd:
-            kind = bounded_protocol(Limits(), listener)
+            kind = bounded_protocol(Limits(), listener, OpenFileWatch())
             loop, turns = asyncio.get_running_loop(), 0
             server = await loop.create_server(lambda: kind(config, state, {}), sock=listener)
             crowd.callback(server.close)
@@ -157,7 +159,8 @@ def test_a_slow_reader_is_kept_while_the_kernels_buffer_drains():
             accepted, _ = listener.accept()
             for one in (listener, client):
                 one.setblocking(False)
-            protocol = bounded_protocol(Limits(), listener)(config, ServerState(), {})
+            kind = bounded_protocol(Limits(), listener, OpenFileWatch())
+            protocol = kind(config, ServerState(), {})
             transport, _ = await loop.connect_accepted_socket(lambda: protocol, accepted)
             with contextlib.closing(transport):
                 transport.write(bytes(2**24))
@@ -187,3 +190,26 @@ def test_a_reader_that_never_reads_is_cut_off(impatient, remote):
         wait_until(lambda: all(one.raddr != ours for one in process.net_connections()), 30)
         with pytest.raises((http.client.IncompleteRead, ConnectionError)):
             response.read()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux sets another process's limits")
+def test_running_out_of_files_is_logged_once_and_passes(impatient):
+    def is_dropped():
+        client = crowd.enter_context(socket.create_connection(address, 30))
+        with contextlib.suppress(ConnectionError):
+            client.sendall(HEALTH + b"\r\n")
+            return not client.recv(2**16)
+        return True
+
+    process, address = (
+        psutil.Process(impatient.process.pid),
+        ("127.0.0.1", impatient.connect().port),
+    )
+    usual, most = process.rlimit(resource.RLIMIT_NOFILE), process.num_fds() + 10
+    with contextlib.ExitStack() as crowd:
+        process.rlimit(resource.RLIMIT_NOFILE, (most, usual[1]))
+        crowd.callback(process.rlimit, resource.RLIMIT_NOFILE, usual)
+        assert sum(is_dropped() for _ in range(50)) > 10
+    impatient.ask("/v1/models", headers={"x-request-id": "afterwards"})
+    wait_until(lambda: "afterwards" in impatient.log)
+    assert impatient.log.count(f"its limit of {most} open files") == 1

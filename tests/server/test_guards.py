@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.server import Server, run_tokenrig
+from tests.support.server import Server, run_tokenrig, wait_until
 
 # Never loaded: these tests stop at the door.
 MODEL = '[models.m]\nsource = "absent.gguf"\n'
@@ -16,7 +16,7 @@ def keyless():
 @pytest.fixture(scope="module")
 def keyed():
     keys = {"TOKENRIG_API_KEY": "user-secret", "TOKENRIG_ADMIN_KEY": "admin-secret"}
-    with Server(config=NAMES + MODEL, **keys) as server:
+    with Server(config=NAMES + MODEL, FORWARDED_ALLOW_IPS="*", **keys) as server:
         yield server
 
 
@@ -52,6 +52,35 @@ def test_without_a_key_a_foreign_page_is_refused(keyless, headers, setting):
     assert answer.status == 403
     assert setting in answer.error["message"]
     assert "access-control-allow-origin" not in answer.headers
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        {"Forwarded": "for=192.0.2.1"},
+        {"X-Forwarded-For": "127.0.0.1"},
+        {"X-Forwarded-Proto": "https"},
+        {"X-Forwarded-Host": ""},
+        {"X-Real-IP": "192.0.2.1"},
+        {"Via": "1.1 proxy"},
+        {"CF-Connecting-IP": "192.0.2.1"},
+        {"Via": "1.1 proxy", "Host": "box.example", "Authorization": "Bearer anything"},
+    ],
+)
+def test_a_request_through_a_proxy_needs_the_server_to_have_a_key(keyless, keyed, header):
+    user = {"name": "ada", "password": "correct horse"}
+    for call in (("/v1/models", None), ("/v1/messages", {}), ("/api/users", user), ("/", None)):
+        answer = keyless.ask(*call, header)
+        assert answer.status == 403
+        assert b"TOKENRIG_API_KEY" in answer.body
+    assert keyless.ask("/health", headers=header).status == 200
+    assert keyed.ask("/v1/models", headers=header | {"api-key": "user-secret"}).status == 200
+
+
+def test_no_proxy_is_believed_unless_it_is_listed(keyed):
+    keyed.ask("/v1/models", headers={"x-forwarded-for": "192.0.2.1", "x-request-id": "claims"})
+    wait_until(lambda: "request_id=claims " in keyed.log)
+    assert "request_id=claims client=127.0.0.1 " in keyed.log
 
 
 def test_a_listed_origin_may_call_from_a_browser(keyless, keyed):

@@ -27,11 +27,13 @@ def demo(
     ] = None,
 ) -> None:
     """Serve a small model, stream one answer, load-test it, and show the run in the console."""
+    from tokenrig.cli.logs import server_log
     from tokenrig.cli.running import run_until_stopped
 
     # A line for each request of the load test would bury the answer and the table.
     logging.getLogger("tokenrig.requests").setLevel(logging.WARNING)
-    run_until_stopped(_demo(port))
+    with server_log("text", ()):
+        run_until_stopped(_demo(port))
 
 
 async def _demo(port: int | None) -> None:
@@ -43,10 +45,10 @@ async def _demo(port: int | None) -> None:
     from tokenrig.config.settings import ModelSettings, Settings
     from tokenrig.server.keys import read_keys
     from tokenrig.server.lifecycle import serving
-    from tokenrig.server.listener import PortInUse, has_users, listen, url_of
+    from tokenrig.server.listener import PortInUse, listen, look_at_store, url_of
 
     keys = read_keys(os.environ)
-    own_key = not keys and has_users()
+    own_key = not keys and look_at_store().is_closed
     if own_key:
         # Users close the server, to the demo's own requests too.
         keys = {"TOKENRIG_API_KEY": secrets.token_urlsafe()}

@@ -68,7 +68,7 @@ def list_users(
 
 @users.command()
 def passwd(name: _Name) -> None:
-    """Set a user's password, and sign them out."""
+    """Set a user's password, sign them out, and lift any lock on their name."""
     with _store() as store:
         user = _find(store, name)
         store.set_password(user.id, _new_password_hash())
@@ -102,6 +102,14 @@ def rm(name: _Name) -> None:
         show(f"Removed {user.name}.{_consequence(store)}")
 
 
+@users.command("open")
+def open_server() -> None:
+    """After the last user is removed, let local callers in without a key again."""
+    with _store() as store:
+        store.reopen()
+    show("A server on loopback with no key is open: any program on this machine is its admin.")
+
+
 @contextlib.contextmanager
 def _store() -> Iterator["UserStore"]:
     from tokenrig.config.machine import home_folder
@@ -123,7 +131,10 @@ def _find(store: "UserStore", name: str) -> "User":
 
 def _consequence(store: "UserStore") -> str:
     if not (left := store.all()):
-        return " No user is left, so a server on loopback with no key is open again."
+        return (
+            " No user is left, and the server stays closed. Add another, or open it to every "
+            "program on this machine with: tokenrig users open"
+        )
     if not any(user.admin and not user.disabled for user in left):
         return " No active admin is left. Add one with: tokenrig users add NAME --admin"
     return ""

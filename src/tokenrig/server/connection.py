@@ -1,7 +1,6 @@
 """What one connection may cost before any route or guard has seen it, and after they are done."""
 
 import asyncio
-import contextlib
 import fcntl
 import socket
 import struct
@@ -13,6 +12,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
 from tokenrig.core.errors import error_with_status
 from tokenrig.core.limits import Limits
+from tokenrig.server.open_files import OpenFileWatch
 from tokenrig.server.protocol import DecliningProtocol
 from tokenrig.wire.errors import encode_error
 
@@ -24,13 +24,17 @@ _MOST_PIPELINED = 128
 _ACCEPTED_AT_ONCE = 64
 
 
-def bounded_protocol(limits: Limits, listener: socket.socket) -> type["BoundedProtocol"]:
-    return type("Protocol", (BoundedProtocol,), {"limits": limits, "listener": listener})
+def bounded_protocol(
+    limits: Limits, listener: socket.socket, open_files: OpenFileWatch
+) -> type["BoundedProtocol"]:
+    shared = {"limits": limits, "listener": listener, "open_files": open_files}
+    return type("Protocol", (BoundedProtocol,), shared)
 
 
 class BoundedProtocol(DecliningProtocol):
     limits: ClassVar[Limits]
     listener: ClassVar[socket.socket]
+    open_files: ClassVar[OpenFileWatch]
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -80,12 +84,14 @@ class BoundedProtocol(DecliningProtocol):
     def _accept_others(self) -> None:
         """libuv accepts one connection in each turn of the loop. Where streams make the turns long,
         a crowd would wait seconds for its 429s, and /health behind it."""
-        # None is left, or no file is, or the listener has closed: libuv deals with each.
-        with contextlib.suppress(OSError):
+        try:
             for _ in range(_ACCEPTED_AT_ONCE):
                 task = self.loop.create_task(self._adopt(self.listener.accept()[0]))
                 self.tasks.add(task)
                 task.add_done_callback(self.tasks.discard)
+        except OSError as error:
+            # None is left, or no file is, or the listener has closed: libuv deals with each.
+            self.open_files.note(error)
 
     async def _adopt(self, accepted: socket.socket) -> None:
         protocol = type(self)(self.config, self.server_state, self.app_state, self.loop)

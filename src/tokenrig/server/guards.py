@@ -11,7 +11,7 @@ from starlette.responses import HTMLResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenrig.config.settings import ServerSettings
-from tokenrig.core.errors import Forbidden, TokenrigError, Unauthorized
+from tokenrig.core.errors import Forbidden, TokenrigError, Unauthorized, Unavailable
 from tokenrig.server.handover import COOKIE, TOKEN_PREFIX, Standing, is_for_console
 from tokenrig.server.keys import ADMIN_VARIABLE, offered_keys
 from tokenrig.server.record import record_of
@@ -21,6 +21,17 @@ from tokenrig.server.watch import StoreWatch
 from tokenrig.wire.urls import is_loopback
 
 OPEN_PATHS = frozenset({"/health", "/healthz"})
+# The starts of the names of headers that reverse proxies, tunnels and CDNs add to a request.
+_PROXY_HEADERS = (
+    "forwarded",
+    "x-forwarded",
+    "x-original-forwarded",
+    "x-real-ip",
+    "x-client-ip",
+    "true-client-ip",
+    "cf-connecting-ip",
+    "cdn-loop",
+)
 
 
 class Guard:
@@ -38,7 +49,7 @@ class Guard:
     ) -> None:
         self._app, self._relay, self._watch = app, relay, watch
         self._keys = keys
-        # Beyond loopback, removing the last user must not open the server.
+        # Beyond loopback, not even `tokenrig users open` opens the server.
         self._always_closed = exposed or bool(keys)
         self._console_key = [relay.setup.admin_key]
         self._admin_keys = [
@@ -69,13 +80,26 @@ class Guard:
         if _any_of(offered, self._inference_keys):
             return "inference_key"
         try:
-            if self._always_closed or await self._watch.has_users():
+            if self._always_closed or (await self._watch.current()).is_closed:
                 return "stranger"
-        except TokenrigError:
+        except TokenrigError as error:
             if path in OPEN_PATHS:
                 return "stranger"
+            if _proxy_header(headers):
+                # The cause names files of this machine, which are no outsider's business.
+                hidden = "The server can't read its database. Its log has the cause."
+                raise Unavailable(hidden, code=error.code) from None
             self._check_caller(headers)
             raise
+        if header := _proxy_header(headers):
+            if path in OPEN_PATHS:
+                return "stranger"
+            raise Forbidden(
+                f"This request came through a proxy (it has the header {header[:80]}), and the "
+                "server has no key and no user, so every caller would be an admin. Restart it with "
+                f"TOKENRIG_API_KEY or {ADMIN_VARIABLE}, or run 'tokenrig users add NAME'.",
+                code="proxy_needs_key",
+            )
         self._check_caller(headers)
         return "local"
 
@@ -88,6 +112,11 @@ class Guard:
             question = {"method": "GET", "path": "/api/me", "judged_method": scope["method"]}
             person = await self._relay.ask(msgspec.structs.replace(arrival_of(scope), **question))
             return bool(person["admin"])
+        if not (self._always_closed or (await self._watch.current()).has_users):
+            raise Unauthorized(
+                "This server has been closed since its last user was removed. On its machine, run "
+                "'tokenrig users add NAME', or 'tokenrig users open' to do without signing in."
+            )
         wanted = f"its {' or '.join(self._keys)}" if self._keys else "a token from POST /api/login"
         raise Unauthorized(
             f"{'The key is wrong' if offered else 'This server needs a key'}. Send {wanted} as a "
@@ -128,6 +157,11 @@ def check_admin(scope: Scope, keys: Mapping[str, str]) -> None:
 def cors_origins(settings: ServerSettings) -> list[str]:
     """As a browser writes them."""
     return [origin.lower().rstrip("/") for origin in settings.cors_origins]
+
+
+def _proxy_header(headers: Headers) -> str | None:
+    """The name of one that shows a proxy, even if it is empty."""
+    return next((n for n in headers if n == "via" or n.startswith(_PROXY_HEADERS)), None)
 
 
 def _any_of(offered: Sequence[str], known: Sequence[str]) -> bool:

@@ -16,8 +16,8 @@ COOKIE = "tokenrig_session"
 TOKEN_PREFIX = "trs_"
 DESCRIPTION_PATH = "/api/openapi.json"
 
-# What the server's guard found. `local` is any caller of a server on loopback that has no key and
-# no user. A `stranger` may yet have a session, which only the console can tell.
+# What the server's guard found. `local` is a direct caller of a server on loopback that neither a
+# key nor a user has closed. A `stranger` may yet have a session, which only the console can tell.
 Standing = Literal["admin_key", "inference_key", "local", "stranger"]
 
 
@@ -51,7 +51,7 @@ class Arrival(msgspec.Struct, frozen=True, kw_only=True):
     path: str
     query: bytes = b""
     headers: list[tuple[bytes, bytes]] = []
-    # The caller's address.
+    # The caller's address: the last one outside `trusted_proxies`.
     peer: str = ""
     standing: Standing
     # When the guard asks who sent a request to the server: that request's method.

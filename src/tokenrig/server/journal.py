@@ -72,6 +72,7 @@ class Journal:
         error, usage = record.error, record.usage
         fields = {
             "request_id": record.id,
+            "client": client[0][:64] if (client := scope.get("client")) else None,
             "method": scope["method"],
             # Without the query, which may hold a key.
             "path": scope["path"][:200],

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import secrets
 import socket
+import sys
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 
 from tokenrig.config.machine import home_folder, raise_open_file_limit
@@ -15,9 +16,12 @@ from tokenrig.runtime.roster import Roster
 from tokenrig.runtime.runtime import Runtime
 from tokenrig.server.keys import ADMIN_VARIABLE
 from tokenrig.server.listener import BACKLOG, is_exposed, local_url
+from tokenrig.server.open_files import OpenFileWatch
 
 # Longer than clients keep an idle connection, so that they never reuse one as it is closed.
 _IDLE_CONNECTION_S = 120
+# While a thread reads a large body, the loop waits this long for the GIL after each system call.
+_SWITCH_S = 0.0002
 
 
 @contextlib.asynccontextmanager
@@ -33,6 +37,7 @@ async def serving(
     It gives the names served. `keys` are by variable, and `for_added` settings for added models.
     """
     raise_open_file_limit(2**16)
+    sys.setswitchinterval(_SWITCH_S)
     runtime = Runtime(settings)
     roster = Roster(runtime, AddedFile(home_folder()), for_added)
     sweep()
@@ -83,27 +88,31 @@ async def _http(
         login_key=keys.get(ADMIN_VARIABLE),
         ray_address=settings.cluster.ray_address,
     )
-    relay, watch = Relay(setup), StoreWatch(home_folder())
+    relay, watch, open_files = Relay(setup), StoreWatch(home_folder()), OpenFileWatch()
     config = uvicorn.Config(
         create_app(roster, settings, keys, is_ready, relay, watch, exposed=is_exposed(listener)),
-        http=bounded_protocol(settings.limits, listener),
+        http=bounded_protocol(settings.limits, listener, open_files),
         ws="none",
         lifespan="off",
         log_config=None,
         log_level="error",
         access_log=False,
-        proxy_headers=False,
+        # This makes the scope's client the last address of X-Forwarded-For that is not a trusted
+        # proxy's. Without a list of ours, uvicorn would trust loopback or FORWARDED_ALLOW_IPS.
+        proxy_headers=bool(settings.server.trusted_proxies),
+        forwarded_allow_ips=list(map(str, settings.server.proxy_networks())),
         server_header=False,
         backlog=BACKLOG,
         timeout_keep_alive=_IDLE_CONNECTION_S,
     )
     server = Server(config)
     running = asyncio.create_task(server.serve([listener]))
-    watching = asyncio.create_task(watch.follow(relay.tend))
+    watching = list(map(asyncio.create_task, (watch.follow(relay.tend), open_files.follow())))
     try:
         yield
     finally:
-        watching.cancel()
+        for task in watching:
+            task.cancel()
         # First, or its runs would record the server's going as the model's failures.
         await relay.close()
         server.should_exit = True

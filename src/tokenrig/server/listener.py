@@ -7,7 +7,7 @@ import socket
 
 from tokenrig.config.machine import home_folder
 from tokenrig.core.errors import InvalidInput, TokenrigError
-from tokenrig.store.glance import Glancer
+from tokenrig.store.glance import Glance, Glancer
 
 BACKLOG = 4096
 
@@ -23,7 +23,7 @@ def listen(host: str, port: int, *, has_key: bool) -> socket.socket:
         raise InvalidInput(f"'{host}' is no address. Give --host 127.0.0.1, or 0.0.0.0.") from None
     # IPv4 first, because more clients try it.
     family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    if not (has_key or ipaddress.ip_address(address[0]).is_loopback or has_users()):
+    if not (has_key or ipaddress.ip_address(address[0]).is_loopback or look_at_store().has_users):
         raise InvalidInput(
             f"Listening on {host} would let other machines in, so it needs a key or a user. "
             "Set TOKENRIG_API_KEY, run 'tokenrig users add NAME', or leave --host out."
@@ -39,9 +39,9 @@ def listen(host: str, port: int, *, has_key: bool) -> socket.socket:
         ) from None
 
 
-def has_users() -> bool:
+def look_at_store() -> Glance:
     with contextlib.closing(Glancer(home_folder())) as glancer:
-        return glancer.look().has_users
+        return glancer.look()
 
 
 def is_exposed(listener: socket.socket) -> bool:

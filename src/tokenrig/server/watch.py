@@ -26,15 +26,15 @@ class StoreWatch:
         # The signal's, from before the last look. None until there has been one.
         self._stamp: tuple[int, ...] | None = None
 
-    async def has_users(self) -> bool:
-        """Raises if that can't be known."""
+    async def current(self) -> Glance:
+        """Raises if the database can't be read."""
         if self._stamp != self._read_stamp():
             async with self._looking:
                 if self._stamp != self._read_stamp():
                     await self._look()
         if self._failure is not None:
             raise Unavailable(self._failure, code="database_unavailable")
-        return self._glance.has_users
+        return self._glance
 
     async def follow(self, seen: Callable[[Glance], None]) -> None:
         """Until it is cancelled."""

@@ -16,6 +16,11 @@ if TYPE_CHECKING:
 _PLAIN_SQLITE = re.compile(r"sqlite(?:\+pysqlite)?:///(?!:memory:)([^?%]+)")
 _PATIENCE_S = 8
 _ANY_USER = "SELECT 1 FROM users LIMIT 1"
+# Removing a user leaves a row with this digest in `sessions`, and only `tokenrig users open` takes
+# it out. No token has such a digest. As a row it is shared by every server of the database, it is
+# in every backup, and it needs no new schema, which older releases could not open.
+CLOSED_MARK = "closed"
+_HAD_USER = f"SELECT 1 FROM sessions WHERE digest = '{CLOSED_MARK}'"
 _ANY_JOB = (
     "SELECT 1 FROM jobs JOIN runs ON runs.id = jobs.run_id "
     "WHERE runs.status IN ('queued', 'running') LIMIT 1"
@@ -26,10 +31,16 @@ class Glance(NamedTuple):
     has_users: bool = False
     # Runs from the console that have not ended.
     has_work: bool = False
+    # A user has been removed, and nobody has opened the server since.
+    had_users: bool = False
+
+    @property
+    def is_closed(self) -> bool:
+        return self.has_users or self.had_users
 
 
 def users_signal(home: Path) -> Path:
-    """It is replaced when a user is added or removed, which one `stat` can tell."""
+    """It is replaced when the server may have closed or opened, which one `stat` can tell."""
     return home / "users.changed"
 
 
@@ -39,7 +50,7 @@ class Glancer:
         self._database: Database | None = None
 
     def look(self) -> Glance:
-        """A database that is missing, or older than the console, has neither."""
+        """A database that is missing, or older than the console, has none of these."""
         typed = os.environ.get("TOKENRIG_DATABASE_URL")
         if not typed:
             return _look_in_file(self._home / "tokenrig.db")
@@ -49,7 +60,8 @@ class Glancer:
 
         self._database = self._database or Database(self._home)
         with self._database.transaction() as connection:
-            return _glance(lambda sql: connection.exec_driver_sql(sql).first(), ("users", "jobs"))
+            tables = ("users", "jobs", "sessions")
+            return _glance(lambda sql: connection.exec_driver_sql(sql).first(), tables)
 
     def close(self) -> None:
         if self._database is not None:
@@ -86,4 +98,6 @@ def _glance(first_row: Callable[[str], object], tables: Collection[str]) -> Glan
     return Glance(
         "users" in tables and first_row(_ANY_USER) is not None,
         "jobs" in tables and first_row(_ANY_JOB) is not None,
+        # Read after the users, so that a removal in between is never taken for an open server.
+        "sessions" in tables and first_row(_HAD_USER) is not None,
     )

@@ -1,6 +1,7 @@
 """Users and their sessions."""
 
 import contextlib
+import hashlib
 import secrets
 import time
 from collections.abc import Iterator
@@ -11,11 +12,14 @@ import sqlalchemy as sa
 
 from tokenrig.core.errors import Conflict
 from tokenrig.store.database import Database
-from tokenrig.store.glance import users_signal
+from tokenrig.store.glance import CLOSED_MARK, users_signal
 from tokenrig.store.schema import take_turn
 from tokenrig.store.tables import sessions, users
 
 _ACTIVE_ADMIN = sa.and_(users.c.admin, ~users.c.disabled)
+_IS_CLOSED_MARK = sessions.c.digest == CLOSED_MARK
+# Expired rows are swept away, and the mark must stay.
+_NEVER = 1e18
 
 
 class User(msgspec.Struct, frozen=True):
@@ -41,6 +45,12 @@ class UserStore:
         with self._transaction() as connection:
             return bool(connection.scalar(sa.select(users.select().exists())))
 
+    def is_closed(self) -> bool:
+        """Whether there is a user, or there was one and nobody has called `reopen` since."""
+        closed = users.select().exists() | sessions.select().where(_IS_CLOSED_MARK).exists()
+        with self._transaction() as connection:
+            return bool(connection.scalar(sa.select(closed)))
+
     def get(self, id: str) -> User | None:
         return next(iter(self._where(users.c.id == id)), None)
 
@@ -52,6 +62,12 @@ class UserStore:
         with self._transaction() as connection:
             found: str | None = connection.scalar(query)
         return found
+
+    def passwords_digest(self) -> str:
+        """It changes whenever a password is set, by any process."""
+        query = sa.select(users.c.password_hash).order_by(users.c.id)
+        with self._transaction() as connection:
+            return hashlib.sha256("".join(connection.scalars(query)).encode()).hexdigest()
 
     def add(self, name: str, password_hash: str, *, admin: bool) -> User:
         """The first one is an admin in any case."""
@@ -86,9 +102,24 @@ class UserStore:
             connection.execute(sessions.delete().where(others))
 
     def remove(self, id: str, *, keep_an_admin: bool) -> None:
+        """Servers stay closed, also if it was the last one."""
         with self._changing(keep_an_admin) as connection:
-            connection.execute(sessions.delete().where(sessions.c.user_id == id))
+            connection.execute(
+                sessions.delete().where(_IS_CLOSED_MARK | (sessions.c.user_id == id))
+            )
             connection.execute(users.delete().where(users.c.id == id))
+            connection.execute(sessions.insert().values(digest=CLOSED_MARK, expires_at=_NEVER))
+        self._announce()
+
+    def reopen(self) -> None:
+        """Lets a server on loopback that has no key take any local caller for an admin again."""
+        with self._changing() as connection:
+            if connection.execute(_SHOWN).first() is not None:
+                raise Conflict(
+                    "A server that has users can't be open. Remove each one first, with: "
+                    "tokenrig users rm NAME"
+                )
+            connection.execute(sessions.delete().where(_IS_CLOSED_MARK))
         self._announce()
 
     def begin_session(

@@ -13,12 +13,13 @@ from tokenrig.console.person import Person
 from tokenrig.console.route import Route, Shape
 from tokenrig.console.router import LOGIN_PAGE
 from tokenrig.console.users.credentials import SHORTEST_PASSWORD, hash_password, plain_name
-from tokenrig.console.users.sessions import Sessions
+from tokenrig.console.users.sessions import BROWSER_COOKIE, Sessions
 from tokenrig.core.errors import Conflict, Forbidden, InvalidInput, Unauthorized
 from tokenrig.server.handover import COOKIE
 from tokenrig.server.responses import json_response
 
 _OWN_PAGE = re.compile(r"/(console/(?!login)[\w/.-]*)?(\?[!-~]*)?", re.ASCII)
+_BROWSER_KNOWN_S = 365 * 24 * 3600
 
 
 class Credentials(Shape, frozen=True):
@@ -87,13 +88,16 @@ class Login:
         if bool(body.key) == bool(body.name or body.password):
             raise InvalidInput("Give a name and a password, or else the admin key.")
         if body.key:
-            token, person = sessions.sign_in_with_key(request, body.key)
+            token, person, browser = sessions.sign_in_with_key(request, body.key)
         else:
-            token, person = sessions.sign_in(request, body.name, body.password)
+            token, person, browser = sessions.sign_in(request, body.name, body.password)
         response = json_response(SignIn(token, sessions.lifetime_s, person))
         age, secure = math.ceil(sessions.lifetime_s), sessions.is_secure(request)
         # Lax, so that a link in a notification opens its page. No GET changes anything.
         response.set_cookie(COOKIE, token, age, secure=secure, httponly=True, samesite="lax")
+        response.set_cookie(
+            BROWSER_COOKIE, browser, _BROWSER_KNOWN_S, path="/api", secure=secure, httponly=True
+        )
         return response
 
     def logout(self, request: Request) -> Annotated[Response, SignOut]:

@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import secrets
 import time
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from starlette.requests import Request
@@ -12,15 +13,24 @@ from tokenrig.config.settings import seconds
 from tokenrig.console.person import Person
 from tokenrig.console.site import Site
 from tokenrig.console.users.credentials import is_password, plain_name
-from tokenrig.console.users.throttle import Throttle
+from tokenrig.console.users.throttle import Attempt, Throttle
 from tokenrig.core.errors import Forbidden, Unauthorized
 from tokenrig.server.handover import COOKIE, TOKEN_PREFIX
 from tokenrig.server.keys import ADMIN_VARIABLE, offered_keys
 from tokenrig.store.users import User, UserStore
 
+# It shows that a browser has signed in before, and opens nothing by itself.
+BROWSER_COOKIE = "tokenrig_browser"
+
 _WRONG = "The name or the password is wrong."
 # No user can have this name.
 _KEY_HOLDER = "admin key"
+
+
+class NewSession(NamedTuple):
+    token: str
+    person: Person
+    browser_cookie: str
 
 
 class Sessions:
@@ -37,7 +47,7 @@ class Sessions:
 
     def identify(self, request: Request) -> Person:
         standing = request.scope["standing"]
-        if standing == "admin_key" or (standing == "local" and not self.users.any()):
+        if standing == "admin_key" or (standing == "local" and not self.users.is_closed()):
             return Person(id=None, name="admin", admin=True)
         token, in_cookie = _token(request)
         if person := token and self._person(token, in_cookie):
@@ -75,28 +85,31 @@ class Sessions:
 
     def check_password(self, request: Request, typed_name: str, password: str) -> tuple[User, str]:
         """Gives the user, and the hash that matched."""
-        name = plain_name(typed_name)
-        with self._throttle.attempt(name or "", request.scope["client"][0]):
-            user = self.users.named(name or "")
-            known = self.users.password_hash(user.id if user else "")
+        name = plain_name(typed_name) or ""
+        user = self.users.named(name)
+        known = self.users.password_hash(user.id if user else "")
+        address, browser = request.scope["client"][0], _known_browser(request, known)
+        attempt = Attempt(f"{name} {known}", address, self.users.passwords_digest(), browser)
+        with self._throttle.counting(attempt):
             if not is_password(password, known) or not user or not known or user.disabled:
                 raise Unauthorized(_WRONG, code="wrong_password")
         return user, known
 
-    def sign_in(self, request: Request, name: str, password: str) -> tuple[str, Person]:
+    def sign_in(self, request: Request, name: str, password: str) -> NewSession:
         user, known = self.check_password(request, name, password)
         token = TOKEN_PREFIX + secrets.token_urlsafe()
         if not self.users.begin_session(_digest(token), self._expiry(), user.id, known):
             raise Unauthorized(_WRONG, code="wrong_password")
-        return token, _as_person(user, _csrf_token(token))
+        return NewSession(token, _as_person(user, _csrf_token(token)), _browser_cookie(known))
 
-    def sign_in_with_key(self, request: Request, key: str) -> tuple[str, Person]:
-        with self._throttle.attempt(_KEY_HOLDER, request.scope["client"][0]):
+    def sign_in_with_key(self, request: Request, key: str) -> NewSession:
+        address, browser = request.scope["client"][0], _known_browser(request, self._key)
+        with self._throttle.counting(Attempt(_KEY_HOLDER, address, browser=browser)):
             if not (self._key and hmac.compare_digest(_digest(key.strip()), _digest(self._key))):
                 raise Unauthorized(f"That is not this server's {ADMIN_VARIABLE}.", param="key")
         token = TOKEN_PREFIX + secrets.token_urlsafe()
         self.users.begin_session(self._key_digest(token), self._expiry(), None, None)
-        return token, _as_person(None, _csrf_token(token))
+        return NewSession(token, _as_person(None, _csrf_token(token)), _browser_cookie(self._key))
 
     def sign_out(self, request: Request) -> None:
         token, _ = _token(request)
@@ -127,6 +140,21 @@ def _token(request: Request) -> tuple[str, bool]:
         if offered.startswith(TOKEN_PREFIX):
             return offered, False
     return request.cookies.get(COOKIE, ""), True
+
+
+def _browser_cookie(secret: str, id: str | None = None) -> str:
+    """`secret` is the password's hash or the admin key, so the cookie is void once that changes."""
+    id = id or secrets.token_hex(8)
+    return f"{id}.{hmac.new(secret.encode(), f'browser {id}'.encode(), 'sha256').hexdigest()}"
+
+
+def _known_browser(request: Request, secret: str | None) -> str | None:
+    """Its id, if it has the cookie of an earlier sign-in with this secret."""
+    cookie = request.cookies.get(BROWSER_COOKIE, "")
+    id = cookie.partition(".")[0]
+    if secret and hmac.compare_digest(cookie.encode(), _browser_cookie(secret, id).encode()):
+        return id
+    return None
 
 
 def _as_person(user: User | None, csrf_token: str | None) -> Person:
