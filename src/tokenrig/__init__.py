@@ -21,6 +21,7 @@ from tokenrig.core.version import __version__
 
 if typing.TYPE_CHECKING:
     from tokenrig.client.clients import AsyncClient, Client, chat, chat_batch, embed, stream
+    from tokenrig.client.partial import partial_results
     from tokenrig.client.reply import Reply
     from tokenrig.client.research import get_response
 else:
@@ -28,7 +29,8 @@ else:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'tokenrig' has no attribute {name!r}")
-        module = {"Reply": "reply", "get_response": "research"}.get(name, "clients")
+        modules = {"Reply": "reply", "get_response": "research", "partial_results": "partial"}
+        module = modules.get(name, "clients")
         return getattr(importlib.import_module(f"tokenrig.client.{module}"), name)
 
     def __dir__() -> list[str]:
@@ -53,5 +55,6 @@ __all__ = [
     "chat_batch",
     "embed",
     "get_response",
+    "partial_results",
     "stream",
 ]

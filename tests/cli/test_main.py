@@ -12,7 +12,7 @@ def test_the_public_names_are_these():
     assert tokenrig.__all__ == [
         *("AsyncClient", "Client", "Finish", "Logprobs", "Reasoning", "Reply", "Text"),
         *("TokenrigError", "ToolCallArguments", "ToolCallStart", "Usage", "__version__"),
-        *("bench", "chat", "chat_batch", "embed", "get_response", "stream"),
+        *("bench", "chat", "chat_batch", "embed", "get_response", "partial_results", "stream"),
     ]
     assert all(getattr(tokenrig, name) for name in tokenrig.__all__)
     assert run_tokenrig("--version").stdout == f"tokenrig {tokenrig.__version__}\n"

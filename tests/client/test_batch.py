@@ -152,6 +152,73 @@ def test_a_cancelled_batch_can_be_resumed_at_once(to_remote, remote, tmp_path):
     assert list(map(asked, remote.requests)) == ["w0", "w1", "w2", "w3", "w3", "w4"]
 
 
+def hangs_on_w1(request):
+    return [HANG] if asked(request) == "w1" else echo(request)
+
+
+def finished(results):
+    return [r.code if isinstance(r, TokenrigError) else r.text for r in results]
+
+
+def test_ctrl_c_still_ends_the_program_which_can_first_take_what_was_finished(remote):
+    remote.script = lambda r: [HANG] if asked(r) in ("w1", "w3") else echo(r)
+    script = start_script(
+        """
+        import sys, tokenrig
+        words = [f"w{i}" for i in range(5)]
+        try:
+            tokenrig.Client(url=sys.argv[1]).chat_batch("m", words, concurrency=2)
+        except KeyboardInterrupt as error:
+            assert tokenrig.partial_results(error) == tokenrig.partial_results()
+            print(*(getattr(r, "text", "-") for r in tokenrig.partial_results()))
+            raise
+        """,
+        remote.url,
+    )
+    wait_until(lambda: remote.hanging == 2)
+    script.send_signal(signal.SIGINT)
+    code, out, err = ended(script)
+    assert (code, out) == (-signal.SIGINT, "w0 - w2 - -\n")
+    assert "had 2 of its 5 replies. tokenrig.partial_results()" in err
+
+
+def test_a_cancelled_batch_stays_cancelled_and_gives_what_was_finished(to_remote, remote):
+    remote.script = hangs_on_w1
+
+    async def in_time(client, limit):
+        async with limit:
+            await client.chat_batch("m", ["other", "w1"], concurrency=1)
+
+    async def interrupt():
+        async with tokenrig.AsyncClient(**to_remote) as client:
+            cancelled = asyncio.create_task(client.chat_batch("m", WORDS[:3], concurrency=1))
+            late = asyncio.create_task(in_time(client, limit := asyncio.timeout(None)))
+            await asyncio.to_thread(wait_until, lambda: remote.hanging == 2)
+            limit.reschedule(0)
+            await asyncio.wait([late])
+            cancelled.cancel()
+            await asyncio.wait([cancelled])
+            return cancelled, late.exception()
+
+    cancelled, timeout = asyncio.run(interrupt())
+    assert cancelled.cancelled()
+    assert finished(tokenrig.partial_results()) == ["w0", "unfinished", "unfinished"]
+    assert type(timeout) is TimeoutError
+    assert finished(tokenrig.partial_results(timeout)) == ["other", "unfinished"]
+
+
+def test_closing_the_client_keeps_what_was_finished_until_another_batch_begins(scripted, remote):
+    remote.script = hangs_on_w1
+    threading.Thread(target=lambda: wait_until(lambda: remote.hanging) and scripted.close()).start()
+    with pytest.raises(TokenrigError, match="closed") as caught:
+        scripted.chat_batch("m", WORDS[:2], concurrency=1)
+    assert finished(tokenrig.partial_results()) == ["w0", "unfinished"]
+    with pytest.raises(TokenrigError, match="concurrency") as refused:
+        scripted.chat_batch("m", WORDS[:2], concurrency=0)
+    assert tokenrig.partial_results() == tokenrig.partial_results(refused.value) == []
+    assert finished(tokenrig.partial_results(caught.value)) == ["w0", "unfinished"]
+
+
 def test_failed_items_are_tried_again_and_new_ones_added(scripted, remote, tmp_path):
     path = tmp_path / "replies.jsonl"
     remote.script = lambda r: refuse(500) if asked(r) == "w1" else echo(r)

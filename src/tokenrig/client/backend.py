@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from tokenrig.client.memory import reply_allowance
 from tokenrig.client.reply import Reply, reply_of
 from tokenrig.core import reply as fold
 from tokenrig.core.events import Vectors
@@ -54,8 +55,12 @@ class Backend(Protocol):
 
 
 async def whole_reply(backend: Backend, model: str, request: Generation) -> Reply:
-    with contextlib.closing(await backend.generate(model, request)) as stream:
+    with (
+        reply_allowance() as allowance,
+        contextlib.closing(await backend.generate(model, request)) as stream,
+    ):
         folded = fold.Reply(request.choices)
         async for events in stream:
+            allowance.take_reply(events)
             folded.add(events)
     return reply_of(folded, with_logprobs=request.top_logprobs is not None)

@@ -11,18 +11,20 @@ from typing import Any
 
 from tokenrig.client.backend import Backend, whole_reply
 from tokenrig.client.journal import Journal, open_journal
+from tokenrig.client.partial import Result
 from tokenrig.client.progress import Progress
 from tokenrig.client.reply import Reply
 from tokenrig.client.requests import chat_request
 from tokenrig.client.throttle import Throttle, is_spent
+from tokenrig.config.machine import raise_open_file_limit
 from tokenrig.core.errors import OF_THE_REQUEST, TokenrigError
 
 log = logging.getLogger("tokenrig")
 
-Result = Reply | TokenrigError
-
 _NOT_TAKEN = ("unsupported_parameter", "unsupported_value", "unknown_parameter")
 _LEAST_STREAK = 32
+# For the caller's own files, and ours besides the connections.
+_OTHER_FILES = 128
 
 
 @dataclass(frozen=True)
@@ -35,28 +37,37 @@ class Batch:
     progress: bool | None
 
 
-async def run_batch(backend: Backend, batch: Batch) -> list[Result]:
+async def run_batch(backend: Backend, batch: Batch, results: list[Result]) -> list[Result]:
+    """Puts each result in its place as it comes, so that the caller has it whatever happens."""
     with contextlib.ExitStack() as stack:
         journal = None
         if batch.resume is not None:
             facts = batch.model, await backend.identity(batch.model), batch.options
             journal = stack.enter_context(open_journal(batch.resume, *facts, batch.conversations))
-        results: dict[int, Result] = dict(journal.replies) if journal else {}
-        indexes = range(len(batch.conversations))
-        if pending := [i for i in indexes if i not in results]:
+        resumed = journal.replies if journal else {}
+        for index, reply in resumed.items():
+            results[index] = reply
+        if pending := [i for i in range(len(results)) if i not in resumed]:
             most = await backend.concurrency(batch.model, batch.concurrency)
-            results |= await _Run(backend, batch, journal, pending, most).results()
-        return [results[i] for i in indexes]
+            raise_open_file_limit(min(most, len(pending)) + _OTHER_FILES)
+            await _Run(backend, batch, journal, pending, most, results).finish()
+        return results
 
 
 class _Run:
     def __init__(
-        self, backend: Backend, batch: Batch, journal: Journal | None, pending: list[int], most: int
+        self,
+        backend: Backend,
+        batch: Batch,
+        journal: Journal | None,
+        pending: list[int],
+        most: int,
+        results: list[Result],
     ) -> None:
         self._backend, self._batch, self._journal = backend, batch, journal
         self._pending, self._senders = pending, min(most, len(pending))
         self._throttle = Throttle(most)
-        self._results: dict[int, Result] = {}
+        self._results = results
         self._resumed = len(batch.conversations) - len(pending)
         self._answered = 0
         self._progress = Progress(len(batch.conversations), self._resumed, batch.progress)
@@ -65,7 +76,7 @@ class _Run:
         # A worker that crashes fails all that are open, and the next request starts another.
         self._patience = min(len(pending), max(_LEAST_STREAK, 3 * most))
 
-    async def results(self) -> dict[int, Result]:
+    async def finish(self) -> None:
         queue = iter(self._pending)
         with self._progress:
             async with asyncio.TaskGroup() as senders:
@@ -78,8 +89,8 @@ class _Run:
                 raise stop
             if unsent := list(queue):
                 log.warning("The batch stopped with %d not sent. %s", len(unsent), stop.message)
-                self._results.update(dict.fromkeys(unsent, stop))
-        return self._results
+                for index in unsent:
+                    self._results[index] = stop
 
     async def _send(self, queue: Iterator[int]) -> None:
         while self._throttle.stopped_by is None and (index := next(queue, None)) is not None:

@@ -103,7 +103,14 @@ class Scope:
 class Job(Generic[T]):
     """One call. It starts when it is waited for, and a wait that is interrupted cancels it."""
 
-    def __init__(self, scope: Scope, work: Callable[[], Awaitable[T]]) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        work: Callable[[], Awaitable[T]],
+        on_failure: Callable[[BaseException], None] = lambda _: None,
+    ) -> None:
+        """`on_failure` sees whatever a wait is about to raise, on the waiter's thread."""
+        self._on_failure = on_failure
         self.outcome: Future[T] = promise()
         self._scope = scope
         self._work = work
@@ -115,6 +122,9 @@ class Job(Generic[T]):
         try:
             self.start()
             return self.outcome.result()
+        except BaseException as error:
+            self._on_failure(error)
+            raise
         finally:
             if self.cancel():
                 # What it holds, such as a batch's file, must be free for the caller's next try.
@@ -124,8 +134,9 @@ class Job(Generic[T]):
         try:
             self.start()
             return await asyncio.wrap_future(self.outcome)
-        except asyncio.CancelledError:
-            if self.cancel():
+        except BaseException as error:
+            self._on_failure(error)
+            if isinstance(error, asyncio.CancelledError) and self.cancel():
                 with contextlib.suppress(Exception):
                     await asyncio.wrap_future(self.outcome)
             raise

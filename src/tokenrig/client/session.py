@@ -14,7 +14,9 @@ from tokenrig.client.backend import Backend, Model, whole_reply
 from tokenrig.client.batch import Batch, run_batch
 from tokenrig.client.in_process import plain_settings
 from tokenrig.client.loop import CLOSED, Job, Scope, process_lock
+from tokenrig.client.memory import reply_allowance
 from tokenrig.client.options import ChatOptions, Messages
+from tokenrig.client.partial import BatchResults, forget_partial_results
 from tokenrig.client.reply import Reply
 from tokenrig.client.requests import chat_request, check_model, embedding_requests
 from tokenrig.client.stream import Stream
@@ -60,8 +62,10 @@ class Session:
         """A reply or an error for each conversation, in their order.
 
         With `resume`, each is written to that JSONL file as it comes, and those that the file
-        already answers are not sent. A failure that would hit them all is raised.
+        already answers are not sent. A failure that would hit them all is raised. After an
+        interruption or any other exception, `tokenrig.partial_results()` gives what was finished.
         """
+        forget_partial_results()
         chat_request("", options, self._backend.limits, streamed=False)
         if concurrency is not None and not (type(concurrency) is int and concurrency > 0):
             raise InvalidInput("concurrency must be a whole number above 0.", param="concurrency")
@@ -76,7 +80,11 @@ class Session:
             )
         path = None if resume is None else typed_path(os.fspath(resume)).absolute()
         batch = Batch(model, items, options, concurrency, path, progress)
-        return self.job(model, lambda backend: run_batch(backend, batch))
+        check_model(model)
+        results = BatchResults(len(items))
+        return Job(
+            self._scope_here(), lambda: run_batch(self._backend, batch, results.items), results.keep
+        )
 
     def embed(
         self,
@@ -97,7 +105,8 @@ class Session:
             data, count = bytearray(), 0
             for request in requests:
                 try:
-                    rows = (await backend.embed(model, request)).rows
+                    with reply_allowance():
+                        rows = (await backend.embed(model, request)).rows
                 except InvalidInput as error:
                     if count:
                         error.add_note(f"Inputs are counted from texts[{count}] here.")

@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from typing import Self
 
 from tokenrig.client.loop import Job, Scope, check_may_wait, promise
+from tokenrig.client.memory import reply_allowance
 from tokenrig.core.errors import TokenrigError
 from tokenrig.core.events import Event, Usage
 from tokenrig.engines.engine import EventStream
@@ -119,15 +120,23 @@ class _Pass:
 
 
 class _Mailbox:
-    """Filled on the library's thread, which never waits for the reader."""
+    """Filled on the library's thread, which never waits for the reader. What is unread counts
+    against the request's allowance, and past that the request fails."""
 
     def __init__(self) -> None:
         self.events: deque[Event] = deque()
         self.arrival: Future[None] = promise()
 
     async def fill(self, begin: Callable[[], Awaitable[EventStream]]) -> None:
-        with contextlib.closing(await begin()) as stream:
+        # For each batch that is still charged: the count of events up to its end, and its charge.
+        charges: deque[tuple[int, int]] = deque()
+        delivered = 0
+        with reply_allowance() as allowance, contextlib.closing(await begin()) as stream:
             async for events in stream:
+                while charges and charges[0][0] <= delivered - len(self.events):
+                    allowance.give_back(charges.popleft()[1])
+                delivered += len(events)
+                charges.append((delivered, allowance.take_reply(events)))
                 self.events += events
                 self.wake()
 

@@ -1,4 +1,4 @@
-"""The memory that a server's requests may hold, by estimate: bodies, choices and unread replies.
+"""The memory that requests may hold, by estimate: bodies, choices and unread replies.
 
 A request may grow only while it holds no more than is left for the others. So the large ones are
 turned away first, and no crowd of them can keep a small one out.
@@ -20,6 +20,11 @@ _TEXTS = (Text, Reasoning, ToolCallArguments)
 class Pool:
     size: int
     used: int = 0
+    # What raises its size. The library's pool follows the machine's memory.
+    setting: str | None = "request_memory under [limits]"
+
+    def advise(self, remedy: str) -> str:
+        return f"{remedy}, or raise {self.setting}." if self.setting else f"{remedy}."
 
 
 class Allowance:
@@ -34,7 +39,7 @@ class Allowance:
         if self._pool is not None and 2 * (self._held + size) > self._pool.size:
             raise TooLarge(
                 f"This request needs more than the {self._pool.size // 2} bytes of memory that one "
-                f"may have. {remedy}, or raise request_memory under [limits]."
+                f"may have. {self._pool.advise(remedy)}"
             )
 
     def take(self, size: int, remedy: str) -> None:
@@ -43,8 +48,8 @@ class Allowance:
         if self._held + size > pool.size - pool.used - size:
             self.check(size, remedy)
             raise Overloaded(
-                "The server's other requests leave too little memory for this one. Try again "
-                "shortly, or raise request_memory under [limits]."
+                "The other requests leave too little memory for this one. "
+                + pool.advise("Try again shortly")
             )
         self._held += size
         pool.used += size
@@ -65,7 +70,7 @@ class Allowance:
         self._pool = None
 
 
-# Of the request that the running task serves. The library's calls have none.
+# Of the request that the running task serves, in a server or in the library.
 CURRENT = ContextVar("allowance", default=Allowance())  # noqa: B039 (it has no pool, so no state)
 
 
