@@ -7,6 +7,7 @@ import os
 import secrets
 import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -95,7 +96,7 @@ def _open(destination: str) -> contextlib.AbstractContextManager[BinaryIO]:
         return path.open("ab")
     path = path.resolve()
     # A file that one may write can stand in a folder that one may not.
-    return _replacing(path) if os.access(path.parent, os.W_OK) else path.open("wb")
+    return _replacing(path) if os.access(path.parent, os.W_OK) else _overwriting(path)
 
 
 @contextlib.contextmanager
@@ -115,6 +116,31 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
             # A file that is mounted by itself, as into a container, can't be replaced.
             if error.errno != errno.EBUSY:
                 raise
-            shutil.copyfile(draft, path)
+            with draft.open("rb") as whole:
+                _copy_over(whole, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _overwriting(path: Path) -> Iterator[BinaryIO]:
+    """As `_replacing`, for a file beside which no other can be made."""
+    with tempfile.TemporaryFile() as draft:
+        yield draft
+        _copy_over(draft, path)
+
+
+def _copy_over(whole: BinaryIO, path: Path) -> None:
+    """The file grows first, so that a full disk is met before any of its old bytes has changed."""
+    old_size, new_size = path.stat().st_size, whole.seek(0, os.SEEK_END)
+    try:
+        with path.open("ab") as file:
+            whole.seek(old_size)
+            shutil.copyfileobj(whole, file)
+    except OSError:
+        os.truncate(path, old_size)
+        raise
+    with path.open("r+b") as file:
+        whole.seek(0)
+        shutil.copyfileobj(whole, file)
+        file.truncate(new_size)

@@ -1,5 +1,6 @@
 """Encrypts keys and webhooks' addresses, so that a copy of the database gives none away."""
 
+import errno
 import os
 import tempfile
 from contextlib import suppress
@@ -8,6 +9,7 @@ from pathlib import Path
 from cryptography.fernet import Fernet, InvalidToken
 
 from tokenrig.core.errors import Conflict, TokenrigError
+from tokenrig.store.database import INSUFFICIENT_STORAGE
 
 
 class Vault:
@@ -16,7 +18,16 @@ class Vault:
 
     def seal(self, secret: str) -> str:
         if not self._path.exists():
-            self._create()
+            try:
+                self._create()
+            except OSError as error:
+                failure = TokenrigError(
+                    f"Cannot write {self._path.name} in TOKENRIG_HOME: {error.strerror}. Nothing "
+                    "was saved. Free some space, or make that folder writable, and try again."
+                )
+                if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                    failure.status = INSUFFICIENT_STORAGE
+                raise failure from None
         return self._cipher().encrypt(secret.encode()).decode()
 
     def open(self, sealed: str, what: str) -> str:
@@ -31,11 +42,16 @@ class Vault:
 
     def _create(self) -> None:
         """Whole or not at all, and of two processes the first wins."""
-        with tempfile.NamedTemporaryFile(dir=self._path.parent) as draft, suppress(FileExistsError):
-            draft.write(Fernet.generate_key())
-            draft.flush()
-            os.fsync(draft.fileno())
-            self._path.hardlink_to(draft.name)
+        descriptor, draft = tempfile.mkstemp(dir=self._path.parent)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(Fernet.generate_key())
+                file.flush()
+                os.fsync(descriptor)
+            with suppress(FileExistsError):
+                self._path.hardlink_to(draft)
+        finally:
+            Path(draft).unlink()
 
     def _cipher(self) -> Fernet:
         try:

@@ -7,6 +7,8 @@ import shutil
 import time
 from pathlib import Path
 
+import psutil
+
 from tokenrig.core.errors import TokenrigError
 from tokenrig.loadtest.spool import segments
 
@@ -17,8 +19,10 @@ STOP_NOTE = "stop"
 # Why the run is interrupted, from whoever ends it or saw it die.
 CAUSE_NOTE = "cause"
 PROGRESS_NOTE = "progress.json"
+PID_NOTE = "pid"
 
 _SPOOLS = "spool"
+_LOCK = "lock"
 # Given up when the disk is full, so that the run's end can still be stored.
 _RESERVE_BYTES = 16 * 2**20
 _FORGOTTEN_S = 3600
@@ -27,7 +31,8 @@ _FORGOTTEN_S = 3600
 class RunFolder:
     def __init__(self, path: Path, *, lock: bool = True) -> None:
         self.path = path
-        self._lock = (path / "lock").open("a")
+        # Opened only for reading, so that a read-only home can still tell whether its owner lives.
+        self._lock = os.fdopen(os.open(path / _LOCK, os.O_RDONLY | os.O_CREAT, 0o666), "rb")
         try:
             if lock:
                 fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -74,6 +79,18 @@ class RunFolder:
             (home / _SPOOLS / run_id / STOP_NOTE).touch()
             return True
         return False
+
+    @staticmethod
+    def wake_tester(home: Path, run_id: str) -> None:
+        """Resumes a tester that is suspended, as by Ctrl-Z, and its senders."""
+        path = home / _SPOOLS / run_id
+        with contextlib.suppress(psutil.Error, ValueError):
+            tester = psutil.Process(int(_read(path / PID_NOTE) or ""))
+            # The number may be another process's by now, or come from another container.
+            if str((path / _LOCK).resolve()) in (file.path for file in tester.open_files()):
+                suspended = tester.status() == psutil.STATUS_STOPPED
+                for process in (*tester.children(), tester) if suspended else ():
+                    process.resume()
 
     @classmethod
     def sweep(cls, home: Path) -> None:

@@ -1,13 +1,17 @@
 """The stored runs. A run whose tester has died is finished here, by whoever looks at it first."""
 
+import contextlib
 import time
-from collections.abc import Iterator
+import weakref
+from collections.abc import Generator, Iterator
+from pathlib import Path
 
 from tokenrig.config.machine import home_folder
 from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.loadtest.ending import ask_to_stop, remove
 from tokenrig.loadtest.result import Result
-from tokenrig.store.database import Database, StoreAway, StoreError
+from tokenrig.loadtest.stored_result import DAMAGED, Summary, read_result, read_summary
+from tokenrig.store.database import Database, StoreBusy, StoreError
 from tokenrig.store.records import Record
 from tokenrig.store.runs import QUEUED, RUNNING, RunStore, StoredRun
 
@@ -20,19 +24,17 @@ class History:
 
     def __init__(self) -> None:
         self._home = home_folder()
-        try:
-            self._database = Database(self._home)
-        except StoreAway:
-            raise
-        except StoreError:
-            # The disk may be full.
-            self._database = Database(self._home, alone=True)
+        self._database = _open_database(self._home)
         self._store = RunStore(self._database)
+        self._readers: weakref.WeakSet[Generator[Record, None, None]] = weakref.WeakSet()
 
     def __enter__(self) -> "History":
         return self
 
     def __exit__(self, *_: object) -> None:
+        # An error's traceback keeps a half-read generator alive until after the database is closed.
+        for reader in self._readers:
+            reader.close()
         self._database.close()
 
     @property
@@ -42,6 +44,12 @@ class History:
     def results(self, limit: int | None = None) -> list[Result]:
         """Newest first."""
         return [self._result(run) for run in self._store.find(limit=limit)]
+
+    def summaries(self) -> list[Summary]:
+        """Of every run, newest first."""
+        # Recovering a run writes to the store, so it waits until the scan has ended.
+        found = [run if run.status == RUNNING else read_summary(run) for run in self._store.scan()]
+        return [Summary.of(self._result(x)) if isinstance(x, StoredRun) else x for x in found]
 
     def result(self, typed: str) -> Result:
         """`typed` is an id, enough of its start, or `last`."""
@@ -60,12 +68,16 @@ class History:
         self, result: Result, level: int | None = None, *, transcripts: bool = False
     ) -> Iterator[Record]:
         """In the order of their starts, warm-up requests included."""
-        for run in self._store.find(result.id):
+        if result.error == DAMAGED:
+            raise TokenrigError(DAMAGED)
+        reader = self._store.records(result.id, level, transcripts=transcripts)
+        for run in self._store.find(result.id, limit=1):
             if run.status == RUNNING and result.status != RUNNING:
                 from tokenrig.loadtest.recording.recovery import records_with_spool
 
-                return records_with_spool(self._home, self._store, run, level)
-        return self._store.records(result.id, level, transcripts=transcripts)
+                reader = records_with_spool(self._home, self._store, run, level)
+        self._readers.add(reader)
+        return reader
 
     def stop(self, result: Result) -> Result:
         """Waits for the run to end."""
@@ -77,7 +89,7 @@ class History:
             if time.monotonic() > deadline:
                 raise TokenrigError(
                     f"Run {result.id} was asked to stop, and has not ended yet. It may be "
-                    "suspended, or still storing its requests. Look again with 'runs show'."
+                    "paused, or still storing its requests. Look again with 'runs show'."
                 )
             time.sleep(0.05)
         return result
@@ -92,7 +104,22 @@ class History:
 
     def _result(self, run: StoredRun) -> Result:
         if run.status != RUNNING:
-            return Result.from_json(run.document)
+            return read_result(run)
         from tokenrig.loadtest.recording.recovery import recover
 
         return recover(self._home, self._store, run)
+
+
+def _open_database(home: Path) -> Database:
+    """On a full or read-only disk too. If that fails, the usual way's error says most."""
+    try:
+        return Database(home)
+    except StoreBusy:
+        raise
+    except StoreError:
+        with contextlib.suppress(StoreError):
+            return Database(home, alone=True)
+        with contextlib.suppress(StoreError, OSError):
+            if home.is_dir():
+                return Database(home, read_only=True)
+        raise

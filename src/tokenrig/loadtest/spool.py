@@ -105,4 +105,6 @@ def read_spool(folder: Path, cursor: Cursor) -> Iterator[Sent]:
 def discard_before(folder: Path, cursor: Cursor) -> None:
     for sender, segment, path in segments(folder):
         if segment < cursor.get(sender, (0, 0))[0]:
-            path.unlink()
+            # In a read-only home it stays, and the cursor still says that it has been stored.
+            with contextlib.suppress(OSError):
+                path.unlink()

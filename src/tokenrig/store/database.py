@@ -2,7 +2,9 @@
 
 import contextlib
 import fcntl
+import shutil
 import sqlite3
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,9 +14,10 @@ import sqlalchemy as sa
 from tokenrig.core.errors import TokenrigError
 from tokenrig.store import postgres
 from tokenrig.store.address import URL_VARIABLE, database_url, malformed
-from tokenrig.store.schema import bring_up_to_date
+from tokenrig.store.schema import bring_up_to_date, is_up_to_date
 
 _PATIENCE_S = 8
+INSUFFICIENT_STORAGE = 507
 
 
 class StoreError(TokenrigError):
@@ -33,13 +36,19 @@ class StoreAway(StoreBusy):
 
 
 class Database:
-    def __init__(self, home: Path, *, alone: bool = False) -> None:
-        """`alone` keeps others out of SQLite, which then needs no room on the disk to read."""
+    def __init__(self, home: Path, *, alone: bool = False, read_only: bool = False) -> None:
+        """`alone` keeps others out of SQLite, which then needs no room on the disk to read.
+
+        `read_only` writes nothing in `home`, nor to SQLite's file or beside it.
+        """
         url = database_url(home)
         self._is_file = url.get_backend_name() == "sqlite"
         self._shown = url.database if self._is_file else postgres.shown(url)
+        # Of SQLite's file.
+        self.folder = Path(str(url.database)).resolve().parent if self._is_file else None
         # When this process last found it away, in seconds since 1970.
         self.away_at = 0.0
+        self._cleanup = contextlib.ExitStack()
         try:
             self._engine = (
                 _file_engine(url, alone)
@@ -49,14 +58,14 @@ class Database:
         except (sa.exc.ArgumentError, ValueError, ImportError):
             raise malformed() from None
         try:
-            home.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with (home / "schema.lock").open("a") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                if self._is_file:
-                    _create_private(Path(str(url.database)))
-                with self.transaction() as connection:
-                    bring_up_to_date(connection)
+            if not read_only:
+                self._open_for_writing(home, Path(str(url.database)))
+            elif self._is_file:
+                self._open_for_reading(Path(str(url.database)).resolve())
+            else:
+                self._bring_up_to_date()
         except OSError as error:
+            self.close()
             raise StoreError(
                 f"Cannot keep runs in {home}: {error.strerror}. Set TOKENRIG_HOME to a folder "
                 "that you may write to."
@@ -78,18 +87,56 @@ class Database:
 
     def close(self) -> None:
         self._engine.dispose()
+        self._cleanup.close()
+
+    def _open_for_writing(self, home: Path, file: Path) -> None:
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with (home / "schema.lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if self._is_file:
+                _create_private(file)
+            self._bring_up_to_date()
+
+    def _open_for_reading(self, file: Path) -> None:
+        """A store that is missing or has an older schema is brought up to date in a copy."""
+        if file.exists():
+            self._engine = _reading_engine(file)
+            with self.transaction() as connection:
+                if is_up_to_date(connection):
+                    return
+            self._engine.dispose()
+        copy = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory())) / file.name
+        for suffix in ("", "-wal"):
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copyfile(f"{file}{suffix}", f"{copy}{suffix}")
+        self._engine = _file_engine(sa.URL.create("sqlite", database=str(copy)), alone=False)
+        self._bring_up_to_date()
+        self._engine.dispose()
+        # A change to the copy would seem to succeed, and be lost.
+        self._engine = _reading_engine(copy)
+
+    def _bring_up_to_date(self) -> None:
+        with self.transaction() as connection:
+            bring_up_to_date(connection)
 
     def _explained(self, error: sa.exc.DBAPIError) -> StoreError:
         cause = str(error.orig).partition("\n")[0].rstrip(".")
         said = f"Cannot use the database {self._shown}: {cause}."
-        is_locked = getattr(error.orig, "sqlite_errorname", "").startswith("SQLITE_BUSY")
-        if is_locked or postgres.is_busy(error):
+        name = getattr(error.orig, "sqlite_errorname", "")
+        if name.startswith("SQLITE_BUSY") or postgres.is_busy(error):
             return StoreBusy(f"{said} Close the program that is writing to it.")
         if self._is_file:
-            return StoreError(
-                f"{said} Check the disk's free space, or choose another place with TOKENRIG_HOME "
-                f"or {URL_VARIABLE}."
+            remedy = "Check the disk's free space"
+            if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+                remedy = "Restore it from a backup"
+            elif name.startswith("SQLITE_READONLY"):
+                remedy = "Make it and its folder writable"
+            failure = StoreError(
+                f"{said} {remedy}, or choose another place with TOKENRIG_HOME or {URL_VARIABLE}."
             )
+            if name == "SQLITE_FULL":
+                failure.status = INSUFFICIENT_STORAGE
+            return failure
         if postgres.is_away(error):
             self.away_at = time.time()
             return StoreAway(f"{said} Check that PostgreSQL is running, and {URL_VARIABLE}.")
@@ -112,6 +159,20 @@ def _file_engine(url: sa.URL, alone: bool) -> sa.Engine:
         sa.event.listen(engine, "connect", _lock_out_others)
     sa.event.listen(engine, "connect", _configure)
     return engine
+
+
+def _reading_engine(file: Path) -> sa.Engine:
+    """SQLite reads its log through an index in a file of its own, which it can't make here."""
+    has_log, has_index = (Path(f"{file}-{suffix}").exists() for suffix in ("wal", "shm"))
+    if not has_log:
+        options = {"immutable": "1"}
+    elif has_index:
+        options = {"mode": "ro"}
+    else:
+        # In exclusive mode the index is kept in memory. This VFS does without the write lock.
+        options = {"mode": "ro", "vfs": "unix-none"}
+    url = sa.URL.create("sqlite", database=file.as_uri(), query={"uri": "true", **options})
+    return _file_engine(url, alone="vfs" in options)
 
 
 def _lock_out_others(connection: sqlite3.Connection, _: object) -> None:

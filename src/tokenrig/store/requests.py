@@ -1,15 +1,13 @@
 """Finds a few of a run's requests, without reading the chunks of the rest."""
 
-import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import msgspec
 import sqlalchemy as sa
 
 from tokenrig.store.database import Database
-from tokenrig.store.records import CANCELLED, OK, Chunks, Record, Transcript
-from tokenrig.store.runs import paged
+from tokenrig.store.records import CANCELLED, OK, Record
+from tokenrig.store.runs import paged, read_record
 from tokenrig.store.tables import requests
 
 # As an outcome to select by: any cause of failure.
@@ -48,11 +46,7 @@ class RequestStore:
         query = sa.select(*_LIGHT, _c.chunks, _c.transcript).where(*_at(run_id, key))
         with self._transaction() as connection:
             row = connection.execute(query).mappings().first()
-        if row is None:
-            return None
-        chunks = msgspec.msgpack.decode(row["chunks"], type=Chunks)
-        transcript = msgspec.msgpack.decode(zlib.decompress(row["transcript"]), type=Transcript)
-        return Record(**{**row, "chunks": chunks, "transcript": transcript})
+        return None if row is None else read_record(run_id, row)
 
     def neighbours(self, run_id: str, key: Key) -> tuple[Key | None, Key | None]:
         """The one before and the one after, by number, in the same level or warm-up."""

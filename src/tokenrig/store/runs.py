@@ -1,17 +1,21 @@
 """Reads and writes runs. It knows their documents and cursors only as text."""
 
+import logging
 import math
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import sqlalchemy as sa
 
+from tokenrig.core.errors import TokenrigError
 from tokenrig.store.database import Database
 from tokenrig.store.records import Chunks, Record, Transcript
 from tokenrig.store.tables import digests, jobs, requests, runs
+
+log = logging.getLogger("tokenrig")
 
 QUEUED = "queued"
 RUNNING = "running"
@@ -20,13 +24,16 @@ REMOVED = "removed"
 
 _Query = TypeVar("_Query", bound=sa.GenerativeSelect)
 
-_BATCH = 256
+# Rows that are fetched together. One may hold a whole long reply.
+_BATCH = 32
 _REMOVED_AT_ONCE = 500
 # The last two only settle ties, so that reading can go on from any request.
 _IN_ORDER = ("level", "start_s", "warmup", "number")
 _pack = msgspec.msgpack.encode
 _unpack_chunks = msgspec.msgpack.Decoder(Chunks).decode
 _unpack_transcript = msgspec.msgpack.Decoder(Transcript).decode
+# Damage can also change the type of a value in SQLite.
+_UNREADABLE = (ValueError, TypeError, msgspec.DecodeError, zlib.error)
 
 
 class StoredRun(NamedTuple):
@@ -35,6 +42,13 @@ class StoredRun(NamedTuple):
     alive_at: float
     document: str
     cursor: str
+
+
+_NEWEST_FIRST = (
+    sa.select(*(runs.c[name] for name in StoredRun._fields))
+    .where(runs.c.status != REMOVED)
+    .order_by(runs.c.created_at.desc(), runs.c.id.desc())
+)
 
 
 class RunStore:
@@ -87,13 +101,16 @@ class RunStore:
 
     def find(self, opening: str = "", limit: int | None = None) -> list[StoredRun]:
         """The runs whose ids open like that, newest first."""
-        query = (
-            sa.select(*(runs.c[name] for name in StoredRun._fields))
-            .where(runs.c.id.istartswith(opening, autoescape=True), runs.c.status != REMOVED)
-            .order_by(runs.c.created_at.desc(), runs.c.id.desc())
-        )
+        query = _NEWEST_FIRST.where(runs.c.id.istartswith(opening, autoescape=True))
         with self._transaction() as connection:
             return [StoredRun(*row) for row in connection.execute(paged(query, 0, limit))]
+
+    def scan(self) -> Iterator[StoredRun]:
+        """Every run, newest first, a few in memory at a time."""
+        query = _NEWEST_FIRST.execution_options(yield_per=_BATCH)
+        with self._transaction() as connection, connection.execute(query) as rows:
+            for row in rows:
+                yield StoredRun(*row)
 
     def with_status(self, status: str) -> list[StoredRun]:
         query = sa.select(*(runs.c[name] for name in StoredRun._fields))
@@ -107,7 +124,7 @@ class RunStore:
         *,
         transcripts: bool = False,
         after: Record | None = None,
-    ) -> Iterator[Record]:
+    ) -> Generator[Record, None, None]:
         """In the order in which they started, a few in memory at a time."""
         left_out = ("run_id",) if transcripts else ("run_id", "transcript")
         names = [column.name for column in requests.c if column.name not in left_out]
@@ -120,11 +137,7 @@ class RunStore:
         query = query.order_by(*order).execution_options(yield_per=_BATCH)
         with self._transaction() as connection, connection.execute(query) as rows:
             for row in rows:
-                fields = dict(zip(names, row, strict=True))
-                fields["chunks"] = _unpack_chunks(fields["chunks"])
-                if transcripts:
-                    fields["transcript"] = _unpack_transcript(zlib.decompress(fields["transcript"]))
-                yield Record(**fields)
+                yield read_record(run_id, dict(zip(names, row, strict=True)))
 
     def remove(self, run_id: str, patience_s: float = math.inf) -> None:
         """It is hidden at once. What is left after `patience_s` waits for another call."""
@@ -147,6 +160,34 @@ class RunStore:
                 connection.execute(digests.delete().where(digests.c.run_id == run_id))
                 connection.execute(runs.delete().where(runs.c.id == run_id))
         return gone == _REMOVED_AT_ONCE
+
+
+def read_record(run_id: str, row: Mapping[Any, Any]) -> Record:
+    """A row with a transcript is read for display, so damage is reported in its `error_body` and
+    the other requests stay readable. Any other row is read for figures, which would be wrong.
+    """
+    fields, damaged = dict(row), []
+    try:
+        fields["chunks"] = _unpack_chunks(row["chunks"])
+    except _UNREADABLE:
+        fields["chunks"] = Chunks()
+        damaged.append("chunks")
+    if "transcript" in row:
+        try:
+            fields["transcript"] = _unpack_transcript(zlib.decompress(row["transcript"]))
+        except _UNREADABLE:
+            fields["transcript"] = Transcript()
+            damaged.append("body and headers")
+    if damaged:
+        message = (
+            f"The stored {', '.join(damaged)} of request {row['level']}:{'w' * row['warmup']}"
+            f"{row['number']} in run {run_id} are damaged. Restore the database from a backup."
+        )
+        if "transcript" not in row:
+            raise TokenrigError(message)
+        log.warning("%s", message)
+        fields["transcript"] = msgspec.structs.replace(fields["transcript"], error_body=message)
+    return Record(**fields)
 
 
 def hold_run(connection: sa.Connection, run_id: str) -> None:

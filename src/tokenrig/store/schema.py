@@ -22,6 +22,10 @@ def take_turn(connection: sa.Connection) -> None:
     connection.execute(_VERSION.update().values(version_num=_VERSION.c.version_num))
 
 
+def is_up_to_date(connection: sa.Connection) -> bool:
+    return _revision(connection) == REVISION
+
+
 def bring_up_to_date(connection: sa.Connection) -> None:
     """The caller keeps other processes out of SQLite, and commits."""
     found = _revision(connection)

@@ -11,6 +11,7 @@ from tokenrig.loadtest.bulletin import Bulletin
 from tokenrig.loadtest.figures.ledger import warned
 from tokenrig.loadtest.recording.recovery import recover
 from tokenrig.loadtest.result import Result
+from tokenrig.loadtest.stored_result import read_result
 from tokenrig.store.jobs import Among, Job, JobStore
 from tokenrig.store.runs import RUNNING, RunStore, StoredRun
 
@@ -80,6 +81,6 @@ class Board:
         if run.status == RUNNING:
             result = recover(self._site.home, self._runs, run)
         else:
-            result = Result.from_json(run.document)
+            result = read_result(run)
         undelivered = job.undelivered if job else None
         return Entry(warned(result, *(undelivered or "").splitlines()), job)

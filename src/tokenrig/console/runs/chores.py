@@ -5,7 +5,9 @@ The child answers with one line, which is empty or a refusal, and then with the 
 """
 
 import asyncio
+import logging
 import os
+import sys
 from collections.abc import AsyncIterator
 from typing import Literal
 
@@ -16,6 +18,8 @@ from tokenrig.cluster.spawn import describe_exit, spawn
 from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.loadtest.history import History
 from tokenrig.loadtest.reports.export import export, find_writer
+
+log = logging.getLogger("tokenrig")
 
 _ENTRY = "tokenrig.console.runs.chores:run"
 _NICENESS = 15
@@ -67,6 +71,14 @@ class Worker:
 
 
 def run(channel: Channel) -> None:
+    try:
+        _carry_out(channel)
+    except TokenrigError as error:
+        log.error("%s", error.message)
+        sys.exit(1)
+
+
+def _carry_out(channel: Channel) -> None:
     chore = channel.receive_one(Chore)
     os.nice(_NICENESS)
     with History() as history, os.fdopen(channel.connection.detach(), "wb", _PIECE) as file:

@@ -1,9 +1,12 @@
 """Finishes a run whose tester was killed, or could not write to the store."""
 
 import contextlib
+import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterable
 from pathlib import Path
+
+import msgspec
 
 from tokenrig.core.errors import TokenrigError
 from tokenrig.loadtest.figures.ledger import closed, warned, with_level
@@ -13,6 +16,7 @@ from tokenrig.loadtest.folder import CAUSE_NOTE, RESULT_NOTE, STOP_NOTE, TOKENIZ
 from tokenrig.loadtest.recording.measurement import Yardstick
 from tokenrig.loadtest.recording.recorder import Recorder
 from tokenrig.loadtest.result import Result
+from tokenrig.loadtest.stored_result import damaged_result
 from tokenrig.loadtest.tokenizer import Tokenizer
 from tokenrig.store.database import StoreError
 from tokenrig.store.records import Record
@@ -26,11 +30,24 @@ _UNWATCHED = "Requests in flight at the end are missing, as is the tester's lag 
 
 def recover(home: Path, store: RunStore, run: StoredRun) -> Result:
     """The run as it stands, if its tester lives."""
+    try:
+        return _recover(home, store, run)
+    except msgspec.DecodeError:
+        return damaged_result(run)
+
+
+def _recover(home: Path, store: RunStore, run: StoredRun) -> Result:
     folder = RunFolder.take_over(home, run.id)
     # While the database was away, no tester could show that it lives.
     silent_s = time.time() - max(run.alive_at, store.database.away_at)
     if not RunFolder.exists(home, run.id) and silent_s > _SILENCE_S:
-        folder = RunFolder.create(home, run.id)
+        try:
+            folder = RunFolder.create(home, run.id)
+        except TokenrigError:
+            # The home is full or read-only, so the end can be worked out but not stored.
+            records = functools.partial(store.records, run.id)
+            result = _with_last_levels(Result.from_json(run.document), records)
+            return closed(result, "interrupted", _CAUSE, ended_at=None)
     if folder is None:
         return Result.from_json(run.document)
     with contextlib.closing(folder):
@@ -44,8 +61,11 @@ def recover(home: Path, store: RunStore, run: StoredRun) -> Result:
 
 def records_with_spool(
     home: Path, store: RunStore, run: StoredRun, level: int | None
-) -> Iterator[Record]:
+) -> Generator[Record, None, None]:
     """Of a run that has ended, but that the store could not take whole."""
+    if not RunFolder.exists(home, run.id):
+        yield from store.records(run.id, level, transcripts=True)
+        return
     folder = RunFolder.take_over(home, run.id)
     if folder is None:
         raise TokenrigError(f"Another command is storing run {run.id}. Try again in a moment.")
@@ -66,7 +86,11 @@ def _recorder(folder: RunFolder, store: RunStore, run: StoredRun) -> Recorder:
 def finish(folder: RunFolder, store: RunStore, run: StoredRun) -> Result:
     """For whoever holds the folder of a run whose tester has gone."""
     folder.release_space()
-    result = Result.from_json(folder.read_note(RESULT_NOTE) or run.document)
+    try:
+        result = Result.from_json(folder.read_note(RESULT_NOTE) or "")
+    except (msgspec.DecodeError, UnicodeError):
+        # There is no such note, or a power cut has damaged it.
+        result = Result.from_json(run.document)
     recorder = _recorder(folder, store, run)
     try:
         recorder.catch_up()
@@ -82,11 +106,15 @@ def finish(folder: RunFolder, store: RunStore, run: StoredRun) -> Result:
 def _ended(result: Result, recorder: Recorder, folder: RunFolder) -> Result:
     if result.status != RUNNING:
         return result
-    for index in range(len(result.levels), len(result.settings.loads())):
-        result = with_level(result, Samples(recorder.records(index)), Effort(), cut_short=True)
-        if len(result.levels) == index:
-            break
-    result = warned(result, _UNWATCHED)
+    result = _with_last_levels(result, recorder.records)
     if folder.read_note(STOP_NOTE) is not None:
         return closed(result, "stopped", None, ended_at=None)
     return closed(result, "interrupted", folder.read_note(CAUSE_NOTE) or _CAUSE, ended_at=None)
+
+
+def _with_last_levels(result: Result, records: Callable[[int], Iterable[Record]]) -> Result:
+    for index in range(len(result.levels), len(result.settings.loads())):
+        result = with_level(result, Samples(records(index)), Effort(), cut_short=True)
+        if len(result.levels) == index:
+            break
+    return warned(result, _UNWATCHED)
