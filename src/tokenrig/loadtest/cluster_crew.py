@@ -24,6 +24,8 @@ class ClusterCrew(Crew):
     """Without a `size`, there is a sender on each node that offers CPUs."""
 
     is_redundant = True
+    # Longer than Ray takes to report a lost node or head, since its report says more.
+    patience_s = 90.0
 
     def __init__(self, address: str, size: int | None) -> None:
         super().__init__()
@@ -51,7 +53,8 @@ class ClusterCrew(Crew):
             raise
 
     def set_up(self, setup: messages.Setup, folder: Path) -> None:
-        setup = replace(setup, route=setup.route.portable())
+        on_each = -(-len(self._members) // self.nodes)
+        setup = replace(setup, route=setup.route.portable(), senders_on_machine=on_each)
         for sender, member in enumerate(self._members):
             self._bridge.started(member)
             self._spools.append(SpoolWriter(folder, sender))
@@ -110,3 +113,10 @@ class ClusterCrew(Crew):
 
     def _ending(self, sender: int) -> str:
         return self._bridge.ended(self._members[sender])
+
+    def _effort(self, sender: int) -> float | None:
+        return self._members[sender].vitals.effort
+
+    def _end(self, sender: int) -> None:
+        # It takes effect if the process thaws, which must not add its load to a later level.
+        self._bridge.terminate(self._members[sender])

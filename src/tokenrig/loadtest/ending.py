@@ -26,6 +26,7 @@ def ask_to_stop(home: Path, store: RunStore, result: Result) -> None:
     # A file gets through even when the database is locked.
     if not RunFolder.ask_to_stop(home, result.id):
         store.ask_to_stop(result.id)
+    RunFolder.wake_tester(home, result.id)
 
 
 def remove(home: Path, store: RunStore, run_id: str, patience_s: float = math.inf) -> None:

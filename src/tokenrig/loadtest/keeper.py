@@ -1,11 +1,13 @@
 """Keeps a run's result in the store as it grows. A store that fails loses no figure."""
 
 import math
+import os
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 
-from tokenrig.loadtest.folder import CAUSE_NOTE, RESULT_NOTE, STOP_NOTE, RunFolder
+from tokenrig.loadtest.disk_guard import DiskGuard
+from tokenrig.loadtest.folder import CAUSE_NOTE, PID_NOTE, RESULT_NOTE, STOP_NOTE, RunFolder
 from tokenrig.loadtest.recording.measurement import Yardstick
 from tokenrig.loadtest.recording.outage import Outage
 from tokenrig.loadtest.recording.recorder import Recorder
@@ -36,11 +38,13 @@ class Keeper:
         self._outage = Outage(_OUTAGE_S)
         yardstick = Yardstick(result.settings, count_tokens)
         self.recorder = Recorder(store, result.id, folder.path, yardstick, outage=self._outage)
-        # Why the run is interrupted: the store can take no more, or the console is closing.
+        # Why the run is interrupted: the store or the disk is full, or the console is closing.
         self.error: str | None = None
         self._looked_at = -math.inf
         self._busy_until = self._away_until = self._shown_at = 0.0
+        folder.leave_note(PID_NOTE, str(os.getpid()))
         folder.reserve_space()
+        self._disk = DiskGuard(*filter(None, (folder.path.parent, store.database.folder)))
 
     @property
     def database(self) -> Database:
@@ -57,7 +61,7 @@ class Keeper:
         self._looked_at = time.monotonic()
         if self._folder.read_note(STOP_NOTE) is not None:
             return True
-        if cause := self._folder.read_note(CAUSE_NOTE):
+        if cause := self._folder.read_note(CAUSE_NOTE) or self._disk.shortage():
             self.error = cause
             return True
         if time.monotonic() >= self._away_until:

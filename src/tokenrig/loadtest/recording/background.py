@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import sys
 import threading
 
@@ -19,6 +20,8 @@ class Background:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._error: Exception | None = None
+        # The store keeps a request in far less room than the spool does.
+        self._most_backlog = min(MAX_BACKLOG_BYTES, shutil.disk_usage(recorder.folder).free // 4)
         self._start(humble=True)
 
     def __enter__(self) -> "Background":
@@ -33,7 +36,7 @@ class Background:
             error, self._error = self._error, None
             raise error
         backlog = len(segments(self._recorder.folder)) * SEGMENT_BYTES
-        if self._humble and backlog > MAX_BACKLOG_BYTES:
+        if self._humble and backlog > self._most_backlog:
             self._end()
             self._start(humble=False)
 

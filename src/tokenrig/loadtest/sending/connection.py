@@ -3,15 +3,20 @@
 import asyncio
 import re
 from array import array
+from bisect import bisect_right
 from time import monotonic_ns
 from typing import NamedTuple, cast
 
 import httptools
 
 from tokenrig.loadtest.exchange import SECOND, Exchange, Fault
+from tokenrig.loadtest.sending.resources import Resources
 from tokenrig.loadtest.sending.stamper import Stamper
 
 MAX_REPLY_BYTES = 256 * 2**20
+# Of a reply that is cut off for its size. Whole, it would burden the recorder and the disk next.
+_KEPT_BYTES = 2**20
+_STAMP_BYTES = 16
 # How long a stream may stay open after its last event.
 _LINGER_S = 1.0
 _LAST_EVENT = re.compile(rb'[\r\n]data: ?(\[DONE\]|\{\s*"type": ?"message_stop"\s*\})\s')
@@ -40,6 +45,7 @@ class _Response:
         self.headers: dict[bytes, bytes] = {}
         self.body = bytearray()
         self.stamps = array("q")
+        # Of all that was read, with its stamps.
         self.size = 0
         # Whether the last look found the stream's last event, and whether HTTP has ended it.
         self.done = self.complete = False
@@ -61,6 +67,13 @@ class _Response:
     def on_message_complete(self) -> None:
         self.complete = self.status is not None
 
+    def keep_only_the_start(self) -> None:
+        reads = bisect_right(
+            range(1, len(self.stamps), 2), _KEPT_BYTES, key=self.stamps.__getitem__
+        )
+        del self.stamps[2 * min(reads, _KEPT_BYTES // _STAMP_BYTES) :]
+        del self.body[self.stamps[-1] if self.stamps else 0 :]
+
     @property
     def ends_at_close(self) -> bool:
         framed = b"content-length" in self.headers or b"transfer-encoding" in self.headers
@@ -79,11 +92,12 @@ def _has_last_event(body: bytearray) -> bool:
 class Connection(asyncio.Protocol):
     """Carries one request at a time."""
 
-    def __init__(self, timeouts: Timeouts) -> None:
+    def __init__(self, timeouts: Timeouts, resources: Resources | None = None) -> None:
         self.is_open = False
         # Set by whoever opened it, and reported with its first request.
         self.connect_ns: int | None = None
         self._timeouts = timeouts
+        self._resources = resources or Resources()
         self._loop = asyncio.get_running_loop()
         self._response: _Response | None = None
         self._stamper: Stamper | None = None
@@ -122,6 +136,15 @@ class Connection(asyncio.Protocol):
     def close(self) -> None:
         self._end(monotonic_ns(), Fault("cancelled", "The run was stopped, or left this level."))
 
+    @property
+    def held_bytes(self) -> int:
+        return self._response.size if self._response else 0
+
+    def cut_off(self, fault: Fault) -> None:
+        if self._response:
+            self._response.keep_only_the_start()
+        self._end(monotonic_ns(), fault)
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self.is_open = True
@@ -145,13 +168,17 @@ class Connection(asyncio.Protocol):
             fault = Fault("malformed_reply", f"The reply is not valid HTTP: {error}.")
         response.stamps.append(now)
         response.stamps.append(len(response.body))
-        response.size += len(data)
+        size, resources = len(data) + _STAMP_BYTES, self._resources
+        response.size += size
+        resources.held_bytes += size
         if response.complete:
             self._end(now, None, keep=response.keep_alive and fault is None)
         elif fault:
             self._end(now, fault)
         elif response.size > MAX_REPLY_BYTES:
-            self._end(now, Fault("reply_too_large", f"It passed {MAX_REPLY_BYTES >> 20} MiB."))
+            self.cut_off(Fault("reply_too_large", f"It passed {MAX_REPLY_BYTES >> 20} MiB."))
+        elif resources.held_bytes > resources.reply_bytes:
+            resources.make_room()
 
     def eof_received(self) -> None:
         self.connection_lost(None)
@@ -188,6 +215,7 @@ class Connection(asyncio.Protocol):
     def _end(self, now: int, fault: Fault | None, *, keep: bool = False) -> None:
         if self.is_open and not keep:
             self.is_open = False
+            self._resources.connections.discard(self)
             if self._stamper:
                 self._give_up_reading()
                 del self._give_up_reading
@@ -196,6 +224,7 @@ class Connection(asyncio.Protocol):
         if response is None:
             return
         self._timer.cancel()
+        self._resources.held_bytes -= response.size
         if self._stamper:
             self._stamper.request_ended()
         # Breaks a cycle: the garbage collector is off while measuring.

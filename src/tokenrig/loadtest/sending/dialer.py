@@ -12,6 +12,7 @@ from time import monotonic_ns
 from tokenrig.loadtest.exchange import Exchange, Fault
 from tokenrig.loadtest.route import Route
 from tokenrig.loadtest.sending.connection import Connection, Timeouts
+from tokenrig.loadtest.sending.resources import Resources
 from tokenrig.loadtest.sending.stamper import Stamper
 from tokenrig.loadtest.sending.tunnel import TunnelRefused, open_tunnel
 
@@ -27,7 +28,9 @@ class Dialer:
     moment is lost and can't be retried, so none is risked until one connection has stayed open.
     """
 
-    def __init__(self, route: Route, timeouts: Timeouts) -> None:
+    def __init__(self, route: Route, timeouts: Timeouts, reply_bytes: int = sys.maxsize) -> None:
+        """`reply_bytes` is for all its connections' replies in flight together."""
+        self._resources = Resources(reply_bytes)
         self._route = route
         self._address = route.address
         # Whom the socket is opened to.
@@ -41,7 +44,23 @@ class Dialer:
         self._on_probation: Connection | None = None
 
     async def open(self) -> Connection | Fault:
-        connection, began = Connection(self._timeouts), monotonic_ns()
+        resources = self._resources
+        if not resources.has_room_to_connect:
+            return Fault(
+                "client_resources",
+                f"The request was not sent: a sender has reached its limit of "
+                f"{resources.file_limit:,} open files.",
+            )
+        connection = Connection(self._timeouts, resources)
+        resources.connections.add(connection)
+        try:
+            return await self._open(connection)
+        finally:
+            if not connection.is_open:
+                resources.connections.discard(connection)
+
+    async def _open(self, connection: Connection) -> Connection | Fault:
+        began = monotonic_ns()
         try:
             async with asyncio.timeout(self._patience_s):
                 await self._connect(connection)
@@ -95,6 +114,8 @@ class Dialer:
 
     def _explain(self, error: OSError) -> Fault:
         where = self._address.authority
+        # The resolver and the certificate check hide a lack of files behind errors of their own.
+        error = _lack_of_files() or error
         if isinstance(error, ssl.SSLCertVerificationError):
             return Fault("tls", f"{where}'s certificate is not trusted: {error.verify_message}.")
         if isinstance(error, ssl.SSLError):
@@ -112,3 +133,11 @@ class Dialer:
         if self._route.proxy:
             return Fault("proxy", f"Cannot connect by the proxy {self._hop.authority}: {reason}.")
         return Fault("connect", f"Cannot connect to {where}: {reason}.")
+
+
+def _lack_of_files() -> OSError | None:
+    try:
+        socket.socket(socket.AF_UNIX).close()
+    except OSError as error:
+        return error if error.errno in _OUR_OWN_LIMITS else None
+    return None

@@ -52,6 +52,8 @@ class Setup(_Message, frozen=True):
     echo: bool
     endpoint: Endpoint = "chat"
     open_files: int = 0
+    # They share its memory.
+    senders_on_machine: int = 1
 
     def for_sender(self, sender: int) -> "Setup":
         return msgspec.structs.replace(self, sender=sender, echo=self.echo and sender == 0)
@@ -124,6 +126,10 @@ class Answer(_Message, frozen=True):
     exchange: Exchange
 
 
+class Heartbeat(_Message, frozen=True):
+    """Sent every second, so that a sender which is idle can be told from one that is frozen."""
+
+
 class Ready(_Message, frozen=True):
     pass
 
@@ -164,4 +170,4 @@ class Done(_Message, frozen=True):
 
 
 Order = Setup | DeckPiece | AskTime | Ask | Prepare | Go | Clear | Stop
-Report = Time | Shipped | Answer | Ready | Accepted | Doubt | Pulse | Echo | Done
+Report = Time | Shipped | Answer | Heartbeat | Ready | Accepted | Doubt | Pulse | Echo | Done

@@ -10,8 +10,9 @@ from time import monotonic_ns
 import uvloop
 
 from tokenrig.cluster.channel import Channel, FrameReader
-from tokenrig.config.machine import raise_open_file_limit
+from tokenrig.config.machine import raise_open_file_limit, total_memory
 from tokenrig.core.errors import TokenrigError
+from tokenrig.loadtest.disk_guard import DiskGuard
 from tokenrig.loadtest.exchange import Exchange, Fault
 from tokenrig.loadtest.sending import messages
 from tokenrig.loadtest.sending.connection import Timeouts
@@ -29,6 +30,9 @@ from tokenrig.loadtest.spool import SpoolWriter
 from tokenrig.loadtest.workload.deck import DeckCopy, DeckFolder
 
 _PULSE_S = 0.5
+_HEARTBEAT_S = 1
+# Of the machine's memory, for the replies in flight in all of its senders.
+_MEMORY_SHARE = 1 / 4
 _OVERLOADED = (
     f"Over {MAX_BACKLOG_BYTES >> 20} MiB of replies waited on a node for the coordinator to take "
     "them. Lower the load, or run the coordinator on a less busy machine."
@@ -44,13 +48,22 @@ def run(channel: Channel) -> None:
 async def _obey(channel: Channel) -> None:
     incoming, outgoing = await asyncio.open_unix_connection(sock=channel.connection)
     orders: FrameReader[messages.Order] = FrameReader(messages.Order)
+    uplink = Uplink(outgoing)
     async with asyncio.TaskGroup() as tasks:
+        beating = tasks.create_task(_keep_beating(uplink))
         while data := await incoming.read(2**16):
             for order in orders.feed(data):
                 if isinstance(order, messages.Setup):
-                    post = _Post(order, Uplink(outgoing), tasks)
+                    post = _Post(order, uplink, tasks)
                 else:
                     post.obey(order)
+        beating.cancel()
+
+
+async def _keep_beating(uplink: Uplink) -> None:
+    while True:
+        await asyncio.sleep(_HEARTBEAT_S)
+        uplink.tell(messages.Heartbeat())
 
 
 class _Post:
@@ -61,7 +74,10 @@ class _Post:
         self._deck = DeckFolder(folder) if folder else DeckCopy()
         self._spool = SpoolWriter(folder, setup.sender) if folder else None
         self._outbox = Outbox((self._spool or uplink).add, setup.secrets)
-        self._dialer = Dialer(setup.route, Timeouts(*setup.timeouts_s))
+        # The run watches the disk too, but it may be suspended while its senders go on.
+        self._disk = DiskGuard(folder.parent) if folder else DiskGuard()
+        reply_bytes = int(_MEMORY_SHARE * total_memory() / setup.senders_on_machine)
+        self._dialer = Dialer(setup.route, Timeouts(*setup.timeouts_s), reply_bytes)
         self._starts: asyncio.Queue[int] = asyncio.Queue()
         self._sending: asyncio.Task[None] | None = None
 
@@ -118,8 +134,9 @@ class _Post:
         with contextlib.closing(sender.pool):
             while not (await asyncio.wait([sending], timeout=_PULSE_S))[0]:
                 self._tell(sender.pulse())
-                if self._uplink.is_overloaded and not error:
-                    error = TokenrigError(_OVERLOADED)
+                cause = _OVERLOADED if self._uplink.is_overloaded else self._disk.shortage()
+                if cause and not error:
+                    error = TokenrigError(cause)
                     sending.cancel()
         try:
             if not sending.cancelled():
