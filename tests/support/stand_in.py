@@ -3,17 +3,19 @@
 It writes what it was given into FOLDER, and reads there which faults to show. A token is a
 character. Every reply is "one two three" and the end token, unless the prompt begins with "wait":
 then it stops after a word, until a file called `go` appears. A file `script` gives other chunks,
-and one called `template` llama-server's template.
+and one called `template` llama-server's template. A file `tokens` gives texts that are one token,
+with their ids.
 """
 
 import json
 import os
+import re
 import signal
-import socket
+import socketserver
 import subprocess
 import sys
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 FOLDER, ARGUMENTS = Path(sys.argv[1]), sys.argv[2:]
@@ -38,6 +40,24 @@ def given(name, default):
 def note(name, **entry):
     with (FOLDER / name).open("a") as file:
         file.write(json.dumps(entry) + "\n")
+
+
+def scored(word):
+    entry = {"token": word, "logprob": -1.0}
+    return entry | {"top_logprobs": [entry, {"token": "x", "logprob": -3.4e38}]}
+
+
+def encode(text):
+    added = given("tokens", {})
+    parts = re.split(f"({'|'.join(map(re.escape, added)) or '(?!)'})", text)
+    return [
+        token for part in parts for token in ([added[part]] if part in added else part.encode())
+    ]
+
+
+def decode(tokens):
+    added = {token: text.encode() for text, token in given("tokens", {}).items()}
+    return b"".join(added.get(token) or bytes([token]) for token in tokens).decode()
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -66,7 +86,7 @@ class Handler(BaseHTTPRequestHandler):
         if (FOLDER / f"dying{os.getpid()}").exists():
             self.answer({}, 503)
             return
-        if self.path == "/slots":
+        if self.path == "/lora-adapters":
             note("steps")
             while asked("stuck"):
                 time.sleep(0.01)
@@ -74,6 +94,7 @@ class Handler(BaseHTTPRequestHandler):
             {
                 "data": [{"max_model_len": context, "meta": {"n_vocab": 256}}],
                 "default_generation_settings": {"n_ctx": context},
+                "modalities": {"vision": asked("sees")},
                 "chat_template": given("template", "{{ enable_thinking }}"),
                 "chat_template_caps": {"supports_tools": not asked("toolless")}
                 | {"supports_tool_calls": False},
@@ -89,6 +110,9 @@ class Handler(BaseHTTPRequestHandler):
             self.answer({"error": "wrong key"}, 401)
         elif self.path == "/apply-template":
             self.answer({"prompt": text})
+        elif self.path == "/completion" and body.get("stream"):
+            note("requests", body=body, traceparent=self.headers["traceparent"])
+            self.complete(body, decode(body["prompt"]))
         elif self.path == "/completion" and "grammar" in body:
             self.answer({"content": "free" if "unreadable" in body["grammar"] else "~"})
         elif self.path == "/completion":
@@ -96,16 +120,14 @@ class Handler(BaseHTTPRequestHandler):
         elif body.get("with_pieces"):
             self.answer({"tokens": [{"piece": line} for line in body["content"].split("\n")]})
         elif self.path == "/tokenize":
-            self.answer(
-                {"tokens": list((body.get("content") or body.get("prompt", text)).encode())}
-            )
+            self.answer({"tokens": encode(body.get("content") or body.get("prompt", text))})
         elif self.path == "/detokenize":
-            self.answer(dict.fromkeys(("prompt", "content"), bytes(body["tokens"]).decode()))
+            self.answer(dict.fromkeys(("prompt", "content"), decode(body["tokens"])))
         elif self.path == "/v1/embeddings":
             self.embed(body["input"])
         else:
             note("requests", body=body, traceparent=self.headers["traceparent"])
-            self.generate(body, text or bytes(body["prompt"]).decode())
+            self.generate(body, text or decode(body["prompt"]))
 
     def convert(self, schema):
         note("schemas", schema=schema)
@@ -123,10 +145,37 @@ class Handler(BaseHTTPRequestHandler):
         rows = [{"embedding": [0.6, 0, 0.8] if len(text) % 2 else [0, 1, 0]} for text in inputs]
         self.answer({"data": rows, "usage": {"prompt_tokens": sum(map(len, inputs))}})
 
-    def generate(self, body, prompt):
+    def begin_stream(self):
         self.send_response(200)
         self.send_header("content-type", "text/event-stream")
         self.end_headers()
+
+    def complete(self, body, prompt):
+        """llama-server's own route. It goes on from as much of the script as ends the prompt."""
+        self.begin_stream()
+        script, count, reason = given("script", WORDS), 0, "limit"
+        starts = ["".join(map("".join, script[:n])) for n in range(len(script))]
+        done = max(n for n, start in enumerate(starts) if prompt.endswith(start))
+        timings = {"cache_n": 1 if done == 0 else len(prompt)}
+        for tokens in script[done:][: body["max_tokens"]]:
+            if count and asked("overflow"):
+                if not asked("always"):
+                    (FOLDER / "overflow").unlink()
+                self.send(error={"message": "Context size has been exceeded.", "code": 500})
+                return
+            word, count = "".join(tokens), count + (len(tokens) if isinstance(tokens, list) else 1)
+            chunk = {"content": word, "tokens": encode(word)[-1:] or [0], "timings": timings}
+            if body.get("n_probs"):
+                chunk["completion_probabilities"] = [scored(word)]
+            self.send(tokens_predicted=count, stop=False, **chunk)
+            reason = "limit" if word else "eos"
+            if prompt.startswith("wait") and not self.wait_for_go():
+                note("left", prompt=prompt)
+                return
+        self.send(tokens_predicted=count, stop=True, stop_type=reason, timings=timings)
+
+    def generate(self, body, prompt):
+        self.begin_stream()
         if prompt in ("fail", "die"):
             (FOLDER / f"{'dying' if prompt == 'die' else 'failed'}{os.getpid()}").touch()
             self.send(error={"message": "see above", "code": 500})
@@ -143,9 +192,7 @@ class Handler(BaseHTTPRequestHandler):
             word, count = "".join(tokens), count + (len(tokens) if isinstance(tokens, list) else 1)
             choice = {"delta": {"content": word}} if "messages" in body else {"text": word}
             if body.get("logprobs"):
-                entry = {"token": word, "logprob": -1.0}
-                impossible = {"token": "x", "logprob": -3.4e38}
-                choice["logprobs"] = {"content": [entry | {"top_logprobs": [entry, impossible]}]}
+                choice["logprobs"] = {"content": [scored(word)]}
             reason = None if place < len(words) else "length" if word else "stop"
             timings = {"predicted_n": count, "cache_n": 1} if "timings_per_token" in body else None
             counted = body["stream_options"].get("continuous_usage_stats")
@@ -163,7 +210,7 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(b"data: [DONE]\n\n")
 
     def send(self, **chunk):
-        self.wfile.write(b"data: %b\n\n" % json.dumps(chunk).encode())
+        self.wfile.write(b"data: %b\n\n" % json.dumps(chunk, ensure_ascii=False).encode())
 
     def wait_for_go(self):
         """False if the client leaves first."""
@@ -183,24 +230,24 @@ def start_deaf(**how):
 
 
 def main():
-    port, children = int(option("--port")), []
+    socket, children = option("--uds" if IS_VLLM else "--host"), []
     if asked("family"):
         signal.signal(signal.SIGTERM, lambda *_: note("terms"))
         children = [start_deaf()]
     if asked("escapee"):
         children.append(start_deaf(start_new_session=True))
-    start = {"arguments": ARGUMENTS, "environment": dict(os.environ), "port": port}
+    start = {"arguments": ARGUMENTS, "environment": dict(os.environ), "socket": socket}
     note("starts", pid=os.getpid(), children=children, **start)
-    print(f"\x1b[31mloading\x1b[0m with {KEY} {ARGUMENTS[-5]}\x07", os.environ.get("MY_TOKEN"))
+    print(f"\x1b[31mloading\x1b[0m with {KEY} {ARGUMENTS[-3]}\x07", os.environ.get("MY_TOKEN"))
     sys.stdout.flush()
     while asked("slow"):
         time.sleep(0.01)
     if asked("broken"):
         print("ValueError: the root cause", *(f"frame {i}" for i in range(30)), sep="\n")
         sys.exit(3)
-    socket.getfqdn = str
-    ThreadingHTTPServer.request_queue_size = 64
-    ThreadingHTTPServer((option("--host"), port), Handler).serve_forever()
+    socketserver.ThreadingUnixStreamServer.request_queue_size = 128
+    socketserver.ThreadingUnixStreamServer.daemon_threads = True
+    socketserver.ThreadingUnixStreamServer(socket, Handler).serve_forever()
 
 
 main()

@@ -65,15 +65,6 @@ class ProcessGroup:
                 total += process.memory_info().rss
         return total
 
-    def listens_on(self, port: int) -> bool:
-        """Whether the port is the program's, and not that of a stranger who took it first."""
-        for process in self._tree():
-            with contextlib.suppress(psutil.Error):
-                sockets = process.net_connections("tcp")
-                if any(s.status == psutil.CONN_LISTEN and s.laddr[1] == port for s in sockets):
-                    return True
-        return False
-
     async def ended(self) -> str:
         """Waits until the program has exited and its last lines are read, and says how it did."""
         await self._exited.wait()

@@ -30,10 +30,20 @@ async def test_settings_become_llama_servers_flags(stand_in, tmp_path):
         f"--model {stand_in.gguf} --offline --no-webui",
         "--parallel 2 --ctx-size 512 --cache-ram 1 --threads 3",
         "--temp 1 --top-k 0 --top-p 1 --min-p 0",
-        f"--gpu-layers 7 --chat-template-file {template} --top-k 5 --host 127.0.0.1 --port",
+        f"--gpu-layers 7 --chat-template-file {template} --top-k 5 --host /",
     ):
         assert expected in flags
     assert (info.task, info.context, info.slots, info.cache_tokens) == ("generate", 100, 2, 512)
+
+
+async def test_llama_server_takes_no_sampling_default_from_a_file(stand_in, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", "/the/users/own")
+    flags, _ = await started(stand_in, "llama-server")
+    # These are what it would otherwise read from a GGUF file's general.sampling.
+    neutral = "temp 1,top-k 0,top-p 1,min-p 0,repeat-penalty 1,repeat-last-n 64,mirostat 0"
+    for flag in (*neutral.split(","), "xtc-probability 0", "samplers"):
+        assert f"--{flag} " in flags
+    assert stand_in.last["socket"] == stand_in.last["environment"]["XDG_CONFIG_HOME"] + "/http.sock"
 
 
 async def test_settings_become_vllms_flags(stand_in):
@@ -42,7 +52,7 @@ async def test_settings_become_vllms_flags(stand_in):
     for expected in (
         "--max-num-seqs 2",
         "--generation-config vllm",
-        "--no-enable-prefix-caching --trust-remote-code --max-model-len 48 --enforce-eager --host",
+        "--no-enable-prefix-caching --trust-remote-code --max-model-len 48 --enforce-eager --uds /",
     ):
         assert expected in flags
     assert (info.task, info.context, info.weight_bytes) == ("generate", 48, 1000)
@@ -67,6 +77,12 @@ async def test_on_a_cpu_vllm_gets_a_modest_cache_and_a_context_to_match(stand_in
     (stand_in.folder / "model/config.json").write_text(json.dumps({"text_config": large}))
     _, info = await started(stand_in)
     assert (info.context, stand_in.last["environment"]["VLLM_CPU_KVCACHE_SPACE"]) == (16384, "2")
+
+
+@pytest.mark.parametrize("flag", ["--gpu-memory-utilization", "--device-memory-utilization"])
+async def test_vllms_cache_is_left_to_a_flag_that_sizes_it(stand_in, flag):
+    await started(stand_in, args=(flag, "0.5"))
+    assert "VLLM_CPU_KVCACHE_SPACE" not in stand_in.last["environment"]
 
 
 async def test_an_embedding_model_is_known_by_its_files(stand_in, tmp_path):
@@ -105,6 +121,7 @@ async def test_no_key_proxy_or_setting_is_inherited(stand_in, monkeypatch):
         ("vllm", {"args": ("--port", "1")}, "args may not hold --port. tokenrig chooses"),
         ("vllm", {"args": ("--api_key=secret",)}, "hold --api_key. tokenrig"),
         ("vllm", {"args": ("--api-k", "secret")}, "hold --api-k. tokenrig"),
+        ("vllm", {"args": ("--grpc-port", "1")}, "hold --grpc-port."),
         ("vllm", {"args": ("--config", "a.yaml")}, "hold --config."),
         ("vllm", {"args": ("--max-model-len=9",)}, "Use the context setting"),
         ("vllm", {"command": ("vllm", "serve", "--uds", "a")}, "command may not hold --uds"),

@@ -2,18 +2,21 @@
 
 import ctypes
 import math
+import random
 
 import pytest
 
 from tests.support.tiny_gguf import TOKENS, write_tiny_gguf
+from tokenrig.core.errors import TokenrigError
 from tokenrig.core.requests import Generation, Tool
 from tokenrig.dialects.expected import expect
 from tokenrig.dialects.formats import VERSIONS, any_version
 from tokenrig.dialects.grammar.reply import rules_for
 from tokenrig.dialects.writer import write_calls
 from tokenrig.engines.managed.gbnf import gbnf
+from tokenrig.engines.managed.gbnf_remainder import remainder
 from tokenrig.engines.managed.llama_server import LlamaServer
-from tokenrig.engines.managed.outline import outline_of
+from tokenrig.engines.managed.outline import Json, outline_of
 
 llama = pytest.importorskip("llama_cpp")
 
@@ -25,7 +28,7 @@ EVERY = [version for versions in VERSIONS.values() for version in versions]
 
 
 @pytest.fixture(scope="module")
-def accepts(tmp_path_factory):
+def matches(tmp_path_factory):
     path = write_tiny_gguf(tmp_path_factory.mktemp("gbnf") / "model.gguf", "plain")
     model = llama.Llama(str(path), vocab_only=True, verbose=False)
     vocabulary = llama.llama_model_get_vocab(model.model)
@@ -36,10 +39,7 @@ def accepts(tmp_path_factory):
         llama.llama_sampler_apply(sampler, ctypes.byref(candidates))
         return math.isfinite(one.logit)
 
-    def accepts(format, text, prompt="", *, schema=SCHEMA, strict=None, **options):
-        request = Generation((), tools=(Tool("tide", None, schema, strict),), **options)
-        rules = rules_for(request, expect(format, request, prompt), prompt, reasons=True)
-        grammar = gbnf(outline_of(rules, LlamaServer.enforcer.narrowed), lambda _: ARGUMENTS)
+    def matches(grammar, text):
         sampler = llama.llama_sampler_init_grammar(vocabulary, grammar.encode(), b"root")
         assert sampler
         try:
@@ -51,8 +51,24 @@ def accepts(tmp_path_factory):
         finally:
             llama.llama_sampler_free(sampler)
 
-    yield accepts
+    yield matches
     model.close()
+
+
+@pytest.fixture(scope="module")
+def accepts(matches):
+    chance = random.Random(0)
+
+    def accepts(format, text, prompt="", *, schema=SCHEMA, strict=None, **options):
+        """A text that it accepts must also be accepted in two parts."""
+        request = Generation((), tools=(Tool("tide", None, schema, strict),), **options)
+        rules = rules_for(request, expect(format, request, prompt), prompt, reasons=True)
+        grammar = gbnf(outline_of(rules, LlamaServer.enforcer.narrowed), lambda _: ARGUMENTS)
+        accepted, cut = matches(grammar, text), chance.randint(0, len(text))
+        assert not accepted or matches(remainder(grammar, text[:cut]), text[cut:])
+        return accepted
+
+    return accepts
 
 
 @pytest.mark.parametrize("format", EVERY, ids=lambda format: format.name)
@@ -86,3 +102,34 @@ def test_under_auto_text_is_free_and_a_call_that_has_begun_is_not(accepts):
     assert all(accepts(hermes, text) for text in ("", 'a <tool "]^-\\ é', f"<{good}\n{good} b"))
     assert not any(accepts(hermes, text) for text in (bad, f"<tool_<{bad}", good + bad))
     assert not accepts(hermes, good + good, parallel_tool_calls=False)
+
+
+# Every construct that llama-server uses for a schema.
+LIST = r"""root ::= "[" space item ("," space item){1,2} "]" tail?
+char ::= [^"\\\x7F\x00-\x1F] | [\\] (["\\bfnrt] | "u" [0-9a-fA-F]{4})
+item ::= ("\"" char* "\"") | "-"? [1-9] [0-9]{0,2} | root | "\u00e9\t"
+space ::= | " " | "\n"{1,2} [ \t]{0,20}
+tail ::= [a-]+ . "::="{2,}
+"""
+
+
+def test_the_remainder_of_a_grammar_accepts_just_what_completes_a_text(matches):
+    grammar, chance = gbnf(Json(None), lambda _: LIST), random.Random(1)
+    texts = ['[ "a\\"\\u00aF🙂",\n\n \t-120,[1,é\t]]a-é::=::=', "[1,2]", '["",999,3]-]::=::=::=']
+    assert all(matches(grammar, text) for text in texts)
+    verdicts = []
+    for text in texts:
+        for cut in range(len(text) + 1):
+            rest, at = remainder(grammar, text[:cut]), chance.randint(cut, len(text))
+            spoilt = text[cut:at] + chance.choice(["", "1", ",1", '"', " "]) + text[at + 1 :]
+            assert matches(rest, text[cut:])
+            verdicts.append(matches(grammar, text[:cut] + spoilt))
+            assert matches(rest, spoilt) == verdicts[-1]
+    assert set(verdicts) == {True, False}
+    with pytest.raises(TokenrigError, match="did not keep to a grammar"):
+        remainder(grammar, "[1,2,3,")
+
+
+def test_a_remainder_keeps_a_count_that_is_near_llama_cpps_limit(matches):
+    grammar = gbnf(Json(None), lambda _: 'root ::= "[" [0-9] ("," [0-9]){0,1500} "]"')
+    assert [matches(remainder(grammar, "[1,2"), text) for text in (",3]", "3]")] == [True, False]

@@ -3,7 +3,7 @@ import struct
 import pytest
 
 from tests.support.managed import answer, asking, rest, until
-from tokenrig.core.errors import InvalidInput
+from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.core.events import Finish, Logprobs, Text
 from tokenrig.core.requests import (
     Conversation,
@@ -77,7 +77,7 @@ async def test_the_context_cuts_replies_and_refuses_prompts(stand_in, program):
 
 async def test_options_are_spelt_for_llama_server_and_unknown_ones_stay_here(stand_in):
     async with stand_in.running("llama-server", context=99, prefix_cache=False) as engine:
-        await answer(
+        asked = answer(
             engine,
             Conversation((Message("developer", "hi"),)),
             sampling={"repetition_penalty": 1.5, "top_k": -1},
@@ -88,6 +88,9 @@ async def test_options_are_spelt_for_llama_server_and_unknown_ones_stay_here(sta
             trace={"traceparent": "00-ab"},
             streamed=False,
         )
+        # The stand-in makes no call, as llama-server doesn't for some templates.
+        with pytest.raises(TokenrigError, match=r"A call was required.*tool_format"):
+            await asked
     (request,) = stand_in.read("requests")
     assert request["traceparent"] == "00-ab"
     assert request["body"] == {
@@ -105,6 +108,18 @@ async def test_options_are_spelt_for_llama_server_and_unknown_ones_stay_here(sta
         "stream": True,
         "stream_options": {"include_usage": True},
     }
+
+
+async def test_llama_servers_frequency_penalty_spares_the_prompt(stand_in):
+    async with stand_in.running("llama-server", context=99) as engine:
+        for other in ({}, {"repetition_penalty": 2}, {"presence_penalty": 1}):
+            sampling = {"frequency_penalty": 0.5, "max_tokens": 80} | other
+            await answer(engine, "aab", sampling=sampling, logit_bias={98: 3, 99: 1})
+    assert [(body["logit_bias"], body.get("repeat_last_n")) for body in stand_in.bodies] == [
+        ({"97": 1, "98": 3.5, "99": 1}, 83),
+        ({"97": 2, "98": 4, "99": 1}, 83),
+        ({"98": 3, "99": 1}, None),
+    ]
 
 
 async def test_what_the_program_would_ignore_is_refused_by_name(stand_in):

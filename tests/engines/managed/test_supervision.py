@@ -1,8 +1,11 @@
 import asyncio
 import json
 import os
+import shutil
 import signal
-import socket
+import stat
+import tempfile
+from pathlib import Path
 
 import psutil
 import pytest
@@ -11,7 +14,7 @@ from tests.support.managed import answer, asking, rest, until
 from tests.support.server import Server, wait_until
 from tokenrig.core.errors import TokenrigError, Unavailable
 from tokenrig.core.events import Text
-from tokenrig.engines.managed import run, supervisor
+from tokenrig.engines.managed import supervisor
 
 ONE = Text(0, "one")
 
@@ -26,12 +29,14 @@ async def waiting(engine):
     return stream
 
 
-async def test_a_failed_start_shows_the_last_lines_and_the_cause_before_them(stand_in):
+async def test_a_failed_start_logs_the_last_lines_and_the_cause_before_them(stand_in, caplog):
     stand_in.set("broken")
     with pytest.raises(Unavailable) as raised:
         await stand_in.start()
-    first, *lines = raised.value.message.split("\n  | ")
-    assert first == "The vllm of m exited with code 3 before it was ready. Its last lines:"
+    what = "The vllm of m exited with code 3 before it was ready."
+    assert raised.value.message == f"{what} The log of tokenrig has its last lines."
+    first, *lines = (message.removeprefix("  | ") for message in caplog.messages)
+    assert first == f"{what} Its last lines:"
     assert lines == ["ValueError: the root cause", "...", *(f"frame {i}" for i in range(20, 30))]
     assert (len(stand_in.read("starts")), stand_in.losses) == (1, [])
 
@@ -73,19 +78,25 @@ async def test_a_cancelled_start_leaves_nothing(stand_in):
     assert set(psutil.Process().children(recursive=True)) <= set(before)
 
 
-async def test_a_stranger_who_takes_the_port_is_sent_nothing(stand_in, monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as stranger:
-        ports = [stranger.getsockname()[1], run._free_port()]
-        monkeypatch.setattr(run, "_free_port", iter(ports).__next__)
-        async with stand_in.running() as engine:
-            assert ONE in await answer(engine)
-        assert [start["port"] for start in stand_in.read("starts")] == ports
-        stranger.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            stranger.accept()
+@pytest.mark.parametrize("program", ["vllm", "llama-server"])
+async def test_only_our_own_user_can_reach_the_program(stand_in, program, monkeypatch, tmp_path):
+    (too_long := tmp_path / ("a" * 100)).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(too_long))
+    async with stand_in.running(program) as engine:
+        assert ONE in await answer(engine)
+        folder = Path(stand_in.last["socket"]).parent
+        assert (stat.S_IMODE(folder.stat().st_mode), folder.stat().st_uid) == (0o700, os.getuid())
+        assert psutil.Process(stand_in.last["pid"]).net_connections("inet") == []
+    assert not folder.exists()
 
 
-async def test_a_crash_fails_requests_with_clean_last_lines_and_the_next_one_waits(stand_in):
+async def test_more_questions_at_once_than_the_sockets_backlog_are_all_answered(stand_in):
+    async with stand_in.running() as engine:
+        texts = await asyncio.gather(*(engine.detokenize((104,)) for _ in range(300)))
+    assert texts == ["h"] * 300
+
+
+async def test_a_crash_logs_clean_last_lines_and_the_next_request_waits(stand_in, caplog):
     secrets = {"args": ("--hf-token", "hf_first-secret"), "env": {"MY_TOKEN": "second-secret"}}
     async with stand_in.running(**secrets) as engine:
         stream = await waiting(engine)
@@ -93,8 +104,9 @@ async def test_a_crash_fails_requests_with_clean_last_lines_and_the_next_one_wai
         kill(stand_in)
         with pytest.raises(Unavailable) as raised:
             await rest(stream)
-        cause, line = raised.value.message.split("\n  | ")
-        assert cause.startswith("The vllm of m was ended by signal 9")
+        assert raised.value.message.startswith("The vllm of m was ended by signal 9")
+        assert "loading" not in raised.value.message
+        (line,) = (text[4:] for text in caplog.messages if text.startswith("  | "))
         assert line == f"loading with {'*' * 48} {'*' * 15}? {'*' * 13}"
 
         following = asyncio.create_task(answer(engine))
@@ -106,12 +118,13 @@ async def test_a_crash_fails_requests_with_clean_last_lines_and_the_next_one_wai
     assert (first != second, stand_in.losses) == (True, [])
 
 
-async def test_an_error_restarts_only_a_program_that_is_no_longer_healthy(stand_in):
+async def test_an_error_restarts_only_a_program_that_is_no_longer_healthy(stand_in, caplog):
     async with stand_in.running() as engine:
-        with pytest.raises(TokenrigError, match="see above"):
+        with pytest.raises(TokenrigError, match="failed on this request") as raised:
             await answer(engine, "fail")
+        assert ("see above" in raised.value.message, "see above" in caplog.text) == (False, True)
         assert len(stand_in.read("starts")) == 1
-        with pytest.raises(Unavailable, match=r"stopped serving and was ended\. Its last lines"):
+        with pytest.raises(Unavailable, match=r"stopped serving and was ended\. The log"):
             await answer(engine, "die")
         assert ONE in await answer(engine)
         assert len(stand_in.read("starts")) == 2
@@ -146,11 +159,12 @@ async def test_it_is_given_up_after_failures_in_a_row(stand_in, caplog):
         stand_in.set("broken")
         kill(stand_in)
         await until(lambda: len(stand_in.read("starts")) > 1)
-        with pytest.raises(Unavailable, match=r"(?s)failed 3 times in a row.*root cause") as raised:
+        with pytest.raises(Unavailable, match="failed 3 times in a row") as raised:
             await answer(engine)
     assert stand_in.losses == [raised.value.message]
-    waits = [message.rpartition("\n")[2] for message in caplog.messages if "again in" in message]
-    assert waits == ["Starting it again in 0.01 s.", "Starting it again in 0.02 s."]
+    assert ("root cause" in raised.value.message, "root cause" in caplog.text) == (False, True)
+    waits = [message for message in caplog.messages if "again in" in message]
+    assert waits == [f"Starting the vllm of m again in {pause} s." for pause in (0.01, 0.02)]
 
 
 @pytest.mark.parametrize(("steady_s", "given_up"), [(0, False), (60, True)])
@@ -227,7 +241,7 @@ async def test_the_orphans_of_a_crash_are_ended_before_the_restart(stand_in):
         assert orphan not in stand_in.survivors()
 
 
-def test_nothing_is_left_after_the_server_is_killed(stand_in):
+def test_a_server_keeps_the_last_lines_from_clients_and_leaves_nothing_when_killed(stand_in):
     stand_in.set("family")
     config = f"""[models.m]
     engine = "vllm"
@@ -236,9 +250,14 @@ def test_nothing_is_left_after_the_server_is_killed(stand_in):
     """
     with Server(config=config, http_proxy="http://127.0.0.1:1", no_proxy="") as server:
         reply = server.ask("/v1/completions", {"model": "m", "prompt": "hi"}).json()
+        failed = server.ask("/v1/completions", {"model": "m", "prompt": "die"})
+        assert (failed.status, b"loading" in failed.body) == (503, False)
+        assert "loading with" in server.log
+        assert server.ask("/v1/completions", {"model": "m", "prompt": "hi"}).status == 200
         assert reply["choices"][0]["text"] == "one two three"
         assert stand_in.last["environment"]["VLLM_API_KEY"] not in server.log
         family = psutil.Process(server.process.pid).children(recursive=True)
         assert len(family) == 3
         server.process.kill()
         wait_until(lambda: not stand_in.survivors(), timeout=20)
+    shutil.rmtree(Path(stand_in.last["socket"]).parent, ignore_errors=True)

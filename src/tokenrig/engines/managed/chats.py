@@ -21,6 +21,7 @@ from tokenrig.engines.managed.choice import Reading
 from tokenrig.engines.managed.client import Client
 from tokenrig.engines.managed.outline import Outline, outline_of
 from tokenrig.engines.managed.program import Program
+from tokenrig.engines.managed.special_tokens import SpecialTokens
 from tokenrig.wire.upstream.bodies import Fields
 
 # A model that has these as tokens uses them, whatever its template shows.
@@ -46,6 +47,9 @@ class Brief:
     reading: Reading | None = None
     outline: Outline | None = None
     fields: Fields = field(default_factory=dict)
+    # What was put inside typed special tokens, if there are any. See special_tokens.py.
+    separator: str = ""
+    joiner: str = ""
 
 
 class Chats:
@@ -53,6 +57,7 @@ class Chats:
         self._program = program
         self._dialect = dialect
         self._markup = markup
+        self._special = SpecialTokens(dialect, program.added_tokens)
         strays = map(re.escape, filter(None, program.stray_tokens(dialect.format)))
         self._strays = re.compile("|".join(strays) or "(?!)")
         self._chosen = program.launch.settings.tool_format != "auto"
@@ -73,7 +78,8 @@ class Chats:
             # The program's Jinja may take what ours doesn't.
             dialect = Dialect(None, named, chosen, tokens=single)
         format = await asyncio.to_thread(lambda: dialect.format)
-        return cls(program, dialect, await program.keep_markup(client, format))
+        markup = await program.keep_markup(client, format)
+        return await asyncio.to_thread(cls, program, dialect, markup)
 
     def brief(self, request: Generation) -> Brief:
         """For a request of one chat. It renders templates, so it runs on a thread."""
@@ -81,11 +87,11 @@ class Chats:
         assert isinstance(chat, Conversation)
         media = any(p["type"] not in ("text", "refusal") for m in chat.messages for p in m.parts)
         kind = (request.response_format or {}).get("type")
-        if media or self._left_to_program or kind not in (None, "json_object", "json_schema"):
-            return self._as_chat(request, chat)
-        if not (kind or has_calls(chat.messages) or dialect.expected(request, "")):
-            return self._as_chat(request, chat)
-        text = dialect.render(request, chat)
+        foreign = self._left_to_program or kind not in (None, "json_object", "json_schema")
+        if media or foreign:
+            sent, joiner = self._special.for_chat_route(request, chat)
+            return dataclasses.replace(self._as_chat(sent), joiner=joiner)
+        text, separator = self._special.render(request, chat)
         expected = None if request.verbatim else dialect.expected(request, text)
         return Brief(
             replace(_plain(request), prompts=(RawText(text),)),
@@ -93,11 +99,13 @@ class Chats:
             reading=Reading(expected, self._strays, counts_reasoning=True) if expected else None,
             outline=self._outline(request, expected, text, reasons=dialect.reasons),
             fields=self._markup if expected else {},
+            separator=separator,
         )
 
-    def _as_chat(self, request: Generation, chat: Conversation) -> Brief:
+    def _as_chat(self, request: Generation) -> Brief:
         """Through the program's chat route, with its parser for calls if it has one."""
-        program, dialect = self._program, self._dialect
+        program, dialect, chat = self._program, self._dialect, request.prompts[0]
+        assert isinstance(chat, Conversation)
         has_tools = bool(request.tools or has_calls(chat.messages))
         theirs = program.parses_calls() and (
             not self._chosen or (program.has_parsers and dialect.native)

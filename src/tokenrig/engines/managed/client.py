@@ -1,49 +1,73 @@
 """The connections to one run of a program."""
 
 import contextlib
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from pathlib import Path
 
+import aiohttp
 import msgspec
 
 from tokenrig.core.errors import TokenrigError
-from tokenrig.core.events import Event
-from tokenrig.core.requests import Generation
 from tokenrig.engines.remote.engine import RemoteEngine
 from tokenrig.engines.remote.exchange import Exchange
+from tokenrig.engines.remote.link import Link
+from tokenrig.engines.remote.upstream import Upstream
 from tokenrig.wire.sse import EventDecoder
 from tokenrig.wire.upstream.bodies import Fields
 from tokenrig.wire.upstream.failures import bad_reply
-from tokenrig.wire.upstream.reader import ReplyReader
 
 NO_ROUTE = "missing_route"
 OTHER_VERSION = "Install a recent version, or start it yourself and use the openai engine."
 # llama-server may drop a connection after a stream, just as the next request is written to it.
 _ONE_USE = {"connection": "close"}
+# Beside one for each slot. A Unix socket refuses connections beyond its backlog, where TCP would
+# make them wait, and llama-server's backlog is 512.
+_SPARE_CONNECTIONS = 64
+# vLLM closes a connection that has idled for 5 s, and a request can cross with that.
+_KEEP_S = 4
+
+
+class _SocketLink(Link):
+    def __init__(self, upstream: Upstream, socket: Path, slots: int) -> None:
+        super().__init__(upstream)
+        self._socket = socket
+        self._limit = slots + _SPARE_CONNECTIONS
+
+    def _open(self) -> aiohttp.ClientSession:
+        path = str(self._socket)
+        return aiohttp.ClientSession(
+            connector=aiohttp.UnixConnector(path, keepalive_timeout=_KEEP_S, limit=self._limit),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(),
+        )
 
 
 class Client(RemoteEngine):
+    def __init__(self, upstream: Upstream, socket: Path, slots: int) -> None:
+        super().__init__(upstream)
+        self.link = _SocketLink(upstream, socket, slots)
+
     async def fetch(self, method: str, path: str, body: object = None) -> bytes:
         with self._expecting(path):
             return await super().fetch(method, path, body)
 
     async def chunks(
-        self, route: str, body: Fields, request: Generation
-    ) -> AsyncGenerator[tuple[bytes, list[Event]]]:
-        """Each chunk of a reply with its events, so that a reply can be cut at an exact token."""
-        url, data = self.upstream.address.url(route), msgspec.json.encode(body)
-        exchange = Exchange(self.link, "POST", url, data, request.trace | _ONE_USE, streamed=True)
-        reader, decoder = ReplyReader(request, self.link.secrets, streamed=True), EventDecoder()
+        self, route: str, body: Fields, trace: Mapping[str, str]
+    ) -> AsyncGenerator[bytes]:
+        """The data of each event of a stream. `route` is as the path of `fetch`."""
+        address, path = self.upstream.address, route
+        if route.startswith("/"):
+            address, path = msgspec.structs.replace(address, base=""), route[1:]
+        url, data, decoder = address.url(path), msgspec.json.encode(body), EventDecoder()
+        exchange = Exchange(self.link, "POST", url, data, {**trace, **_ONE_USE}, streamed=True)
         with contextlib.closing(exchange):
             with self._expecting(route):
                 await exchange.open()
-            while not reader.ended:
-                if not (data := await exchange.read()):
-                    yield b"", reader.feed(b"")
+            while data := await exchange.read():
                 for chunk in decoder.feed(data):
-                    if not reader.ended:
-                        yield chunk, reader.feed(b"data: %b\n\n" % chunk)
-        if reader.error is not None:
-            raise reader.error
+                    yield chunk
+            for chunk in decoder.finish():
+                yield chunk
 
     @contextlib.contextmanager
     def _expecting(self, path: str) -> Iterator[None]:

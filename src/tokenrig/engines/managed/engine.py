@@ -27,6 +27,7 @@ from tokenrig.engines.managed.llama_server import LlamaServer
 from tokenrig.engines.managed.program import Facts, Plan, Program
 from tokenrig.engines.managed.room import Room
 from tokenrig.engines.managed.run import Recipe
+from tokenrig.engines.managed.special_tokens import without_separators
 from tokenrig.engines.managed.supervisor import Supervisor
 from tokenrig.engines.managed.vllm import Vllm
 from tokenrig.engines.preparing import prepare_in_child
@@ -57,9 +58,8 @@ async def start(launch: Launch) -> "ManagedEngine":
         launch.name,
         settings,
         [*command, *plan.arguments, *settings.args],
-        environment | plan.variables | settings.env,
-        kind.key_variable,
-        kind.step_route,
+        environment | plan.variables,
+        kind,
     )
     engine = ManagedEngine(program, Supervisor(recipe, launch.on_lost))
     await load_or_close(engine.load(plan), engine)
@@ -112,12 +112,11 @@ class ManagedEngine:
     async def generate(self, request: Generation) -> EventStream:
         self._check_ids(request.logit_bias, "logit_bias")
         orders = [await self._order(request, prompt) for prompt in request.prompts]
-        queued = not self._room.is_free_for(orders[0].cache_tokens)
-        job = Job(request, orders, self._supervisor, self._room)
+        job = Job(request, orders, self._program, self._supervisor, self._room)
         with contextlib.ExitStack() as failing:
             failing.callback(job.stream.close)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(0 if queued else _VERDICT_S):
+                async with asyncio.timeout(0 if job.is_queued else _VERDICT_S):
                     await job.answered.wait()
             if job.error is not None:
                 raise job.error
@@ -156,7 +155,7 @@ class ManagedEngine:
 
     async def _order(self, request: Generation, prompt: Prompt) -> Order:
         """The prompt is measured first, so that the limits are the same on every engine."""
-        context, pool = self._facts.context, self._facts.cache_tokens
+        context = self._facts.context
         param = "messages" if isinstance(prompt, Conversation) else "prompt"
         if (size := _characters(prompt)) > context * MOST_CHARACTERS_A_TOKEN:
             raise too_long(f"{size} characters", context - 1, param)
@@ -182,9 +181,8 @@ class ManagedEngine:
         body |= brief.fields
         if brief.outline is not None:
             body |= await self._understood(program.constrain(self._compute, brief.outline))
-        # Keeping the whole context for each reply of unknown length would serve one user at a time.
-        expected = limit if wanted else min(limit, (pool or 0) // self._slots)
-        return Order(route, body, len(tokens), len(tokens) + expected, stops, brief.reading)
+        must_call = body.get("tool_choice", "auto") not in ("auto", "none")
+        return Order(route, body, len(tokens), stops, brief.reading, brief.joiner, must_call)
 
     async def _brief(self, request: Generation) -> Brief:
         if not isinstance(request.prompts[0], Conversation):
@@ -201,7 +199,11 @@ class ManagedEngine:
             return list(prompt.ids)
         program, ask = self._program, self._ask
         if isinstance(prompt, RawText):
-            return await ask(lambda client: program.encode_text(client, prompt.text, add_start))
+            tokens = await ask(lambda client: program.encode_text(client, prompt.text, add_start))
+            if not brief.separator:
+                return tokens
+            separator = await ask(lambda client: program.encode_character(client, brief.separator))
+            return await asyncio.to_thread(without_separators, tokens, separator)
         return await ask(lambda client: program.encode_chat(client, body))
 
     async def _compute(self, path: str, body: Fields) -> Any:

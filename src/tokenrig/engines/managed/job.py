@@ -1,4 +1,4 @@
-"""A request in a program: one request of the program's for each choice, joined into one stream.
+"""A request in a program: a reply of its own for each choice, joined into one stream.
 
 llama-server takes no more choices than it has slots, and gives them all the same seed.
 """
@@ -8,23 +8,26 @@ import contextlib
 import logging
 import random
 import time
-from collections.abc import Iterable
+from collections.abc import AsyncGenerator, Iterable
 from typing import NamedTuple
 
 import msgspec
 
-from tokenrig.core.errors import Overloaded, TokenrigError
-from tokenrig.core.events import Timings, Usage
+from tokenrig.core.errors import TokenrigError
+from tokenrig.core.events import Event, Finish, Timings, ToolCallStart, Usage
 from tokenrig.core.requests import Generation
 from tokenrig.engines.managed.choice import Choice, Reading
+from tokenrig.engines.managed.program import Program
+from tokenrig.engines.managed.replies import Reply, explained
 from tokenrig.engines.managed.room import Room
 from tokenrig.engines.managed.supervisor import Supervisor
 from tokenrig.engines.stream import BufferedStream
+from tokenrig.wire.secrets import Secrets
 from tokenrig.wire.upstream.bodies import Fields
+from tokenrig.wire.upstream.failures import bad_reply
+from tokenrig.wire.upstream.reader import ReplyReader
 
 log = logging.getLogger("tokenrig")
-
-_OVERFLOW = "Context size has been exceeded"
 
 
 class Order(NamedTuple):
@@ -33,11 +36,13 @@ class Order(NamedTuple):
     route: str
     body: Fields
     prompt_tokens: int
-    # What each of its choices is expected to take of the cache.
-    cache_tokens: int
     # The stop strings that the program was not given.
     stops: tuple[str, ...]
     reading: Reading | None
+    # The character that was put inside typed special tokens, and that the model may copy.
+    joiner: str
+    # Whether the program itself was told to require a call.
+    must_call: bool
 
 
 class Job:
@@ -47,11 +52,13 @@ class Job:
         self,
         request: Generation,
         orders: list[Order],
+        program: Program,
         supervisor: Supervisor,
         room: Room,
     ) -> None:
         self._request = request
         self._one = msgspec.structs.replace(request, prompts=request.prompts[:1], n=1)
+        self._program = program
         self._supervisor = supervisor
         self._room = room
         # When it arrived, was first sent, and had its first token.
@@ -61,6 +68,7 @@ class Job:
         # Set at the first token, or when there is an `error`.
         self.answered = asyncio.Event()
         self.error: TokenrigError | None = None
+        self.is_queued = not room.is_free_for(self._reply(0, orders[0]).cache_tokens)
         self._tasks = [
             asyncio.create_task(self._run(index, orders[index // request.n]))
             for index in range(request.choices)
@@ -70,35 +78,72 @@ class Job:
         try:
             await self._generate(index, order)
         except TokenrigError as error:
-            self._fail(_explained(error))
+            self._fail(error)
         except Exception as error:  # The reader would otherwise wait for ever.
             log.exception("Reading a program's reply failed unexpectedly.")
             self._fail(TokenrigError(f"Reading the reply failed unexpectedly: {error!r}"))
 
-    async def _generate(self, index: int, order: Order) -> None:
+    def _reply(self, index: int, order: Order) -> Reply:
         request, body = self._request, order.body
         if request.seed is not None:
             chance = random.Random(f"{request.seed}/{index % request.n}")
             body = body | {"seed": chance.getrandbits(31)}
+        open_ended = request.sampling.max_tokens is None
+        return self._program.reply(order.route, body, order.prompt_tokens, open_ended=open_ended)
+
+    async def _generate(self, index: int, order: Order) -> None:
+        request, called = self._request, False
         choice = Choice(index, order.stops, order.prompt_tokens, order.reading, echo=request.echo)
-        place = self._room.place(order.cache_tokens)
-        async with place, self._supervisor.using(computing=True) as run:
-            self._mark(1)
-            chunks = run.client.chunks(order.route, body, self._one)
-            async with contextlib.aclosing(chunks):
-                async for chunk, given in chunks:
-                    run.note_progress()
-                    if given:
-                        self.answered.set()
-                        self._mark(2)
-                    events = choice.take(chunk, given)
-                    if choice.usage is not None:
-                        self._usages[index] = choice.usage
-                        events += [self._usage()] if len(self._usages) == request.choices else []
-                    if events:
-                        self.stream.put(events)
-                    if choice.usage is not None:
-                        return
+        async with contextlib.aclosing(self._chunks(self._reply(index, order), order)) as chunks:
+            async for chunk, given in chunks:
+                if given:
+                    self.answered.set()
+                    self._mark(2)
+                if order.must_call:
+                    called = called or any(isinstance(event, ToolCallStart) for event in given)
+                    if not called and any(map(_is_natural_end, given)):
+                        raise self._no_call()
+                events = choice.take(chunk, given)
+                if choice.usage is not None:
+                    self._usages[index] = choice.usage
+                    events += [self._usage()] if len(self._usages) == request.choices else []
+                if events:
+                    self.stream.put(events)
+                if choice.usage is not None:
+                    return
+
+    async def _chunks(
+        self, reply: Reply, order: Order
+    ) -> AsyncGenerator[tuple[bytes, list[Event]]]:
+        """Each chunk with its events, so that a reply can be cut at an exact token."""
+        reader, joiner = (
+            ReplyReader(self._one, Secrets.of([]), streamed=True),
+            order.joiner.encode(),
+        )
+        async with self._room.place(reply.cache_tokens) as trade:
+            while True:
+                async with self._supervisor.using(computing=True) as run:
+                    self._mark(1)
+                    chunks = reply.chunks(run.client, self._one.trace)
+                    try:
+                        async with contextlib.aclosing(chunks):
+                            async for given in chunks:
+                                run.note_progress()
+                                chunk = given.replace(joiner, b"") if joiner else given
+                                yield chunk, reader.feed(chunk and b"data: %b\n\n" % chunk)
+                                if reader.error is not None:
+                                    raise reader.error
+                    except TokenrigError as error:
+                        raise explained(error) from None
+                await trade(reply.cache_tokens)
+
+    def _no_call(self) -> TokenrigError:
+        return bad_reply(
+            f"A call was required, and {self._program.name} ended the reply without one: it does "
+            "not enforce tool_choice for this template. Set the model's tool_format, and "
+            "tokenrig will.",
+            "missing_tool_call",
+        )
 
     def _mark(self, place: int) -> None:
         if len(self._marks) == place:
@@ -133,10 +178,5 @@ def _total(counts: Iterable[int | None]) -> int | None:
     return None if None in given else sum(count or 0 for count in given)
 
 
-def _explained(error: TokenrigError) -> TokenrigError:
-    if error.status != 500 or _OVERFLOW not in error.message:
-        return error
-    return Overloaded(
-        "The replies in progress outgrew llama-server's cache, and it ended them all. Try again "
-        "with a max_tokens, so that room is kept for the reply, or raise cache_tokens."
-    )
+def _is_natural_end(event: Event) -> bool:
+    return isinstance(event, Finish) and event.reason == "stop" and event.stop_reason is None

@@ -1,5 +1,7 @@
 """llama.cpp's own server."""
 
+import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +18,31 @@ from tokenrig.engines.managed.command import Reserved
 from tokenrig.engines.managed.gbnf import Grammars
 from tokenrig.engines.managed.outline import Outline
 from tokenrig.engines.managed.program import Ask, Facts, Plan, Program, Templates, template_fields
+from tokenrig.engines.managed.replies import Reply, ReplyInParts
 from tokenrig.engines.managed.schemas import Enforcer
-from tokenrig.models.gguf_file import read_gguf
+from tokenrig.engines.managed.special_tokens import AddedTokens
+from tokenrig.models.gguf_file import Array, read_gguf
 from tokenrig.wire.upstream.bodies import Fields
 
 _OWN_MEMORY = 128 * 2**20
 # An input to embed must fit in one batch, whose buffers grow with its square.
 _MODEST_EMBEDDING = 2048
-# Its own defaults differ, and so does the place of temperature among its samplers.
+# It takes each of these that it isn't given from the model's file, from /etc/llama.cpp/config.ini
+# or from defaults of its own. The place of temperature among its samplers differs too.
 _SAMPLING = (
     *("--temp", "1", "--top-k", "0", "--top-p", "1", "--min-p", "0", "--repeat-penalty", "1"),
+    *("--repeat-last-n", "64", "--presence-penalty", "0", "--frequency-penalty", "0"),
+    *("--mirostat", "0", "--xtc-probability", "0", "--typical", "1", "--top-nsigma", "-1"),
+    *("--dry-multiplier", "0", "--dynatemp-range", "0"),
     *("--samplers", "penalties;dry;temperature;top_n_sigma;top_k;typ_p;top_p;min_p;xtc"),
 )
+# No SentencePiece vocabulary joins this character to the next.
+_UNJOINED = "\U0010fffd"
 _MODALITIES = {"image_url": "vision", "input_audio": "audio", "input_video": "video"}
+# GGUF's numbers for the unknown token and control tokens, and for other added tokens.
+_SPECIAL_TYPES, _USER_DEFINED = (2, 3), 4
+# llama.cpp takes many such tokens for control tokens, whatever type the file gives them.
+_LOOKS_SPECIAL = re.compile(r"<[|\uff5c].+[|\uff5c]>|<(start|end)_of_turn>")
 
 
 class _Shape(msgspec.Struct, rename=lambda name: name.replace("__", ".")):
@@ -57,10 +71,17 @@ class LlamaServer(Program):
     name = "llama-server"
     install = "Install llama.cpp (brew install llama.cpp, or conda-forge's llama.cpp)"
     key_variable = "LLAMA_API_KEY"
-    step_route = "/slots"
+    socket_flag = "--host"
+    # It would read a config.ini there, which is meant for the user's other uses of llama.cpp.
+    folder_variable = "XDG_CONFIG_HOME"
+    # Recent versions answer /slots in the middle of a step, even one that hangs.
+    step_route = "/lora-adapters"
     names_stop = False
     enforcer = Enforcer(frozenset({"date", "time", "date-time", "uuid"}), frozenset({"integer"}))
-    chat_flags = ("--reasoning", "-rea", "--think", "--chat-template-kwargs", "--skip-chat-parsing")
+    chat_flags = (
+        *("--reasoning", "-rea", "--think", "--chat-template", "--skip-chat-parsing"),
+        *("--no-jinja", "--prefill-assistant"),
+    )
     has_parsers = True
     reserved = Reserved(
         "--host --port --reuse-port --api-prefix --api-key --api-key-file --ssl-key-file "
@@ -120,6 +141,9 @@ class LlamaServer(Program):
         chat, tools = (self._props.get(f"chat_template{end}") or None for end in ("", "_tool_use"))
         named = {name: self._props.get(name, "") for name in ("bos_token", "eos_token")}
         self.templates = Templates(chat, tools, named)
+        # Where this stands in a prompt, it puts an image. Older versions always use the same one.
+        marker = self._props.get("media_marker") or "<__media__>"
+        self.added_tokens.special.update(filter(None, (marker, *named.values())))
         self._grammars = Grammars()
         model = (await client.call("GET", "models"))["data"][0]
         self._context = min(self._context, self._props["default_generation_settings"]["n_ctx"])
@@ -163,6 +187,15 @@ class LlamaServer(Program):
             self._adapt_tools(request, body)
         self._check_media(body)
 
+    def reply(self, route: str, body: Fields, prompt_tokens: int, *, open_ended: bool) -> Reply:
+        limit = body["max_tokens"]
+        if "prompt" in body:
+            share = max(self._cache // self.launch.settings.slots, 1)
+            return ReplyInParts(_sparing_prompt(body), share if open_ended else limit, self._encode)
+        # A reply on the chat route can't be continued, and the tokens of media can't be counted.
+        media = any(isinstance(message["content"], list) for message in body["messages"])
+        return Reply(route, body, self._context if media else prompt_tokens + limit)
+
     def parses_calls(self) -> bool:
         offered = self._props.get("chat_template_caps", {})
         return any(offered.get(name, True) for name in ("supports_tools", "supports_tool_calls"))
@@ -178,6 +211,12 @@ class LlamaServer(Program):
 
     async def constrain(self, ask: Ask, outline: Outline) -> Fields:
         return {"grammar": await self._grammars.of(outline, ask)}
+
+    async def _encode(self, client: Client, text: str) -> list[int]:
+        if not self._prefixes_space:
+            return await self.encode_text(client, text, add_start=False)
+        before = await self.encode_text(client, _UNJOINED, add_start=False)
+        return (await self.encode_text(client, _UNJOINED + text, add_start=False))[len(before) :]
 
     def _adapt_tools(self, request: Generation, body: Fields) -> None:
         if request.top_logprobs is not None:
@@ -208,6 +247,7 @@ class LlamaServer(Program):
                 f"{source} {cause}, and llama-server needs one there. Use a published GGUF "
                 "version of the model, or run its safetensors on the native engine."
             )
+        self.added_tokens = _added_tokens(header)
         self._prefixes_space = header.get("tokenizer.ggml.add_space_prefix", tokenizer == "llama")
         prefix = f"{header.get('general.architecture')}."
         try:
@@ -217,3 +257,29 @@ class LlamaServer(Program):
                 f"{source} does not describe a language model ({error}). Name the model's own "
                 "file, and not a projector's or an adapter's."
             ) from None
+
+
+def _added_tokens(header: dict[str, Any]) -> AddedTokens:
+    lists = (header.get(f"tokenizer.ggml.{name}", ()) for name in ("tokens", "token_type"))
+    texts, kinds = (given.read() if isinstance(given, Array) else given for given in lists)
+    typed = list(zip(texts, kinds, strict=False))
+    special = {text for text, kind in typed if kind in _SPECIAL_TYPES}
+    special |= set(filter(_LOOKS_SPECIAL.fullmatch, texts))
+    return AddedTokens(special | {text for text, kind in typed if kind == _USER_DEFINED}, special)
+
+
+def _sparing_prompt(body: Fields) -> Fields:
+    """Makes the frequency penalty count the whole reply, and nothing of the prompt.
+
+    llama-server counts a window of the latest tokens, wherever they are from. So the window is
+    made to hold them all, and a bias gives back what the prompt's share takes. No bias can do
+    that for the presence penalty, which is better off with the short window.
+    """
+    penalty, divisor = body.get("frequency_penalty"), body.get("repeat_penalty", 1)
+    if not penalty or (body.get("presence_penalty") and divisor == 1):
+        return body
+    biases = dict(body.get("logit_bias", {}))
+    for token, count in Counter(map(str, body["prompt"])).items():
+        # The repetition penalty comes between the two, and divides the bias.
+        biases[token] = biases.get(token, 0) + penalty * count * divisor
+    return body | {"logit_bias": biases, "repeat_last_n": len(body["prompt"]) + body["max_tokens"]}

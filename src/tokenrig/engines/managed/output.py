@@ -1,4 +1,4 @@
-"""The end of what a program has printed, fit to be shown."""
+"""The end of what a program has printed, fit to be logged."""
 
 import logging
 import re
@@ -28,17 +28,17 @@ class LastLines:
             self._lines.append((time.monotonic(), line))
             log.debug("%s: %s", self._model, line)
 
-    def match(self, pattern: re.Pattern[str]) -> bool:
-        return any(pattern.search(line) for _, line in self._lines.copy())
-
-    def __str__(self) -> str:
+    def report(self, what: str) -> None:
         """vLLM ends with a long traceback that says "see above", so earlier errors come first."""
         lines = list(self._lines.copy())
         if not lines:
-            return "It printed nothing."
+            log.error("%s It printed nothing.", what)
+            return
         last = [line for _, line in lines[-_SHOWN:]]
         earlier = (line for when, line in lines[:-_SHOWN] if when > lines[-1][0] - _RECENT_S)
         found = dict.fromkeys(cause[0] for line in earlier if (cause := _CAUSE.search(line)))
         causes = [cause for cause in found if not any(cause in line for line in last)][-_CAUSES:]
-        shown = [*causes, "...", *last] if causes else last
-        return "Its last lines:" + "".join(f"\n  | {line}" for line in shown)
+        log.error("%s Its last lines:", what)
+        # The log would escape the newlines in a single record.
+        for line in [*causes, "...", *last] if causes else last:
+            log.error("  | %s", line)

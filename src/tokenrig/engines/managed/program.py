@@ -15,7 +15,9 @@ from tokenrig.engines.engine import Launch
 from tokenrig.engines.managed.client import Client
 from tokenrig.engines.managed.command import Reserved
 from tokenrig.engines.managed.outline import Outline
+from tokenrig.engines.managed.replies import Reply
 from tokenrig.engines.managed.schemas import Enforcer
+from tokenrig.engines.managed.special_tokens import AddedTokens
 from tokenrig.models.files import ModelFiles
 from tokenrig.wire.upstream.bodies import Fields, generation_body
 
@@ -62,6 +64,10 @@ class Program(ABC):
     install: ClassVar[str]
     reserved: ClassVar[Reserved]
     key_variable: ClassVar[str]
+    # The flag that takes the path of a Unix socket to listen on.
+    socket_flag: ClassVar[str]
+    # A variable that is given the private folder in which that socket lies.
+    folder_variable: ClassVar[str]
     # A route that is answered only between two steps of the model.
     step_route: ClassVar[str | None] = None
     # If not, we match stop strings.
@@ -76,6 +82,7 @@ class Program(ABC):
         self.launch = launch
         self.files = files
         self.templates = Templates(None, None, {})
+        self.added_tokens = AddedTokens((), set())
 
     @abstractmethod
     def plan(self, command: list[str], gpu: bool) -> Plan:
@@ -112,9 +119,18 @@ class Program(ABC):
     @abstractmethod
     async def constrain(self, ask: Ask, outline: Outline) -> Fields: ...
 
+    def reply(self, route: str, body: Fields, prompt_tokens: int, *, open_ended: bool) -> Reply:
+        """`open_ended`: only the context limits it, and it will probably end long before that."""
+        return Reply(route, body, prompt_tokens + body["max_tokens"])
+
     def stray_tokens(self, format: Format) -> Collection[str]:
         """Special tokens that `keep_markup` lets through, though they are no markup."""
         return ()
+
+    async def encode_character(self, client: Client, character: str) -> list[int]:
+        """As in the middle of a text, where no tokenizer puts a space before it."""
+        before = await self.encode_text(client, "a", add_start=False)
+        return (await self.encode_text(client, "a" + character, add_start=False))[len(before) :]
 
     def was_given(self, *flags: str) -> bool:
         """Or a flag that begins as one of these."""

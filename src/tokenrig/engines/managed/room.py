@@ -6,7 +6,7 @@ overflows, it fails every request that it is working on.
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 
 class Room:
@@ -25,18 +25,35 @@ class Room:
         return not self._queue and self._fits(tokens)
 
     @contextlib.asynccontextmanager
-    async def place(self, tokens: int) -> AsyncIterator[None]:
-        turn = asyncio.get_running_loop().create_future()
+    async def place(self, tokens: int) -> AsyncIterator[Callable[[int], Awaitable[None]]]:
+        """Gives a function that trades the place for one of another size, ahead of the queue.
+
+        The old place is given up first, so that no two can wait for each other's.
+        """
+        loop = asyncio.get_running_loop()
+        turn: asyncio.Future[None] = loop.create_future()
+
+        async def trade(wanted: int) -> None:
+            nonlocal turn, tokens
+            self._leave(turn, tokens)
+            turn, tokens = loop.create_future(), wanted
+            self._queue = {turn: tokens} | self._queue
+            self._admit()
+            await asyncio.shield(turn)
+
         self._queue[turn] = tokens
         self._admit()
         try:
             await asyncio.shield(turn)
-            yield
+            yield trade
         finally:
-            if self._queue.pop(turn, None) is None:
-                self.running -= 1
-                self.held -= tokens
+            self._leave(turn, tokens)
             self._admit()
+
+    def _leave(self, turn: asyncio.Future[None], tokens: int) -> None:
+        if self._queue.pop(turn, None) is None:
+            self.running -= 1
+            self.held -= tokens
 
     def _fits(self, tokens: int) -> bool:
         cached = self._tokens is None or self.held + tokens <= self._tokens

@@ -1,35 +1,38 @@
-"""One run of a program, from its start on a private port to its end."""
+"""One run of a program, from its start on a private socket to its end."""
 
 import asyncio
 import contextlib
 import itertools
+import logging
+import os
 import re
 import secrets
-import socket
+import shutil
+import tempfile
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from tokenrig.cluster.group import ProcessGroup
 from tokenrig.config.settings import ModelSettings, seconds
 from tokenrig.core.errors import TokenrigError, Unavailable
 from tokenrig.engines.managed.client import NO_ROUTE, Client
 from tokenrig.engines.managed.output import LastLines
-from tokenrig.engines.managed.program import MODEL
+from tokenrig.engines.managed.program import MODEL, Program
 from tokenrig.engines.remote.faults import UNREACHABLE
 from tokenrig.engines.remote.upstream import Upstream
 from tokenrig.wire.secrets import Secrets
 from tokenrig.wire.urls import ApiAddress
 
-_HOST = "127.0.0.1"
-_PORT_TAKEN = re.compile(r"address already in use|couldn't bind", re.I)
+log = logging.getLogger("tokenrig")
+
+# A socket's path has at most 103 bytes on macOS. vLLM names its own with 36 characters.
+_LONGEST_PARENT = 40
+_SEE_LOG = "The log of tokenrig has"
 _CHECKS = 20
 # A connection breaks a moment before the end of the process is known.
 _EXIT_LAG_S = 0.5
 _EXAMINATION_S = 3
-
-
-class PortTaken(Unavailable):
-    """By another process, between our choosing it and the program's binding it."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,7 @@ class Recipe:
     settings: ModelSettings
     command: list[str] = field(repr=False)
     environment: Mapping[str, str] = field(repr=False)
-    key_variable: str
-    step_route: str | None
+    program: type[Program]
 
     @property
     def title(self) -> str:
@@ -53,12 +55,15 @@ class Run:
         settings, key = recipe.settings, secrets.token_hex(24)
         self._recipe = recipe
         self._title = f"The {settings.engine} of {recipe.model}"
-        self._port = _free_port()
+        # Both programs leave routes open that their key doesn't cover. Only our own user can
+        # enter this folder, and so reach any of them.
+        self._folder = _private_folder()
+        self._socket = self._folder / "http.sock"
         self._lines = LastLines(recipe.model, _secrets(key, settings))
         self.client = Client(
             Upstream(
                 recipe.title,
-                ApiAddress("http", _HOST, self._port, "/v1"),
+                ApiAddress("http", "localhost", 80, "/v1"),
                 MODEL,
                 {"authorization": f"Bearer {key}"},
                 retries=0,
@@ -66,15 +71,20 @@ class Run:
                 idle_timeout=seconds(settings.idle_timeout),
                 use_proxy=False,
                 unreachable_remedy="Try again shortly.",
-            )
+            ),
+            self._socket,
+            settings.slots,
         )
+        program = recipe.program
+        private = {program.folder_variable: str(self._folder)}
         try:
             self._group = ProcessGroup(
-                [*recipe.command, "--host", _HOST, "--port", str(self._port)],
-                {**recipe.environment, recipe.key_variable: key},
+                [*recipe.command, program.socket_flag, str(self._socket)],
+                {**recipe.environment, **private, **settings.env, program.key_variable: key},
                 self._lines.add,
             )
         except OSError as error:
+            self._folder.rmdir()
             cause = f"{recipe.command[0]} could not be run: {error.strerror}."
             raise Unavailable(f"{cause} Check that it runs from a shell.") from None
         self._users = 0
@@ -95,13 +105,12 @@ class Run:
         try:
             await asyncio.wait([ready, ended], timeout=patience, return_when="FIRST_COMPLETED")
             if ended.done():
-                kind = PortTaken if self._lines.match(_PORT_TAKEN) else Unavailable
-                raise kind(f"{self._title} {ended.result()} before it was ready. {self._lines}")
+                raise self._reported(f"{ended.result()} before it was ready.")
             if not ready.done():
-                raise Unavailable(
-                    f"{self._title} was not ready in {patience:g} s, and was ended. If it is only "
-                    "slow, raise start_timeout. If command is a script, it must pass on its "
-                    f"arguments to a program on this machine. {self._lines}"
+                raise self._reported(
+                    f"was not ready in {patience:g} s, and was ended. If it is only slow, raise "
+                    "start_timeout. If command is a script, it must pass on its arguments to a "
+                    "program on this machine."
                 )
             ready.result()
         finally:
@@ -129,7 +138,7 @@ class Run:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_EXIT_LAG_S):
                     how = await self._group.ended()
-        return Unavailable(f"{self._title} {how}. {self._lines}")
+        return self._reported(f"{how}.")
 
     @contextlib.asynccontextmanager
     async def in_use(self, *, computing: bool) -> AsyncIterator[None]:
@@ -147,6 +156,11 @@ class Run:
                 await self._examine()
             if self.failure is not None and error.status >= 500:
                 raise Unavailable(self.failure.message) from None
+            if error.status == 500:
+                # This is the text of an exception in the program, which can hold anything.
+                log.error("%s failed a request: %s", self._title, error.message)
+                failed = f"{self._title} failed on this request. {_SEE_LOG} the cause."
+                raise TokenrigError(failed) from None
             raise
         finally:
             self._users -= computing
@@ -164,17 +178,21 @@ class Run:
         try:
             await self.client.close(self.failure)
         finally:
-            await self._group.close(grace_s)
+            try:
+                await self._group.close(grace_s)
+            finally:
+                shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _reported(self, what: str) -> Unavailable:
+        """Its last lines can hold paths and other people's prompts, so only the log gets them."""
+        self._lines.report(f"{self._title} {what}")
+        return Unavailable(f"{self._title} {what} {_SEE_LOG} its last lines.")
 
     async def _ready(self) -> None:
         pause = 0.02
-        # The key is sent to no port that isn't known to be the program's.
-        while True:
-            if await asyncio.to_thread(self._group.listens_on, self._port):
-                if (error := await self._check("/health", 5)) is None:
-                    return
-                if isinstance(error, TokenrigError) and error.code == NO_ROUTE:
-                    raise error
+        while (error := await self._check("/health", 5)) is not None:
+            if isinstance(error, TokenrigError) and error.code == NO_ROUTE:
+                raise error
             await asyncio.sleep(pause := min(pause * 1.2, 0.5))
 
     async def _examine(self) -> None:
@@ -191,11 +209,13 @@ class Run:
             await self.client.fetch("GET", "/health")
         except TokenrigError as error:
             # Any other failure to connect is ours, such as having no file descriptor left.
-            return error.code != UNREACHABLE or bool(re.search("refused|reset", error.message))
+            gone = re.search("refused|reset|no such file", error.message)
+            return error.code != UNREACHABLE or bool(gone)
         return False
 
     async def _hung(self) -> None:
-        timeout, step_route = seconds(self._recipe.settings.step_timeout), self._recipe.step_route
+        timeout = seconds(self._recipe.settings.step_timeout)
+        step_route = self._recipe.program.step_route
         pause, unhealthy = timeout / _CHECKS, 0
         # Not by the clock: time in which we were stopped, and read nothing, is not the program's.
         while max(unhealthy, self._silent_checks) <= _CHECKS:
@@ -228,8 +248,15 @@ def _secrets(key: str, settings: ModelSettings) -> Secrets:
     return Secrets.of([key], extra=[settings.env, dict(itertools.pairwise(words))])
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((_HOST, 0))
-        port: int = probe.getsockname()[1]
-    return port
+def _private_folder() -> Path:
+    usual = tempfile.gettempdir()
+    # llama-server takes a comma in its address for the start of another.
+    fits = len(os.fsencode(usual)) <= _LONGEST_PARENT and "," not in usual
+    parent = usual if fits else "/tmp"
+    try:
+        return Path(tempfile.mkdtemp(prefix="tokenrig-", dir=parent))
+    except OSError as error:
+        raise Unavailable(
+            f"No folder for the program's socket could be made in {parent}: {error.strerror}. "
+            "Set TMPDIR to a short path that can be written."
+        ) from None

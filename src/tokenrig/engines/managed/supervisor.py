@@ -10,7 +10,7 @@ from typing import TypeVar
 from tokenrig.config.settings import seconds
 from tokenrig.core.errors import TokenrigError, Unavailable
 from tokenrig.engines.managed.client import Client
-from tokenrig.engines.managed.run import PortTaken, Recipe, Run
+from tokenrig.engines.managed.run import Recipe, Run
 
 log = logging.getLogger("tokenrig")
 
@@ -21,7 +21,6 @@ BACKOFF_S: tuple[float, ...] = (0.5, 2, 8)
 # A run that has lasted this long begins the count again.
 STEADY_S = 60.0
 GRACE_S = 5.0
-_PORT_ATTEMPTS = 3
 
 
 class Supervisor:
@@ -81,19 +80,13 @@ class Supervisor:
             await self._run.close(cause, GRACE_S)
 
     async def start(self) -> Run:
-        """Only a start that lost the race for its port is tried again here."""
-        attempts = _PORT_ATTEMPTS
-        while True:
-            run = self._run = Run(self._recipe)
-            try:
-                await run.started()
-            except TokenrigError as error:
-                await run.close(error, GRACE_S)
-                attempts -= 1
-                if not (isinstance(error, PortTaken) and attempts):
-                    raise
-            else:
-                return run
+        run = self._run = Run(self._recipe)
+        try:
+            await run.started()
+        except TokenrigError as error:
+            await run.close(error, GRACE_S)
+            raise
+        return run
 
     async def _watch(self) -> None:
         failures = 0
@@ -108,7 +101,7 @@ class Supervisor:
                 failures = 0
             for pause in BACKOFF_S[failures:]:
                 failures, self._last_failure = failures + 1, error.message
-                log.error("%s\nStarting it again in %g s.", error.message, pause)
+                log.error("Starting %s again in %g s.", self._recipe.title, pause)
                 await asyncio.sleep(pause)
                 try:
                     await self.start()
@@ -117,6 +110,7 @@ class Supervisor:
                     error = failed
                 except OSError as failed:
                     error = Unavailable(f"It could not be started: {failed.strerror}.")
+                    log.error("%s: %s", self._recipe.model, error.message)
             else:
                 self._give_up(failures + 1, error)
                 return

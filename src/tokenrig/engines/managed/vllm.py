@@ -1,5 +1,6 @@
 """vLLM's OpenAI-compatible server."""
 
+import itertools
 import sys
 from collections.abc import Collection
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import msgspec
 
 from tokenrig.config.settings import Task
+from tokenrig.core.errors import InvalidInput
 from tokenrig.core.requests import Generation
 from tokenrig.core.textfile import read_json_object, read_text
 from tokenrig.core.validation import shaped
@@ -26,8 +28,9 @@ from tokenrig.engines.managed.program import (
     template_fields,
 )
 from tokenrig.engines.managed.schemas import Enforcer
+from tokenrig.engines.managed.special_tokens import AddedTokens
 from tokenrig.engines.managed.structural_tag import structural_tag
-from tokenrig.models.description import read_description
+from tokenrig.models.description import ListedToken, read_description
 from tokenrig.models.selection import MODULES
 from tokenrig.wire.upstream.bodies import Fields
 
@@ -48,7 +51,7 @@ _VARIABLES = {
     "PYTHONSAFEPATH": "1",
 }
 _CPU_CACHE = "VLLM_CPU_KVCACHE_SPACE"
-_CACHE_FLAGS = ("--kv-cache-memory", "--gpu-memory-utilization")
+_CACHE_FLAGS = ("--kv-cache-memory", "--gpu-memory-utilization", "--device-memory-utilization")
 _FORMATS = "date time date-time duration email hostname ipv4 ipv6 uuid uri uri-reference"
 
 
@@ -69,10 +72,17 @@ class _Config(msgspec.Struct):
         return 4 * (self.num_hidden_layers or 0) * (self.num_key_value_heads or heads) * width
 
 
+class _TokenizerFile(msgspec.Struct):
+    added_tokens: list[ListedToken] = []
+
+
 class Vllm(Program):
     name = "vllm"
     install = "Install it in a virtual environment of its own (pip install vllm)"
     key_variable = "VLLM_API_KEY"
+    socket_flag = "--uds"
+    # For the sockets between its own processes, which take requests with no key.
+    folder_variable = "VLLM_RPC_BASE_PATH"
     enforcer = Enforcer(frozenset(_FORMATS.split()), frozenset({"integer", "number"}))
     chat_flags = (
         *("--tool-call-parser", "--reasoning-", "--structured-outputs-config"),
@@ -80,7 +90,7 @@ class Vllm(Program):
     )
     reserved = Reserved(
         "--host --port --uds --root-path --api-key --ssl-keyfile --ssl-certfile --config "
-        "--served-model-name --headless --grpc",
+        "--served-model-name --headless --grpc --grpc-port",
         {
             "source": "--model",
             "slots": "--max-num-seqs",
@@ -104,8 +114,7 @@ class Vllm(Program):
         arguments = [
             *_naming(command, str(folder)),
             *("--served-model-name", MODEL, "--max-num-seqs", str(settings.slots)),
-            # No web page may call the routes that its key doesn't cover.
-            *("--allowed-origins", "[]", "--disable-fastapi-docs", "--disable-uvicorn-access-log"),
+            "--disable-uvicorn-access-log",
         ]
         if task == "embed":
             arguments += ["--runner", "pooling"]
@@ -116,8 +125,7 @@ class Vllm(Program):
         arguments += [] if settings.prefix_cache else ["--no-enable-prefix-caching"]
         arguments += ["--trust-remote-code"] if settings.trust_remote_code else []
         told = read_description(folder)
-        self._special = {token.content for token in told.added_tokens if token.special}
-        self._special |= {*told.named_tokens.values(), *told.other_special_tokens}
+        self.added_tokens = _read_added_tokens([folder, *self._other_tokenizers()])
         self.templates = Templates(told.chat_template, told.tool_template, told.named_tokens)
         if settings.chat_template is not None:
             source = read_text(Path(settings.chat_template))
@@ -176,7 +184,12 @@ class Vllm(Program):
         return {"structured_outputs": {"structural_tag": structural_tag(outline)}}
 
     def stray_tokens(self, format: Format) -> Collection[str]:
-        return [text for text in self._special if not any(text in m for m in format.markers)]
+        special = self.added_tokens.special
+        return [text for text in special if not any(text in m for m in format.markers)]
+
+    def _other_tokenizers(self) -> list[Path]:
+        words = (part for word in self.launch.settings.args for part in word.split("=", 1))
+        return [Path(value) for flag, value in itertools.pairwise(words) if flag == "--tokenizer"]
 
 
 def _naming(command: list[str], folder: str) -> list[str]:
@@ -192,3 +205,19 @@ def _read_config(path: Path) -> _Config:
     inner = raw.get("text_config")
     sizes = inner if isinstance(inner, dict) else {}
     return shaped(raw | sizes | {"architectures": raw.get("architectures")}, _Config, path)
+
+
+def _read_added_tokens(folders: list[Path]) -> AddedTokens:
+    listed, special = list[ListedToken](), set[str]()
+    for folder in folders:
+        told, path = read_description(folder), folder / "tokenizer.json"
+        listed += told.added_tokens
+        special |= {*told.named_tokens.values(), *told.other_special_tokens}
+        try:
+            # Decoding into this shape passes over the vocabulary, and keeps none of it.
+            source = read_text(path) if path.exists() else "{}"
+            listed += msgspec.json.decode(source, type=_TokenizerFile).added_tokens
+        except msgspec.DecodeError as error:
+            raise InvalidInput(f"Cannot read {path}: {error}. Fetch the model again.") from None
+    special |= {token.content for token in listed if token.special}
+    return AddedTokens(special | {token.content for token in listed}, special)
