@@ -2,10 +2,13 @@
 
 import math
 import random
+import shutil
 from collections import Counter, defaultdict
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from tests.support.tiny_transformers import save_model, transformers_logits
 from tokenrig.config.settings import ModelSettings
@@ -15,7 +18,7 @@ from tokenrig.engines.local.jobs import open_job
 from tokenrig.engines.local.messages import Failed
 from tokenrig.engines.local.sampling import Sampler, logprobs
 from tokenrig.engines.openvino.feeder import Feeder
-from tokenrig.engines.openvino.pipeline import Pipeline
+from tokenrig.engines.openvino.pipeline import NanSign, Pipeline
 from tokenrig.models.codec import TokenCodec
 from tokenrig.models.huggingface_vocabulary import HuggingFaceVocabulary
 from tokenrig.models.ir.prepare import prepare_graph
@@ -30,8 +33,8 @@ def folder(tmp_path_factory):
 
 
 class Rig:
-    def __init__(self, folder, cache_tokens=256, **settings):
-        graph = Path(prepare_graph(str(folder), "f32", lambda _: None).graph)
+    def __init__(self, folder, cache_tokens=256, graph=None, **settings):
+        graph = graph or Path(prepare_graph(str(folder), "f32", lambda _: None).graph)
         settings = ModelSettings("tiny", weights="f32", cache_type="f32", **settings)
         self.codec = TokenCodec(HuggingFaceVocabulary(folder), None, read_shape(graph).vocabulary)
         self.pipeline = Pipeline(graph, settings, 1, cache_tokens)
@@ -45,11 +48,12 @@ class Rig:
             for id, events in report.events:
                 self.events[id] += events
 
-    def submit(self, prompt=PROMPT, n=1, seed=None, **sampling):
+    def submit(self, prompt=PROMPT, n=1, seed=None, scored=True, **sampling):
         self.jobs += 1
         options = Sampling(**{"temperature": 0} | sampling)
         prompts = (TokenIds(tuple(prompt)),)
-        request = Generation(prompts, options, n, seed=seed, ignore_eos=True, top_logprobs=0)
+        top = 0 if scored else None
+        request = Generation(prompts, options, n, seed=seed, ignore_eos=True, top_logprobs=top)
         sequences = open_job(self.jobs, request, self.codec, 256)
         self.feeder.add(sequences)
         return sequences
@@ -168,3 +172,54 @@ def test_tokens_are_drawn_with_the_odds_of_our_own_sampler(folder):
         for token in drawn | expected:
             mean = expected[token] / 10
             assert abs(drawn[token] - mean) <= 4 * math.sqrt(mean) + 2, options
+
+
+@pytest.fixture(scope="module")
+def poisoned(folder, tmp_path_factory):
+    """A rig whose token 11 has an embedding of NaN. The converter would refuse that."""
+    made = prepare_graph(str(folder), "f32", lambda _: None).graph
+    graph = shutil.copytree(made, tmp_path_factory.mktemp("poisoned") / "graph")
+    row = load_file(folder / "model.safetensors")["model.embed_tokens.weight"][11]
+    (weights,) = graph.glob("*.bin")
+    nan = np.full_like(row, np.nan).tobytes()
+    weights.write_bytes(weights.read_bytes().replace(row.tobytes(), nan))
+    return Rig(folder, graph=graph)
+
+
+@pytest.mark.parametrize("scored", [False, True])
+@pytest.mark.parametrize("max_tokens", [1, 4])
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        {"temperature": 0, "presence_penalty": 1},
+        {},
+        {"top_k": 1},
+        {"top_k": 2},
+        {"top_k": 1000, "min_p": 0.1},
+        {"top_k": 3, "min_p": 0.1},
+        {"top_p": 0.8, "min_p": 0.1},
+        {"top_p": 0.9},
+        {"top_k": 20, "top_p": 0.8},
+        {"min_p": 0.1},
+        {"top_k": 20, "top_p": 0.8, "min_p": 0.1},
+    ],
+    ids=str,
+)
+def test_nan_fails_its_own_request_and_no_other(poisoned, sampling, max_tokens, scored):
+    options = {"temperature": 0.7, "max_tokens": max_tokens, "scored": scored, "seed": 1} | sampling
+    poisoned.failures.clear()
+    poisoned.submit((5, 11, 9), **options)
+    poisoned.submit((5, 9, 8), **options)
+    poisoned.finish()
+    assert poisoned.failures == [poisoned.jobs - 1]
+    assert poisoned.events[poisoned.jobs][-1].output_tokens == max_tokens
+
+
+def test_a_sound_token_that_looks_like_nans_is_kept(folder, monkeypatch):
+    rig = Rig(folder)
+    expected = rig.submit(max_tokens=7)
+    rig.finish()
+    monkeypatch.setattr(NanSign, "matches", lambda sign, *_: not sign.conclusive)
+    doubted = rig.submit(max_tokens=7, temperature=1, min_p=0.999)
+    rig.finish()
+    assert (doubted[0].tokens, rig.failures) == (expected[0].tokens, [])

@@ -83,6 +83,10 @@ class Output:
             events.append(Text(self._choice, text))
         return events
 
+    def would_end(self, token: int) -> bool:
+        """Whether `token` would end the reply, as an end token or at the limit."""
+        return token in self._end_ids or self.count + 1 >= self.limit
+
     def add_nothing(self) -> list[Event]:
         """For a limit of 0."""
         return self._opening() + self._end("length", "")

@@ -1,6 +1,5 @@
 """Admits sequences to the pipeline, which batches and samples, and turns its tokens into events."""
 
-import math
 import random
 import time
 from collections.abc import Callable
@@ -17,7 +16,7 @@ from tokenrig.engines.local import policy
 from tokenrig.engines.local.jobs import Sequence
 from tokenrig.engines.local.line import Line
 from tokenrig.engines.local.messages import Failed, Progress
-from tokenrig.engines.openvino.pipeline import BLOCK, Pipeline, Ticket, blocks
+from tokenrig.engines.openvino.pipeline import BLOCK, NanSign, Pipeline, Ticket, blocks
 
 
 @dataclass(eq=False)
@@ -27,6 +26,10 @@ class Entry:
     chance: random.Random
     # Whose prompt it waits for, since the pipeline looks for a cached prefix only on admission.
     leader: "Entry | None" = None
+    # Whether NaN logits would have given its last token too.
+    doubtful: bool = False
+    # Whether its next token is drawn again, greedily, which tells NaN for sure.
+    verifying: bool = False
 
     @property
     def unread(self) -> bool:
@@ -77,14 +80,17 @@ class Feeder:
         failed: list[tuple[Entry, TokenrigError]] = []
         dropped: list[Entry] = []
         for entry, ticket in list(self._running.items()):
-            drawn = ticket.read()
+            drawn, was_verifying = ticket.read(), entry.verifying
             try:
-                if events := _events(entry.sequence, drawn):
+                if events := _events(entry, ticket.nan_sign, drawn):
                     produced.append((entry.sequence.job.id, events))
             except TokenrigError as error:
                 failed.append((entry, error))
             if entry.sequence.output.finished:
                 self._retire(entry)
+            elif entry.verifying != was_verifying:
+                self._retire(entry)
+                self._waiting.put_first(entry)
             elif not drawn and ticket.dropped:
                 dropped.append(entry)
         self._emit(Progress(produced, self.activity))
@@ -130,10 +136,11 @@ class Feeder:
 
     def _start(self, entry: Entry) -> TokenrigError | None:
         sequence, request = entry.sequence, entry.request
+        greedy = msgspec.structs.replace(request.sampling, temperature=0)
         try:
             self._running[entry] = self._pipeline.add(
                 sequence.tokens,
-                request.sampling,
+                greedy if entry.verifying else request.sampling,
                 limit=sequence.output.limit - sequence.output.count,
                 seed=entry.chance.getrandbits(32),
                 scored=request.top_logprobs is not None,
@@ -164,15 +171,23 @@ class Feeder:
         self._emit(Failed(entry.sequence.job.id, Failure.of(error)))
 
 
-def _events(sequence: Sequence, drawn: list[tuple[int, float]]) -> list[Event]:
-    events: list[Event] = []
+def _events(entry: Entry, nan_sign: NanSign, drawn: list[tuple[int, float]]) -> list[Event]:
+    """Stops early if `entry.verifying` changes, since the entry must then start again."""
+    sequence, events = entry.sequence, list[Event]()
     for token, logprob in drawn:
-        if math.isnan(logprob):
+        looks_nan = nan_sign.matches(token, logprob)
+        if looks_nan and nan_sign.conclusive:
             message = "The model computed NaN logits. Try other weights, or cache_type = 'f32'."
             raise TokenrigError(message, code="invalid_logits")
+        # Starting again is slow, and NaN lasts, so a doubt waits for a second token if one comes.
+        if looks_nan and (entry.doubtful or sequence.output.would_end(token)):
+            entry.verifying = True
+            break
+        entry.doubtful = looks_nan
         sequence.computed = len(sequence.tokens)
         events += sequence.accept(token, logprob)
-        if sequence.output.finished:
+        if sequence.output.finished or entry.verifying:
+            entry.verifying = False
             break
     if events and isinstance(events[-1], Usage):
         # The pipeline doesn't say how much of a prompt it had cached.

@@ -12,6 +12,7 @@ from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import CannotRun, TokenrigError
 from tokenrig.core.requests import Sampling
 from tokenrig.models.ir.library import cause_of, imported, ov
+from tokenrig.models.ir.shape import read_shape
 
 genai = imported("openvino_genai")
 
@@ -19,6 +20,11 @@ genai = imported("openvino_genai")
 BLOCK = 32
 # Colder than this is greedy, and dividing by it would overflow.
 _COLDEST = 1e-5
+# The pipeline's own greedy search hides NaN, or dies of it. So a greedy request samples among the
+# likeliest few, at a temperature that leaves only the best.
+_GREEDY_TOP_K, _GREEDY_TEMPERATURE = 16, 1e-8
+# A sound model never gives this many tokens exactly the same odds.
+_IMPLAUSIBLE_TIE = 8
 
 
 class CacheType(NamedTuple):
@@ -40,14 +46,33 @@ def blocks(tokens: int) -> int:
     return math.ceil(tokens / BLOCK)
 
 
+class NanSign(NamedTuple):
+    """What the pipeline draws from NaN logits, since it gives out no logits to check.
+
+    It takes one of the vocabulary's first tokens, and reports even odds as its logprob.
+    """
+
+    first_tokens: int
+    even_among: int
+
+    def matches(self, token: int, logprob: float) -> bool:
+        even = token < self.first_tokens and abs(logprob + math.log(self.even_among)) < 5e-7
+        return even or math.isnan(logprob)
+
+    @property
+    def conclusive(self) -> bool:
+        return self.even_among >= _IMPLAUSIBLE_TIE
+
+
 class Ticket:
     """One sequence in the pipeline."""
 
-    def __init__(self, handle: Any) -> None:
+    def __init__(self, handle: Any, nan_sign: NanSign) -> None:
         self._handle = handle
+        self.nan_sign = nan_sign
 
     def read(self) -> list[tuple[int, float]]:
-        """The new tokens, each with its logprob if that was asked for."""
+        """The new tokens, each with its logprob, which is the model's own if that was asked for."""
         drawn: list[tuple[int, float]] = []
         while self._handle.can_read():
             for output in self._handle.read().values():
@@ -70,6 +95,7 @@ class Pipeline:
     ) -> None:
         self.blocks = blocks(cache_tokens)
         self._ids = itertools.count()
+        self._vocabulary = read_shape(folder).vocabulary
         schedule = genai.SchedulerConfig()
         schedule.num_kv_blocks = self.blocks
         schedule.max_num_batched_tokens = settings.batch_tokens
@@ -122,20 +148,25 @@ class Pipeline:
         # `Output` decides when a reply is over. The pipeline insists on an end token all the same.
         config.max_new_tokens, config.ignore_eos = limit, True
         config.eos_token_id, config.stop_token_ids = 0, {0}
-        config.logprobs = int(scored)
         config.frequency_penalty = options.frequency_penalty or 0
         config.presence_penalty = options.presence_penalty or 0
         temperature = 1 if options.temperature is None else options.temperature
         top_p, min_p = 1 if options.top_p is None else options.top_p, options.min_p or 0
+        top_k = options.top_k if 0 < (options.top_k or 0) < self._vocabulary else None
         # At their limits these leave one token, and the pipeline refuses them.
-        if min(temperature, top_p, 1 - min_p) >= _COLDEST:
-            config.do_sample, config.rng_seed = True, seed
-            config.temperature, config.top_p, config.min_p = temperature, top_p, min_p
-            if (options.top_k or 0) > 0:
-                config.top_k = options.top_k
+        if top_k == 1 or min(temperature, top_p, 1 - min_p) < _COLDEST:
+            temperature, top_k, top_p, min_p, seed = _GREEDY_TEMPERATURE, _GREEDY_TOP_K, 1, 0, 0
+        config.do_sample, config.rng_seed = True, seed
+        config.temperature, config.top_p, config.min_p = temperature, top_p, min_p
+        if top_k:
+            config.top_k = top_k
+        among = top_k or self._vocabulary
+        sign = NanSign(top_k or 1, 1) if min_p else NanSign(among, among)
+        # The odds among a few tokens are often even. The model's own logprob seldom is.
+        config.logprobs = int(scored or not sign.conclusive)
         ids = ov.Tensor(np.array([tokens], np.int64))
         try:
-            return Ticket(self._native.add_request(next(self._ids), ids, config))
+            return Ticket(self._native.add_request(next(self._ids), ids, config), sign)
         except RuntimeError as error:
             raise TokenrigError(f"OpenVINO refused the request: {cause_of(error)}.") from None
 
