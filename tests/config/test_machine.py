@@ -2,6 +2,7 @@ import os
 import resource
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -19,6 +20,7 @@ def write(root, files):
 @pytest.fixture
 def cgroups(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "_DEVICES", tmp_path)
     return tmp_path
 
 
@@ -56,6 +58,34 @@ def test_available_memory_stays_within_the_cgroups_limit(cgroups, file):
     assert machine.available_memory() > 4096
     write(cgroups, {file: 4096})
     assert machine.available_memory() == 4096
+    used = "anon 1000\nfile 3000" if file == "memory.max" else "total_cache 3000\ntotal_rss 1000"
+    write(cgroups, {str(Path(file).with_name("memory.stat")): used})
+    assert (machine.available_memory(), machine.total_memory()) == (3096, 4096)
+
+
+def cpus(name, values):
+    return {f"system/cpu/cpu{cpu}/{name}": value for cpu, value in enumerate(values)}
+
+
+INTEL = {"cpu_atom/cpus": "4-10,11"} | cpus("topology/core_cpus_list", ["0-1", "0-1", "2-3", "2-3"])
+
+
+@pytest.mark.parametrize(
+    ("files", "allowed", "cores"),
+    [
+        (INTEL, range(12), 2),
+        (INTEL, range(2, 12), 1),
+        (INTEL, range(4, 9), 5),
+        (cpus("cpu_capacity", [414] * 4 + [1024] * 4), range(8), 4),
+        (cpus("cpu_capacity", [180, 180, 190, 700, 700, 1024]), range(6), 3),
+        (cpus("cpu_capacity", [900, 900, 1024, 1024]), range(4), 4),
+    ],
+)
+def test_efficiency_cores_count_only_alone(cgroups, monkeypatch, files, allowed, cores):
+    write(cgroups, files)
+    monkeypatch.setattr(machine.psutil, "cpu_count", lambda logical: 10)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed), raising=False)
+    assert machine.usable_cores() == cores
 
 
 def test_the_cache_folder_can_be_chosen(tmp_path, monkeypatch):

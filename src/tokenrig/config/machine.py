@@ -1,9 +1,12 @@
 """What this process may really use of the machine, and where it keeps its files."""
 
 import contextlib
+import ctypes
 import os
+import re
 import resource
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 import platformdirs
@@ -12,6 +15,11 @@ import psutil
 from tokenrig.config.values import typed_path
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_DEVICES = Path("/sys/devices")
+# A core with under this share of the fastest one's speed is an efficiency core.
+_SLOW_SHARE = 0.75
+# Cores of one kind differ a little in speed.
+_SAME_KIND = 1.1
 
 
 def cache_folder() -> Path:
@@ -26,15 +34,49 @@ def home_folder() -> Path:
 
 
 def usable_cores() -> int:
-    """Physical cores within the affinity mask and the cgroup quota.
+    """Physical cores within the affinity mask and the cgroup quota, efficiency cores left out.
 
-    Compute threads spin while they wait for each other, so one too many is a collapse in speed.
+    Compute threads spin while they wait for each other, so one too many is a collapse in speed,
+    and one on a slow core holds up the rest.
     """
     bounds = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
-        bounds.append(len(os.sched_getaffinity(0)))
+        allowed = os.sched_getaffinity(0)
+        bounds.append(performance_cores(_DEVICES, allowed) or len(allowed))
+    elif sys.platform == "darwin":
+        bounds.append(_apple_performance_cores() or bounds[0])
     quota = cpu_quota(_CGROUPS, _own_cgroup())
     return max(1, min(bounds if quota is None else [*bounds, int(quota)]))
+
+
+def performance_cores(devices: Path, allowed: Collection[int]) -> int | None:
+    """The fast physical cores among these CPUs of Linux's. None if they are all alike."""
+    folders = {cpu: devices / f"system/cpu/cpu{cpu}" for cpu in allowed}
+    slow = set[int]()
+    # Intel's hybrid CPUs list their efficiency cores, as in "16-23".
+    for kind in ("cpu_atom", "cpu_lowpower"):
+        for first, last in re.findall(
+            r"(\d+)(?:-(\d+))?", "".join(_words(devices / kind / "cpus"))
+        ):
+            slow.update(range(int(first), int(last or first) + 1))
+    # Arm's state each core's speed. Of three kinds, the middle one is worth using.
+    speeds = {cpu: int(word) for cpu in allowed for word in _words(folders[cpu] / "cpu_capacity")}
+    if speeds and (slowest := min(speeds.values())) < _SLOW_SHARE * max(speeds.values()):
+        slow.update(cpu for cpu, speed in speeds.items() if speed <= _SAME_KIND * slowest)
+    fast = [cpu for cpu in allowed if cpu not in slow]
+    if len(fast) in (0, len(allowed)):
+        return None
+    return len({(*_words(folders[cpu] / "topology/core_cpus_list"),) or cpu for cpu in fast})
+
+
+def _apple_performance_cores() -> int:
+    """0 on a Mac whose cores are all alike."""
+    count = ctypes.c_int()
+    size = ctypes.c_size_t(ctypes.sizeof(count))
+    ctypes.CDLL(None).sysctlbyname(
+        b"hw.perflevel0.physicalcpu", ctypes.byref(count), ctypes.byref(size), None, 0
+    )
+    return count.value
 
 
 def cpu_quota(root: Path, group: str) -> float | None:
@@ -53,18 +95,22 @@ def has_gpu(environment: Mapping[str, str]) -> bool:
 
 
 def available_memory() -> int:
-    return _within_cgroup(psutil.virtual_memory().available)
+    left = [max(limit - used, 0) for limit, used in _cgroup_memory()]
+    return min([psutil.virtual_memory().available, *left])
 
 
 def total_memory() -> int:
-    return _within_cgroup(psutil.virtual_memory().total)
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroup_memory())])
 
 
-def _within_cgroup(memory: int) -> int:
+def _cgroup_memory() -> Iterator[tuple[int, int]]:
+    """Each limit above this process, and how much of it holds what the system can't drop."""
     files = [folder / "memory.max" for folder in _lineage(_CGROUPS, _own_cgroup())]
-    files.append(_CGROUPS / "memory/memory.limit_in_bytes")
-    limits = [int(word) for file in files for word in _words(file) if word.isdigit()]
-    return min([memory, *limits])
+    for file in (*files, _CGROUPS / "memory/memory.limit_in_bytes"):
+        for limit in filter(str.isdigit, _words(file)):
+            words = _words(file.with_name("memory.stat"))
+            counts = dict(zip(words[::2], words[1::2], strict=False))
+            yield int(limit), int(counts.get("anon") or counts.get("total_rss") or 0)
 
 
 def raise_open_file_limit(wanted: int) -> int:
