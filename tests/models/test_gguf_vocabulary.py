@@ -1,3 +1,4 @@
+import json
 import random
 import unicodedata
 from pathlib import Path
@@ -13,6 +14,7 @@ from tokenrig.engines.local.llamacpp.native import LlamaVocabulary
 from tokenrig.models.gguf_file import GgufFile, Tensor, read_gguf
 from tokenrig.models.gguf_vocabulary import write_tokenizer
 from tokenrig.models.huggingface_vocabulary import HuggingFaceVocabulary
+from tokenrig.models.locate import locate
 
 Type = gguf.TokenType
 BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -75,6 +77,28 @@ def test_the_real_model_tokenizes_as_its_original_tokenizer_does(smol, tmp_path)
     original.end_ids |= {original.added[text].id for text in ("<|endoftext|>", "<reponame>")}
     assert_same(ours, original)
     assert ours.named_tokens.items() <= original.named_tokens.items()
+
+
+@pytest.mark.parametrize("keys", [{}, {"normalizer.lowercase": True}])
+def test_wordpiece_tokenizes_as_minilms_original_does(keys):
+    folder = Path(locate("sentence-transformers/all-MiniLM-L6-v2", "safetensors").folder)
+    original = HuggingFaceVocabulary(folder)
+    words = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
+    types = [int(Type.CONTROL if word in original.added else Type.NORMAL) for word in words]
+    # As llama.cpp's converter writes them.
+    marked = [w if w in original.added else w[2:] if w[:2] == "##" else f"▁{w}" for w in words]
+    keys = keys | {"model": "bert", "tokens": marked, "token_type": types}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    ours = HuggingFaceVocabulary.from_gguf(GgufFile("m.gguf", ["m.gguf"], metadata, {}))
+    for text in ("안녕하세요, 반갑습니다", "नमस्ते दुनिया", "Crème [SEP] が", "a" * 150, *texts()):
+        assert ours.encode(text, add_start=True) == original.encode(text, add_start=True)
+
+
+@pytest.mark.parametrize(("word", "expected"), [("▁Cafe", "Cafe|s"), ("▁cafe", "cafe|s")])
+def test_wordpiece_keeps_case_if_its_vocabulary_does(load, word, expected):
+    keys = {"model": "bert", "tokens": ["[UNK]", "[CLS]", "[SEP]", word, "s"]}
+    keys |= {"unknown_token_id": 0, "bos_token_id": 1, "seperator_token_id": 2}
+    assert "|".join(pieces(load(keys), "Cafes")) == f"[CLS]| {expected}|[SEP]"
 
 
 def test_sentencepiece_tokenizes_as_llamacpp_does(tmp_path):

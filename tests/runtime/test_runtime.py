@@ -13,6 +13,7 @@ from tokenrig.core.requests import (
     Sampling,
     Tool,
 )
+from tokenrig.engines.engine import EngineInfo
 from tokenrig.runtime.catalogue import Catalogue
 
 WITH_FALLBACK = {"a": ModelSettings("10", fallback=("b",)), "b": 10}
@@ -144,3 +145,12 @@ def test_a_clash_of_names_leaves_the_catalogue_as_it_was():
     with pytest.raises(InvalidInput, match="would mean both"):
         catalogue.put("b", ModelSettings("y"))
     assert (list(catalogue.models), catalogue.resolve("b")) == (["a"], "a")
+
+
+def test_a_context_that_memory_shrank_is_a_warning_at_the_load(make, caplog):
+    rig = make({"a": 1})
+    loading = rig.do(rig.runtime.load("a"))
+    rig.engine("a").info = EngineInfo("fake", context=4096, model_context=8192)
+    rig.loop.advance(LOAD_S)
+    assert loading.result().context == 4096
+    assert "a: the context is 4096 tokens instead of 8192, because memory is short" in caplog.text

@@ -69,6 +69,22 @@ def test_ten_times_capacity_gets_429s_and_the_server_recovers(served, shape, mos
     assert 0 < result["statuses"][200] <= most
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="Other systems count freed pages differently.")
+def test_waiting_choices_take_little_and_a_worker_gives_back_what_they_took(tmp_path):
+    with Server(write_tiny_gguf(tmp_path / "tiny.gguf", "plain"), *OPTIONS) as server:
+        body = body_for("completions", "a", 2000, n=128, stream=True, ignore_eos=True)
+        server.ask(PATHS["completions"], body_for("completions", "a", 1))
+        worker = server.worker
+        before = worker.memory_info().rss
+        with contextlib.ExitStack() as waiting:
+            for _ in range(800):
+                waiting.callback(server.send(PATHS["completions"], body).close)
+            wait_until(lambda: busy_count(server) > 790 * 128)
+            growth = worker.memory_info().rss - before
+        assert growth < 800 * 128 * 1024
+        wait_until(lambda: worker.memory_info().rss < before + 0.75 * growth, 30)
+
+
 def test_a_whole_reply_that_outgrows_its_allowance_is_refused(served):
     refused = served.ask(PATHS["completions"], ENDLESS | {"n": 1})
     assert refused.status == 413

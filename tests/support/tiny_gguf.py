@@ -108,7 +108,9 @@ def write_tiny_encoder(path, *, pooling=gguf.PoolingType.MEAN, poison=None):
     return write_tiny_gguf(path, "bert", settings=settings, poison=poison)
 
 
-def write_tiny_gguf(path, kind, *, settings=None, tokenizer=True, poison=None, file_type=None):
+def write_tiny_gguf(
+    path, kind, *, settings=None, tokenizer=True, poison=None, file_type=None, sampling=None
+):
     """The embedding of the token `poison` is NaN."""
     architecture, layers, own_settings = _BERT if kind == "bert" else KINDS[kind]
     writer = gguf.GGUFWriter(path, architecture)
@@ -131,6 +133,8 @@ def write_tiny_gguf(path, kind, *, settings=None, tokenizer=True, poison=None, f
     }
     for key, value in (common | own_settings | (settings or {})).items():
         add[type(value)](f"{architecture}.{key}", value)
+    for key, value in (sampling or {}).items():
+        add[type(value)](f"general.sampling.{key}", value)
     if kind == "bert":
         _add_word_pieces(writer)
     elif tokenizer:

@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from tokenrig.config.settings import ModelSettings, Task
 from tokenrig.core.events import Event, Vectors
-from tokenrig.core.requests import Embedding, Generation, Prompt
+from tokenrig.core.requests import Embedding, Generation, Prompt, Sampling
 from tokenrig.engines.preparing import prepare_in_child
 from tokenrig.models.files import ModelFiles
 
@@ -52,6 +52,11 @@ class EngineInfo:
     cache_tokens: int | None = None
     # Whether it is known to have no chat template, and so joins a chat's messages.
     lacks_template: bool = False
+    # What the model itself allows, for an engine that fits `context` to the free memory.
+    model_context: int | None = None
+    # From the model's own files: the sampling that they advise, and the rest that we can't use.
+    advised_sampling: Sampling = field(default_factory=Sampling)
+    skipped_sampling: tuple[str, ...] = ()
 
 
 class Activity(NamedTuple):

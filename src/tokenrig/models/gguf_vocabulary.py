@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
@@ -94,6 +95,8 @@ _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 # Roles whose tokens a chat template can use, and what it calls them.
 _TEMPLATE_NAMES = {"bos": "bos", "eos": "eos", "padding": "pad", "unknown": "unk"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+# The format misspells "separator".
+_WORDPIECE_IDS = {"unknown": 100, "bos": 101, "seperator": 102}
 # A file has room for few end tokens, and many models have more, so these end a reply too.
 _END_TEXTS = {
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<end_of_turn>"),
@@ -113,15 +116,18 @@ def write_tokenizer(file: GgufFile, folder: Path) -> None:
     out, as they are in the original tokenizer.
     """
     keys = _Keys(file)
-    pre_tokenizer = _choose_pre_tokenizer(keys)
-    if pre_tokenizer is None:
+    if is_wordpiece(file):
+        tokens = _read_tokens(keys, _WORDPIECE_IDS, _unmark_word_start)
+        tokenizer = _wordpiece(keys, tokens)
+    elif (pre_tokenizer := _choose_pre_tokenizer(keys)) is None:
         tokens = _read_tokens(keys, _SENTENCEPIECE_IDS)
-        tokenizer, add_bos = _sentencepiece(keys, tokens), True
+        tokenizer = _sentencepiece(keys, tokens)
+        tokenizer.post_processor = _post_processor(keys, tokens, add_bos=True)
     else:
         tokens = _read_tokens(keys, {})
-        tokenizer, add_bos = _byte_level(keys, tokens, pre_tokenizer), pre_tokenizer.add_bos
+        tokenizer = _byte_level(keys, tokens, pre_tokenizer)
+        tokenizer.post_processor = _post_processor(keys, tokens, pre_tokenizer.add_bos)
     tokenizer.add_tokens(_added_tokens(keys, tokens))
-    tokenizer.post_processor = _post_processor(keys, tokens, add_bos)
 
     companions = {
         "tokenizer_config.json": _tokenizer_config(keys, tokens),
@@ -130,6 +136,18 @@ def write_tokenizer(file: GgufFile, folder: Path) -> None:
     (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
     for name, content in companions.items():
         (folder / name).write_bytes(msgspec.json.encode(content))
+
+
+def is_wordpiece(file: GgufFile) -> bool:
+    """llama.cpp's own WordPiece loses letters of Korean and Hindi, so ours takes its place."""
+    return file.metadata.get("tokenizer.ggml.model") == "bert"
+
+
+def normalizes_to_nfc(file: GgufFile) -> bool:
+    """Whether the original tokenizer composes accents first. Only newer files say so."""
+    keys = _Keys(file)
+    known = _PRE_TOKENIZERS.get(keys.value("pre", str, "default"))
+    return keys.value("normalizer.nfc", bool, known is not None and known.nfc)
 
 
 class _Keys:
@@ -196,7 +214,10 @@ def _unsupported(keys: _Keys, feature: str) -> CannotRun:
     )
 
 
-def _read_tokens(keys: _Keys, default_roles: dict[str, int]) -> _Tokens:
+def _read_tokens(
+    keys: _Keys, default_roles: dict[str, int], respell: Callable[[str], str] = str
+) -> _Tokens:
+    """`respell` gives a normal token the text that it has in the original."""
     texts = keys.array("tokens", str)
     if not texts:
         raise damaged(keys.path, "its list of tokens is empty")
@@ -224,6 +245,10 @@ def _read_tokens(keys: _Keys, default_roles: dict[str, int]) -> _Tokens:
         if len(texts[token]) > 2 and texts[token][0] + texts[token][-1] in ("<>", "[]"):
             types[token] = _TokenType.CONTROL
 
+    for token, kind in enumerate(types):
+        if kind not in (*_SPECIAL, _TokenType.UNUSED):
+            texts[token] = respell(texts[token])
+
     size = len(texts)
     while size > 1 and types[size - 1] == _TokenType.UNUSED:
         size -= 1
@@ -236,7 +261,7 @@ def _read_tokens(keys: _Keys, default_roles: dict[str, int]) -> _Tokens:
 
 def _read_roles(keys: _Keys, defaults: dict[str, int], count: int) -> dict[str, int]:
     roles = {role: token for role, token in defaults.items() if token < count}
-    for role in (*_TEMPLATE_NAMES, *_END_ROLES):
+    for role in (*_TEMPLATE_NAMES, *_END_ROLES, *defaults):
         token = keys.value(f"{role}_token_id", int, -1)
         # Older converters wrote "none" as -1, signed or not.
         if token in (-1, 2**32 - 1):
@@ -256,12 +281,36 @@ def _byte_level(keys: _Keys, tokens: _Tokens, pre_tokenizer: _PreTokenizer) -> T
             raise _unsupported(keys, f"the merge {merge[:60]!r}, of a token that it lacks")
         merges.append((left, right))
     tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=pre_tokenizer.ignore_merges))
-    if keys.value("normalizer.nfc", bool, pre_tokenizer.nfc):
+    if normalizes_to_nfc(keys.file):
         tokenizer.normalizer = normalizers.NFC()
     splits = [pre.Split(Regex(pattern), "isolated") for pattern in pre_tokenizer.patterns]
     to_bytes = pre.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre.Sequence([*splits, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _unmark_word_start(text: str) -> str:
+    """The file marks the piece that starts a word, where WordPiece marks the others."""
+    return text[1:] if text.startswith("▁") else f"##{text}"
+
+
+def _wordpiece(keys: _Keys, tokens: _Tokens) -> Tokenizer:
+    for role in _WORDPIECE_IDS:
+        if role not in tokens.roles or tokens.texts[tokens.roles[role]] not in tokens.ids:
+            raise damaged(keys.path, f"tokenizer.ggml.{role}_token_id is missing or unused")
+    unknown, start, end = ((tokens.texts[tokens.roles[r]], tokens.roles[r]) for r in _WORDPIECE_IDS)
+    tokenizer = Tokenizer(models.WordPiece(tokens.ids, unk_token=unknown[0]))
+    # Older files don't say, but only a tokenizer that keeps case has words with a capital.
+    has_capitals = any(text[1:].islower() and "A" <= text[0] <= "Z" for text in tokens.ids)
+    lowercase = keys.value("normalizer.lowercase", bool, not has_capitals)
+    strip_accents = keys.value("normalizer.strip_accents", bool, lowercase)
+    tokenizer.normalizer = normalizers.BertNormalizer(
+        strip_accents=strip_accents, lowercase=lowercase
+    )
+    tokenizer.pre_tokenizer = pre.BertPreTokenizer()
+    tokenizer.post_processor = processors.BertProcessing(end, start)
+    tokenizer.decoder = decoders.WordPiece()
     return tokenizer
 
 

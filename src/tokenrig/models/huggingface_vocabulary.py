@@ -2,6 +2,7 @@
 
 import re
 import secrets
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import tokenizers
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.textfile import read_text
 from tokenrig.models.description import Description, read_description
+from tokenrig.models.gguf_file import GgufFile
+from tokenrig.models.gguf_vocabulary import write_tokenizer
 from tokenrig.models.vocabulary import AddedToken
 
 # A token that no text holds. What follows it is tokenized as if in the middle of a prompt.
@@ -65,6 +68,12 @@ class HuggingFaceVocabulary:
         }
         self._tokenizer.add_tokens([tokenizers.AddedToken(_ANCHOR, normalized=False)])
         self._anchor = self._tokenizer.token_to_id(_ANCHOR)
+
+    @classmethod
+    def from_gguf(cls, file: GgufFile) -> "HuggingFaceVocabulary":
+        with tempfile.TemporaryDirectory() as folder:
+            write_tokenizer(file, Path(folder))
+            return cls(Path(folder))
 
     def encode(self, text: str, *, add_start: bool) -> list[int]:
         return self._ids(text, add_start)

@@ -15,8 +15,10 @@ from tokenrig.config.machine import usable_cores
 from tokenrig.config.settings import ClusterSettings, ModelSettings, ServerSettings, seconds
 from tokenrig.core.errors import TokenrigError, Unavailable
 from tokenrig.engines.engine import Engine, Launch
+from tokenrig.engines.local.sizing import describe_shortage
 from tokenrig.engines.registry import kind_of
 from tokenrig.engines.replicas.engine import Replicas
+from tokenrig.runtime.defaults import log_defaults
 from tokenrig.runtime.memory import GiveWay, Memory
 from tokenrig.runtime.meter import Meter
 from tokenrig.runtime.policy import thread_share
@@ -175,6 +177,9 @@ class Residents:
             self._leave(stay, "lost")
             stay.drained.set()
         else:
+            log_defaults(stay.name, stay.settings, stay.engine.info)
+            if shortage := describe_shortage(stay.settings, stay.engine.info):
+                log.warning("%s: %s", stay.name, shortage)
             history.loads += 1
             history.load_seconds += time.monotonic() - began
             stay.loaded_at, history.error = time.time(), None

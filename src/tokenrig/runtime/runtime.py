@@ -6,8 +6,6 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
-import msgspec
-
 from tokenrig.config.settings import ModelSettings, Settings, Task
 from tokenrig.core.capabilities import check_capabilities
 from tokenrig.core.errors import (
@@ -18,12 +16,13 @@ from tokenrig.core.errors import (
     Unavailable,
 )
 from tokenrig.core.events import Vectors
-from tokenrig.core.requests import Conversation, Embedding, Generation, Sampling
+from tokenrig.core.requests import Embedding, Generation
 from tokenrig.core.validation import check_numbers
 from tokenrig.engines.engine import Engine, EngineInfo
 from tokenrig.engines.registry import kind_of, start_engine
 from tokenrig.runtime.answer import Answer
 from tokenrig.runtime.catalogue import Catalogue
+from tokenrig.runtime.defaults import with_defaults
 from tokenrig.runtime.residents import Residents, Start
 from tokenrig.runtime.stay import Status, Stay
 
@@ -31,7 +30,6 @@ log = logging.getLogger("tokenrig")
 
 T = TypeVar("T")
 
-_TEXT_COMPLETION = Sampling(max_tokens=16)
 _WRONG_TASK: dict[Task, str] = {
     "generate": "is an embedding model and writes no text. Use /v1/embeddings, or another model.",
     "embed": "writes text and gives no embeddings. Name an embedding model.",
@@ -129,7 +127,7 @@ class Runtime:
         with contextlib.ExitStack() as failing:
             release = functools.partial(self._residents.release, stay)
             failing.callback(release)
-            stream = await engine.generate(_with_defaults(request, settings))
+            stream = await engine.generate(with_defaults(request, settings, engine.info))
             meter = self._residents.meter(name)
             answer = Answer(name, stream, release, meter, always_streams=kind_of(settings).local)
             failing.pop_all()
@@ -190,10 +188,3 @@ def _check(request: Generation, settings: ModelSettings) -> None:
 def _check_task(name: str, wanted: Task | None, offered: Task | None) -> None:
     if wanted is not None and offered not in (None, wanted):
         raise InvalidInput(f"{name} {_WRONG_TASK[wanted]}", param="model", code="wrong_task")
-
-
-def _with_defaults(request: Generation, settings: ModelSettings) -> Generation:
-    sampling = request.sampling.over(settings.defaults)
-    if not (isinstance(request.prompts[0], Conversation) or kind_of(settings).remote):
-        sampling = sampling.over(_TEXT_COMPLETION)
-    return msgspec.structs.replace(request, sampling=sampling)

@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from tokenrig.core.errors import Conflict, InvalidInput
 from tokenrig.engines.registry import ENGINES, has_extra, kind_of
+from tokenrig.runtime.defaults import model_defaults
 from tokenrig.runtime.pull import Pull
 from tokenrig.runtime.roster import Entry, Roster
 from tokenrig.runtime.stay import Status
@@ -135,6 +136,7 @@ def describe(roster: Roster, name: str) -> Model:
         load_error=status.history.error and _encodable(status.history.error),
         pull=None if pull is None else task_of(pull),
         task=status.info.task if status.info else entry.settings.task,
+        defaults=model_defaults(settings, status.info),
     )
 
 

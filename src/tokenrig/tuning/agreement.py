@@ -11,7 +11,6 @@ from typing import TypeVar
 import msgspec
 
 from tokenrig.core.errors import TokenrigError
-from tokenrig.core.requests import Sampling
 from tokenrig.core.version import __version__
 from tokenrig.engines.registry import ENGINES
 from tokenrig.models import cache
@@ -40,7 +39,7 @@ def stored_reference(subject: Subject) -> Reference | None:
 
 async def make_reference(server: Contender, candidate: Candidate, subject: Subject) -> Reference:
     passages = [(await server.ask("/tokenize", {"prompt": text}))["tokens"] for text in PASSAGES]
-    predictions = await _predict(server, passages, subject.settings.defaults)
+    predictions = await _predict(server, passages)
     return _keep(_place(subject, "reference"), Reference(candidate, passages, predictions))
 
 
@@ -53,18 +52,17 @@ async def find_agreement(
     place = _place(subject, "share", key)
     if is_ours and (known := _recall(place, float)) is not None:
         return known
-    predictions = await _predict(server, reference.passages, subject.settings.defaults)
+    predictions = await _predict(server, reference.passages)
     share = sum(map(str.__eq__, predictions, reference.predictions)) / len(predictions)
     return _keep(place, share) if is_ours else share
 
 
-async def _predict(server: Contender, passages: list[list[int]], defaults: Sampling) -> list[str]:
-    neutral = {name: value for name, value in _NEUTRAL.items() if getattr(defaults, name)}
+async def _predict(server: Contender, passages: list[list[int]]) -> list[str]:
     predictions = []
     # By length, so that each request finds its prefixes cached by the one before.
     for length in range(_SHORTEST, _LONGEST + 1):
         if prefixes := [tokens[:length] for tokens in passages if len(tokens) >= length]:
-            body = {"prompt": prefixes, "max_tokens": 1, "temperature": 0, **neutral}
+            body = {"prompt": prefixes, "max_tokens": 1, "temperature": 0, **_NEUTRAL}
             choices = (await server.ask("/v1/completions", body))["choices"]
             choices.sort(key=lambda choice: choice["index"])
             # Engines differ in whether a reply's first space is kept.

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
+from tokenrig.core.requests import Sampling
+
 
 class PullFailure(msgspec.Struct):
     message: str
@@ -40,6 +42,10 @@ class Model(msgspec.Struct):
     load_error: Annotated[str | None, Meta(description="Why its last load failed.")]
     pull: Annotated[PullTask | None, Meta(description="Its last pull on this server.")]
     task: Annotated[str | None, Meta(description="generate or embed, once it is known.")]
+    defaults: Annotated[
+        Sampling,
+        Meta(description="For requests that leave them out. Once loaded, with the model's own."),
+    ] = Sampling()
 
 
 class ModelList(msgspec.Struct):
@@ -47,7 +53,7 @@ class ModelList(msgspec.Struct):
     data: list[Model]
 
 
-class ActiveModel(Model):
+class ActiveModel(Model, kw_only=True):
     remote: bool
     memory_bytes: Annotated[int | None, Meta(description="What counts against memory_limit.")]
     slots: int | None

@@ -161,7 +161,7 @@ def seed(subject):
 
 @feature
 def untruncated(subject):
-    """No top-k or min-p unless asked"""
+    """No top-k or min-p, unless the request, `defaults` or the model's files ask"""
     with ThreadPoolExecutor(SLOTS) as pool:
         replies = pool.map(
             lambda seed: subject.complete("The", temperature=2, seed=seed, max_tokens=1), range(50)

@@ -1,20 +1,28 @@
 """Loading, refusals and the tokenizer of a GGUF file; and the scheduler over a real model."""
 
 import contextlib
+import functools
+import re
 from pathlib import Path
 
 import llama_cpp
+import psutil
 import pytest
 
 from tests.engines.local.rig import Rig, words
-from tests.support.tiny_gguf import CONTEXT, TEMPLATE, TOKENS, write_tiny_gguf
+from tests.support.tiny_gguf import CONTEXT, KINDS, TEMPLATE, TOKENS, write_tiny_gguf
 from tokenrig.backends.backend import CacheFull, Slice
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput, Unavailable
 from tokenrig.core.requests import Conversation, Generation, Message, RawText, Sampling
+from tokenrig.engines.local.budget import Budget
+from tokenrig.engines.local.llamacpp import native
 from tokenrig.engines.local.llamacpp.native import LlamaBackend, LlamaModel, LlamaVocabulary
 from tokenrig.models.codec import TokenCodec
 from tokenrig.models.huggingface_vocabulary import HuggingFaceVocabulary
+
+# Keys and values of 32 numbers, in two layers and 16 bits.
+TOKEN_BYTES = 2 * 32 * 2 * 2
 
 
 @pytest.fixture
@@ -79,18 +87,77 @@ def test_a_cache_that_llama_cpp_refuses_is_reported_with_the_cause(load, start):
 
 
 def test_sizes_come_from_the_model(load, start):
-    model = load()
-    assert model.cache_values_per_token() == 2 * 2 * 32
-    backend = start(model, cache_tokens=2 * CONTEXT)
+    backend = start(load(), cache_tokens=2 * CONTEXT)
     assert (backend.context, backend.vocabulary_size) == (CONTEXT, len(TOKENS))
 
 
 @pytest.mark.parametrize(("kind", "lanes"), [("plain", 64), ("recurrent", 40)])
 def test_recurrent_states_count_against_memory(load, start, monkeypatch, kind, lanes):
-    model, state_bytes = load(kind), 2 * 64 * 16 * 4
-    memory = llama_cpp.llama_model_size(model.handle) + 2 * 40 * state_bytes
+    model, state_bytes = load(kind), 2 * 64 * (16 + 3) * 4
+    memory = model.weight_bytes + 2 * 40 * state_bytes
     monkeypatch.setattr("tokenrig.engines.local.budget.available_memory", lambda: memory)
     assert start(model).lanes == lanes
+
+
+def test_weights_that_have_been_read_are_counted_once(load, closing, monkeypatch):
+    model, budget = load(), Budget()
+    free = [model.weight_bytes + 2 * 8192 * TOKEN_BYTES]
+    monkeypatch.setattr("tokenrig.engines.local.budget.available_memory", lambda: free[0])
+    budget.claim(model.weight_bytes, on_gpu=False)
+    free[0] -= model.weight_bytes
+    assert closing(LlamaBackend(model, ModelSettings("m"), 1, budget)).capacity == 8192
+
+
+@pytest.mark.parametrize(
+    ("gpu_layers", "gpu_tokens", "host_tokens", "cache"),
+    [
+        (None, 8192, 0, 4096),
+        (None, 10**6, 0, 16384),
+        (1, 2048, 10**6, 3072),
+        (1, 10**6, 4096, 3072),
+    ],
+)
+def test_a_cache_is_fitted_to_the_memory_of_its_layers(
+    load, monkeypatch, gpu_layers, gpu_tokens, host_tokens, cache
+):
+    model = load()
+    model.on_gpu = True
+    host = model.weight_bytes + host_tokens * TOKEN_BYTES
+    monkeypatch.setattr(native, "free_device_memory", lambda kind: gpu_tokens * TOKEN_BYTES)
+    monkeypatch.setattr("tokenrig.engines.local.budget.available_memory", lambda: host)
+    sizes, _ = model.fit_cache(ModelSettings("m", gpu_layers=gpu_layers), Budget())
+    assert sizes.cache_tokens == cache
+
+
+def test_ggml_reports_a_devices_memory():
+    native.has_gpu()
+    the_cpu = 0
+    assert native.free_device_memory(the_cpu) == pytest.approx(psutil.virtual_memory().total)
+
+
+@pytest.mark.parametrize("kind", [*KINDS])
+@pytest.mark.parametrize("settings", [{"slots": 4}, {"cache_type": "f32", "cache_tokens": 512}])
+def test_the_caches_estimate_is_what_llama_cpp_allocates(load, closing, kind, settings):
+    lines, model, settings = [], load(kind), ModelSettings("m", **settings)
+    noting = llama_cpp.llama_log_callback(lambda _, text, __: lines.append(text.decode()))
+    llama_cpp.llama_log_set(noting, None)
+    try:
+        closing(LlamaBackend(model, settings, 1))
+    finally:
+        native.has_gpu()
+    allocated = re.findall(r"(?:KV|RS) buffer size = +([\d.]+) MiB", "".join(lines))
+    estimate = model.fit_cache(settings, Budget())[1] / 2**20
+    # llama.cpp rounds a window's cache up to 256 tokens.
+    assert estimate == pytest.approx(sum(map(float, allocated)), abs=0.03)
+
+
+def test_text_is_composed_where_the_original_tokenizer_does_so(load):
+    model = load()
+    for pre, same in (("default", False), ("qwen2", True)):
+        model.file.metadata["tokenizer.ggml.pre"] = pre
+        encode = functools.partial(LlamaVocabulary(model).encode, add_start=False)
+        assert (encode("e\u0301") == encode("\xe9")) == same
+        assert encode("</s>\u0338")[0] == TOKENS.index("</s>")
 
 
 def test_a_batch_that_does_not_fit_changes_nothing(load, start):

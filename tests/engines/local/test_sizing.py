@@ -1,14 +1,22 @@
 import pytest
 
 from tokenrig.config.settings import ModelSettings
-from tokenrig.core.errors import InvalidInput
-from tokenrig.engines.local.sizing import choose_sizes
+from tokenrig.core.errors import InvalidInput, Unavailable
+from tokenrig.engines.engine import EngineInfo
+from tokenrig.engines.local.sizing import Window, choose_sizes, describe_shortage
 
 GIB = 2**30
 
 
 def sizes(
-    *, model_context=131072, token_bytes=2**17, lane_bytes=0, spare_memory=64 * GIB, **settings
+    *,
+    model_context=131072,
+    token_bytes=2**17,
+    lane_bytes=0,
+    spare_memory=64 * GIB,
+    window=None,
+    on_gpu=False,
+    **settings,
 ):
     return choose_sizes(
         ModelSettings("m", **settings),
@@ -16,6 +24,8 @@ def sizes(
         token_bytes=token_bytes,
         lane_bytes=lane_bytes,
         spare_memory=spare_memory,
+        window=window,
+        on_gpu=on_gpu,
     )
 
 
@@ -26,7 +36,11 @@ def sizes(
         ({"model_context": 2048}, 2048, 16384),
         ({"token_bytes": 0}, 16384, 16384),
         ({"spare_memory": GIB}, 4096, 4096),
-        ({"spare_memory": -GIB}, 512, 512),
+        ({"spare_memory": GIB // 4}, 2048, 2048),
+        ({"spare_memory": GIB // 8, "model_context": 1000}, 1000, 1000),
+        ({"spare_memory": -GIB, "context": 512}, 512, 512),
+        # The window's layers hold 1,024 tokens, however large the cache.
+        ({"spare_memory": 2 * GIB, "window": Window(8, 2**19)}, 4096, 4096),
         ({"context": 1000}, 1000, 16384),
         ({"context": 50000}, 50000, 50000),
         ({"cache_tokens": 100}, 100, 100),
@@ -61,3 +75,33 @@ def test_spare_lanes_exist_only_for_the_prefix_cache(slots, lanes):
 )
 def test_recurrent_states_cost_spare_lanes_first_and_then_cache(spare_gib, lanes, cache):
     assert sizes(lane_bytes=GIB // 8, spare_memory=spare_gib * GIB)[1:] == (cache, lanes)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({}, r"leave 100 MiB of memory, .* 2048 tokens needs 256 MiB\. .* memory_limit"),
+        ({"on_gpu": True}, r"100 MiB of the GPU's memory, .*\. Free some of it, use smaller"),
+        ({"token_bytes": 0, "lane_bytes": 2**22}, "lower --slots"),
+    ],
+)
+def test_too_little_memory_for_a_useful_context_is_an_error(given, message):
+    with pytest.raises(Unavailable, match=message):
+        sizes(spare_memory=100 * 2**20, **given)
+
+
+@pytest.mark.parametrize(
+    ("context", "model_context", "settings", "said"),
+    [
+        (4096, 8192, {}, "the context is 4096 tokens instead of 8192, because memory is short"),
+        (4096, 131072, {}, "instead of 16384"),
+        (16384, 131072, {}, None),
+        (2048, 2048, {}, None),
+        (4096, 8192, {"context": 4096}, None),
+        (4096, 8192, {"cache_tokens": 4096}, None),
+    ],
+)
+def test_only_a_context_that_memory_shrank_is_reported(context, model_context, settings, said):
+    info = EngineInfo("native", context=context, model_context=model_context)
+    shortage = describe_shortage(ModelSettings("m", **settings), info)
+    assert shortage is None if said is None else said in shortage

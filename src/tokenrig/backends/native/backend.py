@@ -65,6 +65,7 @@ class NativeBackend:
         lanes: int,
     ) -> None:
         self.vocabulary_size, self.context = graph.vocabulary_size, limits.context
+        self.model_context = graph.context
         self.capacity, self.lanes = capacity, lanes
         self._kernels, self._limits = kernels, limits
         self._program = Program(graph, kernels, weights, layout, limits)

@@ -1,7 +1,9 @@
 """A request as the scheduler sees it: a job, with one sequence for each choice."""
 
+import functools
 import random
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from tokenrig.backends.backend import Logits, Slice, SummaryRequest
@@ -48,8 +50,11 @@ class Sequence:
     job: Job
     # The prompt, then the reply so far. Choices share one list until they are admitted.
     tokens: list[int]
-    sampler: Sampler
-    output: Output
+    # They are made when first needed, since a hundred thousand choices may be waiting.
+    make_sampler: Callable[[int], Sampler]
+    make_output: Callable[[int], Output]
+    # Among the job's choices.
+    index: int
     # Usage counts a prompt once, so only its first choice reports what was cached.
     reports_cache: bool
     # What the reply must follow. Its sampler gets a guide to them before it is scheduled.
@@ -66,6 +71,14 @@ class Sequence:
     # If its prompt is echoed with logprobs.
     scores: Scores | None = None
     summary_request: SummaryRequest | None = None
+
+    @functools.cached_property
+    def sampler(self) -> Sampler:
+        return self.make_sampler(self.index)
+
+    @functools.cached_property
+    def output(self) -> Output:
+        return self.make_output(self.index)
 
     @property
     def first_scored(self) -> int:
@@ -158,14 +171,24 @@ def open_job(id: int, request: Generation, codec: TokenCodec, context: int) -> l
         limit = min(request.sampling.max_tokens or context, context - len(tokens))
         limit = 0 if request.prompt_only else limit
         echo = Echo(prompt, tokens, request.top_logprobs, codec) if request.echo else None
+        sampler = functools.partial(_sampler, request, tokens)
+        output = functools.partial(
+            Output,
+            request=request,
+            codec=codec,
+            limit=limit,
+            new_text=chat,
+            expected=expected,
+            echo=echo,
+        )
+        summary = sampler(0).summary_request(request.top_logprobs)
         for choice in range(request.n):
-            chance = random.Random(None if request.seed is None else f"{request.seed}/{choice}")
-            sampler = Sampler(request.sampling, request.logit_bias, tokens, chance)
-            index = len(sequences)
-            output = Output(
-                index, request, codec, limit=limit, new_text=chat, expected=expected, echo=echo
-            )
-            sequences.append(Sequence(job, tokens, sampler, output, choice == 0, rules))
-            sequences[-1].scores = echo.scores if echo else None
-            sequences[-1].summary_request = sampler.summary_request(request.top_logprobs)
+            sequence = Sequence(job, tokens, sampler, output, len(sequences), choice == 0, rules)
+            sequence.scores, sequence.summary_request = echo.scores if echo else None, summary
+            sequences.append(sequence)
     return sequences
+
+
+def _sampler(request: Generation, prompt: list[int], index: int) -> Sampler:
+    seed = None if request.seed is None else f"{request.seed}/{index % request.n}"
+    return Sampler(request.sampling, request.logit_bias, prompt, random.Random(seed))

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 
+from tokenrig.config.settings import ModelSettings
 from tokenrig.engines.local.cache import Match
 from tokenrig.engines.local.jobs import Sequence
 from tokenrig.engines.local.scoring import MOST_SCORED
+from tokenrig.engines.local.speculation import MOST_GUESSES
 
 # A shorter prefix costs less to compute again than to wait for, or to keep a lane for.
 WORTH_SHARING = 16
@@ -87,3 +89,9 @@ def _common_length(first: list[int], second: list[int]) -> int:
         else:
             high = middle - 1
     return low
+
+
+def step_limits(settings: ModelSettings, lanes: int) -> tuple[int, int]:
+    """The most tokens in one of the scheduler's steps, and the most of them that want logits."""
+    tokens = max(settings.batch_tokens, lanes + 1)
+    return tokens, min(tokens, lanes + max(MOST_GUESSES, MOST_SCORED))

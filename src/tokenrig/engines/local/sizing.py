@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 from tokenrig.config.settings import MAX_SLOTS, ModelSettings
-from tokenrig.core.errors import InvalidInput
-from tokenrig.engines.local.scoring import MOST_SCORED
-from tokenrig.engines.local.speculation import MOST_GUESSES
+from tokenrig.config.values import shown_size
+from tokenrig.core.errors import InvalidInput, Unavailable
+from tokenrig.engines.engine import EngineInfo
 
 MODEST_CACHE = 16384
-_SMALLEST_CACHE = 512
+# With less than this, a system prompt and a few turns don't fit, and replies are cut short.
+_USEFUL_CONTEXT = 2048
 # One for a shared prompt, one for the last turn.
 _FEWEST_SPARE_LANES = 2
 
@@ -19,6 +20,16 @@ class Sizes(NamedTuple):
     lanes: int
 
 
+class Window(NamedTuple):
+    """The layers that attend only to the last `tokens`. Their cache holds that many a lane."""
+
+    tokens: int = 0
+    token_bytes: float = 0
+
+    def cache_bytes(self, cache_tokens: int, lanes: int, batch_tokens: int) -> float:
+        return self.token_bytes * min(cache_tokens, self.tokens * lanes + batch_tokens)
+
+
 def choose_sizes(
     settings: ModelSettings,
     *,
@@ -26,15 +37,29 @@ def choose_sizes(
     token_bytes: float,
     lane_bytes: int,
     spare_memory: int,
+    window: Window | None = None,
+    on_gpu: bool = False,
 ) -> Sizes:
-    """`lane_bytes` is what every lane takes besides its tokens, such as a recurrent state."""
+    """`lane_bytes` is what every lane takes besides its tokens, such as a recurrent state.
+
+    `token_bytes` leaves out the layers of `window`. `on_gpu` says whose the spare memory is.
+    """
     check_context(settings, model_context)
-    lanes = _lanes(settings, lane_bytes, spare_memory)
-    spare_memory -= lanes * lane_bytes
+    lanes, windowed = _lanes(settings, lane_bytes, spare_memory), window or Window()
+
+    def cache_bytes(tokens: int) -> float:
+        return tokens * token_bytes + windowed.cache_bytes(tokens, lanes, settings.batch_tokens)
+
     cache = settings.cache_tokens
     if cache is None:
-        affordable = int(spare_memory / 2 / max(token_bytes, 1)) // 256 * 256
-        cache = max(min(MODEST_CACHE, affordable), _SMALLEST_CACHE, settings.context or 0)
+        left = spare_memory - lanes * lane_bytes
+        least = settings.context or min(model_context, _USEFUL_CONTEXT)
+        if settings.context is None and cache_bytes(least) > left:
+            needed = cache_bytes(least) + lanes * lane_bytes
+            raise _too_little(least, needed, spare_memory, bool(lane_bytes), on_gpu)
+        # Half of what is left stays free, unless a useful context needs it.
+        affordable = (n for n in range(MODEST_CACHE, least, -256) if cache_bytes(n) <= left / 2)
+        cache = next(affordable, least)
     context = settings.context or min(model_context, cache)
     if context > cache:
         raise InvalidInput(
@@ -44,10 +69,16 @@ def choose_sizes(
     return Sizes(context, cache, lanes)
 
 
-def step_limits(settings: ModelSettings, lanes: int) -> tuple[int, int]:
-    """The most tokens in one of the scheduler's steps, and the most of them that want logits."""
-    tokens = max(settings.batch_tokens, lanes + 1)
-    return tokens, min(tokens, lanes + max(MOST_GUESSES, MOST_SCORED))
+def describe_shortage(settings: ModelSettings, info: EngineInfo) -> str | None:
+    """What to tell whoever starts a model whose context had to shrink."""
+    if settings.context or settings.cache_tokens or not (info.context and info.model_context):
+        return None
+    if info.context >= (usual := min(info.model_context, MODEST_CACHE)):
+        return None
+    return (
+        f"the context is {info.context} tokens instead of {usual}, because "
+        f"{_memory(info.on_gpu)} is short. {_remedy(info.on_gpu)}, or set --context yourself."
+    )
 
 
 def check_context(settings: ModelSettings, model_context: int) -> None:
@@ -67,3 +98,24 @@ def _lanes(settings: ModelSettings, lane_bytes: int, spare_memory: int) -> int:
         affordable = spare_memory // 2 // lane_bytes - settings.slots
         spare = max(_FEWEST_SPARE_LANES, min(spare, affordable))
     return min(MAX_SLOTS, settings.slots + spare)
+
+
+def _too_little(
+    context: int, needed: float, spare: int, by_slot: bool, on_gpu: bool
+) -> Unavailable:
+    fewer = ", lower --slots" if by_slot else ""
+    return Unavailable(
+        f"The weights leave {shown_size(max(spare, 0))} of {_memory(on_gpu)}, and a context of "
+        f"{context} tokens needs {shown_size(needed)}. {_remedy(on_gpu)}{fewer}, or set a "
+        "smaller --context yourself.",
+        code="insufficient_memory",
+    )
+
+
+def _memory(on_gpu: bool) -> str:
+    return "the GPU's memory" if on_gpu else "memory"
+
+
+def _remedy(on_gpu: bool) -> str:
+    more = "Free some of it" if on_gpu else "Free some memory or raise any memory_limit"
+    return f"{more}, use smaller weights"

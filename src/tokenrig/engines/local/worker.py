@@ -15,6 +15,7 @@ from typing import NamedTuple
 from tokenrig.backends.backend import Backend
 from tokenrig.cluster.affinity import Bindings
 from tokenrig.cluster.channel import Channel, FrameReader
+from tokenrig.cluster.heap import Heap
 from tokenrig.config.applicability import unused_by_task
 from tokenrig.core.errors import Failure, TokenrigError
 from tokenrig.core.textfile import read_text
@@ -29,6 +30,7 @@ from tokenrig.engines.local.intake import Intake
 from tokenrig.engines.local.messages import Answer, Cancel, Failed, Load, Loaded, Progress, Threads
 from tokenrig.engines.local.scheduler import Scheduler
 from tokenrig.models.codec import TokenCodec
+from tokenrig.models.sampling_defaults import read_advice
 from tokenrig.models.vocabulary import Vocabulary
 
 
@@ -83,7 +85,7 @@ def _generate(
     if settings.speculation and not backend.rewinds:
         notes.append("no speculation: this model's cache can't take a wrong guess back")
     intake = Intake(codec, backend.context, channel.send)
-    inbox, bindings = intake.inbox, Bindings()
+    inbox, bindings, heap = intake.inbox, Bindings(), Heap()
     cache = PrefixCache(backend, backend.context, reuse=settings.prefix_cache)
     scheduler = Scheduler(
         backend,
@@ -104,7 +106,7 @@ def _generate(
     channel.send(Loaded(messages.LOADING, info, notes))
     while True:
         while not (scheduler.busy and inbox.empty()):
-            item = inbox.get()
+            item = heap.wait_for(inbox)
             if isinstance(item, Cancel):
                 scheduler.cancel(item.id)
                 channel.send(Progress([], scheduler.activity))
@@ -123,13 +125,15 @@ def _generate(
 def open_codec(
     load: Load, vocabulary: Vocabulary, size: int, info: EngineInfo
 ) -> tuple[TokenCodec, EngineInfo, list[str]]:
-    """With what `info` and the log should say of its template."""
+    """With what `info` and the log should say of its template and its sampling."""
     settings, template, notes = load.settings, vocabulary.chat_template, []
     if load.template is not None:
         template = load.template
     elif settings.chat_template is not None:
         template = read_text(Path(settings.chat_template))
     codec = TokenCodec(vocabulary, template, size, settings.tool_format)
+    advised, skipped = read_advice(load.files)
+    info = dataclasses.replace(info, advised_sampling=advised, skipped_sampling=skipped)
     if template is None:
         info = dataclasses.replace(info, lacks_template=True)
         notes.append("no chat template, so a chat's messages are joined by blank lines")
@@ -147,7 +151,7 @@ def _format_note(codec: TokenCodec) -> str:
 def _embed(
     channel: Channel, commands: Iterator[messages.Command], load: Load, model: Embedder
 ) -> None:
-    encoder, bindings = model.encoder, Bindings()
+    encoder, bindings, heap = model.encoder, Bindings(), Heap()
     batcher = Batcher(encoder, load.settings, channel.send)
     inbox = queue.SimpleQueue[messages.Command]()
 
@@ -162,7 +166,7 @@ def _embed(
     channel.send(Loaded(messages.LOADING, model.info, notes))
     while True:
         while not (batcher.busy and inbox.empty()):
-            match command := inbox.get():
+            match command := heap.wait_for(inbox):
                 case messages.Embed():
                     batcher.add(command.id, command.request)
                 case Cancel():

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tokenrig.cluster.channel import Channel
+from tokenrig.cluster.heap import Heap
 from tokenrig.core.errors import Failure, TokenrigError
 from tokenrig.engines.engine import EngineInfo
 from tokenrig.engines.local import messages
@@ -52,6 +53,7 @@ def _load(load: Load, budget: Budget) -> tuple[Pipeline, TokenCodec, Loaded]:
     vocabulary, shape = HuggingFaceVocabulary(Path(files.original)), read_shape(Path(files.graph))
     budget.count_own()
     weights = _WEIGHT_COPIES * files.weight_bytes
+    budget.claim(weights, on_gpu=False)
     token_bytes = shape.token_values * CACHE_TYPES[settings.cache_type].value_bytes
     context, cache, _ = choose_sizes(
         settings,
@@ -63,7 +65,13 @@ def _load(load: Load, budget: Budget) -> tuple[Pipeline, TokenCodec, Loaded]:
     budget.claim(weights + cache * token_bytes, on_gpu=False)
     pipeline = Pipeline(Path(files.graph), settings, load.threads, cache)
     info = EngineInfo(
-        "openvino", "generate", context, settings.slots, files.weight_bytes, cache_tokens=cache
+        "openvino",
+        "generate",
+        context,
+        settings.slots,
+        files.weight_bytes,
+        cache_tokens=cache,
+        model_context=shape.context,
     )
     codec, info, remarks = open_codec(load, vocabulary, shape.vocabulary, info)
     summary = (
@@ -76,7 +84,7 @@ def _load(load: Load, budget: Budget) -> tuple[Pipeline, TokenCodec, Loaded]:
 def _generate(
     channel: Channel, commands: Iterator[messages.Command], intake: Intake, feeder: Feeder
 ) -> None:
-    idle = threading.Event()
+    idle, heap = threading.Event(), Heap()
     idle.set()
 
     def take_commands() -> None:
@@ -92,7 +100,7 @@ def _generate(
         while not idle.is_set() and (left := deadline - time.monotonic()) > 0:
             idle.wait(left)
         while not (feeder.busy and intake.inbox.empty()):
-            item = intake.inbox.get()
+            item = heap.wait_for(intake.inbox)
             if isinstance(item, Cancel):
                 feeder.cancel(item.id)
                 channel.send(Progress([], feeder.activity))

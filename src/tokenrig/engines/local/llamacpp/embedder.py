@@ -10,8 +10,7 @@ from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput
 from tokenrig.engines.local.budget import Budget
 from tokenrig.engines.local.embedding.encoder import Matrix, choose_context, scratch_bytes
-from tokenrig.engines.local.llamacpp.native import CACHE_TYPES, LlamaContext, LlamaModel, c
-from tokenrig.engines.local.sizing import choose_sizes
+from tokenrig.engines.local.llamacpp.native import LlamaContext, LlamaModel, c
 from tokenrig.models.codec import TokenCodec
 from tokenrig.models.vocabulary import Vocabulary
 
@@ -51,17 +50,12 @@ class LlamaEncoder:
         self._causal = _is_causal(model)
         self.pooling = _choose_pooling(model, settings, causal=self._causal)
 
-        weight_bytes, trained = c.llama_model_size(model.handle), model.trained_context
-        token_bytes = model.cache_values_per_token() * CACHE_TYPES[settings.cache_type][1]
-        lane_bytes = model.state_bytes_per_lane()
-        affordable = choose_sizes(
-            msgspec.structs.replace(settings, prefix_cache=False, cache_tokens=None),
-            model_context=trained,
-            token_bytes=token_bytes if self._causal else 0,
-            lane_bytes=lane_bytes,
-            spare_memory=budget.spare(weight_bytes),
+        self.context = self.model_context = choose_context(
+            settings, usual=model.trained_context, most=model.trained_context
         )
-        self.context = choose_context(settings, usual=affordable.context, most=trained)
+        unshared = msgspec.structs.replace(settings, prefix_cache=False, cache_tokens=None)
+        if self._causal:
+            self.context = min(self.context, model.fit_cache(unshared, budget)[0].context)
         # A model that reads both ways takes an input in one piece. Any other takes it in slices.
         tokens = max(settings.batch_tokens, settings.slots + 1, 0 if self._causal else self.context)
         # With mean pooling, llama.cpp aborts unless the slots divide a batch evenly.
@@ -69,9 +63,9 @@ class LlamaEncoder:
         room = max(self.context, self._slice)
         # llama.cpp also computes logits for every token that it gives a vector for.
         outputs = settings.slots if self._causal and self.pooling != "mean" else self._slice
-        size = weight_bytes + scratch_bytes(self._slice, self.width)
+        size: float = model.weight_bytes + scratch_bytes(self._slice, self.width)
         if self._causal:
-            size += room * token_bytes + settings.slots * lane_bytes
+            size += model.fit_cache(msgspec.structs.replace(unshared, cache_tokens=room), budget)[1]
             size += 8 * outputs * self.vocabulary_size
         budget.claim(size, on_gpu=model.on_gpu)
 

@@ -1,6 +1,7 @@
 """llama.cpp's C API. It moves between releases, so it stays in this file and `embedder.py`."""
 
 import ctypes
+import unicodedata
 from collections import deque
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,7 +15,11 @@ from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput, Unavailable
 from tokenrig.engines.local.budget import Budget
 from tokenrig.engines.local.llamacpp.pages import is_worth_copying, small_pages
-from tokenrig.engines.local.sizing import choose_sizes, step_limits
+from tokenrig.engines.local.policy import step_limits
+from tokenrig.engines.local.sizing import Sizes, Window, choose_sizes
+from tokenrig.models.gguf_cache import cache_shape
+from tokenrig.models.gguf_file import read_gguf
+from tokenrig.models.gguf_vocabulary import normalizes_to_nfc
 from tokenrig.models.vocabulary import AddedToken
 
 # The bindings' annotations describe ctypes values loosely, and differ from what they accept.
@@ -28,6 +33,8 @@ CACHE_TYPES = {
     "q8_0": (8, 34 / 32),
     "q4_0": (2, 18 / 32),
 }
+# ggml's numbers for a GPU with memory of its own, and for one that shares the host's.
+_GPU, _INTEGRATED_GPU = 1, 2
 # Measured on Q8_0 with AVX2, where a second token doubles the time of a pass.
 _CPU_COST = Cost(3.6, 2.9)
 _errors: deque[str] = deque(maxlen=4)
@@ -51,6 +58,19 @@ def has_gpu() -> bool:
     c.llama_log_set(_log_callback, None)
     c.llama_backend_init()
     return bool(c.llama_supports_gpu_offload())
+
+
+def free_device_memory(kind: int) -> int:
+    """Of all of ggml's devices of this type, between which a model's layers are divided."""
+    ggml, total = c.llama_cpp._lib, 0
+    ggml.ggml_backend_dev_get.restype = ctypes.c_void_p
+    for index in range(ggml.ggml_backend_dev_count()):
+        device = ctypes.c_void_p(ggml.ggml_backend_dev_get(ctypes.c_size_t(index)))
+        if ggml.ggml_backend_dev_type(device) == kind:
+            free, size = ctypes.c_size_t(), ctypes.c_size_t()
+            ggml.ggml_backend_dev_memory(device, ctypes.byref(free), ctypes.byref(size))
+            total += free.value
+    return total
 
 
 def has_amx() -> bool:
@@ -92,31 +112,42 @@ class LlamaModel:
             )
         self.vocab = c.llama_model_get_vocab(self.handle)
         self.trained_context: int = c.llama_model_n_ctx_train(self.handle)
+        self.weight_bytes: int = c.llama_model_size(self.handle)
+        self.file = read_gguf(path)
 
     def setting(self, key: str) -> str | None:
         return self._metadata(f"{self._metadata('general.architecture')}.{key}")
 
-    def cache_values_per_token(self) -> int:
-        """An estimate, as if all layers were like the first.
-
-        That is 0 for a hybrid whose first layer has no heads, but few of its layers attend.
-        """
-        heads = c.llama_model_n_head(self.handle)
-        if not heads:
-            return 0
-        usual = c.llama_model_n_embd(self.handle) // heads
-        sizes = (self.setting(f"attention.{part}_length") or usual for part in ("key", "value"))
-        layers = c.llama_model_n_layer(self.handle)
-        return int(layers * c.llama_model_n_head_kv(self.handle) * sum(map(int, sizes)))
-
-    def state_bytes_per_lane(self) -> int:
-        """An estimate, as if all layers were recurrent. 0 for plain attention."""
-        inner, state, head = (
-            int(self.setting(key) or 0)
-            for key in ("ssm.inner_size", "ssm.state_size", "wkv.head_size")
+    def fit_cache(self, settings: ModelSettings, budget: Budget) -> tuple[Sizes, float]:
+        """The sizes that memory allows, and the bytes that a cache of those sizes takes."""
+        shape, value_bytes = cache_shape(self.file), CACHE_TYPES[settings.cache_type][1]
+        token_bytes = shape.full_values * value_bytes
+        window = Window(shape.window, shape.window_values * value_bytes)
+        sizes = choose_sizes(
+            settings,
+            model_context=self.trained_context,
+            token_bytes=token_bytes,
+            lane_bytes=shape.state_bytes,
+            spare_memory=self._spare_memory(settings, budget),
+            window=window,
+            on_gpu=self.on_gpu,
         )
-        values = inner * state + head * c.llama_model_n_embd(self.handle)
-        return int(4 * values * c.llama_model_n_layer(self.handle))
+        _, tokens, lanes = sizes
+        windowed = window.cache_bytes(tokens, lanes, settings.batch_tokens)
+        return sizes, tokens * token_bytes + windowed + lanes * shape.state_bytes
+
+    def _spare_memory(self, settings: ModelSettings, budget: Budget) -> int:
+        """Each layer's cache lies where the layer does, so the tighter memory bounds the whole."""
+        if not self.on_gpu:
+            return budget.spare(self.weight_bytes)
+        # llama.cpp counts the output as a layer.
+        layers = c.llama_model_n_layer(self.handle) + 1
+        share = min(settings.gpu_layers or layers, layers) / layers
+        # The GPU has its part of the weights by now. An integrated one is used only if it's alone.
+        bounds = [(free_device_memory(_GPU) or free_device_memory(_INTEGRATED_GPU)) / share]
+        if share < 1:
+            bounds.append(budget.spare(int(self.weight_bytes * (1 - share))) / (1 - share))
+        return budget.within_limit(int(min(bounds)), self.weight_bytes)
 
     def close(self) -> None:
         c.llama_model_free(self.handle)
@@ -198,19 +229,8 @@ class LlamaBackend:
         ):
             raise refusal
         budget = budget or Budget()
-        value_bytes = CACHE_TYPES[settings.cache_type][1]
-        weight_bytes = c.llama_model_size(model.handle)
-        token_bytes = model.cache_values_per_token() * value_bytes
-        lane_bytes = model.state_bytes_per_lane()
-        self.context, self.capacity, self.lanes = choose_sizes(
-            settings,
-            model_context=model.trained_context,
-            token_bytes=token_bytes,
-            lane_bytes=lane_bytes,
-            spare_memory=budget.spare(weight_bytes),
-        )
-        cache_bytes = self.capacity * token_bytes + self.lanes * lane_bytes
-        budget.claim(weight_bytes + cache_bytes, on_gpu=model.on_gpu)
+        (self.context, self.capacity, self.lanes), cache_bytes = model.fit_cache(settings, budget)
+        budget.claim(model.weight_bytes + cache_bytes, on_gpu=model.on_gpu)
         self.vocabulary_size: int = c.llama_vocab_n_tokens(model.vocab)
         self._window: int = c.llama_model_n_swa(model.handle)
         # Attention reads only a sequence's own cells if the batch has equally many tokens of each.
@@ -298,6 +318,7 @@ class LlamaVocabulary:
         vocab = self._vocab = model.vocab
         if c.llama_vocab_type(vocab) == c.LLAMA_VOCAB_TYPE_NONE:
             raise InvalidInput("This GGUF file has no tokenizer. Serve the model it was made from.")
+        self._composes = normalizes_to_nfc(model.file)
         self.size: int = c.llama_vocab_n_tokens(vocab)
         special = c.LLAMA_TOKEN_ATTR_CONTROL | c.LLAMA_TOKEN_ATTR_UNKNOWN
         self.added: Mapping[str, AddedToken] = {
@@ -336,6 +357,9 @@ class LlamaVocabulary:
         return buffer.raw
 
     def _tokenize(self, text: str, add_start: bool, parse_special: bool) -> list[int]:
+        if self._composes:
+            # This one accent would join the bracket that ends a special token.
+            text = ">\u0338".join(unicodedata.normalize("NFC", p) for p in text.split(">\u0338"))
         data, room = text.encode(), len(text) + 8
         while True:
             tokens = (ctypes.c_int32 * room)()

@@ -15,6 +15,8 @@ from tokenrig.engines.local.llamacpp.native import (
 )
 from tokenrig.engines.local.messages import Load
 from tokenrig.engines.local.worker import Embedder, Generator, serve
+from tokenrig.models.gguf_vocabulary import is_wordpiece
+from tokenrig.models.huggingface_vocabulary import HuggingFaceVocabulary
 from tokenrig.models.vocabulary import Vocabulary
 
 _AMX_NOTE = (
@@ -33,18 +35,20 @@ def _load(load: Load, budget: Budget) -> Generator | Embedder:
     assert files.gguf is not None
     vocabulary: Vocabulary | None = None
     if files.original is not None:
-        from tokenrig.models.huggingface_vocabulary import HuggingFaceVocabulary
-
         vocabulary = HuggingFaceVocabulary(Path(files.original))
         budget.count_own()
     budget.claim(files.weight_bytes, on_gpu=settings.gpu_layers != 0 and has_gpu())
     model = LlamaModel(files.gguf, settings, with_vocabulary=vocabulary is None)
-    if vocabulary is None:
+    if vocabulary is None and is_wordpiece(model.file):
+        vocabulary = HuggingFaceVocabulary.from_gguf(model.file)
+    elif vocabulary is None:
         vocabulary = LlamaVocabulary(model)
     if settings.task == "embed" or (settings.task is None and is_for_embedding(model)):
         encoder = LlamaEncoder(model, vocabulary, settings, load.threads, budget)
         info = EngineInfo(
-            "llamacpp", "embed", encoder.context, settings.slots, files.weight_bytes, model.on_gpu
+            *("llamacpp", "embed", encoder.context, settings.slots, files.weight_bytes),
+            on_gpu=model.on_gpu,
+            model_context=encoder.model_context,
         )
         return Embedder(encoder, info, encoder.notes)
     backend = LlamaBackend(model, settings, load.threads, budget)
@@ -56,5 +60,6 @@ def _load(load: Load, budget: Budget) -> Generator | Embedder:
         files.weight_bytes,
         model.on_gpu,
         backend.capacity,
+        model_context=model.trained_context,
     )
     return Generator(backend, vocabulary, info, (_AMX_NOTE,) if has_amx() else ())

@@ -12,7 +12,8 @@ from tokenrig.cluster.channel import Channel
 from tokenrig.engines.engine import EngineInfo
 from tokenrig.engines.local.budget import Budget
 from tokenrig.engines.local.messages import Load
-from tokenrig.engines.local.sizing import choose_sizes, step_limits
+from tokenrig.engines.local.policy import step_limits
+from tokenrig.engines.local.sizing import choose_sizes
 from tokenrig.engines.local.worker import Generator, serve
 from tokenrig.models.gguf_file import read_gguf
 from tokenrig.models.huggingface_vocabulary import HuggingFaceVocabulary
@@ -37,6 +38,7 @@ def _load(load: Load, budget: Budget) -> Generator:
         settings.slots,
         files.weight_bytes,
         cache_tokens=backend.capacity,
+        model_context=backend.model_context,
     )
     return Generator(backend, vocabulary, info)
 
@@ -47,6 +49,7 @@ def load_backend(load: Load, budget: Budget, kernels: Kernels) -> NativeBackend:
     assert files.packed is not None
     file = read_gguf(files.gguf)
     graph, layout = graph_of(file), layout_of(file.tensors)
+    budget.claim(layout.size, on_gpu=False)
     token_bytes = 2 * graph.cache_values
     context, capacity, lanes = choose_sizes(
         settings,
