@@ -102,7 +102,24 @@ class Usage(_Event, frozen=True):
     reasoning_tokens: int | None = None
 
 
-Event = Text | Reasoning | ToolCallStart | ToolCallArguments | Logprobs | Finish | Usage
+class Extras(_Event, frozen=True, repr_omit_defaults=True):
+    """A remote's own fields, such as citations, signatures or a cost, by their place in a chat.
+
+    It comes before its choice's `Finish`. An earlier one may bring the signatures of the reasoning
+    ahead of the text and calls, and the later one then has those too.
+    """
+
+    choice: int
+    message: dict[str, Any] = {}
+    # By a call's id, what its `ToolCallStart` did not have.
+    calls: dict[str, dict[str, Any]] = {}
+    of_choice: dict[str, Any] = {}
+    # Only the first choice has these two.
+    reply: dict[str, Any] = {}
+    usage: dict[str, Any] = {}
+
+
+Event = Text | Reasoning | ToolCallStart | ToolCallArguments | Logprobs | Extras | Finish | Usage
 
 
 class Vectors(msgspec.Struct, frozen=True):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from tokenrig.core.events import (
     Event,
+    Extras,
     Finish,
     Logprobs,
     Reasoning,
@@ -24,6 +25,7 @@ class Choice:
     calls: list[tuple[ToolCallStart, list[str]]] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
     finish: Finish | None = None
+    extras: Extras | None = None
 
     @property
     def text(self) -> str:
@@ -35,8 +37,14 @@ class Choice:
 
     @property
     def tool_calls(self) -> list[ToolCall]:
+        late = self.extras.calls if self.extras else {}
         return [
-            ToolCall(start.id, start.name, "".join(pieces), start.extra_content)
+            ToolCall(
+                start.id,
+                start.name,
+                "".join(pieces),
+                start.extra_content or late.get(start.id, {}).get("extra_content"),
+            )
             for start, pieces in self.calls
         ]
 
@@ -64,5 +72,7 @@ class Reply:
                     choice.calls[event.index][1].append(event.text)
                 case Logprobs():
                     choice.logprobs.append(event)
+                case Extras():
+                    choice.extras = event
                 case Finish():
                     choice.finish = event

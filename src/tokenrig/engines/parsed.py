@@ -21,11 +21,11 @@ from tokenrig.core.events import (
 from tokenrig.dialects.expected import Expected
 from tokenrig.dialects.parsing.reply import ReplyParser
 from tokenrig.engines.engine import EventStream
+from tokenrig.engines.stream import head_of
+from tokenrig.wire.upstream.reader import WHOLE_REASONS
 
 _Written = Text | Reasoning | ToolCallArguments
 _CALLED = ("tool_calls", "function_call")
-# Servers' words for a reply that the model itself ended.
-_WHOLE = frozenset({"stop", "eos", "eos_token", "end_turn", "stop_sequence", *_CALLED})
 
 
 class ParsedStream:
@@ -39,6 +39,7 @@ class ParsedStream:
         self, stream: EventStream, expected: Expected, choices: int, stops: Sequence[str] = ()
     ) -> None:
         self._stream = stream
+        self.head = head_of(stream)
         self._open = {index: _Choice(index, expected, stops) for index in range(choices)}
         self._stopped = False
         self._complete = False
@@ -135,7 +136,7 @@ class _Choice:
         return _joined(events)
 
     def _finish(self, given: Finish) -> list[Event]:
-        whole = given.reason.lower() in _WHOLE
+        whole = given.reason.lower() in WHOLE_REASONS
         *events, finish = self._parser.end("stop" if whole else given.reason)
         assert isinstance(finish, Finish)
         events = list(self._numbered(events, parsed=True))

@@ -6,7 +6,7 @@ from functools import partial
 
 from tokenrig.core.events import Event, Reasoning, Text, ToolCallArguments, Usage
 from tokenrig.engines.engine import EventStream
-from tokenrig.engines.stream import BufferedStream
+from tokenrig.engines.stream import BufferedStream, Head, head_of
 from tokenrig.runtime.meter import Meter
 
 # Until the usage says otherwise, each of these is taken for one token.
@@ -35,6 +35,10 @@ class Answer:
         if isinstance(stream, BufferedStream):
             # A reader that has stalled must not keep the model from being evicted.
             stream.when_ended(partial(asyncio.get_running_loop().call_soon, self._end_lease))
+
+    @property
+    def head(self) -> Head:
+        return head_of(self._stream)
 
     async def begin(self) -> None:
         """Waits for the first events, and keeps them for the reader."""

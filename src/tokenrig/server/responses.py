@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 
 import msgspec
 from starlette.responses import Response
@@ -56,9 +56,19 @@ def error_response(error: TokenrigError, scope: Scope) -> Response:
     return refusal(error, encode_error(error, for_cortex=path.startswith(_CORTEX_ROUTES)))
 
 
+def with_headers(response: Response, headers: Mapping[str, str]) -> Response:
+    response.raw_headers += _raw(headers)
+    return response
+
+
+def _raw(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
+    return [(name.encode(), value.encode()) for name, value in headers.items()]
+
+
 def refusal(error: TokenrigError, body: bytes | None = None) -> Response:
     body = body or encode_error(error)
     headers = {"www-authenticate": "Bearer"} if error.status == 401 else {}
+    headers |= error.headers or {}
     if error.retry_after is not None:
         headers["retry-after-ms"] = str(math.ceil(1000 * error.retry_after))
         headers["retry-after"] = str(math.ceil(error.retry_after))
@@ -82,10 +92,10 @@ class _Large(Response):
 class _Piecewise(Response):
     def __init__(self, pieces: Iterator[bytes]) -> None:
         self._pieces = pieces
+        self.raw_headers = [(b"content-type", _JSON.encode())]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = [(b"content-type", _JSON.encode())]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         for piece in self._pieces:
             await send({"type": "http.response.body", "body": piece, "more_body": True})
             await asyncio.sleep(0)
@@ -132,7 +142,8 @@ class WholeResponse(_Cancellable):
                 allowance.take_reply(events)
                 record.saw(events)
                 self._encoder.gather(events)
-        await encoded_response(self._encoder.gathered())(scope, receive, send)
+        response = encoded_response(self._encoder.gathered())
+        await with_headers(response, stream.head.headers)(scope, receive, send)
 
 
 class StreamedResponse(_Cancellable):
@@ -153,7 +164,8 @@ class StreamedResponse(_Cancellable):
         record, last = record_of(scope), b""
         try:
             with contextlib.closing(await self._start()) as stream:
-                await self._begin(send)
+                self._encoder.input_tokens = stream.head.input_tokens
+                await self._begin(send, stream.head.headers)
                 if opening := self._encoder.stream([]):
                     await self._write(send, opening)
                 async for events in stream:
@@ -176,10 +188,11 @@ class StreamedResponse(_Cancellable):
                 await self._begin(send)
                 await self._write(send, self._encoder.keepalive)
 
-    async def _begin(self, send: Send) -> None:
+    async def _begin(self, send: Send, passed: Mapping[str, str] | None = None) -> None:
         if not self._begun:
             self._begun = True
-            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            headers = _STREAM_HEADERS + _raw(passed or {})
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
 
     def _write(self, send: Send, data: bytes) -> Awaitable[None]:
         self._last_write = time.monotonic()

@@ -9,6 +9,7 @@ from msgspec import UNSET, Meta, UnsetType
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.events import (
     Event,
+    Extras,
     Finish,
     FinishReason,
     Logprobs,
@@ -22,6 +23,7 @@ from tokenrig.core.limits import Limits
 from tokenrig.core.reply import Choice
 from tokenrig.core.requests import Generation, NamedTool, TokenCount, Tool
 from tokenrig.wire.body import Unsupported
+from tokenrig.wire.extras import with_fields
 from tokenrig.wire.functions import FunctionChoice, Functions, mixed, read_function_choice
 from tokenrig.wire.messages import ChatMessages, TemplateOptions, conversation, passed_on
 from tokenrig.wire.options import PICK_YOURSELF, UNSUPPORTED, Count, GenerationBody, check_limit
@@ -179,6 +181,8 @@ class ChatEncoder(ReplyEncoder):
         super().__init__(model, request, include_usage=include_usage)
         # How many choices have had a chunk. They begin in order.
         self._begun = 0
+        # The number of each call that has been streamed, by its choice and its id.
+        self._numbers: dict[tuple[int, str], int] = {}
 
     def _whole_choice(self, index: int, choice: Choice) -> ChatChoice:
         assert choice.finish is not None
@@ -191,6 +195,20 @@ class ChatEncoder(ReplyEncoder):
             message.tool_calls = list(map(RepliedCall.of, choice.tool_calls))
         logprobs = ChatLogprobs(token_logprobs(choice.logprobs)) if self._wants_logprobs else None
         return ChatChoice(index, message, logprobs, choice.finish.reason, choice.finish.stop_reason)
+
+    def _extended(self, choice: ChatChoice | ChatChunkChoice, extras: Extras) -> object:
+        own = {} if self.request.older_call_fields else extras.calls
+        if isinstance(choice, ChatChoice):
+            if calls := choice.message.tool_calls:
+                choice.message.tool_calls = [with_fields(c, own.get(c.id, {})) for c in calls]
+            return with_fields(choice, extras.of_choice | {"message": extras.message})
+        nothing = FunctionDelta(arguments="")
+        choice.delta.tool_calls = [
+            with_fields(CallDelta(index=number, function=nothing), fields)
+            for id, fields in own.items()
+            if (number := self._numbers.get((choice.index, id))) is not None
+        ] or UNSET
+        return with_fields(choice, extras.of_choice | {"delta": extras.message})
 
     def _before(self, choice: int, *, scored: bool) -> Iterator[ChatChunkChoice]:
         """The openai SDK's stream helper crashes on a choice that begins before an earlier one.
@@ -211,6 +229,8 @@ class ChatEncoder(ReplyEncoder):
         choice = ChatChunkChoice(index, delta, scores)
         if isinstance(piece, Finish):
             choice.finish_reason, choice.stop_reason = piece.reason, piece.stop_reason
+        elif isinstance(piece, ToolCallStart):
+            self._numbers[index, piece.id] = piece.index
         return choice
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from tokenrig.core.requests import Message, ToolCall
+from tokenrig.wire.signatures import Signatures
 
 # A text, or an image or a file as a part in OpenAI's chat format.
 Part = str | dict[str, Any]
@@ -32,9 +33,12 @@ class History:
         self._calls: list[ToolCall] = []
         # A chat's tool message holds only text, so the user shows these after the last result.
         self._shown: list[Part] = []
+        self._signatures = Signatures()
+        self._signed: dict[int, dict[str, Any]] = {}
 
     def say(self, role: Speaker, parts: Sequence[Part]) -> None:
         self._end_reply()
+        self._signatures.message = {}
         if role == "user":
             parts, self._shown = [*self._shown, *parts], []
         self._end_results()
@@ -56,6 +60,12 @@ class History:
         self._end_results()
         self._calls.append(call)
 
+    def sign(self, text: object, param: str) -> None:
+        """Takes the opaque text that came with the reasoning of the reply that is being read."""
+        if signatures := Signatures.decode(text, param):
+            self._end_results()
+            self._signatures.update(signatures)
+
     def result(self, call_id: str | None, parts: Sequence[Part]) -> None:
         self._end_reply()
         text = _GAP.join(part for part in parts if isinstance(part, str))
@@ -67,8 +77,19 @@ class History:
         self._end_results()
         return tuple(self._messages)
 
+    def extra(self) -> dict[str, Any]:
+        """The signatures of `messages`, in the form of `Generation.extra`."""
+        return {"messages": self._signed} if self._signed else {}
+
     def _end_reply(self) -> None:
         if self._texts or self._thoughts or self._calls:
+            fields, of_calls = self._signatures.message, self._signatures.calls
+            signed = {i: of_calls.pop(c.id) for i, c in enumerate(self._calls) if c.id in of_calls}
+            if fields or signed:
+                self._signed[len(self._messages)] = (
+                    fields | {"tool_calls": signed} if signed else fields
+                )
+            self._signatures.message = {}
             text, thought = "".join(self._texts), "".join(self._thoughts) or None
             self._messages.append(Message("assistant", text, None, thought, tuple(self._calls)))
             self._texts, self._thoughts, self._calls = [], [], []

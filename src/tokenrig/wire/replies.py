@@ -6,7 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import msgspec
 from msgspec import UNSET, UnsetType
@@ -14,6 +14,7 @@ from msgspec import UNSET, UnsetType
 from tokenrig.core.errors import TokenrigError
 from tokenrig.core.events import (
     Event,
+    Extras,
     Finish,
     Logprobs,
     Reasoning,
@@ -27,6 +28,7 @@ from tokenrig.core.reply import Choice, Reply
 from tokenrig.core.requests import Generation
 from tokenrig.wire import sse
 from tokenrig.wire.errors import encode_error
+from tokenrig.wire.extras import with_fields
 
 C = TypeVar("C")
 # The events that get a chunk each.
@@ -79,9 +81,10 @@ class Completion(msgspec.Struct, Generic[C]):
 class Encoder(Protocol):
     """One request's reply in some API: streamed, or else gathered and given whole."""
 
-    # Both may be changed until it is first called, to what answers in the end.
+    # These three may be changed until it is first called, to what answers in the end.
     model: str
     request: Generation
+    input_tokens: int | None
     keepalive: bytes
 
     def stream(self, events: list[Event]) -> bytes:
@@ -99,6 +102,7 @@ class ReplyEncoder(ABC):
     """The `Encoder` of chat and text completions."""
 
     keepalive = sse.KEEPALIVE
+    input_tokens: int | None = None
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -114,6 +118,8 @@ class ReplyEncoder(ABC):
         self._unsent: defaultdict[int, list[Logprobs]] = defaultdict(list)
         # For each choice that has begun, what comes before and after the text in its chunks.
         self._frames: dict[int, tuple[bytes, bytes]] = {}
+        # A remote's own fields are sent with the finish of their choice, or with the last chunk.
+        self._extras: dict[int, Extras] = {}
 
     @functools.cached_property
     def _reply(self) -> Reply:
@@ -131,9 +137,13 @@ class ReplyEncoder(ABC):
     def whole(self, reply: Reply) -> bytes:
         assert reply.usage is not None
         choices = [self._whole_choice(i, choice) for i, choice in enumerate(reply.choices)]
+        for i, choice in enumerate(reply.choices):
+            if choice.extras is not None:
+                choices[i] = self._extended(choices[i], choice.extras)
         usage, timings = CompletionUsage.of(reply.usage), reply.usage.timings or UNSET
         head = (self.id, self.whole_object, self._created, self.model)
-        return _encode(Completion(*head, choices, usage, timings))
+        whole = Completion(*head, choices, usage, timings)
+        return _encode(_with_extras(whole, reply.choices[0].extras))
 
     def stream(self, events: list[Event]) -> bytes:
         """Nearly every event is one more piece of text, and only that is encoded anew."""
@@ -147,23 +157,30 @@ class ReplyEncoder(ABC):
         return b"".join(data)
 
     def _chunks(self, events: list[Event]) -> bytes:
-        chunks, end = [], b""
+        chunks: list[Any] = []
+        end = b""
         for event in events:
             if isinstance(event, Logprobs):
                 self._unsent[event.choice].append(event)
+            elif isinstance(event, Extras):
+                self._extras[event.choice] = event
             elif isinstance(event, Usage):
                 if self._include_usage and (usage := CompletionUsage.of(event)) is not UNSET:
                     chunks.append(self._chunk([]))
                     chunks[-1].usage = usage
                 if chunks:
                     chunks[-1].timings = event.timings or UNSET
+                    chunks[-1] = _with_extras(chunks[-1], self._extras.get(0))
                 end = sse.encode_event(sse.DONE)
             else:
                 logprobs = self._unsent.pop(event.choice, [])
                 if event.choice:
                     openings = self._before(event.choice, scored=bool(logprobs))
                     chunks += [self._chunk([opening]) for opening in openings]
-                chunks.append(self._chunk([self._delta(event, logprobs)]))
+                delta = self._delta(event, logprobs)
+                if isinstance(event, Finish) and event.choice in self._extras:
+                    delta = self._extended(delta, self._extras[event.choice])
+                chunks.append(self._chunk([delta]))
                 if not (self._wants_logprobs or event.choice in self._frames):
                     self._frames[event.choice] = self._frame(event.choice)
         return b"".join([sse.encode_event(_encode(chunk)) for chunk in chunks]) + end
@@ -181,8 +198,19 @@ class ReplyEncoder(ABC):
         """What must be sent before a chunk of this choice. `scored`: the chunk has logprobs."""
         return ()
 
+    def _extended(self, choice: Any, extras: Extras) -> object:
+        """A whole choice, or that of its last chunk, with the remote's own fields."""
+        return with_fields(choice, extras.of_choice)
+
     @abstractmethod
     def _whole_choice(self, index: int, choice: Choice) -> object: ...
 
     @abstractmethod
     def _delta(self, piece: Piece, logprobs: list[Logprobs]) -> object: ...
+
+
+def _with_extras(completion: Completion[object], extras: Extras | None) -> object:
+    if extras is None:
+        return completion
+    usage = {"usage": extras.usage} if completion.usage else {}
+    return with_fields(completion, extras.reply | usage)

@@ -15,12 +15,12 @@ from tokenrig.wire.body import nests_deeper
 
 # Of the JSON in a provider's own fields.
 MOST_DEPTH = 64
+OF_EVERY_CALL = ("id", "type", "function")
 
 _PREFIX = "tokenrig1."
 _SIGNATURE_NAME = re.compile(
     r"extra_content|reasoning_(?!content$)|thinking|thought|signature|encrypted"
 )
-_OF_EVERY_CALL = ("id", "type", "function")
 
 
 def is_signature(name: str) -> bool:
@@ -59,7 +59,7 @@ class Signatures(msgspec.Struct, omit_defaults=True):
             message = f"Invalid '{param}': it is damaged. Send it back as it came, or leave it out."
             raise InvalidInput(message, param=param) from None
         calls = {
-            id: {name: value for name, value in fields.items() if name not in _OF_EVERY_CALL}
+            id: {name: value for name, value in fields.items() if name not in OF_EVERY_CALL}
             for id, fields in given.calls.items()
         }
         return cls(signatures_in(given.message), calls)

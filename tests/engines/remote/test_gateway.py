@@ -2,6 +2,7 @@
 
 import json
 
+import anthropic
 import openai
 import pytest
 
@@ -22,6 +23,8 @@ from tests.support.smol import SMOL
 
 OURS, THEIRS = "our-key-0123456789", "their-key-9876543210"
 HI = [{"role": "user", "content": "Hi"}]
+# Each is for one test, which teaches it something.
+LEARNERS = ("named", "nameless", "in-stream", "capped", "effortless")
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +49,8 @@ def gateway(scripted, server):
 
     config = (
         model("m", api_key_env="THEIR_KEY")
-        + model("learner")
+        + "".join(map(model, ("learner", *LEARNERS)))
+        + model("taught", tool_format="hermes")
         + model("deployed", "azure", api_version="2024-10-21", api_key_env="THEIR_KEY")
         + model("real", source=SMOL, url=server.url)
     )
@@ -59,6 +63,12 @@ def gateway(scripted, server):
 def client(gateway):
     with gateway.client(OURS) as sdk:
         yield sdk
+
+
+@pytest.fixture(scope="module")
+def claude(gateway):
+    with gateway.anthropic(OURS) as sdk:
+        yield sdk.messages
 
 
 def chat(client, model="m", **options):
@@ -241,6 +251,223 @@ def test_a_remotes_spelling_is_learnt_once(client, remote):
     limits = [sent.body.get("max_completion_tokens") for sent in remote.requests]
     assert limits == [None, None, 5, 5]
     assert "authorization" not in remote.requests[0].headers
+
+
+REFUSALS = {
+    "named": lambda field: refuse(400, f"property '{field}' is unsupported"),
+    "nameless": lambda _: whole(422, b"Unprocessable", "text/plain"),
+    "in-stream": lambda _: stream(event({"error": {"message": "No.", "code": 400}}), DONE),
+}
+
+
+@pytest.mark.parametrize("model", REFUSALS)
+def test_what_a_translation_adds_is_taken_back_if_it_is_refused(client, remote, model):
+    def strict(request):
+        ours = ("reasoning_content", "prompt_cache_key", "developer")
+        found = [field for field in ours if field in json.dumps(request.body)]
+        if found:
+            return REFUSALS[model](found[0])
+        return stream(delta("a b c", "stop"), usage(7, 3), DONE)
+
+    remote.script = strict
+    thought = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]}
+    past = [*HI, thought, {"role": "assistant", "content": "So."}, *HI]
+    items = [{"role": "developer", "content": "Be brief."}, *past]
+    for _ in range(2 if model == "named" else 4):
+        remote.requests.clear()
+        with client.responses.stream(model=model, input=items, prompt_cache_key="k") as streaming:
+            response = streaming.get_final_response()
+        assert (response.output_text, response.usage.total_tokens) == ("a b c", 10)
+    (sent,) = remote.requests
+    assert sent.body["messages"][0] == {"role": "system", "content": "Be brief."}
+
+
+def test_a_limit_above_the_remotes_cap_is_cut(claude, gateway, remote):
+    said = "Invalid max_tokens value, the valid range of max_tokens is [1, 8192]"
+    remote.script = lambda r: refuse(400, said) if r.body["max_tokens"] > 8192 else answer()
+    for limit in (32000, 32000, 5):
+        with claude.stream(model="capped", messages=HI, max_tokens=limit) as streaming:
+            assert streaming.get_final_text() == "a b c"
+    assert [sent.body["max_tokens"] for sent in remote.requests] == [32000, 8192, 8192, 5]
+    assert gateway.log.count("the limit on tokens is cut to 8192") == 1
+
+
+def test_tools_get_no_effort_where_they_need_that(client, claude, remote):
+    said = "To use function tools, use /v1/responses or set reasoning_effort to 'none'."
+
+    def strict(request):
+        fine = "tools" not in request.body or request.body.get("reasoning_effort") == "none"
+        return answer() if fine else refuse(400, said)
+
+    remote.script = strict
+    asked = {"messages": HI, "max_tokens": 9, "thinking": {"type": "adaptive"}}
+    assert claude.create(model="effortless", tools=MESSAGES_TOOLS, **asked).content
+    claude.create(model="effortless", **asked)
+    assert remote.requests[-1].body["reasoning_effort"] == "high"
+    with pytest.raises(openai.BadRequestError, match="To use function tools"):
+        chat(client, "effortless", tools=CHAT_TOOLS, reasoning_effort="high")
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_prompt_that_is_too_long_is_refused_in_the_words_of_each_api(
+    client, claude, remote, streamed
+):
+    said = "This model's maximum context length is 512 tokens. However, you requested 900 tokens"
+    remote.script = lambda _: refuse(400, said)
+    with pytest.raises(openai.BadRequestError) as failure:
+        chat(client, stream=streamed)
+    assert (failure.value.code, failure.value.body["message"]) == ("context_length_exceeded", said)
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+        claude.create(model="m", messages=HI, max_tokens=9, stream=streamed)
+    assert len(remote.requests) == 2
+
+
+MESSAGES_TOOLS = [{"name": "f", "input_schema": {"type": "object"}}]
+CHAT_TOOLS = [{"type": "function", "function": {"name": "f"}}]
+CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+CITATION = {"url": "https://example.test", "title": "T", "start_index": 0, "end_index": 1}
+OF_MESSAGE = {
+    "annotations": [{"type": "url_citation", "url_citation": CITATION}],
+    "images": [{"type": "image_url", "image_url": {"url": "data:,"}}],
+}
+OF_REPLY = {"citations": ["https://example.test"], "system_fingerprint": "fp"}
+THEIR_HEADERS = {"x_ratelimit_remaining_tokens": 7, "x_request_id": "theirs", "x_internal": "a"}
+
+
+def rich(request):
+    pieces = [
+        event({"choices": [{"delta": {"content": "a"}}], **OF_REPLY}),
+        delta(**OF_MESSAGE),
+        event({"choices": [{"finish_reason": "stop", "native_finish_reason": "END"}], **OF_REPLY}),
+        usage(7, 3, cost=0.25, prompt_tokens_details={"cached_tokens": 1, "audio_tokens": 2}),
+        event({"debug": {"authorization": f"Bearer {THEIRS}"}}),
+    ]
+    return whole(200, b"".join([*pieces, DONE]), "text/event-stream", **THEIR_HEADERS)
+
+
+def check_headers(headers):
+    assert (headers["x-ratelimit-remaining-tokens"], headers.get("x-internal")) == ("7", None)
+    assert (headers["x-upstream-request-id"], headers["x-request-id"][:4]) == ("theirs", "req_")
+
+
+@pytest.mark.parametrize("model", ["m", "taught"])
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_chat_gets_the_remotes_own_fields_and_headers(client, remote, model, streamed):
+    remote.script = rich
+    options = {"stream": True, "stream_options": {"include_usage": True}} if streamed else {}
+    raw = client.chat.completions.with_raw_response.create(model=model, messages=HI, **options)
+    check_headers(raw.headers)
+    chunks = [chunk.to_dict() for chunk in (raw.parse() if streamed else [raw.parse()] * 2)]
+    (choice,), last = chunks[-2]["choices"], chunks[-1]
+    assert choice["delta" if streamed else "message"].items() >= OF_MESSAGE.items()
+    assert (choice["native_finish_reason"], last.items() >= OF_REPLY.items()) == ("END", True)
+    assert last["usage"]["cost"] == 0.25
+    assert last["usage"]["prompt_tokens_details"] == {"cached_tokens": 1, "audio_tokens": 2}
+    assert model != "m" or THEIRS not in last["debug"]["authorization"]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_responses_and_messages_get_them_too(client, claude, remote, streamed):
+    remote.script = rich
+    raw = client.responses.with_raw_response.create(model="m", input="Hi", stream=streamed)
+    check_headers(raw.headers)
+    response = list(raw.parse())[-1].response if streamed else raw.parse()
+    (cited,) = response.output[0].content[0].annotations
+    assert cited.to_dict() == {"type": "url_citation", **CITATION}
+    raw = claude.with_raw_response.create(model="m", messages=HI, max_tokens=9, stream=streamed)
+    check_headers(raw.headers)
+    end = list(raw.parse())[-2] if streamed else raw.parse()
+    for reply in (response, end.delta if streamed else end):
+        assert (reply.citations, reply.images) == (OF_REPLY["citations"], OF_MESSAGE["images"])
+    assert response.usage.cost == end.usage.cost == 0.25
+
+
+def test_an_error_has_the_remotes_headers_too(client, remote):
+    remote.script = lambda _: refuse(429, **THEIR_HEADERS)
+    with pytest.raises(openai.RateLimitError) as failure:
+        chat(client)
+    check_headers(failure.value.response.headers)
+
+
+GOOGLES = {"extra_content": {"google": {"thought_signature": "c2ln+/=="}}}
+THOUGHT = {"type": "reasoning.text", "format": "anthropic-claude-v1", "index": 0}
+SEALED = {"type": "reasoning.encrypted", "data": "c2VhbA==", "id": "c", "index": 1}
+SIGNED = THOUGHT | {"text": "Let me see.", "signature": "c2ln"}
+SIGNING = [
+    delta(reasoning="Let me", reasoning_details=[THOUGHT | {"text": "Let me"}]),
+    delta(reasoning=" see.", reasoning_details=[THOUGHT | {"text": " see."}]),
+    delta(reasoning_details=[THOUGHT | {"signature": "c2ln"}]),
+]
+CALLING = delta(tool_calls=[CALL | {"index": 0}])
+# What the remote streams, and what it wants back in the message and in the call.
+SIGNATURES = {
+    "with the call": ([delta(tool_calls=[CALL | GOOGLES])], {}, GOOGLES),
+    "after the call": ([CALLING, delta(tool_calls=[{"index": 0, **GOOGLES}])], {}, GOOGLES),
+    "in pieces": ([*SIGNING, delta("So."), CALLING], {"reasoning_details": [SIGNED]}, {}),
+    "before and after": (
+        [*SIGNING, CALLING, delta(reasoning_details=[SEALED])],
+        {"reasoning_details": [SIGNED, SEALED]},
+        {},
+    ),
+}
+
+
+def chat_loop(client, claude, streamed):
+    asked = {"model": "m", "messages": list(HI)}
+    if streamed:
+        with client.chat.completions.stream(**asked) as streaming:
+            (choice,) = streaming.get_final_completion().choices
+    else:
+        (choice,) = chat(client).choices
+    assert choice.finish_reason == "tool_calls"
+    result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "1"}
+    chat(client, messages=[*HI, choice.message, result])
+
+
+def responses_loop(client, claude, streamed):
+    if streamed:
+        with client.responses.stream(model="m", input=HI) as streaming:
+            output = [e.item for e in streaming if e.type == "response.output_item.done"]
+    else:
+        output = client.responses.create(model="m", input=HI).output
+    (call,) = (item for item in output if item.type == "function_call")
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "1"}
+    client.responses.create(model="m", input=[*HI, *output, result])
+
+
+def messages_loop(client, claude, streamed):
+    asked = {"model": "m", "max_tokens": 9, "tools": MESSAGES_TOOLS}
+    if streamed:
+        with claude.stream(messages=HI, **asked) as streaming:
+            said = streaming.get_final_message()
+    else:
+        said = claude.create(messages=HI, **asked)
+    (call,) = (block for block in said.content if block.type == "tool_use")
+    result = {"type": "tool_result", "tool_use_id": call.id, "content": "1"}
+    turns = [{"role": "assistant", "content": said.content}, {"role": "user", "content": [result]}]
+    claude.create(messages=[*HI, *turns], **asked)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("loop", [chat_loop, responses_loop, messages_loop])
+@pytest.mark.parametrize("when", SIGNATURES)
+def test_signatures_go_back_on_the_next_turn(client, claude, remote, when, loop, streamed):
+    steps, of_message, of_call = SIGNATURES[when]
+    remote.script = lambda r: answer() if r.number else stream(*steps, delta(finish="stop"), DONE)
+    loop(client, claude, streamed)
+    _, said, result = remote.requests[1].body["messages"]
+    assert said.items() >= of_message.items()
+    assert said["tool_calls"][0].items() >= (CALL | of_call).items()
+    assert result == {"role": "tool", "content": "1", "tool_call_id": "c"}
+
+
+@pytest.mark.parametrize(("data", "status"), [("tokenrig1.e30", 400), ("from Anthropic", 200)])
+def test_a_damaged_signature_is_named_and_a_foreign_one_ignored(gateway, remote, data, status):
+    said = {"role": "assistant", "content": [{"type": "redacted_thinking", "data": data}]}
+    body = {"model": "m", "messages": [*HI, said, *HI]}
+    got = gateway.ask("/v1/messages", body, {"x-api-key": OURS})
+    assert got.status == status
+    assert (b"messages[1].content[0].data" in got.body) == (status == 400)
 
 
 def test_usage_keeps_its_details(client, remote):

@@ -104,10 +104,12 @@ def test_the_last_usage_counts_with_its_details_and_timings():
     assert events[-1] == Usage(7, 502, 4, Timings(1, 2, 3), 500)
 
 
-@pytest.mark.parametrize(("cached", "written"), [(0, 103), (100, 3)])
-def test_reasoning_that_only_the_total_holds_counts_as_output(cached, written):
+@pytest.mark.parametrize(("cached", "written", "reasoned"), [(0, 103, 100), (100, 3, None)])
+def test_reasoning_that_only_the_total_holds_counts_as_output(cached, written, reasoned):
     counts = usage(7, 3, total_tokens=110, prompt_tokens_details={"cached_tokens": cached})
-    assert events_of(STOP, counts, event({"usage": {}}), DONE)[-1] == Usage(7, written, cached)
+    assert events_of(STOP, counts, event({"usage": {}}), DONE)[-1] == Usage(
+        7, written, cached, None, reasoned
+    )
 
 
 def test_timings_of_another_kind_are_not_filled_in():

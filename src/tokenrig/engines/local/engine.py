@@ -25,7 +25,7 @@ from tokenrig.engines.local import messages
 from tokenrig.engines.local.crashes import remedy_for
 from tokenrig.engines.local.environment import worker_environment
 from tokenrig.engines.local.messages import Answer, Broken, Claim, Failed, Loaded, Progress, Report
-from tokenrig.engines.stream import BufferedStream
+from tokenrig.engines.stream import BufferedStream, Head
 from tokenrig.models.locate import anchored
 
 log = logging.getLogger("tokenrig")
@@ -113,7 +113,8 @@ class LocalEngine:
         id = next(self._ids)
         stream = self._streams[id] = BufferedStream(lambda: self._cancel(id))
         try:
-            await self._ask(messages.Submit(id, msgspec.structs.replace(request, extra={})))
+            submit = messages.Submit(id, msgspec.structs.replace(request, extra={}))
+            stream.head = Head((await self._ask(submit)).input_tokens)
         except BaseException:
             stream.close()
             raise

@@ -96,12 +96,14 @@ class Loaded(_Message):
 
 
 class Answer(_Message):
-    """To `Embed`, `Tokenize` or `Detokenize`; and, empty, to a `Submit` that is valid."""
+    """To `Embed`, `Tokenize` or `Detokenize`; and to a `Submit` that is valid."""
 
     id: int
     tokens: list[int] = msgspec.field(default_factory=list)
     text: str = ""
     vectors: Vectors | None = None
+    # Of the prompts of a `Submit`.
+    input_tokens: int | None = None
 
 
 class Failed(_Message):

@@ -135,10 +135,11 @@ class RemoteEngine:
 
     def _learn(self, negotiation: Negotiation) -> None:
         self._dialect = negotiation.learnt(self._dialect)
+        level = logging.WARNING if negotiation.retries else logging.INFO
         for change in negotiation.changes:
             if change not in self._logged and len(self._logged) < _MOST_LOGGED:
                 self._logged.add(change)
-                log.info("So that %s takes a request, %s.", self.upstream.name, change)
+                log.log(level, "So that %s takes a request, %s.", self.upstream.name, change)
 
     @contextlib.contextmanager
     def _posting(

@@ -73,5 +73,7 @@ class RemoteStream:
     async def _open(self) -> bool:
         streamed = (await self._exchange.open()).startswith(_STREAM_TYPES)
         secrets, most = self._link.secrets, self._link.upstream.event_bytes
-        self._reader = ReplyReader(self._request, secrets, streamed=streamed, event_bytes=most)
+        self._reader = ReplyReader(
+            self._request, secrets, streamed=streamed, event_bytes=most, extras=True
+        )
         return streamed

@@ -10,7 +10,7 @@ from tokenrig.core.errors import TokenrigError, Unavailable
 from tokenrig.core.requests import Generation
 from tokenrig.engines.engine import Engine, EventStream
 from tokenrig.engines.replicas.replica import Replica
-from tokenrig.engines.stream import BufferedStream
+from tokenrig.engines.stream import BufferedStream, head_of
 
 T = TypeVar("T")
 
@@ -62,6 +62,7 @@ async def generate(pick: Pick, request: Generation) -> EventStream:
 
     async def relay(worker: Engine) -> None:
         with contextlib.closing(await worker.generate(request)) as source:
+            stream.head = head_of(source)
             if not accepted.done():
                 accepted.set_result(None)
             stream.put(await anext(source))

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from tokenrig.core.errors import InvalidInput, unsupported
-from tokenrig.core.requests import Message, ToolCall
+from tokenrig.core.requests import ToolCall
 from tokenrig.wire import history
 from tokenrig.wire.history import History, Part
 from tokenrig.wire.translated import needed
@@ -40,10 +40,10 @@ class GivenBlock(msgspec.Struct, frozen=True):
     title: str | None = None
     context: str | None = None
     tool_name: str | None = None
-    # These say nothing to a model. The SDK's helpers add `parsed_output`.
-    cache_control: Any = None
     signature: Any = None
     data: Any = None
+    # These say nothing to a model. The SDK's helpers add `parsed_output`.
+    cache_control: Any = None
     citations: Any = None
     caller: Any = None
     parsed_output: Any = None
@@ -62,7 +62,7 @@ class Turn(msgspec.Struct, frozen=True):
     output_config: TurnConfig | None = None
 
 
-def read_turns(system: Content, turns: Sequence[Turn]) -> tuple[Message, ...]:
+def read_turns(system: Content, turns: Sequence[Turn]) -> History:
     past, instructions = History(), _parts(system, "system")
     if instructions and isinstance(instructions[0], str) and _BILLING.fullmatch(instructions[0]):
         del instructions[0]
@@ -81,7 +81,7 @@ def read_turns(system: Content, turns: Sequence[Turn]) -> tuple[Message, ...]:
                 said += _said(block, f"{place}[{j}]")
         if said or (not blocks and turn.role == "user"):
             past.say(turn.role, said)
-    return past.messages()
+    return past
 
 
 def _read_reply(blocks: Sequence[GivenBlock], within: str, past: History) -> None:
@@ -92,11 +92,14 @@ def _read_reply(blocks: Sequence[GivenBlock], within: str, past: History) -> Non
             past.write(needed(block.text, f"{place}.text"))
         elif block.type == "thinking":
             past.think(needed(block.thinking, f"{place}.thinking"))
+            past.sign(block.signature, f"{place}.signature")
+        elif block.type == "redacted_thinking":
+            past.sign(block.data, f"{place}.data")
         elif block.type == "tool_use":
             id, name = needed(block.id, f"{place}.id"), needed(block.name, f"{place}.name")
             arguments = json.dumps(needed(block.input, f"{place}.input"), ensure_ascii=False)
             past.call(ToolCall(id, name, arguments))
-        elif block.type != "redacted_thinking":
+        else:
             raise _unknown(place, "An assistant's block is text, thinking or tool_use.")
 
 

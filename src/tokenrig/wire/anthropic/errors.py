@@ -30,7 +30,7 @@ class MessagesError(msgspec.Struct, tag="error"):
     def of(cls, error: TokenrigError, request_id: str | None = None) -> "MessagesError":
         usual = "invalid_request_error" if error.status < 500 else "api_error"
         message = detail_of(error).message
-        if error.code == "context_length_exceeded":
+        if error.code == "context_length_exceeded" and not message.startswith("prompt is too long"):
             # This shape has no code, so clients look for Anthropic's words.
             message = f"prompt is too long. {message}"
         return cls(MessagesErrorDetail(_TYPES.get(error.status, usual), message), request_id)

@@ -11,9 +11,10 @@ from tokenrig.core.events import Finish, Logprobs, Timings, Usage
 from tokenrig.wire import sse
 from tokenrig.wire.anthropic.errors import MessagesError
 from tokenrig.wire.blocks import Block, BlockEncoder, is_object
+from tokenrig.wire.extras import with_fields
 
 StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use", "refusal"]
-# Nothing is signed or checked, but some clients don't send back thinking that has no signature.
+# Only a remote signs its thinking, but some clients don't send back any that has no signature.
 _SIGNATURE = "unsigned"
 
 
@@ -26,13 +27,17 @@ class ThinkingBlock(msgspec.Struct, tag="thinking"):
     signature: str = ""
 
 
+class RedactedThinkingBlock(msgspec.Struct, tag="redacted_thinking"):
+    data: Annotated[str, Meta(description="A remote's signatures, to be sent back.")]
+
+
 class ToolUseBlock(msgspec.Struct, tag="tool_use"):
     id: str
     name: str
     input: Annotated[Any, Meta(description="An object.")] = {}
 
 
-ReplyBlock = TextBlock | ThinkingBlock | ToolUseBlock
+ReplyBlock = TextBlock | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock
 
 
 class MessagesUsage(msgspec.Struct):
@@ -70,27 +75,34 @@ class MessagesEvent(msgspec.Struct):
     message: MessagesReply | UnsetType = UNSET
     index: int | UnsetType = UNSET
     content_block: ReplyBlock | UnsetType = UNSET
-    delta: dict[str, str | None] | UnsetType = UNSET
+    delta: dict[str, Any] | UnsetType = UNSET
     usage: MessagesUsage | UnsetType = UNSET
     timings: Timings | UnsetType = UNSET
 
 
 class MessagesEncoder(BlockEncoder):
     keepalive = sse.encode_named("ping", b'{"type":"ping"}')
+    # Clients take a reply's last block for its answer.
+    signs_after_text = False
     _reply: MessagesReply
     _refused = False
 
     def gathered(self) -> bytes:
-        return msgspec.json.encode(self._reply)
+        theirs = self._remotes_fields() | {"usage": self._extras.usage}
+        return msgspec.json.encode(with_fields(self._reply, theirs))
 
     def _begin(self) -> None:
-        self._reply = MessagesReply(f"msg_{secrets.token_hex(12)}", self.model, [], MessagesUsage())
+        # How much of the prompt is found in the cache is only known later.
+        usage = MessagesUsage(self.input_tokens or 0)
+        self._reply = MessagesReply(f"msg_{secrets.token_hex(12)}", self.model, [], usage)
         self._emit("message_start", message=self._reply)
 
     def _open(self, block: Block) -> None:
         content = self._reply.content
         if block.call is not None:
             content.append(ToolUseBlock(block.call.id, block.call.name))
+        elif block.signature and not block.pieces:
+            content.append(RedactedThinkingBlock(block.signature))
         else:
             content.append(ThinkingBlock() if block.kind == "reasoning" else TextBlock())
         self._refused |= block.kind == "refusal"
@@ -108,9 +120,9 @@ class MessagesEncoder(BlockEncoder):
         if isinstance(last, ToolUseBlock):
             last.input = msgspec.Raw(text) if is_object(text) else {"INVALID_JSON": text}
         elif isinstance(last, ThinkingBlock):
-            last.thinking, last.signature = text, _SIGNATURE
-            self._of_block("delta", delta={"type": "signature_delta", "signature": _SIGNATURE})
-        else:
+            last.thinking, last.signature = text, block.signature or _SIGNATURE
+            self._of_block("delta", delta={"type": "signature_delta", "signature": last.signature})
+        elif isinstance(last, TextBlock):
             last.text = text
         self._of_block("stop")
 
@@ -120,7 +132,10 @@ class MessagesEncoder(BlockEncoder):
         reply.stop_reason = self._stop_reason(finish)
         reply.stop_sequence = finish.stop_reason if reply.stop_reason == "stop_sequence" else None
         delta = {"stop_reason": reply.stop_reason, "stop_sequence": reply.stop_sequence}
-        self._emit("message_delta", delta=delta, usage=reply.usage, timings=reply.timings)
+        theirs = self._remotes_fields().items()
+        delta |= {name: value for name, value in theirs if name not in reply.__struct_fields__}
+        counts = with_fields(reply.usage, self._extras.usage)
+        self._emit("message_delta", delta=delta, usage=counts, timings=reply.timings)
         self._emit("message_stop")
 
     def _stop_reason(self, finish: Finish) -> StopReason:

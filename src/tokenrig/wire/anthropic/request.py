@@ -118,7 +118,8 @@ class MessagesRequest(TranslatedBody, kw_only=True, frozen=True):
         self.left_out()
         listed = enumerate(self.tools)
         tools = tuple(tool.function(f"tools[{i}]") for i, tool in listed if not tool.is_hosted)
-        prompt = with_options(read_turns(self.system, self.messages), self.chat_template_kwargs)
+        past = read_turns(self.system, self.messages)
+        prompt = with_options(past.messages(), self.chat_template_kwargs)
         single = tools and self.tool_choice and self.tool_choice.disable_parallel_tool_use
         return msgspec.structs.replace(
             self._sampled(
@@ -129,6 +130,7 @@ class MessagesRequest(TranslatedBody, kw_only=True, frozen=True):
             parallel_tool_calls=False if single else None,
             response_format=self._format(),
             reasoning_effort=self._effort(),
+            extra=past.extra(),
             preferences=self.preferences,
         )
 

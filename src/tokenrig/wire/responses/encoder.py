@@ -1,5 +1,6 @@
 """The reply of `/v1/responses`: an item for each block, and the events that build it."""
 
+import contextlib
 import secrets
 import time
 from typing import Any
@@ -13,6 +14,7 @@ from tokenrig.core.requests import Generation
 from tokenrig.wire.blocks import Block, BlockEncoder, is_object
 from tokenrig.wire.chat import ChatTokenLogprob, token_logprobs
 from tokenrig.wire.errors import detail_of
+from tokenrig.wire.extras import with_fields
 from tokenrig.wire.responses import shapes
 from tokenrig.wire.responses.custom import InputReader
 from tokenrig.wire.responses.request import (
@@ -26,7 +28,12 @@ from tokenrig.wire.responses.tools import SEARCH, Origin
 _STREAMS = {"text": "output_text", "refusal": "refusal", "reasoning": "reasoning_text"}
 
 
+class _ChatCitation(msgspec.Struct):
+    url_citation: shapes.UrlCitation
+
+
 class ResponseEncoder(BlockEncoder):
+    signs_after_text = True
     _response: shapes.ResponseObject
 
     def __init__(self, model: str, request: Generation, body: ResponseRequest) -> None:
@@ -40,9 +47,17 @@ class ResponseEncoder(BlockEncoder):
         self._scores: list[ChatTokenLogprob] = []
         self._input = InputReader()
         self._inputs: list[str] = []
+        self._texts = 0
+        self._cited = False
 
     def gathered(self) -> bytes:
-        return msgspec.json.encode(self._response)
+        return msgspec.json.encode(self._final())
+
+    def _final(self) -> object:
+        theirs = self._remotes_fields() | {"usage": self._extras.usage}
+        if self._cited:
+            del theirs["annotations"]
+        return with_fields(self._response, theirs)
 
     def _begin(self) -> None:
         body, request = self._body, self.request
@@ -79,7 +94,7 @@ class ResponseEncoder(BlockEncoder):
         self._response.output.append(item)
         self._emit("response.output_item.added", output_index=index, item=item)
         self._place, self._scores = {"output_index": index, "item_id": item.id}, []
-        if block.call is None:
+        if block.call is None and block.pieces:
             self._stream, self._place["content_index"] = _STREAMS[block.kind], 0
             self._emit("response.content_part.added", **self._place, part=self._part(block, ""))
 
@@ -120,14 +135,28 @@ class ResponseEncoder(BlockEncoder):
             self._of_item("done", name=item.name, arguments=text)
         elif isinstance(item, shapes.SearchCallItem):
             item.arguments = _embedded(text)
-        else:
+        elif block.pieces:
             item.content.append(part := self._part(block, text))
+            if isinstance(part, shapes.OutputText):
+                self._cite(part)
             fields = msgspec.structs.asdict(part)
             fields.pop("annotations", None)
             self._of_item("done", **fields)
             self._emit("response.content_part.done", **self._place, part=part)
+        if isinstance(item, shapes.ReasoningItem):
+            item.encrypted_content = block.signature or UNSET
         item.status = "incomplete" if cut else "completed"
         self._emit("response.output_item.done", output_index=self._place["output_index"], item=item)
+
+    def _cite(self, part: shapes.OutputText) -> None:
+        """A chat's citations count from the start of all its text, so they fit only a sole part."""
+        self._texts += 1
+        given = self._extras.message.get("annotations")
+        if given and self._texts == 1 and all(block.kind != "text" for block in self._blocks):
+            # Any other kind stays on the reply, as the remote wrote it.
+            with contextlib.suppress(msgspec.ValidationError):
+                cited = msgspec.convert(given, list[_ChatCitation])
+                part.annotations, self._cited = [one.url_citation for one in cited], True
 
     def _part(self, block: Block, text: str) -> shapes.OutputPart:
         if block.kind == "text":
@@ -144,7 +173,7 @@ class ResponseEncoder(BlockEncoder):
             response.incomplete_details = shapes.IncompleteDetails("content_filter")
         else:
             response.status, response.completed_at = "completed", int(time.time())
-        self._emit(f"response.{response.status}", response=response)
+        self._emit(f"response.{response.status}", response=self._final())
 
     def _fail(self, error: TokenrigError) -> None:
         detail, response = detail_of(error), self._response
@@ -152,7 +181,10 @@ class ResponseEncoder(BlockEncoder):
         self._emit("error", **said, error=detail)
         response.status, response.error = "failed", shapes.ResponseError("server_error", "")
         response.error.message = detail.message
-        if error.status < 500:
+        if error.code == "context_length_exceeded":
+            # Codex compacts its conversation on this code.
+            response.error.code = "context_length_exceeded"
+        elif error.status < 500:
             response.error.code = "rate_limit_exceeded" if error.status == 429 else "invalid_prompt"
         # An item that never ended must not pass for a call to run.
         response.output = [item for item in response.output if item.status != "in_progress"]

@@ -54,11 +54,11 @@ class InputItem(msgspec.Struct, frozen=True):
     output: Content | dict[str, Any] | None = None
     tools: tuple[ResponseTool, ...] | None = None
     execution: str | None = None
-    # Nor do these.
+    encrypted_content: Any = None
+    # These say nothing to a model.
     id: Any = None
     status: Any = None
     phase: Any = None
-    encrypted_content: Any = None
     parsed_arguments: Any = None
 
 
@@ -76,6 +76,7 @@ def read_items(items: Sequence[InputItem], past: History) -> None:
             case "reasoning":
                 where = f"{place}.{'content' if item.content else 'summary'}"
                 past.think(_only_text(_parts(item.content or item.summary or (), where), where))
+                past.sign(item.encrypted_content, f"{place}.encrypted_content")
             case "function_call":
                 past.call(_call(item, _text(item.arguments, f"{place}.arguments"), place))
             case "custom_tool_call":

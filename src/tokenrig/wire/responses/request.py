@@ -102,7 +102,7 @@ class ResponseRequest(TranslatedBody, kw_only=True, frozen=True):
             verbosity=None if self.text.verbosity == "medium" else self.text.verbosity,
             newer_limit_name=True,
             preferences=self.preferences,
-            extra={name: extra[name] for name in _OF_CHAT_TOO & extra.keys()},
+            extra={name: extra[name] for name in _OF_CHAT_TOO & extra.keys()} | past.extra(),
         )
 
     def left_out(self) -> list[str]:

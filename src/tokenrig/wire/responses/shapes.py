@@ -14,10 +14,17 @@ from tokenrig.wire.responses.tools import GivenChoice, ResponseTool
 Status = Literal["in_progress", "completed", "incomplete"]
 
 
+class UrlCitation(msgspec.Struct, tag="url_citation"):
+    url: str
+    start_index: int
+    end_index: int
+    title: str = ""
+
+
 class OutputText(msgspec.Struct, tag="output_text"):
     text: str
     logprobs: list[ChatTokenLogprob]
-    annotations: tuple[()] = ()
+    annotations: list[UrlCitation] = []
 
 
 class OutputRefusal(msgspec.Struct, tag="refusal"):
@@ -44,6 +51,9 @@ class MessageItem(_Item, tag="message"):
 class ReasoningItem(_Item, tag="reasoning"):
     content: list[OutputPart]
     summary: tuple[()] = ()
+    encrypted_content: (
+        Annotated[str, Meta(description="A remote's signatures, to be sent back.")] | UnsetType
+    ) = UNSET
 
 
 class _Call(_Item):
@@ -100,7 +110,9 @@ class IncompleteDetails(msgspec.Struct):
 
 
 class ResponseError(msgspec.Struct):
-    code: Literal["server_error", "rate_limit_exceeded", "invalid_prompt"]
+    code: Literal[
+        "server_error", "rate_limit_exceeded", "invalid_prompt", "context_length_exceeded"
+    ]
     message: str
 
 

@@ -15,11 +15,18 @@ class _Call:
     id: str | None = None
     name: str = ""
     extra_content: Any = None
+    # The remote's own fields that its start has not given out.
+    own: dict[str, Any] = field(default_factory=dict)
     # Ours, once its start has been given out.
     number: int | None = None
     arguments: list[str] = field(default_factory=list)
     # How many pieces of the arguments have been given out.
     given: int = 0
+
+    def note(self, own: dict[str, Any]) -> None:
+        self.own |= own
+        if self.extra_content:
+            self.own.pop("extra_content", None)
 
     def is_whole(self) -> bool:
         if not (self.arguments and self.arguments[-1].rstrip().endswith("}")):
@@ -41,20 +48,30 @@ class Calls:
         self._choice = choice
         self._calls: list[_Call] = []
         self._by_index: dict[int | None, _Call] = {}
-        self._ids: set[str] = set()
+        self._ids: dict[str, _Call] = {}
 
     def __bool__(self) -> bool:
         return bool(self._calls)
 
-    def add(self, given: GivenToolCall, events: list[Event], *, whole: bool) -> None:
+    @property
+    def own_fields(self) -> dict[str, dict[str, Any]]:
+        """By the ids that were given out."""
+        return {id_: call.own for id_, call in self._ids.items() if call.own}
+
+    def add(
+        self, given: GivenToolCall, own: dict[str, Any], events: list[Event], *, whole: bool
+    ) -> None:
         """`whole`: it is from an unstreamed reply, where each entry is a call of its own."""
         part = read_call(0, given)
         if not (part.id or part.name or part.arguments):
+            if known := self._by_index.get(given.index):
+                known.note(own)
             return
         call = None if whole else self._continued(given.index, part.id, part.name)
         if call is not None and part.name == call.name and part.arguments and call.is_whole():
             if part.id and part.arguments == "".join(call.arguments):
                 # Some servers end by sending the whole call again.
+                call.note(own)
                 return
             call = None if part.arguments.strip() else call
         if call is None:
@@ -63,7 +80,9 @@ class Calls:
             self._calls.append(call := _Call())
         self._by_index[given.index] = self._by_index[None] = call
         call.id = call.id or part.id
-        call.extra_content = call.extra_content or given.extra_content
+        if call.number is None:
+            call.extra_content = call.extra_content or given.extra_content
+        call.note(own)
         if call.number is None and part.name != call.name:
             call.name += part.name
         if part.arguments.strip() or (part.arguments and call.arguments):
@@ -99,7 +118,8 @@ class Calls:
             call.number = len(self._ids)
             # A tool's result is matched to its call by the id.
             fit = call.id if call.id not in self._ids else None
-            self._ids.add(id_ := fit or f"call_{secrets.token_hex(12)}")
+            id_ = fit or f"call_{secrets.token_hex(12)}"
+            self._ids[id_] = call
             start = ToolCallStart(self._choice, call.number, id_, call.name, call.extra_content)
             events.append(start)
         for text in call.arguments[call.given :]:

@@ -163,7 +163,7 @@ class Negotiation:
         self._route, self._given, self._preferences = route, body, preferences
         self._steps: list[_Step] = []
         self._tried: set[str] = set()
-        self._retries = 0
+        self.retries = 0
         self._has_guessed = False
         self._cap = dialect.cap
         self._cap_said: str | None = None
@@ -189,7 +189,7 @@ class Negotiation:
         # A guess can cause a refusal of its own, which would only mislead the caller.
         if not (self._has_guessed or self._limitless) or (too_long and not self._limitless):
             self.error = refusal
-        if self._retries == MOST_RETRIES or _NOT_OF_SPELLING.search(refusal.code or ""):
+        if self.retries == MOST_RETRIES or _NOT_OF_SPELLING.search(refusal.code or ""):
             return False
         said = refusal.param or ""
         if not quotes_request(refusal.message):
@@ -199,7 +199,7 @@ class Negotiation:
         else:
             found = self._lower_cap(said) or self._change(said, refusal.param)
         if found:
-            self._retries += 1
+            self.retries += 1
             self._respell()
         return found
 
@@ -294,7 +294,7 @@ class Negotiation:
         left = [o for o in left if o.change.guessed and (reasons or o.change.name != NO_EFFORT)]
         suspected = [option for option in left if option.change.name in dialect.suspected]
         unknown = [o for o in left if (o.case or o.change.name) not in dialect.needless]
-        if self._retries < MOST_RETRIES - 1 and (first := (suspected or unknown)[:1]):
+        if self.retries < MOST_RETRIES - 1 and (first := (suspected or unknown)[:1]):
             return first
         # The last try leaves out at once all that costs the caller little.
         return [option for option in left if not (option.change.lossy or option.change.adds)]

@@ -1,6 +1,7 @@
 """From the bytes of a remote's reply, streamed or whole, to events."""
 
 import codecs
+from itertools import chain, repeat
 from typing import Any
 
 import msgspec
@@ -16,17 +17,31 @@ from tokenrig.wire.chunks import (
     GivenUsage,
     MalformedChunk,
     decode_reply,
-    read_usage,
     text_of,
+    whole_usage,
 )
 from tokenrig.wire.secrets import Secrets
 from tokenrig.wire.upstream.calls import Calls
+from tokenrig.wire.upstream.extras import ExtrasReader, Fields
 from tokenrig.wire.upstream.failures import bad_reply, read_error
 from tokenrig.wire.upstream.logprobs import GivenLogprobs, LogprobReader
 
 # 2,048 vectors of 3,072 numbers, written out in decimals, take about half of this.
 MAX_BODY_BYTES = 256 * 2**20
 _BLANK = b" \t\r\n" + codecs.BOM_UTF8
+# Servers' words for a reply that the model itself ended.
+WHOLE_REASONS = frozenset(
+    {
+        "stop",
+        "eos",
+        "eos_token",
+        "end_turn",
+        "stop_sequence",
+        "tool_use",
+        "tool_calls",
+        "function_call",
+    }
+)
 
 
 class _Choice(GivenChoice):
@@ -39,7 +54,6 @@ class _Choice(GivenChoice):
 
 class _Body(GivenBody):
     choices: list[_Choice] | None = None  # type: ignore[assignment]
-    x_groq: GivenBody | None = None
 
 
 _NO_COUNTS = GivenUsage()
@@ -60,8 +74,14 @@ class ReplyReader:
         *,
         streamed: bool,
         event_bytes: int = sse.MAX_EVENT_BYTES,
+        extras: bool = False,
     ) -> None:
-        """`streamed`: the reply's type says that it is a stream. If not, its first byte tells."""
+        """`streamed`: the reply's type says that it is a stream. If not, its first byte tells.
+
+        With `extras`, the remote's own fields become events too.
+        """
+        self._wants_extras = extras
+        self._extras = ExtrasReader(secrets, MAX_BODY_BYTES)
         self._count = request.choices
         self._top = request.top_logprobs
         self._echo = request.echo
@@ -121,7 +141,11 @@ class ReplyReader:
         body = decode_reply(data, _DECODER)
         if body.error or body.object == "error":
             raise read_error(None, data, self._secrets)
+        if body.x_groq and body.x_groq.error:
+            raise read_error(None, msgspec.json.encode({"error": body.x_groq.error}), self._secrets)
+        plain = self._extras.read(data) if self._wants_extras else []
         for place, choice in enumerate(body.choices or ()):
+            given = plain[place] if plain else {}
             index = place if choice.index is None else choice.index
             if index not in self._seen:
                 if not 0 <= index < self._count:
@@ -131,27 +155,34 @@ class ReplyReader:
                 if index not in self._logprobs:
                     self._logprobs[index] = LogprobReader(index, self._top, echo=self._echo)
                 events += self._logprobs[index].read(choice.logprobs)
+            if given:
+                self._extras.read_choice(index, given)
             # Some servers send both, whether or not they stream.
             if choice.message is not None and (choice.delta is None or self._is_whole):
-                self._read_delta(index, choice.message, events, True)
+                self._read_delta(index, choice.message, given.get("message"), events, True)
             elif choice.delta is not None:
-                self._read_delta(index, choice.delta, events, False)
+                self._read_delta(index, choice.delta, given.get("delta"), events, False)
             elif choice.text:
                 events.append(Text(index, choice.text))
             if choice.finish_reason or choice.error:
                 self._note_finish(index, choice)
-        if (usage := body.usage or (body.x_groq.usage if body.x_groq else None)) is not None:
+        if (usage := body.given_usage) is not None:
             self._usage = self._usage if usage == _NO_COUNTS else usage
         if body.timings is not None:
             self._timings = _timings(body.timings) or self._timings
 
-    def _read_delta(self, index: int, delta: GivenDelta, events: list[Event], whole: bool) -> None:
+    def _read_delta(
+        self, index: int, delta: GivenDelta, plain: Fields | None, events: list[Event], whole: bool
+    ) -> None:
+        of_calls = self._extras.read_message(index, plain, whole=whole) if plain else []
         content, thought = delta.content, delta.reasoning_content or delta.reasoning
         if isinstance(content, list):
             thought = thought or "".join(text_of(part.thinking) or "" for part in content)
             content = text_of(content)
         if thought:
             events.append(Reasoning(index, thought))
+        if plain and (content or delta.tool_calls):
+            events += self._extras.signatures(index)
         if content:
             events.append(Text(index, content))
         if delta.refusal:
@@ -159,8 +190,8 @@ class ReplyReader:
         if delta.tool_calls:
             if index not in self._calls:
                 self._calls[index] = Calls(index)
-            for call in delta.tool_calls:
-                self._calls[index].add(call, events, whole=whole)
+            for call, own in zip(delta.tool_calls, chain(of_calls, repeat({})), strict=False):
+                self._calls[index].add(call, own, events, whole=whole)
 
     def _note_finish(self, index: int, choice: _Choice) -> None:
         if choice.error or choice.finish_reason in ("error", "abort"):
@@ -181,12 +212,16 @@ class ReplyReader:
         scored = sum(reader.count for reader in self._logprobs.values())
         if self._echo and self._top is not None and 2 * scored <= (self._usage.prompt_tokens or 0):
             raise bad_reply("The remote ignored echo, or gave no logprobs for the prompt.")
-        for calls in self._calls.values():
-            calls.finish(events)
+        for unfinished in self._calls.values():
+            unfinished.finish(events)
         for index in range(self._count):
+            calls = self._calls.get(index)
+            events += self._extras.end(index, calls.own_fields if calls else {})
             # The reply is known to be whole, so a choice with no reason was not cut off.
-            usual = "tool_calls" if self._calls.get(index) else "stop"
-            events.append(self._finishes.get(index) or Finish(index, usual))
+            finish = self._finishes.get(index) or Finish(index, "stop")
+            # Some servers say "stop" after a call, on which an agent would end its turn.
+            called = calls and finish.reason.lower() in WHOLE_REASONS
+            events.append(Finish(index, "tool_calls") if called else finish)
         events.append(_counted(self._usage, self._timings))
         self.ended = True
         return events
@@ -197,13 +232,9 @@ def too_large() -> TokenrigError:
 
 
 def _counted(given: GivenUsage, timings: Timings | None) -> Usage:
-    """xAI and Gemini count reasoning in the total alone. OpenAI counts it as completion."""
-    counts = read_usage(given)
+    counts = whole_usage(given)
     assert counts is not None
     read, written, cached, reasoning = msgspec.structs.astuple(counts)
-    if read is not None and written is not None:
-        beyond = (given.total_tokens or 0) - read - written
-        written += beyond if beyond > 0 and beyond != cached else 0
     return Usage(read, written, cached, timings, reasoning)
 
 
