@@ -73,7 +73,7 @@ def streams(chance: random.Random) -> Cases:
         return b"".join(b"data: %b\n\n" % encoded(event) for event in events)
 
     def read(endpoint: str, data: bytes) -> None:
-        yardstick = Yardstick(SimpleNamespace(stream=True, endpoint=endpoint), None)
+        yardstick = Yardstick(SimpleNamespace(stream=True, endpoint=endpoint, model="m"), None)
         told = set()
         for reads in ([data], in_pieces(data, chance)):
             record = yardstick.measure(

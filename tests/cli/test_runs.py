@@ -122,6 +122,13 @@ def test_a_regression_fails_only_when_asked_and_past_the_tolerance(runs):
     assert runs(*pair, "--fail-on-regression", "--tolerance", "60%").code == 0
 
 
+def test_a_regression_is_not_judged_between_different_workloads(runs):
+    pair = ("compare", steady(input_tokens=128, seed=1).id, steady(input_tokens=16, seed=2).id)
+    gated = runs(*pair, "--fail-on-regression")
+    assert (gated.code, gated.out, runs(*pair).code) == (2, "", 0)
+    assert "different workloads (input_tokens: 128 -> 16)" in gated.err
+
+
 def test_runs_too_short_to_compare_do_not_pass(runs):
     ran = runs("compare", steady(count=4).id, steady(count=4).id, "--fail-on-regression")
     assert ran.code == 1

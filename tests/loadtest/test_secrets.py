@@ -1,5 +1,9 @@
+import random
+import re
+
 import pytest
 
+from tests.support.scripted_server import delta, event
 from tokenrig.loadtest.exchange import Exchange
 from tokenrig.wire.secrets import Secrets
 
@@ -46,3 +50,56 @@ def test_a_key_among_the_extra_fields_is_hidden_and_the_rest_is_not():
 )
 def test_a_key_is_found_inside_its_wrapping_and_under_escapes(secrets, echo):
     assert hidden(secrets, b"bad " + echo, status=401) == b"bad " + b"*" * len(echo)
+
+
+KEY = "sk-Abc/123def456GHI789"
+WAYS = [
+    delta,
+    lambda text: delta([{"type": "text", "text": text}]),
+    lambda text: delta(reasoning_content=text, reasoning=text),
+    lambda text: delta(refusal=text).replace(b"/", rb"\/"),
+    lambda text: delta(tool_calls=[{"index": 0, "function": {"arguments": text}}]),
+    lambda text: event({"choices": [{"text": text}]}),
+    lambda text: event({"type": "response.output_text.delta", "delta": text}),
+    lambda text: event({"delta": {"thinking": text}}),
+    lambda text: event({"delta": {"partial_json": text}}),
+]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_key_is_starred_however_chunks_split_it(way):
+    chance, text = random.Random(0), f'It is "{KEY}",\n满 {KEY}. Yes'
+    starred = text.replace(KEY, "*" * len(KEY))
+    for count in range(1, len(text)):
+        cuts = sorted(chance.sample(range(1, len(text)), count))
+        spans = list(zip([0, *cuts], [*cuts, None], strict=True))
+        body = b"".join(way(text[a:b]) for a, b in spans)
+        found = hidden(Secrets.of([KEY]), body)
+        assert len(found) == len(body)
+        # An escaped slash is two bytes, and so two stars.
+        expected = b"".join(way(starred[a:b]) for a, b in spans)
+        assert re.sub(rb"\*+", b"*", found) == re.sub(rb"\*+", b"*", expected)
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        delta(reasoning="hm"),
+        event({"choices": [{"index": 1, "delta": {"content": "other"}}]}),
+        b": ping\n\n",
+    ],
+)
+def test_a_key_is_starred_across_another_choice_or_field(between):
+    def body(text):
+        return delta(text[:9]) + between + delta(text[9:])
+
+    assert hidden(Secrets.of([KEY]), body(KEY)) == body("*" * len(KEY))
+
+
+def test_a_key_is_starred_from_reasoning_into_text_and_where_the_reply_breaks_off():
+    def body(text):
+        return delta(reasoning=text[:9]) + delta(text[9:])
+
+    assert hidden(Secrets.of([KEY]), body(KEY)) == body("*" * len(KEY))
+    assert hidden(Secrets.of([KEY]), body(KEY[:-1])) == body("*" * (len(KEY) - 1))
+    assert hidden(Secrets.of([KEY]), delta("asks")) == delta("asks")

@@ -65,6 +65,26 @@ def test_counts_that_are_left_out_are_unknown_not_zero():
     assert read({"usage": {"prompt_tokens": 3, "completion_tokens": -1}}).usage == ReportedUsage(3)
 
 
+@pytest.mark.parametrize(
+    ("more", "counts"),
+    [
+        ({"total_tokens": 5}, ReportedUsage(3, 2)),
+        ({"total_tokens": 9}, ReportedUsage(3, 6, None, 4)),
+        (
+            {"total_tokens": 9, "prompt_tokens_details": {"cached_tokens": 4}},
+            ReportedUsage(3, 2, 4),
+        ),
+    ],
+)
+def test_what_only_the_total_counts_is_reasoning_unless_it_is_the_cache(more, counts):
+    usage = {"prompt_tokens": 3, "completion_tokens": 2, **more}
+    assert read({"usage": usage}).usage == read({"x_groq": {"usage": usage}}).usage == counts
+
+
+def test_groqs_reason_for_cutting_a_stream_short_is_an_error():
+    assert read({"x_groq": {"error": "over_capacity"}}).error == "over_capacity"
+
+
 def test_only_timings_of_a_known_shape_are_taken():
     ours = {"queue_ms": 1, "prefill_ms": 2.5, "decode_ms": 3}
     assert read({"timings": ours}).timings == ReportedTimings(1, 2.5)

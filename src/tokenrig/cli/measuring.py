@@ -47,6 +47,8 @@ def measure(given: dict[str, Any], json: str | None, html: str | None, *, echo: 
     if result.slo_met is False:
         missed = (v.slo for level in result.levels for v in level.slos if not v.met)
         raise TokenrigError(f"SLOs were missed: {', '.join(dict.fromkeys(missed))}.")
+    if result.settings.slo and result.slo_met is None and not result.search:
+        raise TokenrigError("Part of the load was lost, so the SLOs were not shown to be met.")
 
 
 def _write_report(result: Result, destination: str) -> None:

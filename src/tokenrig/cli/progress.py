@@ -13,6 +13,7 @@ from tokenrig.loadtest.reply import reader_for
 from tokenrig.loadtest.result import Level
 from tokenrig.loadtest.rows import Endpoint
 from tokenrig.loadtest.watcher import Progress, Stage, Watcher
+from tokenrig.wire.reply_secrets import hide_in_reply, may_end_within_key
 from tokenrig.wire.secrets import Secrets
 from tokenrig.wire.sse import EventDecoder
 
@@ -85,6 +86,8 @@ class Replies(Lines):
         self._secrets, self._endpoint = secrets, endpoint
         self._decoder = EventDecoder()
         self._unstreamed: bytearray | None = bytearray()
+        # Events that are not shown yet, because they may hold the start of a key.
+        self._held: list[bytes] = []
 
     def progress(self, progress: Progress) -> None:
         pass
@@ -93,17 +96,25 @@ class Replies(Lines):
         if self._unstreamed is not None:
             self._unstreamed += data
         with contextlib.suppress(TokenrigError):
-            for event in self._decoder.feed(data):
-                self._show(event)
+            self._held += self._decoder.feed(data)
+        if last or not may_end_within_key(self._secrets, b"\n".join(self._held)):
+            self._show_held()
         if last:
             if self._unstreamed:
-                self._show(bytes(self._unstreamed))
+                self._show(hide_in_reply(self._secrets, bytes(self._unstreamed)))
             self._say("\n\n")
             self._decoder, self._unstreamed = EventDecoder(), bytearray()
 
+    def _show_held(self) -> None:
+        hidden, start = hide_in_reply(self._secrets, b"\n".join(self._held)), 0
+        for event in self._held:
+            self._show(hidden[start : start + len(event)])
+            start += len(event) + 1
+        self._held = []
+
     def _show(self, event: bytes) -> None:
         with contextlib.suppress(TokenrigError):
-            chunk = reader_for(self._endpoint).read(self._secrets.hide_in_text(event))
+            chunk = reader_for(self._endpoint).read(event)
             self._unstreamed = None
             calls = "".join(call.name + call.arguments for call in chunk.tool_calls)
             error = f"[{self._secrets.quote(chunk.error)}]" if chunk.error else ""

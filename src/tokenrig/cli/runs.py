@@ -88,8 +88,9 @@ def compare(
     """Say what changed from A to B, and whether by more than noise."""
     import msgspec
 
-    from tokenrig.cli.runs_comparison import render_comparison
+    from tokenrig.cli.runs_comparison import render_comparison, render_difference
     from tokenrig.loadtest.figures import compare as comparing
+    from tokenrig.loadtest.figures.caveats import workload_differences
 
     allowed = _read_tolerance("5%" if tolerance is None else tolerance)
     if tolerance is not None and not fail_on_regression:
@@ -99,9 +100,16 @@ def compare(
     check_writable("--html", html)
     with _history() as history:
         before, after = history.result(a), history.result(b)
+        if fail_on_regression and (unlike := workload_differences(before, after)):
+            raise InvalidInput(
+                f"A and B had different workloads ({'; '.join(map(render_difference, unlike))}), "
+                "so B can't be held to A. Repeat one with the other's options, or leave out "
+                "--fail-on-regression."
+            )
         comparison = comparing.compare(history, before, after)
         if fail_on_regression:
             failures = comparing.failures(comparison, after, allowed)
+            failures += comparing.changed_model(before, after)
             failures += comparing.lost_capacity(before, after, allowed)
             comparison = msgspec.structs.replace(comparison, failures=failures)
         if json is not None:

@@ -4,7 +4,8 @@ import json
 import textwrap
 
 from tokenrig.cli.runs_columns import columns, one_line
-from tokenrig.loadtest.figures.comparison import Comparison
+from tokenrig.loadtest.figures.comparison import Comparison, Difference
+from tokenrig.loadtest.model_names import measured_model
 from tokenrig.loadtest.result import Result
 
 _WIDTH = 80
@@ -24,7 +25,7 @@ def render_comparison(comparison: Comparison, a: Result, b: Result) -> str:
             lines += ["", *columns([titles, *rows], "<>>>><")]
     if comparison.differences:
         lines += ["", "Settings that differ:"]
-        lines += [f"  {d.setting}: {_value(d.a)} -> {_value(d.b)}" for d in comparison.differences]
+        lines += [f"  {render_difference(each)}" for each in comparison.differences]
     compared = any(pair.changes for pair in comparison.levels)
     notes = [_LEGEND if compared else "Nothing could be compared."]
     notes += [f"Note: {note}" for note in comparison.notes]
@@ -37,9 +38,13 @@ def render_comparison(comparison: Comparison, a: Result, b: Result) -> str:
     return "\n".join(lines)
 
 
+def render_difference(difference: Difference) -> str:
+    return f"{difference.setting}: {_value(difference.a)} -> {_value(difference.b)}"
+
+
 def _heading(letter: str, run: Result) -> str:
     name = f" ({run.name})" if run.name else ""
-    return one_line(f"{letter}: {run.id}{name}, {run.settings.model} at {run.settings.url}")
+    return one_line(f"{letter}: {run.id}{name}, {measured_model(run)} at {run.settings.url}")
 
 
 def _value(value: object) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from tokenrig.cli.terminal import printable
 from tokenrig.loadtest.capacity import wording
 from tokenrig.loadtest.capacity.document import Capacity
+from tokenrig.loadtest.model_names import measured_model
 from tokenrig.loadtest.result import Distribution, Level, Result
 
 _WIDTH = 80
@@ -23,11 +24,11 @@ _ENDINGS = {
 def render(result: Result) -> str:
     settings = result.settings
     title = f"{result.name}: " if result.name else ""
-    lines = ["", *_wrap(f"{title}{settings.model or 'A model'} at {settings.url}")]
+    lines = ["", *_wrap(f"{title}{measured_model(result) or 'A model'} at {settings.url}")]
     lines.append(f"Run {result.id}")
     if any(level.requests.total for level in result.levels):
         lines += ["", *_table(_in_reading_order(result)), ""]
-    for note in (*_notes(result), *_objectives([] if result.search else result.levels)):
+    for note in (*_notes(result), *_objectives(result)):
         lines += _wrap(note)
     for warning in result.warnings:
         lines += _wrap(f"Warning: {warning}")
@@ -117,8 +118,10 @@ def _notes(result: Result) -> Iterator[str]:
         yield f"{ending}. Requests cancelled: {cancelled}." if cancelled else f"{ending}."
 
 
-def _objectives(levels: Sequence[Level]) -> Iterator[str]:
-    for level in levels:
+def _objectives(result: Result) -> Iterator[str]:
+    if result.search:
+        return
+    for level in result.levels:
         if not level.slos:
             continue
         missed = [
@@ -128,6 +131,10 @@ def _objectives(levels: Sequence[Level]) -> Iterator[str]:
         ]
         outcome = f"MISSED {', '.join(missed)}" if missed else "met"
         yield f"SLOs at {level.label}: {outcome}. Goodput: {number(level.goodput_per_s)} req/s."
+    if result.settings.slo and result.levels and result.has_ended and result.slo_met is None:
+        missing = ", ".join(result.unmeasured_loads())
+        why = f"nothing was measured at {missing}" if missing else "it did not go as asked"
+        yield f"SLOs of the run: NOT SHOWN TO BE MET, since {why}."
 
 
 def _observed(slo: str, value: float | None) -> str:

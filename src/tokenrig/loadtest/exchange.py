@@ -7,6 +7,7 @@ from typing import Literal
 
 import msgspec
 
+from tokenrig.wire.reply_secrets import hide_in_reply
 from tokenrig.wire.secrets import Secrets
 
 MS = 1_000_000
@@ -71,7 +72,7 @@ class Exchange(msgspec.Struct, frozen=True, array_like=True, gc=False):
     def without(self, secrets: Secrets) -> "Exchange":
         if not (secrets.unmistakable or secrets.others):
             return self
-        body = secrets.hide_in_text(self.body)
+        body = hide_in_reply(secrets, self.body)
         # In a reply that was accepted, words are hidden only from an error on.
         error = 0
         if self.accepted and secrets.others:

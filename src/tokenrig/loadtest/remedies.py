@@ -7,6 +7,7 @@ LOST_SENDER = "a sender was lost, with its part of the load"
 _CHECK_KEY = "Name the variable that holds a valid key with --api-key-env."
 _CHECK_PROXY = "Check HTTPS_PROXY and HTTP_PROXY, or add the host to NO_PROXY."
 _LESS_LOAD = "Lower the load, or raise the quota."
+_FELL_BACK = "The server's log says why it fell back. To measure the fallback, give it as --model."
 _FROM_THE_START = {
     "connect": "Check the URL, and that the server is running.",
     "tls": "Check that the URL should be https://. To trust a private CA, give --ca-file.",
@@ -16,6 +17,7 @@ _FROM_THE_START = {
     "closed_early": "Check the server's log, and whether the URL should be https://.",
     "compressed_reply": "Compression holds chunks back. Switch it off in the server or the proxy.",
     "stream_error": "Check --model and the key.",
+    "other_model": _FELL_BACK,
     "http_400": "Check --model and the request options.",
     "http_401": _CHECK_KEY,
     "http_403": _CHECK_KEY,

@@ -78,6 +78,12 @@ class Reply:
         # One entry in each for every chunk with text, reasoning or a tool call.
         self.times: list[int] = []
         self.chunks: list[Chunk] = []
+        # When each empty delta came, and the event with the `finish_reason`.
+        self.blanks: list[int] = []
+        self.finished: int | None = None
+        self.reasoning_withheld = False
+        # The last name given, since a gateway may fall back after it has begun its reply.
+        self.model: str | None = None
         self.usage = ReportedUsage()
         self.timings: ReportedTimings | None = None
         self.finish_reason: str | None = None
@@ -102,6 +108,12 @@ class Reply:
             if chunk.text or chunk.reasoning or (chunk.tool_calls and call_text(chunk)):
                 times.append(time)
                 chunks.append(chunk)
+            elif chunk.blank and self.finished is None:
+                self.blanks.append(time)
+            if chunk.finish_reason:
+                self.finished = time
+            self.model = chunk.model or self.model
+            self.reasoning_withheld |= chunk.reasoning_withheld
             has_more = chunk.finish_reason or chunk.usage or chunk.timings
             if (has_more or chunk.error is not None) and (failure := self._note(chunk)):
                 return failure
@@ -120,6 +132,7 @@ class Reply:
         if fault := self._exchange.fault:
             return Failed(fault.cause, fault.detail)
         vectors, rest = read_embeddings(self._exchange.body)
+        self.model = rest.model
         empty = None if vectors else Failed("empty_reply", "The reply held no embedding.")
         return self._note(rest) or empty
 

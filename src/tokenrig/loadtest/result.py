@@ -117,6 +117,8 @@ class Level(msgspec.Struct, frozen=True, kw_only=True):
     per_minute: PerPeriod | None
     slos: list[Verdict]
     client: Client
+    # Only if successful replies named a model other than the one asked: how many named each.
+    other_models: dict[str, int] | msgspec.UnsetType = msgspec.UNSET
 
     @property
     def label(self) -> str:
@@ -207,6 +209,12 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
             return list(range(len(self.levels)))
         last = {p.load: i for i, p in enumerate(self.search.probes) if not p.left_early}
         return [last[load] for load in sorted(last)]
+
+    def unmeasured_loads(self) -> list[str]:
+        """The levels that were asked for and have no measured request. A search asks for none."""
+        loads = [] if self.search else self.settings.loads()
+        measured = {index for index, level in enumerate(self.levels) if level.requests.total}
+        return [describe_load(*load) for index, load in enumerate(loads) if index not in measured]
 
     @property
     def has_ended(self) -> bool:

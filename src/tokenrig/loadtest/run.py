@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from tokenrig.loadtest.crew import Crew
 from tokenrig.loadtest.keeper import Keeper, now
+from tokenrig.loadtest.model_names import mixed_models
 from tokenrig.loadtest.plan import Plan
 from tokenrig.loadtest.remedies import explain
 from tokenrig.loadtest.reply import Failed
@@ -110,12 +111,27 @@ class Run:
             said = Failed(stages.refusal.cause, self._plan.secrets.quote(stages.refusal.detail))
             return "failed", f"The run was ended early. {explain(said)}"
         if any(level.requests.ok for level in self._result.levels):
-            return "completed", None
+            error = mixed_models(self._result) or self._shortfall()
+            return "failed" if error else "completed", error
         if self._chief_failure is None and stages.out_of_tokens:
             remedy = "Raise it" + (", or give fewer --processes" * (self._settings.processes > 1))
             return "failed", f"--max-total-tokens left no room for a measured request. {remedy}."
         why = explain(self._chief_failure) if self._chief_failure else ""
         return "failed", f"No request succeeded. {why}"
+
+    def _shortfall(self) -> str | None:
+        """Why a run in which requests succeeded has still not measured what it was asked to."""
+        settings, last = self._settings, self._result.levels[-1]
+        missing = ", ".join(self._result.unmeasured_loads())
+        if not self._stages.out_of_tokens:
+            return f"The run ended early, with nothing measured at {missing}." if missing else None
+        # The cap is a fair way to set the length of a lone level, once its whole load is on.
+        loaded = last.requests.total >= (last.concurrency or 1) and not settings.trace
+        ramped = (last.duration_s or 0) >= (settings.ramp_s or 0)
+        if len(settings.loads()) == 1 and loaded and ramped:
+            return None
+        lost = f"Nothing was measured at {missing}" if missing else f"It cut {last.label} short"
+        return f"--max-total-tokens ended the run early. {lost}. Raise it, or ask for less load."
 
     def _last_words(self) -> Iterator[str]:
         stages, cap = self._stages, self._settings.max_total_tokens

@@ -17,6 +17,8 @@ class Chunks(msgspec.Struct, frozen=True, array_like=True, gc=False):
     # A tool call's name and arguments, as they came.
     calls: list[str] = []
     tokens: list[int] = []
+    # The model that the reply named, if that was not the one asked.
+    other_model: str | None = None
 
     def pieces(self) -> list[str]:
         """All that each chunk held."""

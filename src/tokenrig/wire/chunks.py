@@ -43,18 +43,30 @@ class Chunk(msgspec.Struct, frozen=True, gc=False):
     usage: ReportedUsage | None = None
     timings: ReportedTimings | None = None
     error: str | None = None
+    # The name that the server gives to the model that answers.
+    model: str | None = None
+    # A delta that is empty, as it is for a token with no text.
+    blank: bool = False
+    # The model reasoned, and what is streamed of that may be a summary or nothing.
+    reasoning_withheld: bool = False
 
 
-def read_chunk(data: bytes) -> Chunk:
-    """`data` is the data of one event other than `[DONE]`, or the body of a reply."""
+def read_chunk(data: bytes, *, begun: bool = False) -> Chunk:
+    """`data` is the data of one event other than `[DONE]`, or the body of a reply.
+
+    Until the reply has `begun`, a delta that names a role only opens it, and is not blank.
+    """
     body = decode_reply(data, _DECODER)
     if body.error or body.object == "error":
         return Chunk(error=error_message(data))
-    text, reasoning, finish = "", "", None
+    if body.x_groq and body.x_groq.error:
+        return Chunk(error=error_message(msgspec.json.encode(body.x_groq.error)))
+    text, reasoning, finish, stepped = "", "", None, False
     calls: tuple[ToolCallPart, ...] = ()
     for choice in body.choices or ():
         finish = choice.finish_reason or finish
         delta = choice.delta or choice.message
+        stepped = choice.text is not None if delta is None else begun or not delta.role
         if delta is None:
             text += choice.text or ""
             continue
@@ -64,9 +76,10 @@ def read_chunk(data: bytes) -> Chunk:
             reasoning += "".join(text_of(part.thinking) or "" for part in delta.content)
         if delta.tool_calls:
             calls += tuple(read_call(place, call) for place, call in enumerate(delta.tool_calls))
-    if body.usage is None and body.timings is None:
-        return Chunk(text, reasoning, calls, finish)
-    return Chunk(text, reasoning, calls, finish, read_usage(body.usage), read_timings(body.timings))
+    usage = whole_usage(body.given_usage)
+    timings = None if body.timings is None else read_timings(body.timings)
+    blank = stepped and not (text or reasoning or calls or finish)
+    return Chunk(text, reasoning, calls, finish, usage, timings, None, name_of(body.model), blank)
 
 
 def read_embeddings(data: bytes) -> tuple[int, Chunk]:
@@ -75,7 +88,7 @@ def read_embeddings(data: bytes) -> tuple[int, Chunk]:
     if body.error or body.object == "error":
         return 0, Chunk(error=error_message(data))
     vectors = sum(len(item.embedding) > len(b"null") for item in body.data or ())
-    return vectors, Chunk(usage=read_usage(body.usage))
+    return vectors, Chunk(usage=read_usage(body.usage), model=name_of(body.model))
 
 
 def error_message(body: bytes) -> str:
@@ -115,6 +128,7 @@ class _Part(msgspec.Struct):
 
 
 class GivenDelta(msgspec.Struct):
+    role: Any = None
     content: str | list[_Part] | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
@@ -148,6 +162,13 @@ class GivenBody(msgspec.Struct):
     timings: Any = None
     error: Any = None
     object: Any = None
+    model: Any = None
+    # Groq ends a stream with its usage here, or with why it was cut short.
+    x_groq: "GivenBody | None" = None
+
+    @property
+    def given_usage(self) -> GivenUsage | None:
+        return self.usage or (self.x_groq.usage if self.x_groq else None)
 
 
 class _Vector(msgspec.Struct):
@@ -212,6 +233,32 @@ def read_usage(usage: GivenUsage | None) -> ReportedUsage | None:
         (usage.completion_tokens_details or _Details()).reasoning_tokens,
     )
     return ReportedUsage(*(None if count is None or count < 0 else count for count in counts))
+
+
+def whole_usage(usage: GivenUsage | None) -> ReportedUsage | None:
+    """With all reasoning counted as output, as OpenAI counts it."""
+    counts = read_usage(usage)
+    return with_total(counts, usage.total_tokens) if usage and counts else None
+
+
+def with_total(counts: ReportedUsage, total: int | None) -> ReportedUsage:
+    """xAI and Gemini count reasoning in the total alone, and others count the cache there."""
+    if counts.input_tokens is None or counts.output_tokens is None:
+        return counts
+    beyond = (total or 0) - counts.input_tokens - counts.output_tokens
+    is_cache = beyond == counts.cached_tokens and beyond != counts.reasoning_tokens
+    if beyond <= 0 or is_cache:
+        return counts
+    return msgspec.structs.replace(
+        counts,
+        output_tokens=counts.output_tokens + beyond,
+        reasoning_tokens=counts.reasoning_tokens or beyond,
+    )
+
+
+def name_of(model: Any) -> str | None:
+    """Azure's first chunk has an empty one."""
+    return model if model and isinstance(model, str) else None
 
 
 def read_timings(timings: Any) -> ReportedTimings | None:

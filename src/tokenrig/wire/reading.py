@@ -8,6 +8,10 @@ from tokenrig.wire.chunks import Chunk, read_chunk
 
 Count = Annotated[int, msgspec.Meta(ge=-(2**53), le=2**53)] | None
 NOTHING = Chunk()
+BLANK = Chunk(blank=True)
+WITHHELD = Chunk(reasoning_withheld=True)
+# A tokenrig server's reply has this header if a fallback made it.
+FALLBACK_HEADER = "x-tokenrig-fallback"
 
 
 class ChunkReader:
@@ -16,10 +20,13 @@ class ChunkReader:
     # The event without which a stream is not whole, in an API that has no `[DONE]`.
     last_event: str | None = None
     ended = False
+    _begun = False
 
     def read(self, data: bytes) -> Chunk:
         """`data` is the data of one event other than `[DONE]`, or the body of a reply."""
-        return read_chunk(data)
+        chunk = read_chunk(data, begun=self._begun)
+        self._begun = self._begun or bool(chunk.text or chunk.reasoning or chunk.tool_calls)
+        return chunk
 
 
 class Typed(msgspec.Struct):
@@ -29,6 +36,7 @@ class Typed(msgspec.Struct):
     object: Any = None
     error: Any = None
     timings: Any = None
+    model: Any = None
 
     @property
     def is_error(self) -> bool:

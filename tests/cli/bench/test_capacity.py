@@ -51,6 +51,7 @@ def test_the_token_cap_holds_over_all_levels(tokenrig, slots):
     spent = sum((r.input_tokens or 0) + (r.output_tokens or 0) for r in ran.records)
     assert 0 < spent <= 1500
     assert not ran.result["capacity"]["finished"]
+    assert (ran.code, ran.result["status"], ran.result["slo_met"]) == (1, "failed", None)
     assert "--max-total-tokens" in ran.warnings
 
 

@@ -113,7 +113,8 @@ def test_a_run_spends_most_of_its_cap_and_no_more(bench, serve, load):
     server = serve(spending)
     options = "--duration 1h --input-tokens 40 --max-tokens 50 --max-total-tokens 2000"
     ran = bench(server.url, f"{load} {options}")
-    assert (ran.code, ran.result["status"], len(ran.result["levels"])) == (0, "completed", 1)
+    ending = (1, "failed") if "," in load else (0, "completed")
+    assert (ran.code, ran.result["status"], len(ran.result["levels"])) == (*ending, 1)
     assert 1400 <= 100 * len(server.requests) <= 2000
     assert f"spent {100 * len(server.requests):,} of 2,000" in ran.warnings
 

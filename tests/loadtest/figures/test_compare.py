@@ -6,7 +6,8 @@ import pytest
 
 from tests.support.stored_runs import failure, record
 from tokenrig.loadtest.figures.blocks import block_sizes, split
-from tokenrig.loadtest.figures.compare import compare_all, failures
+from tokenrig.loadtest.figures.caveats import workload_differences
+from tokenrig.loadtest.figures.compare import changed_model, compare_all, failures
 from tokenrig.loadtest.figures.level import Effort, summarize
 from tokenrig.loadtest.figures.samples import Samples
 from tokenrig.loadtest.result import Result, Settings
@@ -274,3 +275,47 @@ def test_what_makes_runs_unlike_is_noted_but_not_the_seed(runs):
     notes = " ".join(comparison.notes)
     for words in ("loads differ", "B was limited by the tester", "SLOs differ", "and 9 in B"):
         assert words in notes
+
+
+@pytest.mark.parametrize(("count", "survivors"), [(2, 0), (20, 0), (200, 0), (200, 20)])
+def test_a_run_whose_requests_mostly_failed_is_worse_and_in_nothing_better(runs, count, survivors):
+    lucky = [record(n, n / 2, ttft_ms=10, gap_ms=1) for n in range(survivors)]
+    a = runs.add(traffic(0))
+    b = runs.add(lucky + [failure(n, n / 1000) for n in range(survivors, count)])
+    assert verdicts(compare(runs, a, b)) == {"worse"}
+    assert ("requests_per_s", None) in changes(compare(runs, a, b))
+    assert verdicts(compare(runs, b, a)) == {"better"}
+
+
+def test_a_stopped_level_is_compared_by_its_own_rates(runs):
+    cut = record(200, 28, texts=(" a",) * 3, outcome="cancelled")
+    a = runs.add([*traffic(0), cut], status="stopped")
+    assert a.levels[0].requests_per_s * a.levels[0].duration_s == pytest.approx(200.6)
+    found = changes(compare(runs, a, a))
+    assert found["requests_per_s", None].a == pytest.approx(a.levels[0].requests_per_s)
+
+
+def test_empty_replies_or_another_models_do_not_pass(runs):
+    def run(**changed):
+        return runs.add([record(n, n, **changed) for n in range(20)])
+
+    a, empty, other = run(), run(characters=0), run(chunks=Chunks([1], ["a"], other_model="x"))
+    assert "every reply of B was empty" in failures(compare(runs, a, empty), empty, 0.05)[0]
+    assert changed_model(a, other) == ["A measured m, but B measured x (answering for m)."]
+    assert changed_model(other, other) == changed_model(a, a) == []
+
+
+@pytest.mark.parametrize(
+    ("changed", "named"),
+    [
+        ({"dataset_digest": "2"}, ["dataset_digest"]),
+        ({"concurrency": (2,), "max_tokens": 5}, ["concurrency", "max_tokens"]),
+        ({"think_time_s": (1, 1), "extra": {"n": 2}}, ["think_time_s", "extra"]),
+        ({"dataset": "moved.jsonl", "seed": 7}, []),
+        ({"url": "http://new", "model": "new", "processes": 2, "slo": ("errors<5%",)}, []),
+    ],
+)
+def test_the_workload_is_what_the_server_was_asked_to_do(runs, changed, named):
+    settings = {"dataset": "rows.jsonl", "dataset_digest": "1"}
+    a, b = runs.add([], **settings), runs.add([], **settings | changed)
+    assert [each.setting for each in workload_differences(a, b)] == named

@@ -104,16 +104,6 @@ def test_a_first_chunk_known_to_hold_several_tokens_counts_as_them():
     assert level_of((100, running), *rest).tpot_ms.p50 == 20
 
 
-@pytest.mark.parametrize(
-    ("first", "tpot"),
-    [(delta("a"), 502), (delta(reasoning="a"), 2), (delta("<think>"), 2)],
-)
-def test_reasoning_tokens_enter_tpot_only_if_they_were_streamed(first, tpot):
-    counts = usage(5, 503, completion_tokens_details={"reasoning_tokens": 500})
-    level = level_of((100, first), (1104, delta("b") + counts + DONE))
-    assert (level.tpot_ms.p50, level.output_tokens) == (tpot, 503)
-
-
 @pytest.mark.parametrize("counts", [b"", usage(0, 0)])
 def test_without_usage_the_tokenizer_counts_the_whole_text_or_else_chunks_are_counted(counts):
     reads = [(1, delta("a b")), (2, delta("b c d")), (3, counts + DONE)]
@@ -273,3 +263,55 @@ def test_any_reply_is_counted_once_and_has_no_negative_time(stream, fault):
     level = sum_up(exchange(*enumerate(stream, 1), fault=fault))
     assert level.requests.total == 1
     assert all(times.min >= 0 for times in (level.ttft_ms, level.tpot_ms) if times)
+
+
+def test_groqs_usage_and_reasoning_counted_only_in_the_total_are_output():
+    counts = {"prompt_tokens": 5, "completion_tokens": 2, "total_tokens": 107}
+    for last in (event({"usage": counts}), event({"x_groq": {"usage": counts}})):
+        level = level_of((10, delta("a")), (20, delta("b") + last + DONE))
+        assert (level.input_tokens, level.output_tokens, level.reasoning_tokens) == (5, 102, 100)
+        assert level.token_source == "usage"
+
+
+def stopped_at(stop_ms, starts_ms, reads, **settings):
+    """Requests that are all served alike, of which those not over at `stop_ms` are cancelled."""
+    exchanges = []
+    for start in starts_ms:
+        came = [(time, data) for time, data in reads if start + time <= stop_ms]
+        cut = {"fault": Fault("cancelled", ""), "end": stop_ms - start} if came != reads else {}
+        exchanges.append(exchange(*came, start=start, status=200 if came else None, **cut))
+    return sum_up(*exchanges, **settings)
+
+
+@pytest.mark.parametrize("tokens_a_chunk", [1, 4])
+def test_a_stopped_level_has_the_rate_at_which_the_server_worked(tokens_a_chunk):
+    reads = [(100 * n, delta(" a" * tokens_a_chunk)) for n in range(1, 11)]
+    reads.append((1000, usage(5, 10 * tokens_a_chunk) + DONE))
+    level = stopped_at(2700, sorted([0, 1000, 2000] * 4), reads, slo=("latency_p50<2s",))
+    assert (level.requests, level.output_tokens) == (Counts(8, 0, 4), 80 * tokens_a_chunk)
+    assert level.output_tokens_per_s == pytest.approx(40 * tokens_a_chunk)
+    assert level.requests_per_s == level.goodput_per_s == pytest.approx(4)
+
+
+def test_a_level_stopped_before_any_reply_ended_has_the_tokens_that_came():
+    level = stopped_at(500, [0, 0], [(100 * n, delta(" a")) for n in range(1, 11)])
+    assert (level.output_tokens_per_s, level.requests_per_s) == (20, 0)
+
+
+WHOLE = b'{"choices": [{"text": "a"}], "usage": {"completion_tokens": 10}}'
+
+
+def test_unstreamed_requests_count_by_how_far_they_had_come():
+    level = stopped_at(2700, sorted([0, 1000, 2000] * 4), [(1000, WHOLE)], stream=False)
+    assert (level.requests_per_s, level.output_tokens_per_s) == pytest.approx((4, 40))
+
+
+def test_unstreamed_requests_that_were_queued_or_stuck_count_for_nothing():
+    def cancelled(start):
+        return exchange(status=None, fault=Fault("cancelled", ""), start=start, end=2050 - start)
+
+    # Eight users share a server that answers one request every 100 ms.
+    starts = [0] * 8 + list(range(100, 2001, 100))
+    served = [exchange((100 * n - s, WHOLE), start=s) for n, s in enumerate(starts[:20], 1)]
+    level = sum_up(cancelled(0), *served, *map(cancelled, starts[20:]), stream=False)
+    assert level.requests_per_s == pytest.approx(10)

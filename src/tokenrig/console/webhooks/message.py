@@ -6,6 +6,7 @@ import msgspec
 
 from tokenrig.loadtest.capacity.document import Capacity
 from tokenrig.loadtest.capacity.wording import headline
+from tokenrig.loadtest.model_names import measured_model
 from tokenrig.loadtest.result import Counts, Distribution, Level, Result, Status
 from tokenrig.wire.secrets import one_line
 
@@ -60,8 +61,8 @@ def about(event: Event, result: Result, console_url: str | None) -> Message:
         result = msgspec.structs.replace(result, capacity=msgspec.UNSET)
     name = one_line(result.name or result.id, 200)
     lines = [f"Load test {'started' if event == 'start' else result.status}: {name}"]
-    if result.settings.model:
-        lines.append(f"Model: {one_line(result.settings.model, 200)}")
+    if model := measured_model(result):
+        lines.append(f"Model: {one_line(model, 200)}")
     if result.error:
         lines.append(f"Cause: {one_line(result.error, 500)}")
     told = result.levels
@@ -74,6 +75,8 @@ def about(event: Event, result: Result, console_url: str | None) -> Message:
     if result.slo_met is not None and not search:
         missed = dict.fromkeys(v.slo for level in result.levels for v in level.slos if not v.met)
         lines.append(f"SLOs missed: {one_line(', '.join(missed))}" if missed else "SLOs met")
+    elif result.settings.slo and result.has_ended and not search:
+        lines.append("SLOs not shown to be met")
     if any(level.client.limited for level in told):
         lines.append("The tester itself was a limit, so these figures are not the server's alone.")
     url = f"{console_url.rstrip('/')}/console/runs/{result.id}" if console_url else None

@@ -40,7 +40,7 @@ def assess(
     """`after_burst` is given if it holds enough requests to judge times by."""
     slos, load = read_slos(settings.slo), level.concurrency or level.rate or 0
     verdicts = [
-        judge(slo, after_burst) if after_burst and slo.metric != ERRORS else verdict
+        judge(slo, settings, after_burst) if after_burst and slo.metric != ERRORS else verdict
         for slo, verdict in zip(slos, level.slos, strict=True)
     ]
     judged = list(zip(slos, verdicts, strict=True))

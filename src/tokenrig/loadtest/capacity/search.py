@@ -107,8 +107,14 @@ class Search(Run):
     def _ending(self) -> tuple[Status, str | None]:
         status, error = super()._ending()
         # Levels that were left before any reply had ended have answered the question.
-        too_slow = self._capacity.finished and self._chief_failure is None
+        answered = any(level.requests.ok for level in self._result.levels)
+        too_slow = self._capacity.finished and self._chief_failure is None and not answered
         return ("completed", None) if status == "failed" and too_slow else (status, error)
+
+    def _shortfall(self) -> str | None:
+        if self._capacity.finished or not self._stages.out_of_tokens:
+            return None
+        return "--max-total-tokens ended the search early. Raise it, or give a shorter --duration."
 
     def _last_words(self) -> Iterator[str]:
         yield from doubts(self._capacity, self._settings, self._result.levels)

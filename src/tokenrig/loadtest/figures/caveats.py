@@ -5,9 +5,16 @@ from collections.abc import Iterator, Sequence
 from tokenrig.loadtest.capacity.wording import headline
 from tokenrig.loadtest.figures.blocks import FEWEST_BLOCKS, FEWEST_REQUESTS
 from tokenrig.loadtest.figures.comparison import TITLES, Difference, LevelPair
+from tokenrig.loadtest.model_names import measured_model, other_models
 from tokenrig.loadtest.result import Level, Result
 
 _LIKE_LENGTHS = 1.1
+# What is under test, how it is reached, and how its replies are counted or judged. Every other
+# setting shapes the load, so one that is added later counts without being listed.
+_BESIDE_THE_WORKLOAD = (
+    *("url", "model", "header_names", "proxy", "reasoning_model", "usage", "tokenizer"),
+    *("timeout_s", "idle_timeout_s", "max_total_tokens", "processes", "ray", "nodes"),
+)
 
 
 def differences(a: Result, b: Result) -> list[Difference]:
@@ -22,6 +29,29 @@ def differences(a: Result, b: Result) -> list[Difference]:
     ]
 
 
+def workload_differences(a: Result, b: Result) -> list[Difference]:
+    """What the server was asked to do differently, so that its figures can't be held to A's."""
+    ignored = set(_BESIDE_THE_WORKLOAD)
+    if a.settings.dataset_digest and b.settings.dataset_digest:
+        # The rows count, and not where their file lies.
+        files = (name for name in ("dataset", "trace") if getattr(a.settings, name))
+        ignored.update(name for name in files if getattr(b.settings, name))
+    # In a search, the SLOs decide which loads are tried.
+    if not (a.search and b.search) or set(a.settings.slo) == set(b.settings.slo):
+        ignored.add("slo")
+    found = [each for each in differences(a, b) if each.setting not in ignored]
+    for name in ("by", "max"):
+        of_a, of_b = (getattr(run.search, name, None) for run in (a, b))
+        found += [Difference(f"capacity's {name}", of_a, of_b)] if of_a != of_b else []
+    return found
+
+
+def mostly_failed(level: Level, *, beside: Level) -> bool:
+    """Whether its share of successes is under half of the other level's."""
+    own, other = level.requests, beside.requests
+    return 2 * own.ok * (other.ok + other.failed) < other.ok * (own.ok + own.failed)
+
+
 def caveats(a: Result, b: Result, pairs: Sequence[LevelPair], other: str) -> Iterator[str]:
     """`other` is the letter that B goes by."""
     if a.id == b.id:
@@ -32,6 +62,8 @@ def caveats(a: Result, b: Result, pairs: Sequence[LevelPair], other: str) -> Ite
     ):
         if run.search:
             yield f"{letter}'s capacity: {headline(run.search)}. {run.search.summary}"
+        if other_models(run):
+            yield f"{letter} measured {measured_model(run)}."
         if run.status != "completed":
             yield f"{letter} is not complete: its status is {run.status}."
         if alone := [run.levels[i].label for i in run.telling_levels() if i not in paired]:
@@ -51,6 +83,10 @@ def _of_pair(a: Level, b: Level, pair: LevelPair, other: str) -> Iterator[str]:
             yield f"no request of {letter} succeeded."
     if not (a.requests.ok and b.requests.ok):
         return
+    for letter, level, beside in (("A", a, b), (other, b, a)):
+        if mostly_failed(level, beside=beside):
+            yield f"most requests of {letter} failed, so times that favour it are left out."
+            return
     compared = {change.figure for change in pair.changes}
     for figure, title in TITLES.items():
         had = [getattr(level, figure, None) is not None for level in (a, b)]

@@ -5,10 +5,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from string import ascii_uppercase
 
+from msgspec.structs import replace
+
 from tokenrig.loadtest.capacity.wording import headline
 from tokenrig.loadtest.digests import Digests
 from tokenrig.loadtest.figures import intervals
-from tokenrig.loadtest.figures.caveats import caveats, differences
+from tokenrig.loadtest.figures.caveats import caveats, differences, mostly_failed
 from tokenrig.loadtest.figures.comparison import (
     ERROR_SHARE,
     Change,
@@ -19,7 +21,8 @@ from tokenrig.loadtest.figures.comparison import (
 from tokenrig.loadtest.figures.estimates import Key, estimate
 from tokenrig.loadtest.figures.intervals import Estimate
 from tokenrig.loadtest.history import History
-from tokenrig.loadtest.result import Result
+from tokenrig.loadtest.model_names import measured_model, other_models
+from tokenrig.loadtest.result import Level, Result
 from tokenrig.loadtest.slo import ERRORS, read_slos
 
 # That any interval of a comparison misses. Were it each one's, two runs of the same server would
@@ -56,12 +59,39 @@ def _judged(
             label=" against ".join(dict.fromkeys((a.levels[i].label, b.levels[j].label))),
             a_level=i,
             b_level=j,
-            changes=[_change(key, *both, _RISK / max(1, judged)) for key, both in shared.items()],
+            changes=_despite_failures(
+                [_change(key, *both, _RISK / max(1, judged)) for key, both in shared.items()],
+                a.levels[i],
+                b.levels[j],
+            ),
         )
         for (i, j), shared in figures.items()
     ]
     notes = list(caveats(a, b, levels, letter))
     return Comparison(a=a.id, b=b.id, levels=levels, differences=differences(a, b), notes=notes)
+
+
+def _despite_failures(changes: list[Change], a: Level, b: Level) -> list[Change]:
+    """A level whose requests mostly failed is the worse one, whatever the intervals say.
+
+    Failures come quickly, so such a level is short, and its rates have intervals too wide to tell
+    anything. Its times are those of the few requests that got through, to a server left idle.
+    """
+    if mostly_failed(b, beside=a):
+        verdict: Judgement = "worse"
+    elif mostly_failed(a, beside=b):
+        verdict = "better"
+    else:
+        return changes
+    kept = []
+    for change in changes:
+        gain = change.b - change.a if change.figure.endswith("_per_s") else change.a - change.b
+        agrees = gain > 0 if verdict == "better" else gain < 0
+        if change.statistic is None and agrees and change.verdict != verdict:
+            kept.append(replace(change, low=None, high=None, verdict=verdict))
+        elif change.statistic is None or agrees:
+            kept.append(change)
+    return kept
 
 
 def failures(comparison: Comparison, b: Result, tolerance: float) -> list[str]:
@@ -72,6 +102,13 @@ def failures(comparison: Comparison, b: Result, tolerance: float) -> list[str]:
         for level in b.levels
         if level.requests.total and not level.requests.ok and not b.search
     ]
+    found += [
+        f"At {level.label}, every reply of B was empty."
+        for level in b.levels
+        if level.requests.ok and level.per_request.characters and not level.characters
+    ]
+    if b.status == "completed" and (missing := b.unmeasured_loads()):
+        found.append(f"B measured nothing at {', '.join(missing)}.")
     changes = [(pair, change) for pair in comparison.levels for change in pair.changes]
     for pair, change in changes:
         # A level may have become too slow to finish the requests that a verdict needs.
@@ -86,6 +123,13 @@ def failures(comparison: Comparison, b: Result, tolerance: float) -> list[str]:
     if not any(c.statistic and c.verdict != "too_few_samples" for _, c in changes):
         found.append("No times could be compared. Repeat both runs alike, with more requests.")
     return found
+
+
+def changed_model(a: Result, b: Result) -> list[str]:
+    """B fails if the model that both asked for answered A, and another answered B."""
+    if a.settings.model != b.settings.model or other_models(a) or not other_models(b):
+        return []
+    return [f"A measured {measured_model(a)}, but B measured {measured_model(b)}."]
 
 
 def lost_capacity(a: Result, b: Result, tolerance: float) -> list[str]:

@@ -29,7 +29,8 @@ class Change(msgspec.Struct, frozen=True, kw_only=True):
     b: float
     # B / A - 1, which is None from an A of zero. For the error share it is B - A.
     change: float | None
-    # The change's interval. Both are None with too few samples, and `high` when it has no end.
+    # The change's interval. Both are None with too few samples, or if the verdict rests on one
+    # run's requests having mostly failed. `high` is None when it has no end.
     low: float | None
     high: float | None
     verdict: Judgement

@@ -14,7 +14,6 @@ from tokenrig.loadtest.figures.objectives import good_requests
 from tokenrig.loadtest.figures.pool import Counted
 from tokenrig.loadtest.figures.samples import Samples
 from tokenrig.loadtest.result import Level, Settings
-from tokenrig.loadtest.slo import read_slos
 
 # A figure and its statistic.
 Key = tuple[str, str | None]
@@ -52,13 +51,17 @@ def _rates(
     }
     if level.output_tokens_per_s is not None:
         amounts["output_tokens_per_s"] = [block.ok["output_tokens"].sum() for block in blocks]
-    if slos := read_slos(settings.slo):
-        amounts["goodput_per_s"] = [good_requests(slos, block) for block in blocks]
+    if settings.slo:
+        amounts["goodput_per_s"] = [good_requests(settings, block) for block in blocks]
     if not level.duration_s:
         return
     seconds, end_error_s = _seconds(settings, level, blocks), _end_error_s(settings, blocks)
     for figure, each in amounts.items():
-        yield figure, intervals.rate(numpy.array(each), seconds, level.duration_s, end_error_s)
+        counts = numpy.array(each, float)
+        if level.requests.cancelled:
+            # The level's own rate also holds the work done on the requests that were cancelled.
+            counts[-1] += max(0, (getattr(level, figure) or 0) * level.duration_s - counts.sum())
+        yield figure, intervals.rate(counts, seconds, level.duration_s, end_error_s)
 
 
 def _seconds(settings: Settings, level: Level, blocks: Sequence[Samples]) -> Floats:

@@ -6,9 +6,11 @@ from msgspec.structs import replace
 
 from tokenrig.loadtest.figures.advice import cautions
 from tokenrig.loadtest.figures.level import Effort, summarize
+from tokenrig.loadtest.figures.objectives import empty_replies
 from tokenrig.loadtest.figures.samples import Outcomes, Samples
 from tokenrig.loadtest.figures.shortfalls import shortfalls
-from tokenrig.loadtest.remedies import remedy_for_strain, remedy_under_load
+from tokenrig.loadtest.model_names import listed, other_models
+from tokenrig.loadtest.remedies import LOST_SENDER, remedy_for_strain, remedy_under_load
 from tokenrig.loadtest.result import Result, Status
 
 
@@ -27,6 +29,11 @@ def with_level(result: Result, samples: Samples, effort: Effort, *, cut_short: b
         *_failures(level.label, samples.outcomes, "requests"),
         *shortfalls(result.settings, level, cut_short=cut_short or result.search is not None),
     ]
+    if empty := int(empty_replies(result.settings, samples).sum()):
+        warnings.append(
+            f"At {level.label}, {empty} of {level.requests.ok} replies were empty, which an SLO "
+            "counts as errors. A reasoning model may need a higher --max-tokens."
+        )
     if level.client.limited:
         # Before all others, since it decides whether the rest can be believed.
         warnings.insert(
@@ -39,13 +46,21 @@ def with_level(result: Result, samples: Samples, effort: Effort, *, cut_short: b
 
 def closed(result: Result, status: Status, error: str | None, *, ended_at: str | None) -> Result:
     verdicts = [verdict.met for level in result.levels for verdict in level.slos]
-    # A run that was cut short can miss its SLOs, but can't show that it meets them.
-    judged = verdicts and (status == "completed" or not all(verdicts))
+    # A run that was cut short, or lost part of its load, can miss its SLOs but not meet them.
+    whole = status == "completed" and all(lv.client.reason != LOST_SENDER for lv in result.levels)
+    judged = verdicts and (whole or not all(verdicts))
     met, levels = all(verdicts) if judged else None, result.levels
     if search := result.search:
         # Its misses are part of the work, and only its answer's level has to be trusted.
         met = search.load is not None if search.finished else None
+        met = None if met and status == "failed" else met
         levels = levels[-1:] if search.level is None else [levels[search.level]]
+    if others := other_models(result):
+        named = (
+            f"Replies name {listed(others)}, and not {result.settings.model}. Unless that is "
+            "another name for it, these figures are another model's, such as a fallback's."
+        )
+        result = replace(result, warnings=[named, *result.warnings])
     return replace(
         warned(result, *cautions(result.settings, levels)),
         status=status,

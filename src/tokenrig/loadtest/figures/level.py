@@ -14,6 +14,7 @@ from tokenrig.loadtest.figures.distributions import (
 from tokenrig.loadtest.figures.objectives import good_requests, judge
 from tokenrig.loadtest.figures.samples import Samples
 from tokenrig.loadtest.figures.strain import strain
+from tokenrig.loadtest.figures.unfinished import unfinished_work
 from tokenrig.loadtest.remedies import LOST_SENDER
 from tokenrig.loadtest.result import Client, Level, PerPeriod, PerRequest, Settings, TokenSource
 from tokenrig.loadtest.slo import read_slos
@@ -37,9 +38,13 @@ def summarize(settings: Settings, index: int, samples: Samples, effort: Effort) 
     generates = settings.endpoint != "embeddings"
     input_tokens = _total(ok["input_tokens"])
     output_tokens = _total(ok["output_tokens"]) if generates else None
+    unfinished = unfinished_work(samples)
+    good = good_requests(settings, samples) if slos else None
+    # The unfinished work is taken to be as good as the rest.
+    unfinished_good = unfinished.requests * good / counts.ok if good else 0
 
-    def per_s(count: int | None) -> float | None:
-        return count / duration if duration and count is not None else None
+    def per_s(count: int | None, more: float) -> float | None:
+        return (count + more) / duration if duration and count is not None else None
 
     level = Level(
         concurrency=concurrency,
@@ -57,9 +62,9 @@ def summarize(settings: Settings, index: int, samples: Samples, effort: Effort) 
         characters=int(ok["characters"].sum()),
         chunks=int(defined(ok["chunk_count"]).sum()) if settings.stream else None,
         token_source=next((s for s in _LEAST_SURE_FIRST if s in samples.token_sources), None),
-        requests_per_s=per_s(counts.ok),
-        output_tokens_per_s=per_s(output_tokens),
-        goodput_per_s=per_s(good_requests(slos, samples)) if slos else None,
+        requests_per_s=per_s(counts.ok, unfinished.requests),
+        output_tokens_per_s=per_s(output_tokens, unfinished.output_tokens),
+        goodput_per_s=per_s(good, unfinished_good),
         ttft_ms=distribution(ok["ttft_ms"]),
         first_answer_ms=distribution(ok["first_answer_ms"]),
         chunk_gap_ms=counted_distribution(*samples.gaps.milliseconds()),
@@ -81,8 +86,9 @@ def summarize(settings: Settings, index: int, samples: Samples, effort: Effort) 
         ),
         per_second=_per_period(samples, 1, input_tokens, output_tokens),
         per_minute=_per_period(samples, 60, input_tokens, output_tokens),
-        slos=[judge(slo, samples) for slo in slos],
+        slos=[judge(slo, settings, samples) for slo in slos],
         client=_client(samples, effort),
+        other_models=dict(samples.other_models.most_common()) or msgspec.UNSET,
     )
     own_delay = distribution(samples.every["start_delay_ms"] - samples.every["wait_ms"])
     reason = LOST_SENDER if effort.lost_sender else strain(level, own_delay)

@@ -1,46 +1,51 @@
 """Judges a level by its SLOs."""
 
-from collections.abc import Sequence
-
 import numpy
 from numpy.typing import ArrayLike, NDArray
 
 from tokenrig.loadtest.figures.distributions import Floats, counted_distribution, distribution
 from tokenrig.loadtest.figures.samples import Samples
-from tokenrig.loadtest.result import Verdict
-from tokenrig.loadtest.slo import ERRORS, Slo
+from tokenrig.loadtest.result import Settings, Verdict
+from tokenrig.loadtest.slo import ERRORS, Slo, read_slos
 
 _BETWEEN_CHUNKS = ("chunk_gap", "tpot")
 
 
-def judge(slo: Slo, samples: Samples) -> Verdict:
-    value = _value(slo, samples)
+def empty_replies(settings: Settings, samples: Samples) -> NDArray[numpy.bool_]:
+    """Which successes held no text, reasoning or call. They served nobody, however fast."""
+    return numpy.asarray((samples.ok["characters"] == 0) & (settings.endpoint != "embeddings"))
+
+
+def judge(slo: Slo, settings: Settings, samples: Samples) -> Verdict:
+    """An empty reply counts as an error, and its times don't count."""
+    value = _value(slo, samples, empty_replies(settings, samples))
     return Verdict(slo.text, value, value is not None and bool(_within(slo, value)))
 
 
-def good_requests(slos: Sequence[Slo], samples: Samples) -> int:
-    """Those that succeeded, and met every bound on a time."""
-    good = numpy.ones(samples.outcomes.counts.ok, bool)
-    for slo in slos:
+def good_requests(settings: Settings, samples: Samples) -> int:
+    """Those that succeeded, were not empty, and met every bound on a time."""
+    good = ~empty_replies(settings, samples)
+    for slo in read_slos(settings.slo):
         if slo.metric == ERRORS:
             continue
-        met = _within(slo, _of_each_request(slo.metric, samples))
+        times = _of_each_request(slo.metric, samples)
+        met = _within(slo, times)
         if slo.metric in _BETWEEN_CHUNKS:
-            # A stream of one chunk kept nobody waiting for a second.
-            met |= samples.ok["chunk_count"] == 1
+            # A stream that has no such time, such as one of one chunk, did not miss the bound.
+            met |= numpy.isnan(times) & (samples.ok["chunk_count"] > 0)
         good &= met
     return int(good.sum())
 
 
-def _value(slo: Slo, samples: Samples) -> float | None:
+def _value(slo: Slo, samples: Samples, empty: NDArray[numpy.bool_]) -> float | None:
     if slo.statistic is None:
         counts = samples.outcomes.counts
         ended = counts.ok + counts.failed
-        return 100 * counts.failed / ended if ended else None
+        return 100 * (counts.failed + int(empty.sum())) / ended if ended else None
     if slo.metric == "chunk_gap":
         figures = counted_distribution(*samples.gaps.milliseconds())
     else:
-        figures = distribution(_of_each_request(slo.metric, samples))
+        figures = distribution(_of_each_request(slo.metric, samples)[~empty])
     return None if figures is None else float(getattr(figures, slo.statistic))
 
 

@@ -1,4 +1,6 @@
-"""Samples as bytes. A change to these shapes needs a new kind in `loadtest/digests.py`."""
+"""Samples as bytes. Changing a shape, other than by a field with a default, needs a new kind in
+`loadtest/digests.py`.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -32,6 +34,8 @@ class _Samples(msgspec.Struct, frozen=True):
     timeline: _Columns
     every: _Columns
     ok: _Columns
+    cancelled: _Columns = {}
+    other_models: dict[str, int] = {}
 
 
 def pack_samples(samples: Samples) -> bytes:
@@ -42,7 +46,11 @@ def pack_samples(samples: Samples) -> bytes:
         samples.token_sources,
         _pack_histogram(samples.gaps),
         samples.timeline.origin_s,
-        *map(_pack_columns, (samples.timeline.series(), samples.every, samples.ok)),
+        _pack_columns(samples.timeline.series()),
+        _pack_columns(samples.every),
+        _pack_columns(samples.ok),
+        _pack_columns(samples.cancelled),
+        dict(samples.other_models),
     )
     return msgspec.msgpack.encode(packed)
 
@@ -55,6 +63,8 @@ def unpack_samples(content: bytes) -> Samples:
     samples.gaps = _unpack_histogram(packed.gaps)
     samples.timeline = Timeline.of(packed.origin_s, _unpack_columns(packed.timeline))
     samples.every, samples.ok = _unpack_columns(packed.every), _unpack_columns(packed.ok)
+    samples.cancelled |= _unpack_columns(packed.cancelled)
+    samples.other_models = Counter(packed.other_models)
     return samples
 
 

@@ -8,7 +8,7 @@ from operator import attrgetter
 
 import numpy
 
-from tokenrig.loadtest.figures.distributions import Floats, Histogram
+from tokenrig.loadtest.figures.distributions import Floats, Histogram, Integers
 from tokenrig.loadtest.figures.timeline import Timeline
 from tokenrig.loadtest.result import Counts
 from tokenrig.store.records import CANCELLED, OK, Record
@@ -19,6 +19,7 @@ _OF_SUCCESSES = (
     *("longest_gap_ms", "queue_ms", "prefill_ms", "characters", "chunk_count"),
     *("input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens", "max_tokens"),
 )
+_OF_CANCELLED = ("elapsed_ms", "chunk_count", "output_tokens", "max_tokens")
 _BATCH = 256
 
 
@@ -50,16 +51,19 @@ class Samples:
     `every` has columns for all measured requests and `ok` for the successful ones, named as in
     `Record`, with NaN for None. `ok` also has `latency_ms` and `output_tokens_per_s`, and `every`
     has `succeeded` and `failed`. `block_gaps` has the gaps of each stretch of `blocks` requests.
+    `cancelled` has a few columns for the requests that were in flight when the level was stopped.
     """
 
     def __init__(self, records: Iterable[Record], blocks: Sequence[int] = ()) -> None:
         self.outcomes, self.warmup = Outcomes(), Outcomes()
         self.finish_reasons: Counter[str] = Counter()
+        self.other_models: Counter[str] = Counter()
         self.token_sources: set[str | None] = set()
         self.gaps = Histogram()
         self.block_gaps = [Histogram() for _ in blocks]
         self.timeline = Timeline()
         every, successes = [_numbers([], _OF_EVERY)], [_numbers([], _OF_SUCCESSES)]
+        cancelled = [_numbers([], _OF_CANCELLED)]
         outcomes: list[tuple[bool, bool]] = []
         for block, batch in _batches(self._measured(records), blocks):
             outcomes += [(r.outcome == OK, r.outcome not in (OK, CANCELLED)) for r in batch]
@@ -68,6 +72,12 @@ class Samples:
             successes.append(_numbers(good, _OF_SUCCESSES))
             self.timeline.add_requests(batch)
             self._add_successes(good, block)
+            if cut := [record for record in batch if record.outcome == CANCELLED]:
+                cancelled.append(_numbers(cut, _OF_CANCELLED))
+                self.timeline.add_chunks(cut, *_chunk_times(cut))
+        self.cancelled: dict[str, Floats] = dict(
+            zip(_OF_CANCELLED, numpy.concatenate(cancelled).T, strict=True)
+        )
         self.every: dict[str, Floats] = dict(
             zip(_OF_EVERY, numpy.concatenate(every).T, strict=True)
         )
@@ -96,10 +106,8 @@ class Samples:
     def _add_successes(self, records: Sequence[Record], block: int | None) -> None:
         self.finish_reasons.update(filter(None, (record.finish_reason for record in records)))
         self.token_sources.update(record.token_source for record in records)
-        times = [record.chunks.times_us for record in records]
-        counts = numpy.array(list(map(len, times)), numpy.int64)
-        times_us = numpy.fromiter(chain.from_iterable(times), numpy.int64)
-        owners = numpy.repeat(numpy.arange(len(records)), counts)
+        self.other_models.update(filter(None, (record.chunks.other_model for record in records)))
+        owners, times_us = _chunk_times(records)
         streamed = numpy.array([record.chunk_count is not None for record in records], bool)
         within_one = (owners[1:] == owners[:-1]) & streamed[owners[1:]]
         gaps = numpy.diff(times_us)[within_one]
@@ -107,6 +115,14 @@ class Samples:
         if block is not None:
             self.block_gaps[block].add(gaps)
         self.timeline.add_chunks(records, owners, times_us)
+
+
+def _chunk_times(records: Sequence[Record]) -> tuple[Integers, Integers]:
+    """For every chunk, the place of its record, and its time since that record's start."""
+    times = [record.chunks.times_us for record in records]
+    counts = numpy.array(list(map(len, times)), numpy.int64)
+    times_us = numpy.fromiter(chain.from_iterable(times), numpy.int64)
+    return numpy.repeat(numpy.arange(len(records)), counts), times_us
 
 
 def _batches(

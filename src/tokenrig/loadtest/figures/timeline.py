@@ -12,7 +12,7 @@ from tokenrig.store.records import CANCELLED, OK, Record
 SERIES = (
     # Requests when they start, and when they end.
     *("started", "succeeded", "failed"),
-    # Of successful requests: input at the start, and output as it came.
+    # Input of successful requests at their start, and output as it came, of cancelled ones too.
     *("input_tokens", "output_tokens", "characters"),
     # Requests in flight, averaged over the second.
     "active_users",

@@ -1,5 +1,6 @@
 """From one exchange to its record."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from operator import attrgetter, sub
@@ -8,6 +9,8 @@ from typing import Any
 import msgspec
 
 from tokenrig.loadtest.exchange import MS, SECOND, Exchange, Sent
+from tokenrig.loadtest.model_names import declared_fallback, is_same_model
+from tokenrig.loadtest.recording.tpot import tpot_ms
 from tokenrig.loadtest.reply import Reply, call_text
 from tokenrig.loadtest.result import Settings, TokenSource
 from tokenrig.store.records import OK, Chunks, Record, Transcript
@@ -20,9 +23,13 @@ _ERROR_BODY_BYTES = 2**16
 _STREAM_END_BYTES = 2**12
 
 
+class _Asked(msgspec.Struct):
+    model: str | None = None
+
+
 class Yardstick:
     def __init__(self, settings: Settings, count_tokens: Callable[[str], int] | None) -> None:
-        self._stream = settings.stream
+        self._stream, self._model = settings.stream, settings.model
         self._endpoint = settings.endpoint
         self._embeddings = settings.endpoint == "embeddings"
         self._count = count_tokens
@@ -32,8 +39,9 @@ class Yardstick:
     def measure(self, sent: Sent) -> Record:
         exchange, started = sent.exchange, sent.exchange.started
         reply = Reply(exchange, self._endpoint)
-        failure, usage, timings = reply.failure, reply.usage, reply.timings
-        chunks = _chunks(reply, started)
+        failure = reply.failure or declared_fallback(exchange, reply.model)
+        usage, timings = reply.usage, reply.timings
+        chunks = _chunks(reply, started, self._other_model(reply.model, sent.body))
         pieces = chunks.pieces()
         tokens, source = self._output_tokens(reply, pieces)
         if self._count_piece and reply.streamed:
@@ -66,7 +74,7 @@ class Yardstick:
             ttft_ms=since_start(times[0] if times else None),
             first_answer_ms=since_start(next(answers, None)),
             elapsed_ms=(reply.ended - started) / MS,
-            tpot_ms=_tpot_ms(reply, chunks, tokens, source) if timed and not failure else None,
+            tpot_ms=tpot_ms(reply, chunks, tokens) if timed and not failure else None,
             longest_gap_ms=max(map(sub, times[1:], times)) / MS if len(times) > 1 else None,
             queue_ms=timings.queue_ms if timings else None,
             prefill_ms=timings.prefill_ms if timings else None,
@@ -83,6 +91,16 @@ class Yardstick:
                 sent.body, _headers(exchange), _error_body(reply, exchange) if failure else None
             ),
         )
+
+    def _other_model(self, named: str | None, body: bytes) -> str | None:
+        if named is None or named == self._model:
+            return None
+        asked = self._model
+        # --extra or a dataset's row may have asked for another. A hidden key can break the JSON.
+        with contextlib.suppress(msgspec.DecodeError):
+            asked = msgspec.json.decode(body, type=_Asked).model or asked
+        named = one_line(named)
+        return None if asked is None or is_same_model(one_line(asked), named) else named
 
     def _output_tokens(
         self, reply: Reply, pieces: list[str]
@@ -113,7 +131,7 @@ class Yardstick:
         return sum(1 if isinstance(part, int) else self._count(part) for part in _parts(prompt))
 
 
-def _chunks(reply: Reply, started: int) -> Chunks:
+def _chunks(reply: Reply, started: int, other_model: str | None) -> Chunks:
     chunks = reply.chunks
     reasonings = [chunk.reasoning for chunk in chunks]
     return Chunks(
@@ -121,23 +139,8 @@ def _chunks(reply: Reply, started: int) -> Chunks:
         [chunk.text for chunk in chunks],
         reasonings if any(reasonings) else [],
         list(map(call_text, chunks)) if any(map(_CALLS, chunks)) else [],
+        other_model=other_model,
     )
-
-
-def _tpot_ms(
-    reply: Reply, chunks: Chunks, tokens: int | None, source: TokenSource | None
-) -> float | None:
-    if len(reply.times) < 2 or tokens is None:
-        return None
-    reasoned = bool(chunks.reasonings) or chunks.texts[0].lstrip().startswith("<think>")
-    hidden = 0 if reasoned or source != "usage" else reply.usage.reasoning_tokens or 0
-    # A server with more reasoning tokens than output tokens counts the two apart.
-    streamed = tokens - hidden if hidden < tokens else tokens
-    first, running = chunks.tokens[0] if chunks.tokens else 1, reply.chunks[0].usage
-    if running and running.output_tokens and running.output_tokens < tokens:
-        first = running.output_tokens - (0 if reasoned else running.reasoning_tokens or 0)
-    later = streamed - max(1, first)
-    return (reply.times[-1] - reply.times[0]) / MS / later if later > 0 else None
 
 
 def _parts(prompt: Any) -> Iterator[str | int]:

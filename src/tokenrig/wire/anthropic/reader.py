@@ -11,9 +11,10 @@ from tokenrig.wire.chunks import (
     ToolCallPart,
     decode_reply,
     error_message,
+    name_of,
     read_timings,
 )
-from tokenrig.wire.reading import NOTHING, ChunkReader, Count, Typed, counted
+from tokenrig.wire.reading import BLANK, NOTHING, WITHHELD, ChunkReader, Count, Typed, counted
 
 _FINISHES = {
     "end_turn": "stop",
@@ -80,15 +81,21 @@ class MessagesReader(ChunkReader):
         if kind == "content_block_delta" and delta:
             if delta.partial_json:
                 return Chunk(tool_calls=(ToolCallPart(index, None, "", delta.partial_json),))
+            if delta.type == "signature_delta":
+                # Claude signs its whole thinking, and streams a summary of it or none.
+                return WITHHELD
+            if "" in (delta.text, delta.thinking) and not (delta.text or delta.thinking):
+                return BLANK
             return Chunk(delta.text or "", delta.thinking or "")
         if event.is_error:
             return Chunk(error=error_message(data))
         if kind == "content_block_start" and event.content_block:
-            return _content([event.content_block], index)
+            redacted = event.content_block.type == "redacted_thinking"
+            return WITHHELD if redacted else _content([event.content_block], index)
         if kind == "message_start" and isinstance(event.message, _Message):
             # Its count of output is a placeholder, which a stream that is cut must not keep.
             usage = replace(event.message.usage or _Usage(), output_tokens=None)
-            return Chunk(usage=self._count(usage))
+            return Chunk(usage=self._count(usage), model=name_of(event.message.model))
         if kind == "message_delta":
             return self._ending(NOTHING, event, delta.stop_reason if delta else None)
         if kind == "message_stop":
@@ -103,6 +110,7 @@ class MessagesReader(ChunkReader):
             finish_reason=_FINISHES.get(reason or "", reason),
             usage=self._count(message.usage or _Usage()),
             timings=read_timings(message.timings),
+            model=name_of(message.model),
         )
 
     def _count(self, usage: _Usage) -> ReportedUsage:

@@ -10,16 +10,15 @@ from tokenrig.wire.chunks import (
     ToolCallPart,
     decode_reply,
     error_message,
+    name_of,
     read_timings,
+    with_total,
 )
-from tokenrig.wire.reading import NOTHING, ChunkReader, Count, Typed, counted
+from tokenrig.wire.reading import BLANK, NOTHING, WITHHELD, ChunkReader, Count, Typed, counted
 
 _TEXT = ("response.output_text.delta", "response.refusal.delta")
-_REASONING = (
-    "response.reasoning_text.delta",
-    "response.reasoning_summary_text.delta",
-    "response.reasoning.delta",
-)
+_REASONING = ("response.reasoning_text.delta", "response.reasoning.delta")
+_SUMMARY = "response.reasoning_summary_text.delta"
 _ARGUMENTS = ("response.function_call_arguments.delta", "response.custom_tool_call_input.delta")
 _LAST = ("response.completed", "response.incomplete", "response.failed")
 _CALLS = ("function_call", "custom_tool_call")
@@ -50,6 +49,7 @@ class _Details(msgspec.Struct):
 class _Usage(msgspec.Struct):
     input_tokens: Count = None
     output_tokens: Count = None
+    total_tokens: Count = None
     input_tokens_details: _Details | None = None
     output_tokens_details: _Details | None = None
 
@@ -79,22 +79,29 @@ class ResponseReader(ChunkReader):
     """Only deltas and the start of a call are content: all other events repeat them."""
 
     last_event = "response.completed"
-    _called = False
+    _called = _reasoned = False
 
     def read(self, data: bytes) -> Chunk:
         event = decode_reply(data, _DECODER, "the format of Responses")
         kind, delta = event.type, event.delta
         if isinstance(delta, str):
             if kind in _TEXT:
-                return Chunk(delta)
+                return Chunk(delta) if delta else BLANK
             if kind in _REASONING:
-                return Chunk(reasoning=delta)
+                self._reasoned = True
+                return Chunk(reasoning=delta) if delta else BLANK
+            if kind == _SUMMARY:
+                return Chunk(reasoning=delta, reasoning_withheld=True)
             if kind in _ARGUMENTS:
                 return Chunk(tool_calls=(ToolCallPart(event.output_index or 0, None, "", delta),))
         if event.is_error:
             return Chunk(error=error_message(data))
         if kind == "response.output_item.added" and event.item and event.item.type in _CALLS:
             return Chunk(tool_calls=(self._call(event.output_index or 0, event.item),))
+        if kind == "response.output_item.done" and event.item and event.item.type == "reasoning":
+            return NOTHING if self._reasoned else WITHHELD
+        if kind == "response.created" and event.response:
+            return Chunk(model=name_of(event.response.model))
         if kind in _LAST:
             self.ended = True
             return self._ending(event.response or _Response(), kind.removeprefix("response."))
@@ -132,7 +139,8 @@ class ResponseReader(ChunkReader):
         else:
             return Chunk(error=f"The response's status is {status}.")
         timings = read_timings(response.timings)
-        return Chunk(finish_reason=finish, usage=_usage(response.usage), timings=timings)
+        usage, model = _usage(response.usage), name_of(response.model)
+        return Chunk(finish_reason=finish, usage=usage, timings=timings, model=model)
 
 
 def _joined(items: list[_Item], kind: str) -> str:
@@ -146,4 +154,4 @@ def _usage(usage: _Usage | None) -> ReportedUsage | None:
     cached = (usage.input_tokens_details or _Details()).cached_tokens
     reasoning = (usage.output_tokens_details or _Details()).reasoning_tokens
     counts = usage.input_tokens, usage.output_tokens, cached, reasoning
-    return ReportedUsage(*map(counted, counts))
+    return with_total(ReportedUsage(*map(counted, counts)), usage.total_tokens)

@@ -58,8 +58,11 @@ def headlines(result: Result) -> Iterator[Headline]:
         yield Headline("Failed requests", percent(failed / ended), remark, bad=bool(failed))
     if judged := [level for level in result.levels if level.slos]:
         met = sum(all(verdict.met for verdict in level.slos) for level in judged)
+        asked = len(result.settings.loads()) if result.has_ended else len(judged)
         remark = "levels met every SLO"
-        yield Headline("SLOs", f"{met} of {len(judged)}", remark, bad=met < len(judged))
+        unproven = result.has_ended and result.slo_met is None
+        remark += ", but the run did not go as asked" * unproven
+        yield Headline("SLOs", f"{met} of {asked}", remark, bad=met < asked or unproven)
 
 
 def spreads(level: Level) -> Iterator[tuple[str, list[tuple[str, Distribution | None]]]]:

@@ -7,6 +7,7 @@ import jinja2
 
 from tokenrig.core.errors import TokenrigError
 from tokenrig.loadtest.capacity import wording as search_words
+from tokenrig.loadtest.model_names import measured_model
 from tokenrig.loadtest.reports.page import facts, settings, wording
 from tokenrig.loadtest.reports.page.levels import in_reading_order
 
@@ -24,6 +25,7 @@ def template_environment(*more_folders: Path) -> jinja2.Environment:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.globals.update(facts=facts, shown_settings=settings.shown, DASH=wording.DASH)
     environment.globals.update(search_words=search_words, in_reading_order=in_reading_order)
+    environment.globals.update(measured_model=measured_model)
     environment.filters.update(
         figure=wording.figure, span=wording.span, moment=wording.moment, clipped=wording.clipped
     )

@@ -1,0 +1,118 @@
+"""The time per output token of one reply. A time is divided only by tokens that it covered.
+
+A server counts tokens that no chunk shows: reasoning that is hidden or summarized, special tokens,
+and the end of the sequence. Those made before the first chunk are left out of the count, and those
+made after the last are timed by the event that followed them.
+"""
+
+from bisect import bisect_left, bisect_right
+from itertools import accumulate
+
+from tokenrig.loadtest.exchange import MS
+from tokenrig.loadtest.reply import Reply
+from tokenrig.store.records import Chunks
+
+_INLINE_REASONING = {"<think>": "</think>", "<thought>": "</thought>"}
+# Tokens of a template's markers, which a reply may hold without showing them.
+_MARKERS = 8
+# Two tokenizers seldom differ by more on the same text.
+_TOKENIZERS_DIFFER = 1.5
+
+
+def tpot_ms(reply: Reply, chunks: Chunks, reported: int | None) -> float | None:
+    """`reported` is the reply's output tokens. None if no time is known to have covered any."""
+    if not (reply.times and reported):
+        return None
+    pieces = chunks.pieces()
+    least = _least_tokens(reply, chunks, pieces)
+    part = _timed_part(reply, chunks, least, reported)
+    if part is None:
+        return None
+    start, tokens = part
+    times, blanks = reply.times[start:], reply.blanks
+    least, pieces = least[start:], pieces[start:]
+    # Chunks that came with the first one were made before it arrived.
+    together = bisect_right(times, times[0])
+    opening = _running_count(reply, start + together - 1, tokens) or sum(least[:together])
+    before, by_last = bisect_right(blanks, times[0]), bisect_left(blanks, times[-1])
+
+    # An empty chunk stands for a token only while the count has tokens that nothing else explains.
+    unexplained = max(0, tokens - opening - sum(least[together:]))
+    between = min(unexplained, max(0, by_last - before))
+    shown = min(sum(least[together:]) + between, tokens - opening)
+    estimates = [(times[-1] - times[0]) / shown] if shown > 0 else []
+
+    # The second estimate runs to the last event that may have brought a token.
+    after = len(blanks) - max(before, by_last)
+    early = 0 if start or tokens < reported else min(before, max(0, unexplained - between - after))
+    end = max(times[-1], reply.finished or 0, *blanks[-1:])
+    accounted = unexplained <= after + early + 1
+    could_hold = _most_tokens(chunks.tokens[start:], pieces) + len(blanks) + _MARKERS
+    # More tokens than the text could hold were made out of sight, perhaps before the first chunk.
+    # After a lone chunk, each of the others must have had an empty chunk of its own.
+    in_sight = tokens <= could_hold if estimates else after and accounted
+    if in_sight and end > times[0]:
+        later = tokens - opening - early
+        estimates += [(end - times[0]) / later] if later > 0 else []
+    # Each can only be too long: the first may miss tokens, and the second may hold a late finish.
+    return min(estimates) / MS if estimates else None
+
+
+def _least_tokens(reply: Reply, chunks: Chunks, pieces: list[str]) -> list[int]:
+    """For each chunk. Without a tokenizer, a word is known to be one token at least."""
+    if chunks.tokens:
+        return [count or 1 for count in chunks.tokens]
+    if not reply.usage.output_tokens:
+        return [1] * len(pieces)
+    return [len(piece.split()) or 1 for piece in pieces]
+
+
+def _most_tokens(counted: list[int], pieces: list[str]) -> float:
+    """Without a tokenizer, a token is known to be one byte at least."""
+    return _TOKENIZERS_DIFFER * sum(counted) if counted else len("".join(pieces).encode())
+
+
+def _timed_part(
+    reply: Reply, chunks: Chunks, least: list[int], reported: int
+) -> tuple[int, int] | None:
+    """The first chunk to time, and the tokens from there on. A summary's chunks are left out."""
+    reasoning, start = reply.usage.reasoning_tokens, _answer_start(chunks)
+    if not reasoning:
+        if not reply.reasoning_withheld or reported <= sum(least) + _MARKERS:
+            return 0, reported
+        # The server's count holds an unknown amount of reasoning, so only a tokenizer can tell.
+        return (start, sum(least[start:])) if chunks.tokens[start:] else None
+    has_answer = start < len(least)
+    # A server with more reasoning tokens than output tokens counts the two apart.
+    apart = reasoning > reported or (reasoning == reported and has_answer)
+    answer = reported if apart else reported - reasoning
+    if start and reasoning <= sum(least[:start]) + _MARKERS:
+        return 0, reasoning + answer
+    if len(least) - start > 1 or not start:
+        return start, answer
+    # There is no answer to time, but the reasoning may have come whole, several tokens a chunk.
+    most = _most_tokens(chunks.tokens[:start], chunks.pieces()[:start])
+    return (0, reasoning + answer) if reasoning <= most and not reply.reasoning_withheld else None
+
+
+def _answer_start(chunks: Chunks) -> int:
+    """The place of the first chunk after the reasoning with which the reply opens."""
+    if chunks.reasonings:
+        return next((i for i, each in enumerate(chunks.reasonings) if not each), len(chunks.texts))
+    text = "".join(chunks.texts)
+    for opening, closing in _INLINE_REASONING.items():
+        if text.lstrip().startswith(opening):
+            end = len(text.partition(closing)[0]) + len(closing)
+            return min(
+                len(chunks.texts), bisect_left([*accumulate(map(len, chunks.texts))], end) + 1
+            )
+    return 0
+
+
+def _running_count(reply: Reply, place: int, tokens: int) -> int | None:
+    """How many of the timed tokens had been made by that chunk, if its own usage tells."""
+    running, reported = reply.chunks[place].usage, reply.usage.output_tokens
+    if not (running and running.output_tokens and reported):
+        return None
+    to_come = reported - running.output_tokens
+    return tokens - to_come if 0 < to_come < tokens else None

@@ -1,0 +1,91 @@
+"""Finds a key that a reply repeats in pieces, such as a token in each chunk.
+
+It works on a reply's bytes in any of the APIs, so that nothing is written down before it is
+starred, and a piece gives way to as many stars as it has bytes.
+"""
+
+import re
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from tokenrig.wire.secrets import Secrets
+
+_FIELDS = rb"content|text|refusal|reasoning(?:_content)?|thinking|delta|arguments|partial_json"
+_PIECE = re.compile(rb'"(%b)"\s*:\s*"([^"\\\n]*+(?:\\.[^"\\\n]*+)*+)' % _FIELDS)
+_INDEX = re.compile(rb'"index"\s*:\s*(\d+)')
+_LATER_INDEX = re.compile(rb'"index"\s*:\s*[1-9]')
+# A reply that ends in the middle of a key has this much of it starred, or more.
+_TELLING_START = 12
+
+_Piece = re.Match[bytes]
+
+
+def hide_in_reply(secrets: Secrets, body: bytes) -> bytes:
+    """Stars each key that is whole in the body, or in any text that its chunks add up to."""
+    if not secrets.unmistakable:
+        return body
+    starred = bytearray(secrets.hide_in_text(body))
+    for pieces, text in _texts(body):
+        if spans := list(_spans(secrets.unmistakable, text)):
+            _star(starred, pieces, spans)
+    return bytes(starred)
+
+
+def may_end_within_key(secrets: Secrets, body: bytes) -> bool:
+    """Whether the chunks still to come could complete a key that these have begun."""
+    keys = secrets.unmistakable
+    return any(_begun(key, text, 1) for _, text in _texts(body) for key in keys)
+
+
+def _texts(body: bytes) -> Iterator[tuple[Sequence[_Piece], bytes]]:
+    """Each way in which a reader may join the pieces: all, a field's, and a choice's or call's."""
+    pieces = list(_PIECE.finditer(body))
+    yield pieces, b"".join([piece[2] for piece in pieces])
+    groups: dict[object, list[_Piece]] = defaultdict(list)
+    for piece in pieces:
+        groups[piece[1]].append(piece)
+    if _LATER_INDEX.search(body):
+        line_end = -1
+        for piece in pieces:
+            if piece.start() > line_end:
+                line_start = body.rfind(b"\n", 0, piece.start()) + 1
+                line_end = body.find(b"\n", piece.end())
+                line_end = len(body) if line_end < 0 else line_end
+                indexes = tuple(_INDEX.findall(body, line_start, line_end))
+            groups[piece[1], indexes].append(piece)
+    for group in groups.values():
+        if len(group) < len(pieces):
+            yield group, b"".join([piece[2] for piece in group])
+
+
+def _spans(keys: Sequence[bytes], text: bytes) -> Iterator[tuple[int, int]]:
+    for key in keys:
+        start = text.find(key)
+        while start >= 0:
+            yield start, start + len(key)
+            start = text.find(key, start + len(key))
+        if size := _begun(key, text, _TELLING_START):
+            yield len(text) - size, len(text)
+
+
+def _begun(key: bytes, text: bytes, least: int) -> int:
+    """How much of the key's start the text ends with, or 0 if that is under `least` bytes."""
+    tail = text[1 - len(key) :]
+    start = tail.find(key[:least])
+    while start >= 0 and not key.startswith(tail[start:]):
+        start = tail.find(key[:least], start + 1)
+    return 0 if start < 0 else len(tail) - start
+
+
+def _star(body: bytearray, pieces: Sequence[_Piece], spans: list[tuple[int, int]]) -> None:
+    """The spans are places in the text that the pieces add up to."""
+    starts = [0, *accumulate(len(piece[2]) for piece in pieces)]
+    for start, end in spans:
+        while start < end:
+            place = bisect_right(starts, start) - 1
+            size = min(end, starts[place + 1]) - start
+            at = pieces[place].start(2) + start - starts[place]
+            body[at : at + size] = b"*" * size
+            start += size
