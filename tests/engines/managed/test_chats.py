@@ -164,6 +164,26 @@ async def test_a_chat_with_an_image_is_rendered_by_vllm_and_read_here(stand_in, 
     assert (body["messages"][0]["role"] == "system") == (template == PLAIN)
 
 
+@pytest.mark.parametrize(
+    ("template", "route"),
+    [
+        (PLAIN, "prompt"),
+        (
+            "{% for m in messages %}{% for p in m.content %}{{ p.text }}{% endfor %}{% endfor %}",
+            "messages",
+        ),
+        ("[INST]" + PLAIN, "messages"),
+    ],
+    ids=["usual", "only-parts", "unparsed-tokens"],
+)
+async def test_a_chat_is_rendered_here_unless_that_would_garble_it(stand_in, template, route):
+    special = {"additional_special_tokens": ["[INST]"]}
+    (stand_in.folder / "model/tokenizer_config.json").write_text(json.dumps(special))
+    async with serving(stand_in, "vllm", template, ["a", ""]) as engine:
+        assert folded(await answer(engine, CHAT)).text == "a"
+    assert route in stand_in.bodies[0]
+
+
 async def test_special_tokens_that_are_no_markup_stay_out_of_vllms_text(stand_in):
     special = {"additional_special_tokens": ["<|pad|>", "</think>"]}
     (stand_in.folder / "model/tokenizer_config.json").write_text(json.dumps(special))

@@ -33,6 +33,7 @@ _TELLING = {
     for marker in (thought.open, thought.close, version.calls[0].trigger)
     if len(marker) > 1
 }
+_PROBE = Message("user", "a probe of the template")
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,8 @@ class Brief:
 
 
 class Chats:
-    def __init__(self, program: Program, dialect: Dialect, markup: Fields) -> None:
+    def __init__(self, program: Program, dialect: Dialect, markup: Fields, renders: bool) -> None:
+        """`renders`: whether a prompt that is rendered here would reach the model intact."""
         self._program = program
         self._dialect = dialect
         self._markup = markup
@@ -63,7 +65,7 @@ class Chats:
         self._chosen = program.launch.settings.tool_format != "auto"
         # llama-server knows formats that we don't.
         foreign = program.has_parsers and program.parses_calls() and not dialect.native
-        self._left_to_program = dialect.template is None or (
+        self._left_to_program = not renders or (
             not self._chosen and (foreign or program.was_given(*program.chat_flags))
         )
 
@@ -79,7 +81,8 @@ class Chats:
             dialect = Dialect(None, named, chosen, tokens=single)
         format = await asyncio.to_thread(lambda: dialect.format)
         markup = await program.keep_markup(client, format)
-        return await asyncio.to_thread(cls, program, dialect, markup)
+        renders = await _can_render(program, client, dialect)
+        return await asyncio.to_thread(cls, program, dialect, markup, renders)
 
     def brief(self, request: Generation) -> Brief:
         """For a request of one chat. It renders templates, so it runs on a thread."""
@@ -169,6 +172,19 @@ class Chats:
     ) -> Outline | None:
         rules = rules_for(request, expected, text, reasons=reasons)
         return outline_of(rules, self._program.enforcer.narrowed) if rules else None
+
+
+async def _can_render(program: Program, client: Client, dialect: Dialect) -> bool:
+    if (template := dialect.template) is None:
+        return False
+    # Some vision models' templates read only lists of parts, which their programs make for them.
+    prompt = await asyncio.to_thread(template.probe, [_PROBE], {})
+    if prompt is None or _PROBE.content not in prompt:
+        return False
+    # With Mistral's own tokenizer, vLLM finds no special token in a text.
+    written = [text for text in program.added_tokens.special if text in prompt]
+    counts = [len(await program.encode_text(client, text, False)) for text in written]
+    return not counts or 1 in counts
 
 
 def _plain(request: Generation) -> Generation:

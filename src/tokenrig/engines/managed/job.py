@@ -116,10 +116,8 @@ class Job:
         self, reply: Reply, order: Order
     ) -> AsyncGenerator[tuple[bytes, list[Event]]]:
         """Each chunk with its events, so that a reply can be cut at an exact token."""
-        reader, joiner = (
-            ReplyReader(self._one, Secrets.of([]), streamed=True),
-            order.joiner.encode(),
-        )
+        reader = ReplyReader(self._one, Secrets.of([]), streamed=True)
+        joiner = order.joiner.encode()
         async with self._room.place(reply.cache_tokens) as trade:
             while True:
                 async with self._supervisor.using(computing=True) as run:

@@ -86,7 +86,7 @@ class Vllm(Program):
     enforcer = Enforcer(frozenset(_FORMATS.split()), frozenset({"integer", "number"}))
     chat_flags = (
         *("--tool-call-parser", "--reasoning-", "--structured-outputs-config"),
-        *("--default-chat-template-kwargs", "--tokenizer"),
+        *("--default-chat-template-kwargs", "--chat-template-", "--tokenizer"),
     )
     reserved = Reserved(
         "--host --port --uds --root-path --api-key --ssl-keyfile --ssl-certfile --config "
