@@ -25,7 +25,7 @@ TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
 _CORPUS = ["the user and the assistant said hello to the other system, then 12 or 345 more"]
-_SHAPE = {
+SHAPE = {
     "vocab_size": VOCABULARY_SIZE,
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -88,9 +88,13 @@ def save_tokenizer(folder, tokenizer=None, **settings):
 
 
 def save_model(folder, model_type="llama", *, dtype="float32", shard_size="1GB", **options):
-    """Weights are far larger than transformers' initial ones, so that each affects the logits."""
-    config = transformers.AutoConfig.for_model(model_type, **_SHAPE | options)
+    config = transformers.AutoConfig.for_model(model_type, **SHAPE | options)
     model = transformers.AutoModelForCausalLM.from_config(config)
+    return save_network(folder, model, dtype, shard_size)
+
+
+def save_network(folder, model, dtype="float32", shard_size="1GB"):
+    """Weights are far larger than transformers' initial ones, so that each affects the logits."""
     random = torch.Generator().manual_seed(0)
     for name, values in model.named_parameters():
         middle = 1 if "norm" in name else 0

@@ -36,10 +36,8 @@ def crowd(rig, prompt=words, reply=10):
 
 
 class Reference:
-    def __init__(self, folder, **options):
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, **options
-        )
+    def __init__(self, folder, loader=transformers.AutoModelForCausalLM, **options):
+        self.model = loader.from_pretrained(folder, dtype=torch.float32, **options)
         self.model.generation_config = transformers.GenerationConfig()
 
     def generate(self, prompt, count):

@@ -63,7 +63,7 @@ def load_generator(load: Load, budget: Budget) -> Generator:
         backend.capacity,
     )
     precision = f"{str(model.dtype).removeprefix('torch.')} weights on {device}"
-    return Generator(backend, vocabulary, info, (precision, *fitting.notes))
+    return Generator(backend, vocabulary, info, (precision, *checkpoint.notes, *fitting.notes))
 
 
 class _Fitting:
