@@ -98,6 +98,7 @@ def test_a_running_server_is_used_with_its_admin_key(monkeypatch):
         (["pull", "o/large", "--name", "a\x1b[2J"], r"a\\x1b"),
         (["pull", ""], "can't name a model"),
         (["rm", "absent"], "does not exist"),
+        (["update", "absent"], "does not exist"),
         (["list", "--no-server", "--url", "127.0.0.1:9"], "Drop them"),
     ],
 )
@@ -117,16 +118,59 @@ def test_a_terminal_shows_a_bar_and_ctrl_c_cancels_the_pull_on_the_server(tmp_pa
             assert terminal.process.wait(30) == 130
         finally:
             terminal.close()
-        assert (Admin(server).names(), list(tmp_path.rglob("*.incomplete"))) == ([], [])
+        assert Admin(server).names() == []
+    assert run("prune").split()[:4] == ["10", "MiB", "unfinished", "download"]
+    assert list(tmp_path.rglob("*.incomplete")) == []
 
 
-def test_sigterm_leaves_nothing_and_a_later_pull_succeeds(tmp_path, hub):
+def test_after_sigterm_a_later_pull_goes_on(tmp_path, hub):
     command = [*TOKENRIG, "models", "pull", "o/large", "--no-server"]
     with subprocess.Popen(command, env=environment(), stderr=subprocess.PIPE, text=True) as pull:
         assert any("42%" in line for line in pull.stderr)
         pull.terminate()
         assert pull.wait(30) == 1
-    assert (listed(), list(tmp_path.rglob("*.incomplete"))) == ({}, [])
+    assert listed() == {}
     hub.resume.set()
     run("pull", "o/large")
-    assert listed()["o/large"]["origin"] == "pulled"
+    assert (listed()["o/large"]["origin"], hub.ranges) == ("pulled", [10 * 2**20])
+
+
+def test_pulling_again_mends_what_was_made(tmp_path):
+    run("pull", "tiny.gguf")
+    packed = max(tmp_path.glob("cache/converted/*.packed/*"), key=lambda path: path.stat().st_size)
+    whole = packed.read_bytes()
+    packed.write_bytes(bytes(len(whole)))
+    assert (run("pull", "tiny.gguf"), packed.read_bytes()) == ("tiny.gguf is ready.\n", whole)
+
+
+def test_update_goes_on_after_a_failure_and_prune_frees_what_it_replaced(tmp_path, hub):
+    tiny = (tmp_path / "tiny.gguf").read_bytes()
+    hub.repositories |= {"o/gone": {"a.gguf": tiny}, "o/m": {"m.gguf": tiny}}
+    for source in ("o/gone", "o/m", "tiny.gguf"):
+        run("pull", source)
+    assert run("prune") == "There is nothing to free.\n"
+    (old,) = tmp_path.glob("cache/converted/m-*.packed")
+    hub.downloads.clear()
+    assert (run("update", "o/m"), hub.downloads) == ("o/m is up to date.\n", [])
+
+    del hub.repositories["o/gone"]
+    hub.repositories["o/m"] = {"m.gguf": tiny + bytes(32)}
+    with pytest.raises(TokenrigError, match=r"^Not updated: o/gone\.$"):
+        run("update")
+    with pytest.raises(InvalidInput, match="nothing to download"):
+        run("update", "tiny.gguf")
+    assert (hub.downloads, list(listed())) == (["m.gguf"], ["o/gone", "o/m", "tiny.gguf"])
+
+    foreseen = run("prune", "--dry-run").splitlines()
+    assert foreseen[0].split()[2:] == ["packed", "copy", str(old)]
+    assert (foreseen[1].startswith("This would free"), old.exists()) == (True, True)
+    assert (run("prune").splitlines()[0], old.exists()) == (foreseen[0], False)
+
+
+def test_prune_spares_a_running_servers_model_and_a_configured_one(tmp_path):
+    (tmp_path / "other.toml").write_text('[models.m]\nsource = "tiny.gguf"')
+    with Server(tmp_path / "tiny.gguf"):
+        assert "a running process uses it" in run("prune")
+    (packed,) = tmp_path.glob("cache/converted/*.packed")
+    assert run("prune", "--config", "other.toml") == "There is nothing to free.\n"
+    assert (str(packed) in run("prune"), packed.exists()) == (True, False)

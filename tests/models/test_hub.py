@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 from tests.support.fake_hub import FakeHub
+from tests.support.tiny_gguf import write_tiny_gguf
 from tests.support.tiny_transformers import edit_json, llamacpp_logits, split_gguf
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput, ModelNotFound, Unavailable
-from tokenrig.engines.preparing import prepare_in_child
+from tokenrig.engines.preparing import prepare_in_child, run_in_child
 from tokenrig.models.prepare import prepare
 from tokenrig.models.progress import Progress
 
@@ -110,6 +111,32 @@ def test_once_it_is_here_for_transformers_the_same_refusal_needs_no_network(hub,
     with pytest.raises(InvalidInput, match="'gemma' architecture"):
         fetch("o/m")
     assert hub.requests == []
+
+
+def test_a_small_file_that_is_cut_is_fetched_again_and_one_that_is_edited_stays(hub, llama):
+    hub.repositories["o/m"] = contents(llama)
+    folder = Path(fetch("o/m").original)
+    (folder / "tokenizer.json").write_text('{"version": ')
+    edit_json(folder / "generation_config.json", temperature=0.5)
+    edited = (folder / "generation_config.json").read_bytes()
+    fetch("o/m")
+    assert contents(folder) == contents(llama) | {"generation_config.json": edited}
+
+
+def test_an_update_that_fails_leaves_the_revision_that_worked(hub, tmp_path):
+    def update():
+        return asyncio.run(run_in_child(ModelSettings("o/m", "llama-server"), None, "update"))
+
+    whole = Path(write_tiny_gguf(tmp_path / "tiny.gguf", "plain")).read_bytes()
+    hub.repositories["o/m"] = {"m.gguf": whole}
+    before = fetch("o/m")
+    hub.repositories["o/m"] = {"m.gguf": whole[:-100]}
+    with pytest.raises(InvalidInput, match="cut short"):
+        update()
+    hub.stop()
+    with pytest.raises(Unavailable, match="Check the network"):
+        update()
+    assert fetch("o/m") == before
 
 
 def test_an_unknown_name_suggests_the_spelling(hub):

@@ -30,13 +30,6 @@ def pausing(placement, *rest):
 writer._slabs = pausing
 {PREPARE}
 """
-# Says when it has found no converted file and is about to wait for its turn.
-QUEUEING = f"""
-from tokenrig.models import cache
-making = cache.making
-cache.making = lambda target: print("queueing", flush=True) or making(target)
-{PREPARE}
-"""
 
 
 @contextlib.contextmanager
@@ -115,8 +108,9 @@ def test_a_full_disk_leaves_nothing_and_names_the_remedy(llama, cache, monkeypat
 def test_of_two_at_once_one_converts_and_both_get_the_file(llama):
     with script(PAUSING, llama) as first:
         assert first.stdout.readline() == "paused\n"
-        with script(QUEUEING, llama) as second:
-            assert second.stdout.readline() == "queueing\n"
+        with script(PREPARE, llama) as second:
+            said = second.stderr.readline()
+            assert said == f"Waiting for another process that is converting {llama}\n"
             (made, progress), (found, no_progress) = first.communicate(), second.communicate()
     assert made == found
     assert "100%" in progress

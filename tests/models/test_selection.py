@@ -6,6 +6,8 @@ from tokenrig.models.selection import choose_gguf
 SPLIT = ["Q5_K_M/m-Q5_K_M-00001-of-00002.gguf", "Q5_K_M/m-Q5_K_M-00002-of-00002.gguf"]
 KINDS = ["Q4_K_M", "Q6_K", "Q6_K_L", "Q8_0", "F16", "BF16", "IQ4_XS", "UD-Q4_K_XL"]
 BESIDE = ["README.md", "mmproj-F16.gguf", "m-imatrix.gguf", "._m-Q8_0.gguf"]
+BESIDE += [f"{kind}-m-Q8_0.gguf" for kind in ("mtp", "eagle3", "dflash", "dspark", "EAGLE3")]
+BESIDE += ["m-mtp-Q8_0.gguf", "MTP/m-Q4_K_M.gguf", "m-Q8_0-MTP.gguf", "m-LoRA-F16.gguf"]
 LISTING = [*(f"m-{kind}.gguf" for kind in KINDS), *SPLIT, *BESIDE]
 
 
@@ -16,6 +18,7 @@ LISTING = [*(f"m-{kind}.gguf" for kind in KINDS), *SPLIT, *BESIDE]
         (None, ["m-Q4_K_M.gguf"]),
         ("q8_0", ["m-Q8_0.gguf"]),
         ("m-F16.gguf", ["m-F16.gguf"]),
+        ("m-Q8_0-MTP.gguf", ["m-Q8_0-MTP.gguf"]),
         ("Q5_K_M", SPLIT),
         (SPLIT[0], SPLIT),
         ("m-Q5_K_M-00002-of-00002.gguf", SPLIT),
@@ -29,6 +32,9 @@ def test_a_selector_means_one_model(selector, chosen):
     "listing",
     [
         ["only.gguf", *BESIDE],
+        ["gpt-oss-20b-MXFP4.gguf", "eagle3-gpt-oss-20b-Q8_0.gguf", "eagle3-gpt-oss-20b-BF16.gguf"],
+        ["m-MTP-Q4_K_M.gguf", "m-MTP-Q8_0.gguf", "mtp-m-Q4_K_M.gguf", "m-MTP-lora-F16.gguf"],
+        ["flora-Q8_0.gguf", "flora-Q2_K.gguf", "flora-lora-Q4_K_M.gguf"],
         ["m.Q8_0.gguf", "m.Q2_K.gguf", "m.fp16.gguf"],
         ["m-Q4_K_M-imatrix.gguf", "m-IQ2_M-imatrix.gguf", "imatrix.gguf"],
     ],
@@ -62,6 +68,8 @@ def test_an_unknown_selector_lists_what_there_is(selector):
         (SPLIT[1:], None, f"lacks {SPLIT[0]}"),
         (["config.json", "pytorch_model.bin"], None, "pickled.*safetensors or GGUF"),
         (["config.json", "model.safetensors"], "Q8_0", "--weights"),
+        (["dflash-m-Q8_0.gguf", "mmproj.gguf"], None, "only what goes with one: dflash-m"),
+        (["adapter_config.json", "adapter_model.safetensors"], None, "holds an adapter"),
         (["README.md"], None, "holds no model: it needs"),
     ],
 )

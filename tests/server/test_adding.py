@@ -64,7 +64,7 @@ def half_made(folder):
 def pull_halfway(admin, folder):
     task = admin.post("pull", model="o/large").json()["task"]
     wait_until(lambda: admin.entry("o/large")["pull"]["done"])
-    assert half_made(folder)
+    wait_until(lambda: any(path.stat().st_size >= 10 * 2**20 for path in half_made(folder)))
     return task
 
 
@@ -91,6 +91,26 @@ def test_a_pulled_model_needs_no_network_and_deleting_frees_what_was_made(admin,
     left = [file for file in folder.glob("cache/*/*") if file.parent.name != "kernels"]
     assert {file.suffix for file in left} <= {".lock"}
     assert list(folder.glob("hf/**/model.safetensors"))
+
+
+def test_after_an_update_requests_get_the_new_revision(admin, hub):
+    def update():
+        assert admin.post("update", model="o/new").status == 200
+        wait_until(lambda: admin.entry("o/new")["pull"]["status"] == "completed")
+        assert admin.complete("o/new").status == 200
+        return admin.entry("o/new")["max_model_len"]
+
+    files = hub.repositories["o/new"] = dict(hub.repositories["o/llama"])
+    admin.pulled("o/new")
+    assert admin.complete("o/new").status == 200
+    workers = admin.workers()
+    assert (update(), admin.workers()) == (256, workers)
+    config = json.loads(files["config.json"]) | {"max_position_embeddings": 128}
+    files["config.json"] = json.dumps(config).encode()
+    hub.downloads.clear()
+    assert (update(), hub.downloads) == (128, ["config.json"])
+    assert admin.post("update", model="first").error["code"] == "not_downloaded"
+    assert admin.delete("o/new").status == 200
 
 
 def test_a_pull_stores_an_engine_only_if_one_is_named(admin):
@@ -132,7 +152,8 @@ def test_a_pull_shows_its_progress_is_not_served_and_can_be_cancelled(admin, hub
 
     cancel = ("DELETE", "/v1/models/pull", {"taskId": task["id"]})
     assert [admin.ask(*cancel).status for _ in range(2)] == [200, 404]
-    assert (admin.entry("o/large"), half_made(folder)) == (None, [])
+    assert admin.entry("o/large") is None
+    assert half_made(folder)
 
     pull_halfway(admin, folder)
     assert admin.delete("o/large").status == 200
@@ -175,7 +196,7 @@ def test_a_wrong_import_is_refused(admin, files, name, path, words):
     assert admin.names() == ["first"]
 
 
-def test_added_models_are_shared_and_outlast_a_kill_which_leaves_nothing(hub, files, tmp_path):
+def test_added_models_are_shared_and_outlast_a_kill_whose_download_is_resumed(hub, files, tmp_path):
     with start(hub, tmp_path) as first:
         admin = Admin(first)
         link = "https://huggingface.co/o/m-GGUF/blob/main/m-Q4_K_M.gguf"
@@ -191,14 +212,16 @@ def test_added_models_are_shared_and_outlast_a_kill_which_leaves_nothing(hub, fi
     config = '[models.c]\nsource = "absent.gguf"\naliases = ["taken"]'
     with start(hub, tmp_path, "--context", 64, config=config) as second:
         admin = Admin(second)
-        assert (admin.names(), half_made(tmp_path)) == (["c", "pulled", "mine"], [])
+        assert admin.names() == ["c", "pulled", "mine"]
         assert admin.entry("taken")["id"] == "c"
         assert admin.complete("pulled").status == 200
         assert admin.entry("pulled")["max_model_len"] == 64
         with start(hub, tmp_path) as third:
             assert Admin(third).delete("pulled").status == 200
+            hub.ranges.clear()
             pull_halfway(Admin(third), tmp_path)
-        assert (admin.names(), half_made(tmp_path)) == (["c", "mine"], [])
+            wait_until(lambda: hub.ranges == [10 * 2**20])
+        assert admin.names() == ["c", "mine"]
         wait_until(lambda: not admin.workers())
 
         stored = tmp_path / "home" / "models.json"

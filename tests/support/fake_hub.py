@@ -3,11 +3,11 @@
 import contextlib
 import hashlib
 import json
+import re
 import threading
+import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
-
-_COMMIT = "c0" * 20
 
 
 class FakeHub(ThreadingHTTPServer):
@@ -23,6 +23,11 @@ class FakeHub(ThreadingHTTPServer):
         self.lists_sizes = True
         self.requests = []
         self.downloads = []
+        # The first byte of each range that was asked for.
+        self.ranges = []
+        self.honours_ranges = True
+        # These files are sent with a byte changed, under the checksum of the right ones.
+        self.garbled = set()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def variables(self, folder):
@@ -42,12 +47,19 @@ class FakeHub(ThreadingHTTPServer):
         self.server_close()
 
 
+def _commit_of(files):
+    """Any change to a repository's files is a new revision."""
+    sums = sorted((name, zlib.crc32(data or b"")) for name, data in files.items())
+    return hashlib.sha1(repr(sums).encode()).hexdigest()
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests.append(path)
-        name, _, file = path.removeprefix("/api/models")[1:].partition(f"/resolve/{_COMMIT}/")
-        files = hub.repositories.get(name)
+        name, _, rest = path.removeprefix("/api/models")[1:].partition("/resolve/")
+        files, (commit, _, file) = hub.repositories.get(name), rest.partition("/")
+        self._commit = commit or _commit_of(files or {})
         if files is None:
             self._reply(404, error="RepoNotFound")
         elif not file:
@@ -55,7 +67,8 @@ class _Handler(BaseHTTPRequestHandler):
                 {"rfilename": f, "size": len(data or b"") if hub.lists_sizes else None}
                 for f, data in files.items()
             ]
-            self._reply(200, json.dumps({"id": name, "sha": _COMMIT, "siblings": listing}).encode())
+            info = {"id": name, "sha": self._commit, "siblings": listing}
+            self._reply(200, json.dumps(info).encode())
         elif name in hub.gated:
             self._reply(403, error="GatedRepo")
         elif files.get(file) is None:
@@ -63,24 +76,40 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             if self.command == "GET":
                 hub.downloads.append(file)
-            self._reply(200, files[file], stalls=file in hub.stalled)
+            self._send_file(file, files[file])
 
     do_HEAD = do_GET
 
-    def _reply(self, status, body=b"", error=None, stalls=False):
+    def _send_file(self, file, data):
+        hub, status, start, end = self.server, 200, 0, len(data)
+        etag = hashlib.sha256(data).hexdigest()
+        if file in hub.garbled:
+            data = data[:-1] + bytes([data[-1] ^ 1])
+        asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        if asked and hub.honours_ranges:
+            status, start, end = 206, int(asked[1]), int(asked[2] or end - 1) + 1
+            hub.ranges.append(start)
+        headers = {"ETag": f'"{etag}"', "Content-Length": end - start}
+        if status == 206:
+            headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(data)}"
+        middle = min(end, max(start, len(data) // 2))
+        self._send(status, headers, data[start:middle], data[middle:end], file in hub.stalled)
+
+    def _reply(self, status, body=b"", error=None):
+        headers = {"Content-Length": len(body)} | ({"X-Error-Code": error} if error else {})
+        self._send(status, headers, body, b"", False)
+
+    def _send(self, status, headers, first, second, stalls):
         self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
-        self.send_header("X-Repo-Commit", _COMMIT)
-        if error:
-            self.send_header("X-Error-Code", error)
+        for name, value in (headers | {"X-Repo-Commit": self._commit}).items():
+            self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
             with contextlib.suppress(ConnectionError):
-                self.wfile.write(body[: len(body) // 2])
+                self.wfile.write(first)
                 if stalls:
                     self.server.resume.wait(60)
-                self.wfile.write(body[len(body) // 2 :])
+                self.wfile.write(second)
 
     def log_message(self, *_):
         pass

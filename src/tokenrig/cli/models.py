@@ -1,6 +1,7 @@
 """`tokenrig models`."""
 
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
@@ -15,7 +16,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-models = typer.Typer(help="List, add, load, unload and remove models.", no_args_is_help=True)
+models = typer.Typer(
+    help="List, add, update, load, unload and remove models.", no_args_is_help=True
+)
 
 _Name = Annotated[str, Argument(metavar="NAME", help="A model's name or alias.")]
 _Url = Annotated[str | None, Option(help="The server. Default: http://127.0.0.1:8100.")]
@@ -80,6 +83,42 @@ def pull(
         model=model, id=name, engine=engine, weights=weights, tool_format=tool_format
     )
     _say(_run(url, api_key_env, no_server, lambda place: pull_to_the_end(place, body)))
+
+
+@models.command()
+def update(
+    names: Annotated[
+        list[str] | None,
+        Argument(metavar="[NAME]...", help="Default: every model that comes from Hugging Face."),
+    ] = None,
+    url: _Url = None,
+    api_key_env: _Key = None,
+    no_server: _NoServer = False,
+) -> None:
+    """Download and convert the newest revision of models. One that fails stays as it was."""
+    from tokenrig.cli.models_pull import update_all
+    from tokenrig.cli.settings import check_name
+
+    checked = [check_name(name) for name in names or ()]
+    _run(url, api_key_env, no_server, lambda place: update_all(place, checked))
+
+
+@models.command()
+def prune(
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Show what would be deleted, and delete nothing.")
+    ] = False,
+    config: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Keep this file's models. Default: ./tokenrig.toml."),
+    ] = None,
+) -> None:
+    """Delete this machine's converted weights that no added, configured or running model uses."""
+    from tokenrig.cli.models_prune import needed_models, render_pruned
+    from tokenrig.models.prune import prune as prune_cache
+
+    pruned = list(prune_cache(needed_models(config), dry_run=dry_run))
+    show(render_pruned(pruned, dry_run=dry_run))
 
 
 @models.command()

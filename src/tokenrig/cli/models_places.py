@@ -20,10 +20,10 @@ from tokenrig.engines.remote.engine import RemoteEngine
 from tokenrig.runtime.added import AddedFile
 from tokenrig.runtime.roster import Roster
 from tokenrig.runtime.runtime import Runtime
-from tokenrig.server.adding import begin_pull, delete
+from tokenrig.server.adding import begin_pull, begin_update, delete
 from tokenrig.server.keys import read_keys
 from tokenrig.server.models import describe_all, task_of
-from tokenrig.wire.cortex import LOAD_FAILED, Done, PullRequest, PullStarted
+from tokenrig.wire.cortex import LOAD_FAILED, Done, ModelBody, PullRequest, PullStarted
 from tokenrig.wire.keys import key_header
 from tokenrig.wire.models import Model, ModelList, PullTask
 from tokenrig.wire.urls import MODELS, is_loopback, parse_address
@@ -65,6 +65,9 @@ class Server:
 
     async def begin_pull(self, body: PullRequest) -> PullStarted:
         return await self._call("POST", f"{MODELS}/pull", body, PullStarted)
+
+    async def begin_update(self, name: str) -> PullStarted:
+        return await self._call("POST", f"{MODELS}/update", {"model": name}, PullStarted)
 
     async def pull_of(self, name: str) -> PullTask | None:
         try:
@@ -124,6 +127,9 @@ class Home:
 
     async def begin_pull(self, body: PullRequest) -> PullStarted:
         return await begin_pull(self._roster, body)
+
+    async def begin_update(self, name: str) -> PullStarted:
+        return await begin_update(self._roster, ModelBody(model=name))
 
     async def pull_of(self, name: str) -> PullTask | None:
         return task_of(self._roster.pulls[name])

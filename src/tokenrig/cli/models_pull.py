@@ -1,19 +1,19 @@
-"""Follows a pull to its end, and shows its progress."""
+"""Follows a pull or an update to its end, and shows its progress."""
 
 import asyncio
 import contextlib
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 
 import msgspec
 
 from tokenrig.cli.models_places import Place
 from tokenrig.cli.output import show
 from tokenrig.cli.runs_columns import one_line
-from tokenrig.core.errors import TokenrigError, error_with_status
+from tokenrig.core.errors import Forbidden, TokenrigError, Unauthorized, error_with_status
 from tokenrig.models.locate import anchored, is_local
-from tokenrig.models.progress import Progress, by_quarters
-from tokenrig.wire.cortex import PullRequest
+from tokenrig.models.progress import Progress, display
+from tokenrig.runtime.roster import NOT_DOWNLOADED
+from tokenrig.wire.cortex import PullRequest, PullStarted
 from tokenrig.wire.models import PullTask
 
 # Each look is a line in a server's log, so they become rarer.
@@ -21,14 +21,44 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 1
 
 
 async def pull_to_the_end(place: Place, body: PullRequest) -> str:
+    task = await _follow(place, await place.begin_pull(await _anchored(place, body)))
+    return f"{task.id} is ready."
+
+
+async def update_all(place: Place, names: Sequence[str]) -> None:
+    """With no `names`, all that come from Hugging Face. One failure doesn't stop the others."""
+    served = (
+        model.id for model in await place.models() if model.state not in ("pulling", "failed")
+    )
+    wanted = list(dict.fromkeys(names or served))
+    done, failed = 0, []
+    for name in wanted:
+        try:
+            task = await _follow(place, await place.begin_update(name))
+        except TokenrigError as error:
+            if not names and error.code == NOT_DOWNLOADED:
+                continue
+            if len(names) == 1 or isinstance(error, Unauthorized | Forbidden):
+                raise
+            show(one_line(f"{name} stays as it was. {error.message}"), "-")
+            failed.append(name)
+        else:
+            show(one_line(f"{task.id} is up to date."))
+            done += 1
+    if failed:
+        raise TokenrigError(f"Not updated: {', '.join(failed)}.")
+    if not done:
+        show("No model comes from Hugging Face, so there is nothing to update.")
+
+
+async def _follow(place: Place, started: PullStarted) -> PullTask:
     """An interruption cancels the pull, on a server too."""
-    started = await place.begin_pull(await _anchored(place, body))
     if started.warning is not None:
         show(one_line(started.warning), "-")
     task: PullTask | None = started.task
     name, pause = started.task.id, _FIRST_PAUSE_S
     try:
-        with _display(one_line(name, 60)) as update:
+        with display(one_line(name, 60)) as update:
             while task is not None and task.status == "running":
                 update(Progress(task.stage, task.done, task.total))
                 await asyncio.sleep(pause)
@@ -42,7 +72,7 @@ async def pull_to_the_end(place: Place, body: PullRequest) -> str:
         raise TokenrigError(f"The pull of {name} was cancelled on the server.")
     if task.error is not None:
         raise error_with_status(task.error.status, task.error.message)
-    return f"{name} is ready."
+    return task
 
 
 async def _anchored(place: Place, body: PullRequest) -> PullRequest:
@@ -53,20 +83,3 @@ async def _anchored(place: Place, body: PullRequest) -> PullRequest:
     if body.id is None and any(body.model in (m.id, *m.aliases) for m in served):
         return body
     return msgspec.structs.replace(body, model=anchored(body.model), id=body.id or body.model)
-
-
-@contextlib.contextmanager
-def _display(name: str) -> Iterator[Callable[[Progress], None]]:
-    if not sys.stderr.isatty():
-        yield by_quarters(lambda line: show(line, "-"), name)
-        return
-    from rich.console import Console
-    from rich.progress import BarColumn, TaskProgressColumn, TextColumn
-    from rich.progress import Progress as Bar
-
-    parts = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
-    with Bar(*parts, console=Console(stderr=True), transient=True) as bar:
-        row = bar.add_task("", total=None)
-        yield lambda now: bar.update(
-            row, description=now.title(name), completed=now.done, total=now.total, refresh=True
-        )

@@ -1,5 +1,7 @@
 """Makes a model's files ready for its engine. It runs in a process of its own."""
 
+import contextlib
+import functools
 import signal
 import sys
 
@@ -7,31 +9,42 @@ from tokenrig.backends.native.prepare import prepare_native
 from tokenrig.cluster.channel import Channel, FrameReader
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import Failure, InvalidInput, TokenrigError
-from tokenrig.engines.preparing import Order, Prepared
+from tokenrig.engines import readiness
+from tokenrig.engines.preparing import Order, Prepared, Purpose
+from tokenrig.models import usage
 from tokenrig.models.files import ModelFiles
 from tokenrig.models.ir.prepare import prepare_graph
 from tokenrig.models.leftovers import sweep
-from tokenrig.models.locate import locate
+from tokenrig.models.locate import Check, Form, locate, updating
 from tokenrig.models.prepare import prepare
 from tokenrig.models.progress import Progress, Report
 
 
 def prepare_for(settings: ModelSettings, report: Report = None) -> ModelFiles:
+    form = _form_for(settings)
     if settings.engine == "native":
         return prepare_native(settings, report)
-    if settings.engine == "openvino":
+    if form == "openvino":
         return prepare_graph(settings.source, settings.weights, report)
-    if settings.engine not in ("transformers", "vllm"):
+    if form == "gguf":
         return prepare(settings.source, settings.weights, report)
-    code = settings.trust_remote_code
-    located = locate(settings.source, "safetensors and code" if code else "safetensors", report)
+    located = locate(settings.source, form, report, _check_for(settings))
     return ModelFiles(None, located.folder, weight_bytes=located.weight_bytes)
 
 
-def attempt(settings: ModelSettings, report: Report) -> Prepared:
+def attempt(settings: ModelSettings, report: Report, purpose: Purpose = "load") -> Prepared:
+    revision: contextlib.AbstractContextManager[bool] = contextlib.nullcontext(False)
+    if purpose == "update":
+        revision = updating(settings.source, _form_for(settings), report, _check_for(settings))
     try:
         sweep()
-        return Prepared(files=prepare_for(settings, report))
+        with revision as updated:
+            files = prepare_for(settings, report)
+            # In a load, the engine is about to find out the same for itself.
+            if purpose != "load":
+                readiness.check_files(settings, files)
+        usage.record(settings, files)
+        return Prepared(files=files, updated=updated)
     except TokenrigError as error:
         return Prepared(failure=Failure.of(error))
     except OSError as error:
@@ -48,4 +61,17 @@ def run(channel: Channel) -> None:
     def report(progress: Progress) -> None:
         channel.send(Prepared(progress=progress))
 
-    channel.send(attempt(order.settings, report if order.reporting else None))
+    channel.send(attempt(order.settings, report if order.reporting else None, order.purpose))
+
+
+def _form_for(settings: ModelSettings) -> Form:
+    if settings.engine in ("transformers", "vllm"):
+        return "safetensors and code" if settings.trust_remote_code else "safetensors"
+    return "openvino" if settings.engine == "openvino" else "gguf"
+
+
+def _check_for(settings: ModelSettings) -> Check:
+    """A model that is to be converted is checked by its converter."""
+    if _form_for(settings) in ("gguf", "openvino"):
+        return None
+    return functools.partial(readiness.check_description, settings)

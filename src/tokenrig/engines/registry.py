@@ -19,7 +19,8 @@ from tokenrig.core.extras import install_line
 from tokenrig.engines.engine import Engine, Launch
 from tokenrig.engines.local import gpu
 from tokenrig.engines.replicas import engine as replicas
-from tokenrig.models.locate import is_local, is_local_export, locate, receipt_of, split_source
+from tokenrig.models.locate import is_local, is_local_export, locate, receipts_of, split_source
+from tokenrig.models.purpose import NO_LANGUAGE_MODEL
 
 log = logging.getLogger("tokenrig")
 
@@ -115,6 +116,9 @@ async def first_to_succeed(
             try:
                 return await attempt(choice)
             except CannotRun as error:
+                # With a task, the widest engine can make use of part of such a model.
+                if error.code == NO_LANGUAGE_MODEL and settings.task is None:
+                    raise
                 refusals[choice.engine] = error
                 if len(refusals) < len(choices):
                     cause = error.message.partition(". ")[0]
@@ -191,10 +195,12 @@ def _widest_for(source: str) -> str:
 def _is_gguf(source: str) -> bool:
     """Without the network, so a repository that was never downloaded is judged by its name."""
     name, selector = split_source(source)
-    if is_local(source) or receipt_of(name, selector, "gguf").exists():
+    if is_local(source):
         with contextlib.suppress(TokenrigError, OSError):
             return locate(source).is_gguf
         return False
+    if receipts := receipts_of(source):
+        return any(located.is_gguf for located in receipts.values())
     return selector is not None or "gguf" in name.lower()
 
 

@@ -5,11 +5,14 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tokenrig.config.machine import cache_folder
 from tokenrig.core.errors import Unavailable
+
+# What it gives is entered for as long as another process has the turn.
+Waiting = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 def entry(kind: str, label: str, key: object, suffix: str) -> Path:
@@ -17,6 +20,20 @@ def entry(kind: str, label: str, key: object, suffix: str) -> Path:
     digest = hashlib.sha256(repr(key).encode(errors="backslashreplace")).hexdigest()[:16]
     readable = re.sub(r"[^\w.-]+", "-", label, flags=re.ASCII).strip("-.")[-80:]
     return cache_folder().absolute() / kind / f"{readable}-{digest}{suffix}"
+
+
+def is_entry(path: Path) -> bool:
+    """Whether `entry` could have named it. TOKENRIG_CACHE may be a folder with other things too."""
+    return re.search(r"-[0-9a-f]{16}$", path.stem) is not None and not path.is_symlink()
+
+
+def size_of(path: Path) -> int:
+    """Of what is there now, while another process may be writing or deleting it."""
+    size = 0
+    with contextlib.suppress(OSError):
+        for file in files_of(path):
+            size += file.stat().st_size
+    return size
 
 
 def files_of(path: Path) -> list[Path]:
@@ -32,17 +49,32 @@ def remove(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def making(target: Path) -> Iterator[Path]:
+def locked(lock: Path, waiting: Waiting | None, *, of_group: bool = False) -> Iterator[None]:
+    """One process at a time. A lock `of_group` can be taken by the other users of a cache."""
+    from filelock import FileLock, Timeout  # Slow to import, and a ready model doesn't need it.
+
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    turn = FileLock(lock, mode=0o664) if of_group else FileLock(lock)
+    try:
+        turn.acquire(timeout=0)
+    except Timeout:
+        with waiting() if waiting else contextlib.nullcontext():
+            turn.acquire()
+    try:
+        yield
+    finally:
+        turn.release()
+
+
+@contextlib.contextmanager
+def making(target: Path, waiting: Waiting | None = None) -> Iterator[Path]:
     """Gives a scratch path, which becomes `target` if it was written and all went well.
 
     One process at a time holds it, so what a killed one left behind is simply written over.
     """
-    from filelock import FileLock  # Slow to import, and not needed for a model that is ready.
-
     scratch = target.with_suffix(".partial")
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(target.with_suffix(".lock")):
+        with locked(target.with_suffix(".lock"), waiting):
             try:
                 remove(scratch)
                 yield scratch

@@ -1,35 +1,20 @@
 """Downloads from Hugging Face, into its usual cache."""
 
 import contextlib
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
 
 import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
-from tokenrig.core.errors import ModelNotFound, TokenrigError, Unavailable
-from tokenrig.models.leftovers import downloading
-from tokenrig.models.progress import Progress, Report
+from tokenrig.core.errors import InvalidInput, ModelNotFound, TokenrigError, Unavailable
+from tokenrig.models.download import Advance, counting, download_blob
+from tokenrig.models.integrity import is_intact_download, record_download
+from tokenrig.models.progress import Progress, Report, display
+from tokenrig.models.selection import is_weights
 
 constants.HF_HUB_DISABLE_TELEMETRY = True
-
-_WEIGHTS = (".gguf", ".safetensors")
-
-
-def _counting(advance: Callable[[int, int | None], None]) -> type[tqdm]:
-    class Unseen(tqdm):
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
-
-        def update(self, n: float | None = 1) -> None:
-            self.n += n or 0
-            advance(int(self.n), self.total)
-
-    return Unseen
 
 
 class Repository:
@@ -39,67 +24,88 @@ class Repository:
         self._name = name
         self._report = report
         self._sizes: dict[str, int] = {}
-        self._revision: str | None = None
-        self.folder: Path | None = None
         # Why the hub could not be asked, if it couldn't.
         self.outage: TokenrigError | None = None
         try:
             with self._translated():
-                info = huggingface_hub.model_info(name, timeout=30, files_metadata=bool(report))
+                info = huggingface_hub.model_info(name, timeout=30, files_metadata=True)
         except TokenrigError as error:
-            self.folder = self._cached_folder()
-            if self.folder is None:
+            cached = self._cached_folder()
+            if cached is None:
                 raise
-            self.outage = error
+            self.folder, self.outage = cached, error
             found = (path for path in self.folder.rglob("*") if path.is_file())
             self.listing = [path.relative_to(self.folder).as_posix() for path in found]
         else:
-            self._revision = info.sha
+            storage = repo_folder_name(repo_id=name, repo_type="model")
+            self.folder = Path(
+                constants.HF_HUB_CACHE, storage, "snapshots", str(info.sha)
+            ).absolute()
             self._sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
             self.listing = list(self._sizes)
 
     def fetch(self, files: Sequence[str]) -> Path:
-        """The folder that now holds `files`."""
-        if self.outage is None:
-            kept_in = repo_folder_name(repo_id=self._name, repo_type="model")
+        """The folder that now holds `files`. Those that were there but damaged are replaced."""
+        shown = contextlib.nullcontext(self._report) if self._report else display(self._name)
+        with shown as report:
             for number, file in enumerate(files):
-                shown = self._shown(files, number)
-                with self._translated(), downloading(Path(constants.HF_HUB_CACHE, kept_in)):
-                    path = huggingface_hub.hf_hub_download(
-                        self._name, file, revision=self._revision, **shown
-                    )
-                self.folder = Path(path).parents[file.count("/")]
-        assert self.folder is not None
+                if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
+                    raise InvalidInput(f"{self._name} lists {file!r}, which is outside of it.")
+                if is_intact_download(self.folder / file, report):
+                    continue
+                if self.outage is not None:
+                    raise Unavailable(f"{self.folder / file} is damaged. {self.outage.message}")
+                with self._translated():
+                    if is_weights(file):
+                        self._download_weights(file, self._advance(files, number, report), report)
+                    else:
+                        self._link(file, again=(self.folder / file).exists())
         return self.folder
 
-    def _shown(self, files: Sequence[str], number: int) -> dict[str, Any]:
-        """The arguments that make the download of one of `files` show its progress."""
-        report, sizes = self._report, [self._sizes.get(file, 0) for file in files]
-        if report is None:
-            self._announce(files[number])
-            return {}
-        # The small files come first and apart, and would only make the figure go back.
-        if not all(file.lower().endswith(_WEIGHTS) for file in files):
-            return {"tqdm_class": _counting(lambda count, size: None)}
-        before, most = sum(sizes[:number]), 0
+    def mark_used(self) -> None:
+        """`hf cache prune` deletes the revisions that no ref names. `main` is left to others."""
+        with contextlib.suppress(OSError):
+            refs = self.folder.parents[1] / "refs"
+            refs.mkdir(exist_ok=True)
+            (refs / "tokenrig").write_text(self.folder.name)
+
+    def _download_weights(self, file: str, advance: Advance, report: Report) -> None:
+        url = huggingface_hub.hf_hub_url(self._name, file, revision=self.folder.name)
+        blob = download_blob(self._name, url, self.folder.parents[1], advance, report)
+        path = self.folder / file
+        if path.is_symlink() and path.resolve() != blob.resolve():
+            path.unlink()
+        self._link(file)
+        if path.is_symlink():
+            record_download(path)
+        else:
+            # On a file system without links, the client has made a copy.
+            blob.unlink(missing_ok=True)
+
+    def _link(self, file: str, *, again: bool = False) -> None:
+        """The client puts the file in the snapshot, and downloads it unless its blob is there."""
+        huggingface_hub.hf_hub_download(
+            self._name,
+            file,
+            revision=self.folder.name,
+            force_download=again,
+            tqdm_class=counting(lambda count, size: None),
+        )
+
+    def _advance(self, files: Sequence[str], number: int, report: Report) -> Advance:
+        """Reports the progress of one of `files` as that of all the weights among them."""
+        sizes = [self._sizes.get(file, 0) if is_weights(file) else 0 for file in files]
 
         def advance(count: int, size: int | None) -> None:
-            nonlocal most
-            # A mirror may list no sizes.
-            if sizes == [0]:
-                sizes[0] = size or 0
-            # With Xet there are two bars, for the bytes received and for those written.
-            most = max(most, min(count, sizes[number] or count))
-            report(Progress("downloading", before + most, sum(sizes) or None))
+            if report is None:
+                return
+            if sizes[number]:
+                report(Progress("downloading", sum(sizes[:number]) + count, sum(sizes)))
+            else:
+                # A mirror may list no sizes.
+                report(Progress("downloading", count, size))
 
-        advance(0, None)
-        return {"tqdm_class": _counting(advance)}
-
-    def _announce(self, file: str) -> None:
-        """The hub's own progress bars show only on a terminal."""
-        cached = huggingface_hub.try_to_load_from_cache(self._name, file, revision=self._revision)
-        if cached is None and file.lower().endswith(_WEIGHTS):
-            print(f"Downloading {file!r} of {self._name}", file=sys.stderr, flush=True)
+        return advance
 
     def _cached_folder(self) -> Path | None:
         with contextlib.suppress(errors.CacheNotFound):

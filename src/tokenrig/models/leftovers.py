@@ -1,52 +1,84 @@
-"""Removes what a killed process left half-made. Locks tell it from work that is still going on."""
+"""What an interrupted process leaves half-made. Locks tell it from work that is still going on."""
 
 import contextlib
-import fcntl
 import os
-import secrets
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from tokenrig.config.machine import cache_folder
 from tokenrig.models import cache
 
+# The name tells our partial downloads from those of other programs in the same folder.
+_PARTIAL = ".tokenrig.incomplete"
+
+
+class Leftover(NamedTuple):
+    path: Path
+    # Whoever is writing to it holds this.
+    lock: Path
+    # Of a download, which can be resumed: its repository.
+    repository: str | None = None
+
+
+def partial_of(blob: Path) -> Path:
+    return blob.with_name(blob.name + _PARTIAL)
+
+
+def lock_of(partial: Path) -> Path:
+    """The one that the hub's own client takes for this blob."""
+    storage = partial.parents[1]
+    return storage.parent / ".locks" / storage.name / f"{partial.name.removesuffix(_PARTIAL)}.lock"
+
+
+def note_download(partial: Path, repository: str) -> None:
+    """So that it can be found without the hub's client, which knows where its cache is."""
+    with contextlib.suppress(OSError):
+        note = _note_of(partial)
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_bytes(os.fsencode(f"{repository}\n{partial.absolute()}"))
+
+
+def forget_download(partial: Path) -> None:
+    with contextlib.suppress(OSError):
+        _note_of(partial).unlink()
+
+
+def conversions() -> list[Leftover]:
+    found = cache_folder().absolute().glob("*/*.partial")
+    return [Leftover(path, path.with_suffix(".lock")) for path in found if cache.is_entry(path)]
+
+
+def downloads() -> list[Leftover]:
+    found = []
+    for note in cache_folder().glob("downloads/*.unfinished"):
+        with contextlib.suppress(OSError):
+            repository, _, path = os.fsdecode(note.read_bytes()).partition("\n")
+            if path.endswith(_PARTIAL):
+                found.append(Leftover(Path(path), lock_of(Path(path)), repository))
+    return found
+
 
 @contextlib.contextmanager
-def downloading(repository: Path) -> Iterator[None]:
-    """Notes a folder of the Hugging Face cache for `sweep`, should this process not get to end."""
-    note = cache_folder() / "downloads" / f"{secrets.token_hex(8)}.unfinished"
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            note.parent.mkdir(parents=True, exist_ok=True)
-            file = stack.enter_context(note.open("xb", buffering=0))
-            stack.callback(note.unlink, missing_ok=True)
-            fcntl.flock(file, fcntl.LOCK_EX)
-            file.write(os.fsencode(repository.absolute()))
+def abandoned(leftover: Leftover) -> Iterator[None]:
+    """Keeps others from taking the work up. Raises `TimeoutError` if one is at it now."""
+    from filelock import FileLock
+
+    with FileLock(leftover.lock, timeout=0):
         yield
 
 
+def remove(leftover: Leftover) -> None:
+    cache.remove(leftover.path)
+    forget_download(leftover.path)
+
+
 def sweep() -> None:
-    """What can't be removed stays: nothing ever reads it."""
-    for scratch in cache_folder().glob("*/*.partial"):
-        _remove_unless_locked(scratch, scratch.with_suffix(".lock"))
-    for note in cache_folder().glob("downloads/*.unfinished"):
-        with contextlib.suppress(OSError), note.open("rb") as file:
-            # It is written only once it is locked.
-            if written := file.read():
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                _sweep_repository(Path(os.fsdecode(written)))
-                note.unlink()
+    """Removes half-made conversions, which nothing ever reads. Downloads stay, to be resumed."""
+    for leftover in conversions():
+        with contextlib.suppress(OSError), abandoned(leftover):
+            remove(leftover)
 
 
-def _sweep_repository(folder: Path) -> None:
-    """ETAG.RANDOM.incomplete is never resumed. ETAG.incomplete, of older hub clients, is."""
-    locks = folder.parent / ".locks" / folder.name
-    for scratch in folder.glob("blobs/*.*.incomplete"):
-        _remove_unless_locked(scratch, locks / f"{scratch.name.partition('.')[0]}.lock")
-
-
-def _remove_unless_locked(scratch: Path, lock: Path) -> None:
-    from filelock import FileLock
-
-    with contextlib.suppress(OSError), FileLock(lock, timeout=0):
-        cache.remove(scratch)
+def _note_of(partial: Path) -> Path:
+    return cache.entry("downloads", "partial", str(partial.absolute()), ".unfinished")

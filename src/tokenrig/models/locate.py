@@ -3,7 +3,8 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+import typing
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
@@ -12,7 +13,9 @@ import msgspec
 from tokenrig.core.errors import CannotRun, InvalidInput, ModelNotFound
 from tokenrig.core.textfile import read_json_object
 from tokenrig.models import cache, selection
+from tokenrig.models.integrity import is_intact_download
 from tokenrig.models.progress import Report
+from tokenrig.models.purpose import check_config
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _OR_GGUF = "or run GGUF on the llamacpp engine."
@@ -20,6 +23,8 @@ _OR_GGUF = "or run GGUF on the llamacpp engine."
 # What is wanted: GGUF or safetensors to convert; or safetensors as they are, with or without the
 # model's own code; or an OpenVINO export or safetensors to convert to one.
 Form = Literal["gguf", "safetensors", "safetensors and code", "openvino"]
+# It may refuse a safetensors model by the folder that holds all its files but the weights.
+Check = Callable[[Path], None] | None
 
 
 class Located(msgspec.Struct, frozen=True):
@@ -46,7 +51,8 @@ class Located(msgspec.Struct, frozen=True):
         return sum(Path(self.folder, name).stat().st_size for name in self.weights)
 
 
-def locate(source: str, form: Form = "gguf", report: Report = None) -> Located:
+def locate(source: str, form: Form = "gguf", report: Report = None, check: Check = None) -> Located:
+    """`check` is called only if there are weights to download, and before that."""
     path = _expanded(source)
     if path.is_file():
         if form != "gguf":
@@ -55,13 +61,41 @@ def locate(source: str, form: Form = "gguf", report: Report = None) -> Located:
     name, selector = split_source(source)
     folder = _expanded(name).absolute()
     if name and folder.is_dir():
-        return _choose(name, _listing(folder), selector, form, lambda files: folder)
+        return _choose(name, _listing(folder), selector, form, lambda files: folder, None)
     if not _HUB_NAME.fullmatch(name) or name.lower().endswith(".gguf"):
         raise ModelNotFound(
             f"There is no file or folder '{source}'. Give a path, or a Hugging Face name such as "
             "owner/model or owner/model-GGUF:Q4_K_M."
         )
-    return _from_hub(name, selector, form, report)
+    if known := _received(name, selector, form, report):
+        return known
+    if form == "gguf" and (known := _received(name, selector, "safetensors", report)):
+        # `auto` must get on to the next engine without the network.
+        _check_convertible(name, Path(known.folder), known.descriptions)
+    return _from_hub(name, selector, form, report, check, newest=False)
+
+
+@contextlib.contextmanager
+def updating(source: str, form: Form, report: Report, check: Check) -> Iterator[bool]:
+    """Downloads a repository's newest revision, and gives whether that is another than before.
+
+    If the block fails, the model goes back to the revision that it had.
+    """
+    name, selector = split_source(source)
+    receipt, before = receipt_of(name, selector, form), receipts_of(source)
+    newest = _from_hub(name, selector, form, report, check, newest=True)
+    outdated = [path for path, known in before.items() if known.folder != newest.folder]
+    try:
+        yield bool(outdated)
+    except BaseException:
+        if receipt in before:
+            _write(receipt, before[receipt])
+        else:
+            receipt.unlink(missing_ok=True)
+        raise
+    # With these, another engine would still be given the old revision.
+    for path in set(outdated) - {receipt}:
+        path.unlink(missing_ok=True)
 
 
 def split_source(source: str) -> tuple[str, str | None]:
@@ -111,6 +145,11 @@ def receipt_of(name: str, selector: str | None, form: Form) -> Path:
     return cache.entry("downloads", name, (name, selector, form), ".json")
 
 
+def receipts_of(source: str) -> dict[Path, Located]:
+    paths = (receipt_of(*split_source(source), form) for form in typing.get_args(Form))
+    return {path: known for path in paths if (known := _read(path))}
+
+
 def _exists(name: str) -> bool:
     # pathlib's own method raises for a name that is too long.
     return bool(name) and os.path.exists(_expanded(name))  # noqa: PTH110
@@ -144,33 +183,42 @@ def _single_file(path: Path) -> Located:
     return Located(str(path.parent), tuple(parts))
 
 
-def _received(receipt: Path) -> Located | None:
+def _read(receipt: Path) -> Located | None:
     with contextlib.suppress(OSError, msgspec.DecodeError):
-        known = msgspec.json.decode(receipt.read_bytes(), type=Located)
-        if all(path.is_file() for path in known.paths):
-            return known
+        return msgspec.json.decode(receipt.read_bytes(), type=Located)
     return None
 
 
-def _from_hub(name: str, selector: str | None, form: Form, report: Report) -> Located:
-    receipt = receipt_of(name, selector, form)
-    if known := _received(receipt):
-        return known
-    if form == "gguf" and (known := _received(receipt_of(name, selector, "safetensors"))):
-        # `auto` must get on to the next engine without the network.
-        _check_convertible(name, Path(known.folder), known.descriptions)
+def _write(receipt: Path, located: Located) -> None:
+    with cache.making(receipt) as scratch:
+        scratch.write_bytes(msgspec.json.encode(located))
 
+
+def _received(name: str, selector: str | None, form: Form, report: Report) -> Located | None:
+    known = _read(receipt_of(name, selector, form))
+    if known is None or not all(is_intact_download(path, report) for path in known.paths):
+        return None
+    # Whatever a receipt says, a draft is not taken for the model.
+    return known if not known.is_gguf or selection.is_model(known.weights[0]) else None
+
+
+def _from_hub(
+    name: str, selector: str | None, form: Form, report: Report, check: Check, *, newest: bool
+) -> Located:
+    """Unless it must be the `newest` revision, the hub's cache serves when the hub can't."""
     from tokenrig.models.hub import Repository
 
     repository = Repository(name, report)
+    if newest and repository.outage is not None:
+        raise repository.outage
     try:
-        located = _choose(name, repository.listing, selector, form, repository.fetch)
+        located = _choose(name, repository.listing, selector, form, repository.fetch, check)
     except InvalidInput as error:
         # What the cache lacks says nothing about the repository.
         raise repository.outage or error from None
     if repository.outage is None:
-        with cache.making(receipt) as scratch:
-            scratch.write_bytes(msgspec.json.encode(located))
+        _write(receipt_of(name, selector, form), located)
+        repository.mark_used()
     return located
 
 
@@ -180,6 +228,7 @@ def _choose(
     selector: str | None,
     form: Form,
     fetch: Callable[[Sequence[str]], Path],
+    check: Check,
 ) -> Located:
     descriptions = tuple(file for file in selection.DESCRIPTIONS if file in listing)
     if form == "openvino" and selector is None and selection.is_export(listing):
@@ -202,6 +251,8 @@ def _choose(
     shards = _shards(folder, listing)
     if missing := [shard for shard in shards if shard not in listing]:
         raise InvalidInput(f"{name} lacks {missing[0]}, which its index names. Fetch it again.")
+    if check is not None and not all((folder / shard).exists() for shard in shards):
+        check(folder)
     return Located(str(fetch(shards)), shards, descriptions)
 
 
@@ -213,6 +264,7 @@ def _check_convertible(name: str, folder: Path, listing: Collection[str]) -> Non
             f"{name} is a sentence-transformers model, which can't be converted. "
             "Use a GGUF version of it, or the transformers engine."
         )
+    check_config(name, folder, listing)
     read_architecture(folder)
     _check_tokenizer(name, listing)
 
@@ -225,6 +277,7 @@ def _check_buildable(name: str, folder: Path, listing: Collection[str]) -> None:
             f"{name} is a sentence-transformers model, and the openvino engine gives no "
             "embeddings. Use the transformers engine."
         )
+    check_config(name, folder, listing)
     try:
         read_architecture(folder, OPENVINO_TYPES)
     except CannotRun as error:

@@ -2,80 +2,34 @@
 
 import contextlib
 import os
-import typing
-import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-import msgspec
-
 from tokenrig.config.machine import cache_folder
-from tokenrig.models import cache
-from tokenrig.models.locate import Form, anchored, receipt_of, split_source
+from tokenrig.models import cache, integrity, leftovers, usage
+from tokenrig.models.locate import anchored, receipts_of, split_source
+from tokenrig.models.progress import Report, on_standard_error, say_waiting
 
-_SAMPLES, _SAMPLE_BYTES = 32, 4096
-
-
-class _Fingerprint(msgspec.Struct, array_like=True):
-    size: int
-    modified_ns: int
-    # CRC-32, of a few places spread over the file and of all of it.
-    sampled: int
-    whole: int
+_KINDS = (".gguf", ".openvino", ".packed")
 
 
-def ensure_conversion(target: Path, source: str, write: Callable[[Path], None]) -> None:
+def ensure_conversion(
+    target: Path, source: str, write: Callable[[Path], None], report: Report = None
+) -> None:
     """Has `write` make the file or folder at a scratch path, unless `target` is as it was made."""
-    if not _is_intact(target):
-        with cache.making(target) as scratch:
+    usage.hold(target.suffix, [target])
+    if not integrity.is_intact_conversion(target):
+        waiting = say_waiting(
+            report or on_standard_error(source),
+            "packing" if target.suffix == ".packed" else "converting",
+        )
+        with cache.making(target, waiting) as scratch:
             # Another process may have made it while we waited for our turn.
-            if not _is_intact(target):
+            if not integrity.is_intact_conversion(target):
                 cache.remove(target)
                 write(scratch)
-                files = cache.files_of(scratch)
-                prints = {str(file.relative_to(scratch)): _fingerprint(file) for file in files}
-                target.with_suffix(".check").write_bytes(msgspec.json.encode(prints))
+                integrity.record_conversion(scratch, target)
     _note_conversion(target, source)
-
-
-def _is_intact(target: Path) -> bool:
-    """A file is read whole only if it has been written to, or copied, since it was made."""
-    record = target.with_suffix(".check")
-    if not record.exists() and not os.access(target.parent, os.W_OK):
-        # It can be neither checked nor made again.
-        return target.exists()
-    try:
-        prints = msgspec.json.decode(record.read_bytes(), type=dict[str, _Fingerprint])
-        return all(_matches(target / name, known) for name, known in prints.items())
-    except (OSError, msgspec.DecodeError):
-        return False
-
-
-def _fingerprint(file: Path) -> _Fingerprint:
-    status = file.stat()
-    return _Fingerprint(status.st_size, status.st_mtime_ns, _sampled(file), _checksum(file))
-
-
-def _matches(file: Path, known: _Fingerprint) -> bool:
-    status = file.stat()
-    if (status.st_size, _sampled(file)) != (known.size, known.sampled):
-        return False
-    return status.st_mtime_ns == known.modified_ns or _checksum(file) == known.whole
-
-
-def _sampled(file: Path) -> int:
-    last = max(0, file.stat().st_size - _SAMPLE_BYTES)
-    with file.open("rb") as data:
-        places = (last * number // (_SAMPLES - 1) for number in range(_SAMPLES))
-        return zlib.crc32(b"".join(os.pread(data.fileno(), _SAMPLE_BYTES, at) for at in places))
-
-
-def _checksum(file: Path) -> int:
-    checksum = 0
-    with file.open("rb") as data:
-        while piece := data.read(2**18):
-            checksum = zlib.crc32(piece, checksum)
-    return checksum
 
 
 def _note_conversion(target: Path, source: str) -> None:
@@ -87,22 +41,50 @@ def _note_conversion(target: Path, source: str) -> None:
             note.write_bytes(os.fsencode(anchored(source)))
 
 
+def conversions() -> dict[Path, str | None]:
+    """Each with its source, if that is known. A file with no note beside it is someone else's."""
+    found: dict[Path, str | None] = {}
+    for path in sorted(cache_folder().absolute().glob("converted/*")):
+        if path.suffix in _KINDS and cache.is_entry(path):
+            try:
+                found[path] = os.fsdecode(path.with_suffix(".source").read_bytes())
+            except OSError:
+                if path.with_suffix(".check").exists():
+                    found[path] = None
+    return found
+
+
+def remove_conversion(path: Path) -> None:
+    # The notes go last, so that a folder which is half deleted is still known to be ours.
+    for file in (path, path.with_suffix(".check"), path.with_suffix(".source")):
+        cache.remove(file)
+
+
 def discard(source: str, in_use: Iterable[str]) -> int:
     """The bytes freed. `in_use` are other models' sources, which may be or share these files."""
-    kept = {os.path.realpath(anchored(other)) for other in in_use}
+    others = [anchored(other) for other in in_use]
+    kept = set(map(os.path.realpath, others))
     if os.path.realpath(source) in kept:
         return 0
-    files = [receipt_of(*split_source(source), form) for form in typing.get_args(Form)]
-    for note in cache_folder().glob("converted/*.source"):
-        folders = (note.with_suffix(suffix) for suffix in (".openvino", ".packed"))
-        converted = next(filter(Path.exists, folders), note.with_suffix(".gguf"))
+    freed, uses = 0, usage.recorded()
+    shared = {name for use in uses.values() if use.source in others for name in use.conversions}
+    for path, made_of in conversions().items():
+        if made_of == source and path.name not in shared and os.path.realpath(path) not in kept:
+            with contextlib.suppress(OSError):
+                size = cache.size_of(path)
+                remove_conversion(path)
+                freed += size
+    repository = split_source(source)[0]
+    if all(split_source(other)[0] != repository for other in others):
+        for leftover in (one for one in leftovers.downloads() if one.repository == repository):
+            with contextlib.suppress(OSError), leftovers.abandoned(leftover):
+                size = cache.size_of(leftover.path)
+                leftovers.remove(leftover)
+                freed += size
+    records = [path for path, use in uses.items() if use.source == source]
+    for receipt, located in receipts_of(source).items():
+        records += [receipt, *map(integrity.record_of_download, located.paths)]
+    for record in records:
         with contextlib.suppress(OSError):
-            if os.fsdecode(note.read_bytes()) == source and os.path.realpath(converted) not in kept:
-                files += [converted, note, note.with_suffix(".check")]
-    freed = 0
-    for file in files:
-        with contextlib.suppress(OSError):
-            size = sum(part.stat().st_size for part in cache.files_of(file))
-            cache.remove(file)
-            freed += size
+            record.unlink()
     return freed

@@ -1,5 +1,6 @@
 """Gets a model as GGUF: downloaded, and converted if it is not GGUF."""
 
+import contextlib
 from pathlib import Path
 
 from tokenrig.config.settings import Weights
@@ -7,9 +8,11 @@ from tokenrig.core.errors import InvalidInput
 from tokenrig.models import cache
 from tokenrig.models.convert.architecture import read_architecture
 from tokenrig.models.files import ModelFiles
+from tokenrig.models.gguf_file import read_gguf
 from tokenrig.models.locate import locate
 from tokenrig.models.made import ensure_conversion
 from tokenrig.models.progress import Report
+from tokenrig.models.purpose import check_gguf
 
 DEFAULT_WEIGHTS: Weights = "q8_0"
 # Raise it when the converter's output changes, so that older files are not reused.
@@ -27,6 +30,7 @@ def prepare(source: str, weights: Weights | None = None, report: Report = None) 
                 "Leave it out; in a GGUF repository, choose a file as NAME:Q4_K_M.",
                 code="already_gguf",
             )
+        _refuse_companion(str(located.paths[0]))
         return ModelFiles(str(located.paths[0]), weight_bytes=located.weight_bytes)
 
     weights = weights or DEFAULT_WEIGHTS
@@ -42,8 +46,17 @@ def prepare(source: str, weights: Weights | None = None, report: Report = None) 
             folder, located.weights, architecture, weights, scratch, label=source, report=report
         )
 
-    ensure_conversion(target, source, write)
+    ensure_conversion(target, source, write, report)
     note = f"using {weights} weights, converted from safetensors ({target})"
     return ModelFiles(
         str(target), located.folder, (note, *architecture.notes), target.stat().st_size
     )
+
+
+def _refuse_companion(path: str) -> None:
+    file = None
+    # A file that we can't read is for its engine to judge.
+    with contextlib.suppress(InvalidInput):
+        file = read_gguf(path)
+    if file is not None:
+        check_gguf(file)

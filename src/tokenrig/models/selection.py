@@ -35,11 +35,22 @@ _BESIDE_WEIGHTS = re.compile(
 )
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _QUANTIZATION = r"(ud-)?([it]?q\d|b?fp?(16|32)|mxfp4)"
+# llama.cpp's converter begins the name of a draft model's file with one of these.
+_DRAFTS = ("mtp-", "eagle3-", "dflash-", "dspark-")
+# Elsewhere in a path they prove nothing: a whole model that includes its MTP head, or has a LoRA
+# merged into it, is often named so too.
+_DOUBTFUL = re.compile(
+    r"(?<![a-z0-9])(mtp|eagle3|dflash|dspark|draft|lora|adapter|vocab)(?![a-z])", re.IGNORECASE
+)
 _PREFERRED = ("Q4_K_M", "Q8_0")
 
 
 def is_safetensors(listing: Collection[str]) -> bool:
     return "config.json" in listing and (SINGLE_WEIGHTS in listing or WEIGHTS_INDEX in listing)
+
+
+def is_weights(name: str) -> bool:
+    return name.lower().endswith((".gguf", ".safetensors", GRAPH_WEIGHTS))
 
 
 def is_export(listing: Collection[str]) -> bool:
@@ -62,9 +73,12 @@ def gguf_parts(name: str) -> list[str]:
 
 def choose_gguf(source: str, listing: Collection[str], selector: str | None) -> list[str]:
     """The parts of the one GGUF model that `selector`, a file name or a quantization, means."""
-    models = sorted({gguf_parts(name)[0] for name in listing if _is_model(name)})
+    models = sorted({gguf_parts(name)[0] for name in listing if is_model(name)})
     if not models:
         raise InvalidInput(_nothing_to_load(source, listing, selector))
+    if selector is None or not (selector.lower().endswith(".gguf") or _DOUBTFUL.search(selector)):
+        fewest = min(map(_doubts, models))
+        models = [name for name in models if _doubts(name) == fewest]
     if selector is not None:
         fitting = _matching(models, selector)
         if not fitting:
@@ -85,11 +99,16 @@ def choose_gguf(source: str, listing: Collection[str], selector: str | None) -> 
     return parts
 
 
-def _is_model(name: str) -> bool:
+def is_model(name: str) -> bool:
     base = PurePosixPath(name).name.lower()
     # Beside a quantization, "imatrix" says how a model was made; alone, it is calibration data.
     calibration = "imatrix" in base and not re.search(rf"[-._]{_QUANTIZATION}", base)
-    return base.endswith(".gguf") and not (calibration or "mmproj" in base or base[0] == ".")
+    companion = calibration or "mmproj" in base or base.startswith((".", *_DRAFTS))
+    return base.endswith(".gguf") and not companion
+
+
+def _doubts(name: str) -> int:
+    return len({word.lower() for word in _DOUBTFUL.findall(name)})
 
 
 def _without_quantization(name: str) -> str:
@@ -112,6 +131,13 @@ def _nothing_to_load(source: str, listing: Collection[str], selector: str | None
         return (
             f"{source} has no GGUF files for ':{selector}' to choose from. "
             "Leave that out, and choose the precision with --weights."
+        )
+    if "adapter_config.json" in listing:
+        return f"{source} holds an adapter. Merge it into its model, and serve that."
+    if others := sorted(name for name in listing if name.lower().endswith(".gguf")):
+        return (
+            f"{source} has no model, but only what goes with one: {', '.join(others)}. "
+            "Name the repository or folder of the model itself."
         )
     if is_export(listing):
         return f"{source} is in OpenVINO's format. Serve it as it is, with --engine openvino."

@@ -7,20 +7,23 @@ from typing import Literal
 
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import TokenrigError
-from tokenrig.engines.preparing import prepare_in_child
+from tokenrig.engines.preparing import Purpose, run_in_child
 from tokenrig.engines.registry import candidates, first_to_succeed
 from tokenrig.models.progress import Progress
 
 log = logging.getLogger("tokenrig.pulls")
 
-Keep = Callable[[], Awaitable[None]]
+# It is told whether the files are of a newer revision than before.
+Keep = Callable[[bool], Awaitable[None]]
 
 
 class Pull:
     """Starts at once. `keep` is called when the files are ready for an engine."""
 
-    def __init__(self, name: str, settings: ModelSettings, keep: Keep) -> None:
+    def __init__(self, name: str, settings: ModelSettings, keep: Keep, *, update: bool) -> None:
         self.name = name
+        self.purpose: Purpose = "update" if update else "pull"
+        self.updated = False
         self.settings = settings
         self.progress = Progress()
         self.status: Literal["running", "completed", "failed", "cancelled"] = "running"
@@ -40,10 +43,13 @@ class Pull:
 
     async def _run(self, keep: Keep) -> None:
         try:
-            await first_to_succeed(
-                self.name, self.settings, lambda choice: prepare_in_child(choice, self._advance)
+            prepared = await first_to_succeed(
+                self.name,
+                self.settings,
+                lambda choice: run_in_child(choice, self._advance, self.purpose),
             )
-            await keep()
+            self.updated = prepared.updated
+            await keep(self.updated)
         except TokenrigError as error:
             self.status, self.error = "failed", error
             log.warning("%s could not be pulled. %s", self.name, error.message)
@@ -52,7 +58,9 @@ class Pull:
             self.status, self.error = "failed", TokenrigError(f"It failed unexpectedly: {error!r}")
         else:
             self.status = "completed"
-            log.info("%s: pulled", self.name)
+            log.info("%s: %s", self.name, "updated" if self.updated else "pulled")
 
     def _advance(self, progress: Progress) -> None:
+        if progress.waiting:
+            log.info("%s", progress.title(self.name))
         self.progress = progress

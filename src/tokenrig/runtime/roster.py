@@ -10,9 +10,9 @@ import msgspec
 
 from tokenrig.config.applicability import TAKES
 from tokenrig.config.settings import ModelSettings
-from tokenrig.core.errors import InvalidInput, TokenrigError
+from tokenrig.core.errors import Conflict, InvalidInput, TokenrigError
 from tokenrig.engines.registry import kind_of
-from tokenrig.models.locate import check_local
+from tokenrig.models.locate import check_local, is_local
 from tokenrig.models.made import discard
 from tokenrig.runtime.added import AddedFile, AddedModel, check_name
 from tokenrig.runtime.pull import Pull
@@ -21,6 +21,8 @@ from tokenrig.runtime.runtime import Runtime
 log = logging.getLogger("tokenrig")
 
 Origin = Literal["configured", "pulled", "imported", "temporary"]
+# The code of the refusal to update a model that doesn't come from Hugging Face.
+NOT_DOWNLOADED = "not_downloaded"
 
 
 @dataclass(frozen=True)
@@ -90,16 +92,42 @@ class Roster:
             if kind_of(settings).remote:
                 raise InvalidInput(f"{name} is a remote, so it has no files to pull.")
 
-            async def keep() -> None:
+            async def keep(updated: bool) -> None:
                 if not known:
                     async with self._changing:
                         await self._store(name, model)
 
-            self.pulls[name] = Pull(name, settings, keep)
+            self.pulls[name] = Pull(name, settings, keep, update=False)
+            return self.pulls[name]
+
+    async def update(self, name: str) -> Pull:
+        """The model serves its old revision until the new one is ready, and is then unloaded."""
+        async with self._changing:
+            name = self._catalogue.resolve(name)
+            settings = self.entries[name].settings
+            if kind_of(settings).remote:
+                raise InvalidInput(f"{name} is a remote, so it has no files.", code=NOT_DOWNLOADED)
+            if is_local(settings.source) or self.entries[name].origin == "imported":
+                raise InvalidInput(
+                    f"{name} is read from {settings.source}, so there is nothing to download. "
+                    "Each load takes it as it is then.",
+                    code=NOT_DOWNLOADED,
+                )
+            if (running := self._running(name)) is not None:
+                if running.purpose != "update":
+                    raise Conflict(f"{name} is being pulled. Update it when that has ended.")
+                return running
+
+            async def keep(updated: bool) -> None:
+                for other, entry in self.entries.items():
+                    if updated and entry.settings.source == settings.source:
+                        self.runtime.dismiss(other)
+
+            self.pulls[name] = Pull(name, settings, keep, update=True)
             return self.pulls[name]
 
     async def cancel(self, name: str) -> bool:
-        """Whether it was being pulled. Returns when its half-made files are gone."""
+        """Whether it was being pulled. Returns when its work has stopped."""
         async with self._changing:
             if (pull := self._running(name)) is None:
                 return False

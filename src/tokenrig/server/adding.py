@@ -21,6 +21,7 @@ from tokenrig.wire.cortex import (
     CancelRequest,
     Done,
     ImportRequest,
+    ModelBody,
     PullRequest,
     PullStarted,
     engine_name,
@@ -36,6 +37,7 @@ class Adding:
         return [
             Endpoint("/v1/models/pull", self.pull_model, PullStarted, PullRequest),
             Endpoint("/v1/models/pull", self.cancel_pull, Done, CancelRequest, deletes=True),
+            Endpoint("/v1/models/update", self.update_model, PullStarted, ModelBody),
             Endpoint("/v1/models/import", self.import_model, Done, ImportRequest),
             Endpoint("/v1/models/{id:path}", self.delete_model, Done, deletes=True),
         ]
@@ -46,8 +48,14 @@ class Adding:
         refuse_settings(extra)
         return json_response(await begin_pull(self._roster, body, extra))
 
+    async def update_model(self, request: Request) -> Response:
+        """Begin to pull the newest revision of a model. The old one serves until that is ready."""
+        body, extra = await self._read(request, ModelBody)
+        refuse_settings(extra)
+        return json_response(await begin_update(self._roster, body, extra))
+
     async def cancel_pull(self, request: Request) -> Response:
-        """Stop a pull, and remove what it has left half-made."""
+        """Stop a pull or an update. A later one goes on with what this one has downloaded."""
         body, _ = await self._read(request, CancelRequest)
         if not await self._roster.cancel(body.taskId):
             raise ModelNotFound(f"No pull of '{body.taskId[:200]}' is running.", param="taskId")
@@ -85,6 +93,12 @@ async def begin_pull(roster: Roster, body: PullRequest, extra: Collection[str] =
     if model["engine"] not in ("auto", pull.settings.engine):
         warnings.append(f"{name} is here already, and keeps its engine: {pull.settings.engine}.")
     return PullStarted(f"{name} is being pulled.", task_of(pull), " ".join(warnings) or None)
+
+
+async def begin_update(roster: Roster, body: ModelBody, extra: Collection[str] = ()) -> PullStarted:
+    pull = await roster.update(body.model)
+    warning = " ".join(unread(extra, body)) or None
+    return PullStarted(f"{pull.name} is being updated.", task_of(pull), warning)
 
 
 async def delete(roster: Roster, name: str) -> str:

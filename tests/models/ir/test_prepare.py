@@ -77,10 +77,22 @@ def test_a_conversion_is_kept_until_its_source_changes_or_is_removed(tmp_path):
     assert prepared(folder) == first
     edit_json(folder / "config.json", rms_norm_eps=1e-4)
     assert prepared(folder) != first
-    shutil.copytree(first, first.with_name("killed.partial"))
+    shutil.copytree(first, first.with_suffix(".partial"))
     sweep()
     assert discard(str(folder), []) > 0
     assert {path.suffix for path in (cache_folder() / "converted").iterdir()} <= {".lock"}
+
+
+@pytest.mark.parametrize("file", ["openvino_model.bin", "openvino_model.xml", "shape.json"])
+@pytest.mark.parametrize("damage", ["zeroed", "cut", "deleted"])
+def test_a_damaged_conversion_is_made_again(llama, file, damage):
+    graph = prepared(llama)
+    whole = (graph / file).read_bytes()
+    if damage == "deleted":
+        (graph / file).unlink()
+    else:
+        (graph / file).write_bytes(bytes(len(whole)) if damage == "zeroed" else whole[:-9])
+    assert (prepared(llama) / file).read_bytes() == whole
 
 
 @pytest.mark.parametrize("model_type", ["phi3", "qwen3_moe", "gemma3_text"])

@@ -46,7 +46,7 @@ def prepare_graph(source: str, weights: Weights | None, report: Report = None) -
         else:
             writer.adopt(folder, model.context, scratch)
 
-    ensure_conversion(target, source, write)
+    ensure_conversion(target, source, write, report)
     how = "copied from the export" if exported else "converted from safetensors"
     notes = (f"using {kind} weights, {how} ({target})", *model.notes)
     size = (target / GRAPH_WEIGHTS).stat().st_size

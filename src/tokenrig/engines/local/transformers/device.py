@@ -13,9 +13,8 @@ _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
 def set_up(threads: int) -> None:
-    """Before a load. The libraries' chatter would land in the server's log."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    """Before a load."""
+    quieten()
     torch.set_grad_enabled(False)
     # cuDNN's attention builds a plan for each new shape, and nearly every pass has one.
     torch.backends.cuda.enable_cudnn_sdp(False)
@@ -23,6 +22,12 @@ def set_up(threads: int) -> None:
     # It can be set only once in a process.
     with contextlib.suppress(RuntimeError):
         torch.set_num_interop_threads(1)
+
+
+def quieten() -> None:
+    """The libraries' chatter would land in the server's log."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
 
 
 def use_threads(count: int) -> None:

@@ -9,9 +9,9 @@ from tokenrig.config.settings import Task
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.textfile import read_json_object
 from tokenrig.core.validation import shaped
+from tokenrig.models.purpose import SCORES, is_classifier
 from tokenrig.models.selection import MODULES
 
-_SCORES = "a cross-encoder (reranker) or classifier, which gives scores and not vectors"
 _INSTEAD = "Name an embedding model, such as sentence-transformers/all-MiniLM-L6-v2."
 
 
@@ -27,7 +27,7 @@ def choose_task(folder: Path, name: str, wanted: Task | None) -> Task:
         return wanted
     kind = _read(folder / "config_sentence_transformers.json").model_type
     if kind == "CrossEncoder":
-        raise InvalidInput(f"{name} is {_SCORES}. {_INSTEAD}")
+        raise InvalidInput(f"{name} is {SCORES}. {_INSTEAD}")
     if kind not in (None, "SentenceTransformer"):
         raise InvalidInput(f"{name} is a {kind!r}, which gives no single dense vector. {_INSTEAD}")
     if wanted == "embed" or (folder / MODULES).exists():
@@ -35,8 +35,8 @@ def choose_task(folder: Path, name: str, wanted: Task | None) -> Task:
 
     config = _read(folder / "config.json")
     head = next(iter(config.architectures or ()), "")
-    if head.endswith(("ForSequenceClassification", "ForRanking")):
-        raise InvalidInput(f"{name} is {_SCORES}. {_INSTEAD}")
+    if is_classifier(head):
+        raise InvalidInput(f"{name} is {SCORES}. {_INSTEAD}")
     if head.endswith("EncoderModel"):
         return "embed"
     heads = (head, *(config.auto_map or ()))

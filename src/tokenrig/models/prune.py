@@ -1,0 +1,87 @@
+"""Frees the conversions that no model needs any more, and what interrupted work has left."""
+
+import contextlib
+import os
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from tokenrig.models import cache, leftovers, made, usage
+from tokenrig.models.locate import anchored
+
+Kind = Literal["conversion", "packed copy", "unfinished conversion", "unfinished download"]
+
+
+class Needed(NamedTuple):
+    """A model whose files must stay."""
+
+    source: str
+    weights: str | None
+    # Those that might run it, in the order in which they are tried.
+    engines: Sequence[str]
+
+
+class Pruned(NamedTuple):
+    path: Path
+    kind: Kind
+    size: int
+    # Why it could not be removed.
+    obstacle: str | None = None
+
+
+def prune(models: Collection[Needed], *, dry_run: bool) -> Iterator[Pruned]:
+    """What is removed, or with `dry_run` would be, and what would be but for an obstacle."""
+    for path in _unneeded(models):
+        kind: Kind = "packed copy" if path.suffix == ".packed" else "conversion"
+        size, obstacle = cache.size_of(path), None
+        try:
+            with usage.unheld(path):
+                if not dry_run:
+                    made.remove_conversion(path)
+        except OSError as error:
+            obstacle = _obstacle(error)
+        yield Pruned(path, kind, size, obstacle)
+    for leftover in (*leftovers.conversions(), *leftovers.downloads()):
+        kind = "unfinished download" if leftover.repository else "unfinished conversion"
+        size, obstacle = cache.size_of(leftover.path), None
+        try:
+            with leftovers.abandoned(leftover):
+                if not dry_run:
+                    leftovers.remove(leftover)
+        except OSError as error:
+            obstacle = _obstacle(error)
+        if size:
+            yield Pruned(leftover.path, kind, size, obstacle)
+
+
+def _obstacle(error: OSError) -> str:
+    locked = isinstance(error, BlockingIOError | TimeoutError)
+    return "a running process uses it" if locked else error.strerror or str(error)
+
+
+def _unneeded(models: Collection[Needed]) -> list[Path]:
+    conversions, uses = made.conversions(), list(usage.recorded().values())
+    kept: set[str] = set()
+    for model in models:
+        source = anchored(model.source)
+        if own := _uses_of(source, model, uses):
+            kept.update(name for use in own for name in use.conversions)
+        else:
+            # Until it is next loaded or pulled, any of its source's conversions may be the one.
+            kept.update(path.name for path, made_of in conversions.items() if made_of == source)
+    # A conversion that someone has named as a model is theirs now, and couldn't be made again.
+    named = set()
+    for source in (*(anchored(model.source) for model in models), *(use.source for use in uses)):
+        with contextlib.suppress(ValueError):
+            named.add(os.path.realpath(source))
+    return [p for p in conversions if p.name not in kept and os.path.realpath(p) not in named]
+
+
+def _uses_of(source: str, model: Needed, uses: list[usage.Use]) -> list[usage.Use]:
+    """That of the engine which is tried first, and that of the one which ran it last."""
+    own = [
+        use
+        for use in uses
+        if (use.source, use.weights) == (source, model.weights) and use.engine in model.engines
+    ]
+    return own and [min(own, key=lambda use: model.engines.index(use.engine)), own[-1]]
