@@ -186,6 +186,12 @@ def test_the_error_is_not_about_a_hint_that_was_then_left_out():
     assert remote.ask(AGENTS).message == "Mine."
 
 
+def test_no_guess_lets_a_remote_store_what_it_was_told_not_to():
+    remote = Remote(refusing("reasoning_content", "No."))
+    remote.dialect = Dialect.of(HERE, "deployed", azure=True)
+    assert remote.ask(AGENTS | {"store": False})["store"] is False
+
+
 def test_once_a_remote_is_known_a_bad_request_costs_one_more_try():
     remote = Remote(lambda body: "top_k" in body and "No.")
     remote.ask(AGENTS)

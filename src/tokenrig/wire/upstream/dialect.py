@@ -50,6 +50,7 @@ _NOT_OF_SPELLING = re.compile(
 _NUMBER = re.compile(r"(?<![\w.-])(\d{1,3}(?:,\d{3}){1,2}|\d{1,9})(?![\w-]|\.\d)( \(exclusive)?")
 # A smaller number in a refusal is a status, a position or a lower bound.
 _LEAST_CAP = 512
+_NOT_STORED = "store=False"
 _OF_TOKENS = re.compile(r"tokens|(output|completion).?length", re.I)
 
 
@@ -83,7 +84,8 @@ class Dialect(msgspec.Struct, frozen=True, omit_defaults=True):
         both_limits = reasoning is None and (azure or providers.is_openai(address))
         reasoning = providers.is_reasoning_name(model) if reasoning is None else reasoning
         needed = providers.needed_changes(address, model) | ({OLDER_LIMIT} if reasoning else set())
-        return cls(reasoning, both_limits, frozenset(needed))
+        needless = {_NOT_STORED} if azure or providers.is_openai(address) else set()
+        return cls(reasoning, both_limits, frozenset(needed), frozenset(needless))
 
     def spell(self, route: str, body: Fields, preferences: Collection[str] = ()) -> Fields:
         """`preferences` names the fields that the caller would rather lose than be refused."""
@@ -292,6 +294,9 @@ class Negotiation:
         dialect = self._dialect
         reasons = OLDER_LIMIT in dialect.needed or OLDER_LIMIT in self._tried
         left = [o for o in left if o.change.guessed and (reasons or o.change.name != NO_EFFORT)]
+        if _NOT_STORED in dialect.needless:
+            # A remote that knows the field might keep the conversation without it.
+            left = [option for option in left if option.case != _NOT_STORED]
         suspected = [option for option in left if option.change.name in dialect.suspected]
         unknown = [o for o in left if (o.case or o.change.name) not in dialect.needless]
         if self.retries < MOST_RETRIES - 1 and (first := (suspected or unknown)[:1]):

@@ -3,8 +3,6 @@
 A stream spreads them over its chunks. They are joined here into what a whole reply would hold.
 """
 
-import contextlib
-from collections.abc import Collection
 from typing import Any
 
 import msgspec
@@ -59,18 +57,19 @@ class ExtrasReader:
 
     def read(self, data: bytes) -> list[Fields]:
         """Takes a chunk that is known to be in OpenAI's format. Gives its choices as they came."""
-        body: Fields = {}
-        with contextlib.suppress(MalformedChunk):
-            if not nests_deeper(data, MOST_DEPTH):
-                body = decode_reply(data, _PLAIN)
+        try:
+            body: Fields = {} if nests_deeper(data, MOST_DEPTH) else decode_reply(data, _PLAIN)
+        except MalformedChunk:
+            # A number that no float can hold, in a field that the rest of the reply does without.
+            return []
         # Most servers repeat theirs in every chunk.
         if (own := _own(body, _OF_REPLY)) and own != self._last_of_reply:
             self._last_of_reply = self._charged(own)
             self._reply.update(own)
         if usage := _own(body.get("usage"), _OF_USAGE):
             for name, known in _DETAILS.items():
-                usage[name] = _own(usage.get(name), (known,))
-            self._usage = _own(usage, ())
+                usage[name] = _own(usage.get(name), frozenset({known}))
+            self._usage = _own(usage)
         return body.get("choices") or []
 
     def read_choice(self, index: int, choice: Fields) -> None:
@@ -83,11 +82,14 @@ class ExtrasReader:
             gathered = self._messages.setdefault(index, {})
             for name, value in self._charged(own).items():
                 gathered[name] = value if whole else _continued(name, gathered.get(name), value)
-        return [self._charged(_own(call, _OF_CALL)) for call in message.get("tool_calls") or ()]
+        calls = message.get("tool_calls")
+        return [self._charged(_own(call, _OF_CALL)) for call in calls] if calls else []
 
     def signatures(self, index: int) -> list[Extras]:
         """The choice's signatures so far, the first time that it has any."""
-        if index in self._signed or not (signed := signatures_in(self._messages.get(index, {}))):
+        if index in self._signed or index not in self._messages:
+            return []
+        if not (signed := signatures_in(self._messages[index])):
             return []
         self._signed.add(index)
         return [Extras(index, self._finished(signed))]
@@ -115,8 +117,8 @@ class ExtrasReader:
         return plain if hidden == text else dict(self._secrets.hide_in_fields(plain))
 
 
-def _own(fields: object, known: Collection[str]) -> Fields:
-    if not isinstance(fields, dict):
+def _own(fields: object, known: frozenset[str] = frozenset()) -> Fields:
+    if not isinstance(fields, dict) or known.issuperset(fields):
         return {}
     return {k: value for k, value in fields.items() if k not in known and value not in _EMPTY}
 
