@@ -17,6 +17,7 @@ from tokenrig.cli.chat import chat
 from tokenrig.cli.demo import demo
 from tokenrig.cli.kernels import kernels
 from tokenrig.cli.models import models
+from tokenrig.cli.repeated_options import NoRepeatsGroup
 from tokenrig.cli.runs import runs
 from tokenrig.cli.serve import serve
 from tokenrig.cli.simulate import simulate
@@ -27,6 +28,7 @@ from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.core.version import __version__
 
 app = typer.Typer(
+    cls=NoRepeatsGroup,
     help="Serve language models behind an OpenAI-compatible API, and measure any such API.",
     no_args_is_help=True,
     add_completion=False,
