@@ -48,7 +48,7 @@ def bench(
     ramp: Annotated[
         str | None, _option("TIME", "Raise each level's load from nothing over this time.")
     ] = None,
-    trace: Annotated[str | None, _option("FILE", "Replay requests at their timestamps.")] = None,
+    trace: Annotated[str | None, _option("PATH", "Replay requests at their timestamps.")] = None,
     trace_speed: Annotated[float | None, _option("X", "Replay this many times as fast.")] = None,
     requests: Annotated[int | None, _option("N", "Requests in each level.")] = None,
     requests_per_user: Annotated[
@@ -63,7 +63,12 @@ def bench(
     ] = None,
     prompt: Annotated[str | None, _option("TEXT", "Send this prompt every time.")] = None,
     dataset: Annotated[
-        str | None, _option("FILE", "Send these prompts: JSONL, JSON, CSV, TSV, text or Parquet.")
+        str | None,
+        _option("PATH", "Send these prompts: JSONL, JSON, CSV, TSV, text, Parquet or a folder."),
+    ] = None,
+    columns: Annotated[
+        str | None,
+        _option("A,B,...", "Make the prompt of these columns, and leave out other text."),
     ] = None,
     encoding: Annotated[
         str | None, _option("NAME", "Of the dataset or trace, if not Unicode, such as cp1252.")

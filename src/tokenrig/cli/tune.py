@@ -12,10 +12,10 @@ from tokenrig.cli.signature import set_parameters
 
 DEFAULT_MIN_AGREEMENT = 0.85
 _OF_BENCH = (
-    *("slo", "prompt", "dataset", "encoding", "input_tokens", "prefix_tokens", "turns"),
+    *("slo", "prompt", "dataset", "columns", "encoding", "input_tokens", "prefix_tokens"),
     *("think_time", "max_tokens", "temperature", "no_stream", "ignore_eos", "timeout"),
     *("idle_timeout", "thinking", "reasoning_model", "no_usage", "endpoint", "header", "extra"),
-    *("tokenizer", "seed", "processes"),
+    *("tokenizer", "seed", "processes", "turns"),
 )
 
 

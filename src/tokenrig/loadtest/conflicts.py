@@ -15,6 +15,7 @@ _NEEDS = {
     "arrival": ("rate",),
     "trace_speed": ("trace",),
     "encoding": ("dataset", "trace"),
+    "columns": ("dataset", "trace"),
     "max": ("by",),
 }
 _NOT_WITH = {"requests_per_user": ("rate", "trace"), "ramp": ("trace",)}

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tokenrig.config.values import typed_path
 from tokenrig.core.errors import InvalidInput, TokenrigError
-from tokenrig.loadtest.options import Options
+from tokenrig.loadtest.options import Options, read_columns
 from tokenrig.loadtest.plan import Plan
 from tokenrig.loadtest.result import Settings
 from tokenrig.loadtest.tokenizer import Tokenizer
@@ -63,6 +63,7 @@ def _read(path: Path, plan: Plan, folder: Path, warnings: list[str]) -> Contents
         plan.files / path if plan.files else path,
         shown_as=path,
         encoding=plan.options.encoding,
+        columns=read_columns(plan.options.columns),
         endpoint=plan.settings.endpoint,
         timed=plan.settings.trace is not None,
         by_turn=plan.settings.turns is not None,

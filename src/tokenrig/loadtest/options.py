@@ -36,6 +36,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     prompt: str | None = None
     dataset: str | None = None
     encoding: str | None = None
+    columns: str | list[str] | None = None
     input_tokens: str | int | tuple[int, int] | None = None
     prefix_tokens: int | None = None
     turns: int | None = None
@@ -73,6 +74,15 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
 
 def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+def read_columns(given: str | list[str] | None) -> tuple[str, ...]:
+    if given is None:
+        return ()
+    names = tuple(name.strip() for name in (given.split(",") if isinstance(given, str) else given))
+    if not names or not all(names) or len({name.casefold() for name in names}) < len(names):
+        raise InvalidInput("--columns must name each column once, such as context,question.")
+    return names
 
 
 def read_options(given: Mapping[str, Any]) -> Options:

@@ -8,7 +8,7 @@ Endpoint = Literal["chat", "completions", "embeddings", "responses", "messages"]
 # Those that take a conversation.
 CONVERSING: tuple[Endpoint, ...] = ("chat", "responses", "messages")
 
-# The tokens that one of a trace's `hash_ids` stands for.
+# The tokens that one of a trace's `hash_ids` stands for, unless the trace shows otherwise.
 BLOCK_TOKENS = 512
 
 
@@ -22,6 +22,7 @@ class Turn(msgspec.Struct, frozen=True, array_like=True):
     input_tokens: int | None = None
     # Made-up prompts open alike for as long as their blocks are the same.
     blocks: tuple[int, ...] = ()
+    block_tokens: int = BLOCK_TOKENS
 
 
 class Row(msgspec.Struct, frozen=True, array_like=True):

@@ -57,6 +57,17 @@ def test_a_name_loses_its_folders_and_an_encoding_may_be_named(team):
     assert (upload["name"], upload["rows"]) == ("prompts.txt", 1)
 
 
+def test_columns_are_chosen_for_an_upload_and_again_in_its_test(team):
+    content = b"question,passage\nWho left?,Ines left.\n"
+    assert "Set “Columns to send” to" in send(team.ann, "a.csv", content).error["message"]
+    upload = send(team.ann, "a.csv", content, columns="passage,question").json()
+    body = {"name": "n", "target": team.target, "dataset": upload["id"]}
+    assert team.ann.ask("POST", "/api/tests", body).error["param"] == "options.columns"
+    test = team.ann.api("POST", "/tests", body | {"options": {"columns": ["passage", "question"]}})
+    line = team.ann.api("GET", f"/tests/{test['id']}/command")["line"]
+    assert "--columns passage,question" in line
+
+
 def test_an_image_is_served_as_what_its_bytes_are(team):
     image = add_upload(team.ann, "page.html", PNG, "image")
     got = team.ann.ask("GET", f"/api/uploads/{image}/content")

@@ -1,4 +1,8 @@
+from datetime import datetime, timedelta
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tokenrig.loadtest.rows import Row, Turn
 
@@ -15,6 +19,22 @@ from tokenrig.loadtest.rows import Row, Turn
         ("timestamp", "2024-01-31T23:59:59Z", "2024-02-01T01:00:00.5+01:00"),
         ("timestamp", "2024/1/31 9:00:00 UTC", "2024/1/31 9:00:01.5 UTC"),
         ("time", "9:59:59", "10:00:00.500"),
+        ("time", "11:59:59 AM", "12:00:00.5 p.m."),
+        ("time", "2024-01-31 11:59:59 AM", "2024-01-31 12:00:00.5 PM"),
+        ("time", "31 Jan 2024 23:59:59", "1 February 2024, 00:00:00.5"),
+        ("time", "31.01.2024 23:59:59", "01.02.2024 00:00:00,5"),
+        ("time", "01.02.2024 23:59:59", "02.02.2024 00:00:00,5"),
+        ("time", "1/2/2024 10:00:00", "1/2/2024 10:00:01.5"),
+        ("time", "24-01-13 23:59:59", "24-01-14 00:00:00.5"),
+        ("time", "20240131235959", "20240201000000500"),
+        ("time", "202401312359", "20240131235901.5"),
+        ("time", "20240131_235959", "20240201_000000.5"),
+        ("time", "31/Jan/2024:23:59:59 +0000", "01/Feb/2024:01:00:00.5 +0100"),
+        ("time", "Wed, 31 Jan 2024 23:59:59 GMT", "Thu Feb 01 2024 01:00:00.5 GMT+0100 (CET)"),
+        ("time", "Wed Jan 31 23:59:59 PST 2024", "Thu Feb  1 00:00:00.5 PST 2024"),
+        ("time", "2024年1月31日 23:59:59", "2024年2月1日 0:00:00.5"),
+        ("time", "0 days 23:59:59", "1 days 00:00:00.500000"),
+        ("time", "1,114", "2,6140"),
     ],
 )
 def test_times_are_read_as_seconds(files, name, first, second):
@@ -22,9 +42,30 @@ def test_times_are_read_as_seconds(files, name, first, second):
     assert end - start == pytest.approx(1.5)
 
 
-def test_a_date_column_completes_a_time_of_day(files):
-    start, end = files.times("date,time\n2024-01-31,23:59:59\n2024-02-01,00:00:01\n")
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "2024-01-31,23:59:59\n2024-02-01,00:00:01",
+        "2024-01-31 00:00:00,23:59:59\n2024-02-01 00:00:00,00:00:01",
+        "1/31/2024,11:59:59 PM\n2/1/2024,12:00:01 AM",
+        "45322,23:59:59\n45323,00:00:01",
+        "45322,0.999988426\n45323,0.000011574",
+    ],
+)
+def test_a_date_column_completes_a_time_of_day(files, rows):
+    start, end = files.times(f"date,time\n{rows}\n")
     assert end - start == 2
+
+
+@given(
+    st.datetimes(datetime(2020, 1, 1), datetime(2030, 1, 1)),
+    st.sampled_from(["%d/%m/%Y", "%m/%d/%Y", "%d-%m-%y", "%d.%m.%Y", "%b %d, %Y", "%d-%b-%y"]),
+    st.sampled_from(["%H:%M:%S.%f", "%I:%M:%S.%f %p", "%H:%M:%S,%f UTC"]),
+)
+def test_any_row_may_settle_the_order_of_day_and_month(files, start, day, time):
+    gaps = [timedelta(days=2, minutes=101, seconds=1.25) * number for number in range(9)]
+    times = files.times([{"time": (start + gap).strftime(f"{day} {time}")} for gap in gaps])
+    assert [at - times[0] for at in times] == pytest.approx([gap.total_seconds() for gap in gaps])
 
 
 def test_bare_times_leave_the_prompts_to_the_run(files):
@@ -36,6 +77,26 @@ def test_mooncake_counts_milliseconds_and_shares_blocks(files):
     record = {"timestamp": 2500, "input_length": 700, "output_length": 4, "hash_ids": [0, 9]}
     assert files.rows([record], timed=True) == [Row((Turn([], 4, 700, (0, 9)),), at_s=2.5)]
     assert files.noted("read as milliseconds")
+
+
+def test_bailian_counts_seconds_and_blocks_of_16_tokens(files):
+    record = {"chat_id": 1, "parent_chat_id": -1, "timestamp": 61.1, "type": "text", "turn": 1}
+    record |= {"input_length": 40, "output_length": 8, "hash_ids": [0, 1, 2]}
+    assert files.rows([record], timed=True) == [Row((Turn([], 8, 40, (0, 1, 2), 16),), at_s=61.1)]
+    assert files.notes == []
+
+
+@pytest.mark.parametrize("size", [16, 48, 64, 256, 512])
+def test_the_longest_row_shows_the_size_of_a_block(files, size):
+    lengths = [size + 1, 200 * size + 3]
+    records = [{"input_length": n, "hash_ids": list(range(-(-n // size)))} for n in lengths]
+    assert [row.turns[0].block_tokens for row in files.rows(records)] == [size, size]
+
+
+def test_a_stated_size_of_a_block_is_used_and_must_fit(files):
+    record = {"input_length": 4000, "hash_ids": [1, 2, 3, 4]}
+    assert files.rows([record | {"block_size": 1024}])[0].turns[0].block_tokens == 1024
+    assert "has 4 ids, more than" in files.refusal([record | {"block_size": 4096}])
 
 
 def test_azure_has_seven_decimals(files):
@@ -54,9 +115,24 @@ def test_burstgpt_failures_still_arrive(files):
     assert files.noted("'Response tokens' of 0 was raised to 1")
 
 
-def test_a_spreadsheets_count_of_days_is_warned_of(files):
-    files.times("timestamp\n45321.76184\n")
+def test_a_spreadsheets_count_of_days_is_read_as_dates(files):
+    start, end = files.times("timestamp\n45322.58691\n45323.08691\n")
+    assert end - start == 12 * 3600
     assert files.noted("count of days")
+
+
+@pytest.mark.parametrize(
+    ("name", "last", "gap_s"),
+    [
+        ("timestamp_days", 45332.5, 864_000),
+        ("Date", 45332.5, 864_000),
+        ("timestamp_s", 45323.5, 1),
+        ("timestamp", 46322.5, 1000),
+    ],
+)
+def test_a_name_or_the_span_tells_days_from_seconds(files, name, last, gap_s):
+    start, end = files.times(f"{name}\n45322.5\n{last}\n")
+    assert end - start == gap_s
 
 
 @pytest.mark.parametrize(
@@ -64,9 +140,16 @@ def test_a_spreadsheets_count_of_days_is_warned_of(files):
     [
         ("time;prompt\n1.234;a\n", "Write 1234 or 1.2340"),
         ('time,prompt\n"1,234",a\n', "thousands or decimals"),
-        ("time\n01/02/2024 10:00:00\n", "like 2024-01-31"),
+        ("time\n01/02/2024 10:00:00\n01/03/2024 10:00:00\n", "whether the day or the month"),
+        ("time\n13/01/2024 10:00:00\n01/14/2024 10:00:00\n", "line 3: "),
+        ("time\n1/31/2024 14:05\n1/31/2024 14:05\n", "without seconds"),
+        ("time\nJan 31 14:05:09\n", "not a whole time"),
+        ("time\n9 Mar 2024 1:00:00 EST\n11 Mar 2024 1:00:00 EDT\n", "hold dates in EST"),
+        ("time\n45322.58691\n45330.1\n", "timestamp_s or timestamp_days"),
+        ("time\n0.58691\n0.58703\n", "timestamp_s or timestamp_days"),
+        ("timestamp,hash_ids\n0,[1]\n0.5,[1]\n", "timestamp_ms or timestamp_s"),
         ("time\n17:03.9\n", "like 2024-01-31"),
-        ("time\n20240131140509\n", "like 2024-01-31"),
+        ("time\n20241331140509\n", "like 2024-01-31"),
         ("time\n1.7E+12\n", "all digits"),
         ("time\n5\n1700000000\n", "line 3: 'time' is '1700000000' (dates)"),
         ("time\n2024-01-01T10:00Z\n2024-01-01T10:00\n", "no time zone"),

@@ -67,6 +67,7 @@ KEYS = st.sampled_from(
         *("prompt", "messages", "conversations", "turns", "body", "url", "input", "instruction"),
         *("system", "role", "content", "from", "value", "tools", "stop", "seed", "logprobs"),
         *("max_tokens", "input_length", "hash_ids", "timestamp", "date", "data", "type"),
+        *("context", "contexts", "block_size", "parent_chat_id", "columns", "0", "answer"),
     ]
 )
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats()
@@ -99,6 +100,7 @@ def test_any_record_is_sendable_or_refused_by_name(files, record, endpoint, time
         ("a.JSON", '{"prompt": "a"}\n{"prompt": "b"}'),
         ("a.jsonl", '["a", "b"]'),
         ("a.json", '{"data": [{"text": "a"}, {"text": "b"}]}'),
+        ("a.jsonl", '```json\n// mine\n{"prompt": "a"}\n  # more\n{"prompt": "b"}\n```'),
         ("a.csv", '{"prompt": "a"}\n{"prompt": "b"}'),
         ("a.txt", '{"prompt": "a"}\n{"prompt": "b"}'),
         ("a.txt", "prompt\tmax_tokens\na\t1\nb\t2"),
@@ -121,6 +123,10 @@ def test_broken_json_is_reported_by_its_line(files, broken):
     good = '{"prompt": "a"}\n'
     message = files.refusal(f"{good * 30}{broken}\n{good}")
     assert message.startswith("data.jsonl, line 31: the row is not valid JSON")
+
+
+def test_a_trailing_comma_is_named(files):
+    assert "a comma comes before the closing bracket" in files.refusal('{"prompt": "a", }\n')
 
 
 def test_an_array_that_is_cut_short_is_refused(files):

@@ -31,6 +31,12 @@ def test_other_columns_are_named_and_not_read(files):
     assert files.noted("ignored: 'image'")
 
 
+def test_text_in_another_column_is_not_lost(files):
+    content = saved(question=["Why?"], choices=[["rain", "sun"]], context=["It rained."])
+    assert "the text in 'choices' would not be sent" in files.refusal(content, "a.parquet")
+    assert files.prompts(content, "a.parquet", columns=("choices",)) == ["rain\nsun"]
+
+
 @pytest.mark.parametrize("kind", [pyarrow.timestamp("ns", "Asia/Tokyo"), pyarrow.duration("ns")])
 def test_typed_times_are_read(files, kind):
     content = saved(timestamp=pyarrow.array([1, 61_500_000_001], kind))

@@ -88,6 +88,11 @@ def test_a_batch_row_keeps_its_body_but_for_the_runs_own_fields(files):
     assert files.noted("'model' was replaced by the run's")
 
 
+def test_a_quoted_number_in_a_batch_row_is_sent_as_a_number(files):
+    (row,) = files.rows([batch(messages=[said("a")], temperature="0.5")])
+    assert row.fields == {"temperature": 0.5}
+
+
 def test_lengths_alone_make_a_row(files):
     assert files.rows([{"input_length": 9, "output_length": 3}]) == [Row((Turn([], 3, 9),))]
 
@@ -95,8 +100,7 @@ def test_lengths_alone_make_a_row(files):
 @pytest.mark.parametrize(
     ("extra", "warning"),
     [
-        ({"max_tokenz": 5, "image": "a.png"}, "ignored: 'max_tokenz', 'image'"),
-        ({"text": "b"}, "'prompt' was sent, and not 'text'"),
+        ({"max_tokenz": 5, "topic": "law"}, "ignored: 'max_tokenz', 'topic'"),
         ({"max_tokens": 1, "output_len": 2}, "'max_tokens' was used, and not 'output_len'"),
         ({"timestamp": 1}, "Use --trace"),
     ],

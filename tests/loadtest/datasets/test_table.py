@@ -13,6 +13,7 @@ import pytest
         "```csv\nprompt\na, b\nc\n```\n",
         'prompts\n"a, b"\nc',
         'Question\n\nprompt,max_tokens\n"a, b",5\nc,5\n',
+        'id,prompt,\nx,"a, b",0\ny,c,1\n',
         "Input\nprompt\na, b\nc\n",
         "Prompt;;\n;;\nid;prompt;max_tokens\n1;a, b;5\n2;c;6\n;Total;11\n",
     ],
@@ -26,9 +27,32 @@ def test_a_title_is_warned_of(files):
     assert files.noted("taken for a title (line 1)")
 
 
-def test_a_stray_quote_that_may_have_joined_rows_is_warned_of(files):
-    files.rows('prompt\tid\n"Explain\t1\nsize is 5"\t2\n', "a.tsv")
-    assert files.noted("stray quote")
+@pytest.mark.parametrize(
+    "prompts",
+    [
+        ['"Go," she said', "b"],
+        ['"To be', "b"],
+        ['"To be', '"Go" or "stay"', "c"],
+        ['"Explain', 'size is 5"'],
+        ["a", '"To be'],
+    ],
+)
+@pytest.mark.parametrize("form", ["%s\t7", "7\t%s"])
+def test_a_tsv_that_quotes_nothing_keeps_its_quotes(files, prompts, form):
+    header = (form % "prompt").replace("7", "max_tokens")
+    rows = files.rows("\n".join([header, *(form % text for text in prompts)]), "a.tsv")
+    assert [(row.turns[0].messages[0]["content"], row.turns[0].max_tokens) for row in rows] == [
+        (text, 7) for text in prompts
+    ]
+
+
+def test_a_tsv_of_one_column_keeps_an_open_quote(files):
+    assert files.prompts('prompt\n"To be\nb\n"Go" now\n', "a.tsv") == ['"To be', "b", '"Go" now']
+
+
+def test_a_quoted_cell_of_a_tsv_may_hold_tabs_and_lines(files):
+    assert files.prompts('id\tprompt\n1\t"if a:\n\tb"\n', "a.tsv") == ["if a:\n\tb"]
+    assert "line 2: a quote is not closed" in files.refusal('id\tprompt\n1\t"cut\nshort', "a.tsv")
 
 
 def test_one_column_keeps_its_commas_and_quotes(files):
@@ -67,7 +91,8 @@ def test_cells_become_messages_and_typed_fields(files):
 
 
 @pytest.mark.parametrize(
-    ("cell", "limit"), [("1200.0", 1200), ('"1,200"', 1200), ("1 200", 1200), ("n/a", None)]
+    ("cell", "limit"),
+    [("1200.0", 1200), ('"1,200"', 1200), ("1 200", 1200), ("n/a", None), ("８．０", 8)],
 )
 def test_a_length_is_read_as_spreadsheets_write_it(files, cell, limit):
     assert files.rows(f"prompt,max_tokens\na,{cell}\n", "a.csv")[0].turns[0].max_tokens == limit

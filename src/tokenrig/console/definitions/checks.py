@@ -83,8 +83,8 @@ def _check_reach(test: Test, site: Site, person: Person, before: Test | None) ->
             "Put the secret in the target, or run this test from the command line.",
             param="options.extra",
         )
-    for name in ("prompt", "encoding", "tokenizer"):
-        if "\0" in (getattr(options, name) or ""):
+    for name in ("prompt", "encoding", "columns", "tokenizer"):
+        if "\0" in "".join(getattr(options, name) or ""):
             raise InvalidInput("This holds a NUL character. Remove it.", param=f"options.{name}")
 
 

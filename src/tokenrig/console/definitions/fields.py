@@ -23,6 +23,7 @@ LABELS = {
     "max_total_tokens": "Token budget",
     "prompt": "Prompt",
     "encoding": "File encoding",
+    "columns": "Columns to send",
     "input_tokens": "Input tokens",
     "prefix_tokens": "Shared prefix",
     "turns": "Turns",

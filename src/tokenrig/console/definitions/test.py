@@ -41,6 +41,9 @@ class TestOptions(Shape, frozen=True, kw_only=True, omit_defaults=True):
     max_total_tokens: int | None = None
     prompt: str | None = None
     encoding: str | None = None
+    columns: (
+        Annotated[str, Meta(max_length=1000)] | Annotated[list[str], Meta(max_length=100)] | None
+    ) = None
     input_tokens: str | int | None = None
     prefix_tokens: int | None = None
     turns: int | None = None

@@ -80,6 +80,7 @@
     const query = { kind };
     if (kind !== "image") {
       query.encoding = field("options.encoding").value;
+      query.columns = field("options.columns").value;
       query.endpoint = field("options.endpoint").value || field("target").selectedOptions[0].dataset.endpoint || "";
     }
     rig.clearProblem(form);

@@ -16,6 +16,7 @@ from tokenrig.console.route import Shape
 from tokenrig.console.uploads.shelf import Kind, Upload
 from tokenrig.core.errors import InvalidInput, TooLarge
 from tokenrig.loadtest.datasets.reader import read_rows
+from tokenrig.loadtest.options import read_columns
 from tokenrig.loadtest.rows import Endpoint
 
 # No SVG: it can hold scripts.
@@ -36,6 +37,7 @@ class Declaration(Shape, frozen=True, kw_only=True):
     kind: Kind
     # As the test will have them.
     encoding: Annotated[str, Meta(max_length=40, pattern=r"^[\w. -]+$")] | None = None
+    columns: Annotated[str, Meta(max_length=1000)] | None = None
     endpoint: Endpoint = "chat"
 
 
@@ -57,17 +59,17 @@ def inspect(path: Path, declared: Declaration, limit: int) -> Upload:
         raise TooLarge(too_large, param=declared.kind)
     notes: list[str] = []
     count = unpacked = 0
-    rows = read_rows(
-        path,
-        shown_as=Path(path.name),
-        encoding=declared.encoding,
-        endpoint=declared.endpoint,
-        timed=declared.kind == "trace",
-        by_turn=False,
-        note=notes.append,
-    )
     try:
-        for row in rows:
+        for row in read_rows(
+            path,
+            shown_as=Path(path.name),
+            encoding=declared.encoding,
+            columns=read_columns(declared.columns),
+            endpoint=declared.endpoint,
+            timed=declared.kind == "trace",
+            by_turn=False,
+            note=notes.append,
+        ):
             count += 1
             unpacked += len(msgspec.msgpack.encode(row))
             if unpacked > most:

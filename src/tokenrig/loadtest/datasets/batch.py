@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokenrig.loadtest.datasets.columns import LIMITS, Layout, plain
+from tokenrig.loadtest.datasets.columns import FIELDS, LIMITS, Layout, plain
 from tokenrig.loadtest.datasets.fields import unpacked
 from tokenrig.loadtest.datasets.findings import Flaw, listed, shown
 from tokenrig.loadtest.rows import CONVERSING, Endpoint
@@ -25,7 +25,8 @@ def unwrapped(
     flat = {name: value for name, value in record.items() if name != key}
     fields = {}
     for name, value in body.items():
-        if plain(name) in _TAKEN_APART:
+        quoted_number = isinstance(value, str) and FIELDS.get(name) in (int, float, bool)
+        if quoted_number or plain(name) in _TAKEN_APART:
             flat[name] = value
         elif value is not None:
             fields[name] = value

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Iterable
 
 import msgspec
@@ -10,7 +11,10 @@ CONVERSATIONS = ("conversations", "conversation")
 # These also serve as the title above a table.
 PLURALS = ("prompts", "questions", "inputs")
 TEXTS = ("prompt", "userprompt", "prompttext", "instruction", "question", "query", "text", "input")
-PROMPTS = ("messages", *CONVERSATIONS, "turns", *TEXTS, "inputtext", "content", *PLURALS)
+_OTHER_TEXTS = ("inputtext", "textinput", "content")
+PROMPTS = ("messages", *CONVERSATIONS, "turns", *TEXTS, *_OTHER_TEXTS, *PLURALS)
+# The passage that a prompt is about.
+CONTEXTS = ("context", "contexts")
 SYSTEM = ("system", "systemprompt", "systemmessage")
 LIMITS = ("maxcompletiontokens", "maxtokens", "maxoutputtokens", "maxnewtokens")
 OUTPUT_LENGTHS = (
@@ -26,11 +30,12 @@ _MOMENTS = (
     *("timestamp", "arrivaltime", "arrivedat", "arrival", "time", "ts", "t", "at", "offset"),
     *("starttime", "createdat", "datetime", "date"),
 )
-_UNITS = {
+_UNITS: dict[str, float | None] = {
     **dict.fromkeys(("s", "sec", "secs", "seconds"), 1),
     **dict.fromkeys(("ms", "millis", "milliseconds"), 10**3),
     "us": 10**6,
     "ns": 10**9,
+    "days": 1 / 86_400,
     **dict.fromkeys(("", "utc")),
 }
 # How many of the column's units make a second, where its name says.
@@ -52,9 +57,25 @@ FIELDS: dict[str, type] = {
 _LABELS = {
     *("", "id", "idx", "index", "unnamed0", "indexlevel0", "customid", "questionid", "promptid"),
     *("requestid", "method", "url", "name", "title", "category", "source", "language", "label"),
-    *("tags", "notes", "comment", "metadata", "output", "answer", "response", "completion"),
-    *("reference", "totaltokens", "logtype"),
+    *("tags", "notes", "comment", "metadata", "totaltokens", "logtype"),
+    *("chatid", "parentchatid", "type", "turn"),
 }
+# These stop no run either, but a warning lists them, since their names are less sure a sign.
+_LIKELY_LABELS = {
+    *("key", "no", "categories", "lang", "labels", "tag", "note", "comments", "remarks", "meta"),
+    *("kind", "class", "classes", "allclasses", "group", "cluster", "task", "subject", "topic"),
+    *("domain", "subdomain", "dataset", "datasource", "subset", "split", "origin", "difficulty"),
+    *("level", "length", "grade", "rating", "score", "sentiment", "intent", "status", "author"),
+    *("generator", "license", "version", "finishreason", "endtime", "updatedat", "country"),
+    *("region", "priority", "entrypoint"),
+}
+_LABEL_ENDINGS = ("id", "ids", "label", "type", "category", "name", "language", "hash")
+_ANSWERS = {
+    *("output", "outputs", "target", "targets", "reference", "references", "reply", "chosen"),
+    *("rejected", "gold", "ideal", "expected", "groundtruth", "groundtruths", "rationale"),
+    *("explanation", "outputtext", "responsetext", "answertext", "answerkey", "summary"),
+}
+_ANSWER_ENDINGS = ("answer", "answers", "response", "responses", "completion", "solution", "output")
 EXPECTED = "prompt, text, question, input, instruction, messages, conversations, turns or body"
 
 
@@ -65,10 +86,20 @@ def plain(name: str) -> str:
 
 
 _FIELD_NAMES = {plain(name): name for name in FIELDS}
-_KNOWN = {
-    *(*PROMPTS, *SYSTEM, *OUTPUT_LENGTHS, *INPUT_LENGTHS, *TIMES, *_FIELD_NAMES),
-    *("body", "hashids"),
+# Naming one of these in --columns changes nothing: it keeps its meaning.
+_SETTINGS = {
+    *(*SYSTEM, *OUTPUT_LENGTHS, *INPUT_LENGTHS, *TIMES, *_FIELD_NAMES),
+    *("hashids", "blocksize"),
 }
+_KNOWN = {*_SETTINGS, *PROMPTS, *CONTEXTS, "body"}
+
+
+def is_label(name: str) -> bool:
+    return name in _LABELS or name in _LIKELY_LABELS or name.endswith(_LABEL_ENDINGS)
+
+
+def is_answer(name: str) -> bool:
+    return name in _ANSWERS or name.endswith(_ANSWER_ENDINGS)
 
 
 class Layout(msgspec.Struct, frozen=True):
@@ -77,37 +108,50 @@ class Layout(msgspec.Struct, frozen=True):
     # From the plain name to the file's spelling, and back.
     keys: dict[str, str]
     names: dict[str, str]
+    # Those that --columns names. With any, all of `prompts` are sent, and not just the first.
+    chosen: list[str]
     prompts: list[str]
+    contexts: list[str]
     systems: list[str]
     output_lengths: list[str]
     input_lengths: list[str]
     times: list[str]
     # From the file's spelling to the API's.
     fields: dict[str, str]
+    # Those that are neither read, nor surely labels or reference answers.
     unknown: list[str]
+    # Those that no request ever holds, but for reference answers.
+    unread: list[str]
     repeated: list[str]
 
     @staticmethod
     @functools.lru_cache(maxsize=256)
-    def of(spellings: tuple[str, ...]) -> "Layout":
+    def of(spellings: tuple[str, ...], columns: tuple[str, ...] = ()) -> "Layout":
+        """`columns` are the plain names that --columns gives."""
         names = {key: plain(key) for key in spellings}
         keys = {name: key for key, name in names.items()}
-        every = [names[key] for key in spellings]
+        counts = Counter(names[key] for key in spellings)
 
         def among(wanted: Iterable[str]) -> list[str]:
             return [keys[name] for name in wanted if name in keys]
 
+        chosen = among(columns)
+        known = {*_KNOWN, *columns} if columns else _KNOWN
+        unread = [key for key, name in names.items() if name not in known and not is_answer(name)]
         return Layout(
             keys,
             names,
-            among(PROMPTS),
+            chosen,
+            [key for key in chosen if names[key] not in _SETTINGS] if chosen else among(PROMPTS),
+            [] if chosen else among(CONTEXTS),
             among(SYSTEM),
             among(OUTPUT_LENGTHS),
             among(INPUT_LENGTHS),
             among(TIMES),
             {keys[name]: field for name, field in _FIELD_NAMES.items() if name in keys},
-            [key for key, name in names.items() if name not in _KNOWN and name not in _LABELS],
-            [key for key, name in names.items() if name in _KNOWN and every.count(name) > 1],
+            [key for key in unread if names[key] not in _LABELS],
+            unread,
+            [key for key, name in names.items() if name in known and counts[name] > 1],
         )
 
 

@@ -1,10 +1,11 @@
 """Request fields, which a table holds as text."""
 
+import contextlib
 from typing import Any
 
 from tokenrig.loadtest.datasets.columns import FIELDS
 from tokenrig.loadtest.datasets.findings import Flaw, shown
-from tokenrig.loadtest.datasets.json_records import DECODER
+from tokenrig.loadtest.datasets.literals import read_literal
 from tokenrig.loadtest.datasets.numerals import Numerals, is_missing
 
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -32,16 +33,19 @@ def field_value(key: str, field: str, value: Any, numerals: Numerals) -> Any:
 def _text_or_json(key: str, text: str) -> Any:
     if text.startswith(('["', '{"')):
         return unpacked(key, text, list if text[0] == "[" else dict)
+    if text.startswith(("['", "{'")):
+        with contextlib.suppress(ValueError):
+            return read_literal(text)
     return text or None
 
 
 def unpacked(key: str, value: Any, kind: type) -> Any:
-    """A list or an object, which a cell holds as JSON."""
+    """A list or an object, which a cell holds as text."""
     what = "list" if kind is list else "object"
     if isinstance(value, str):
         try:
-            value = DECODER.decode(value.strip())
-        except (ValueError, RecursionError):
+            value = read_literal(value)
+        except ValueError:
             raise Flaw(
                 f"{key!r} is not valid JSON: {shown(value)}. "
                 f"Write a JSON {what}, with double quotes."

@@ -40,7 +40,8 @@ class Notes:
     """Gathers warnings, so that each is given once however many rows it concerns."""
 
     def __init__(self) -> None:
-        self.place = ""
+        # Where the reading is. `file` is empty unless the dataset is a folder.
+        self.file = self.place = ""
         self._first: dict[str, str] = {}
         self._counts: Counter[str] = Counter()
 
@@ -48,7 +49,8 @@ class Notes:
         self._first.setdefault(remark, "")
 
     def of_row(self, remark: str, place: str | None = None) -> None:
-        self._first.setdefault(remark, place or self.place)
+        if remark not in self._first:
+            self._first[remark] = ", ".join(filter(None, (self.file, place or self.place)))
         self._counts[remark] += 1
 
     def __iter__(self) -> Iterator[str]:

@@ -20,16 +20,26 @@ _JSON = re.compile(r'\s*(?:\{\s*"|\[\s*[\[{"])')
 _FIRST_KEYS = re.compile(r'"([^"\\]{1,40})"\s*:')
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv")
+SUFFIXES = (*_JSON_SUFFIXES, *_TABLE_SUFFIXES, ".txt", ".parquet")
+
+
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def records(
-    path: Path, file: BinaryIO, encoding: str | None, timed: bool, notes: Notes
+    path: Path,
+    file: BinaryIO,
+    encoding: str | None,
+    timed: bool,
+    chosen: tuple[str, ...],
+    notes: Notes,
 ) -> tuple[Iterator[Record], str | None]:
     """The file's records and, for a table, its delimiter."""
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    suffix = suffix_of(path)
     start = source.head(file)
     if start.startswith(b"PAR1") and (suffix == ".parquet" or b"\0" in start):
-        return parquet_records(file), None
+        return parquet_records(file, chosen), None
     if encoding and not encoding.lower().startswith("utf") and source.reads_as_utf8(start):
         notes.of_file(f"it looks like UTF-8, but was read as {encoding}, as --encoding asks")
     rest = source.pieces(file, encoding)
@@ -39,18 +49,20 @@ def records(
     if not text.strip():
         return iter(()), None
     if suffix in _JSON_SUFFIXES:
-        return json_records(lines, notes), None
-    if _JSON.match(text) and (suffix != ".txt" or _names_a_column(text)):
+        return json_records(lines, chosen, notes), None
+    if _JSON.match(text) and (suffix != ".txt" or chosen or _names_a_column(text)):
         if suffix == ".txt":
             notes.of_file("it was read as JSON, not as one prompt a line")
-        return json_records(lines, notes), None
+        return json_records(lines, chosen, notes), None
     if suffix == ".parquet":
         raise Flaw("it is not a Parquet file. Name it for what it holds, such as .csv or .txt.")
-    header = find_header(opening)
+    header = find_header(opening, chosen)
     if header and (suffix in _TABLE_SUFFIXES or timed or _plainly_heads(header, opening)):
         if suffix == ".txt":
             notes.of_file(f"it was read as a table, with its header on line {header.line}")
-        return table_records(source.numbered(lines), header, notes), header.delimiter
+        # A table of one column shows no delimiter.
+        tabs = header.delimiter == "\t" if len(header.names) > 1 else suffix == ".tsv"
+        return table_records(source.numbered(lines), header, tabs, notes), header.delimiter
     if suffix in _TABLE_SUFFIXES:
         raise no_header(opening)
     if suffix not in ("", ".txt") or (header and _comes_first(header, opening)):
@@ -83,7 +95,7 @@ def _comes_first(header: Header, opening: list[str]) -> bool:
 def _plainly_heads(header: Header, opening: list[str]) -> bool:
     """Excel saves tables as .txt too, but a prompt may well read `Question, anyone?`."""
     known = sum(map(is_read, header.names))
-    if header.delimiter == "\t" and known > 1:
+    if header.layout.chosen or (header.delimiter == "\t" and known > 1):
         return True
     tight = len(header.names) > 1 and not header.spaced
     named = known > 1 or tight or header.layout.names[header.names[0]] == "prompt"

@@ -19,22 +19,24 @@ class Header(msgspec.Struct, frozen=True):
     delimiter: str
     # Written as `a, b`, so a quote may open after a space.
     spaced: bool
+    # The plain names that --columns gives.
+    chosen: tuple[str, ...]
 
     @property
     def layout(self) -> Layout:
-        return Layout.of(self.names)
+        return Layout.of(self.names, self.chosen)
 
     @property
     def certain(self) -> bool:
         """A title may well read `Prompts`, or `Date,2024-05-01`."""
         layout = self.layout
-        if any(layout.names[key] not in PLURALS for key in layout.prompts):
+        if layout.chosen or any(layout.names[key] not in PLURALS for key in layout.prompts):
             return True
         lengths = layout.output_lengths and (layout.prompts or layout.times)
         return bool(lengths or layout.input_lengths or "body" in layout.keys)
 
 
-def find_header(opening: Sequence[str]) -> Header | None:
+def find_header(opening: Sequence[str], chosen: tuple[str, ...]) -> Header | None:
     delimiters = DELIMITERS
     likely = None
     for number, line in enumerate(opening, 1):
@@ -42,7 +44,9 @@ def find_header(opening: Sequence[str]) -> Header | None:
             break
         if declared := declared_delimiter(line):
             delimiters = declared
-        elif (header := _header(number, line, delimiters)) and not _is_data(header, opening):
+        elif (header := _header(number, line, delimiters, chosen)) and not _is_data(
+            header, opening
+        ):
             if header.certain:
                 return _better_below(header, opening, delimiters) or header
             if not (likely and likely.layout.prompts):
@@ -54,7 +58,8 @@ def no_header(opening: Sequence[str]) -> Flaw:
     first = next(line for line in opening if line.strip()).strip()
     return Flaw(
         f"no header names a column to read (the file opens with {shown(first)}). Name a column "
-        f"{EXPECTED} (in a trace, timestamp), or name the file .txt for one prompt a line."
+        f"{EXPECTED} (in a trace, timestamp), choose one with --columns, "
+        "or name the file .txt for one prompt a line."
     )
 
 
@@ -67,7 +72,7 @@ def _better_below(header: Header, opening: Sequence[str], delimiters: str) -> He
     """A title may itself be a column's name, such as `Question`."""
     lines = enumerate(opening[header.line :], header.line + 1)
     filled = next((found for found in lines if found[1].strip(DELIMITERS + " \n")), None)
-    below = filled and _header(*filled, delimiters)
+    below = filled and _header(*filled, delimiters, header.chosen)
     if not below or below.spaced or not below.certain or any(below.layout.unknown):
         return None
     more = _familiar(below) > _familiar(header)
@@ -89,13 +94,13 @@ def _is_data(header: Header, opening: Sequence[str]) -> bool:
     return len(above) == len(header.names) > 1 and all(cell.strip() for cell in above)
 
 
-def _header(number: int, line: str, delimiters: str) -> Header | None:
+def _header(number: int, line: str, delimiters: str, chosen: tuple[str, ...]) -> Header | None:
     if len(line) > 2**16:
         return None
     for delimiter in sorted(delimiters, key=line.count, reverse=True):
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
         names = tuple(cell.strip() for cell in cells)
-        header = Header(number, names, delimiter, f"{delimiter} " in line)
+        header = Header(number, names, delimiter, f"{delimiter} " in line, chosen)
         if header.certain or header.layout.prompts or header.layout.times:
             return header
     return None

@@ -8,6 +8,7 @@ from tokenrig.loadtest.datasets.findings import Flaw, shown
 _MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
 _SPACED = re.compile(r"(?<=\d)[ \xa0\u202f'’](?=\d{3}(?!\d))")
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
+_FULL_WIDTH = str.maketrans("０１２３４５６７８９．，－", "0123456789.,-")
 # By decimal mark.
 _FORMS = {
     mark: re.compile(
@@ -25,10 +26,18 @@ def is_missing(value: Any) -> bool:
 class Numerals:
     """Learns a file's decimal mark from the numbers that leave no doubt."""
 
-    def __init__(self, delimiter: str | None) -> None:
-        # Spreadsheets turn to semicolons where the decimal mark is a comma.
-        self._continental = delimiter == ";"
+    def __init__(self) -> None:
+        self._delimiter: str | None = None
         self._mark: str | None = None
+
+    @property
+    def in_table(self) -> bool:
+        return self._delimiter is not None
+
+    def start_file(self, delimiter: str | None) -> None:
+        """What was learnt holds for as long as files are saved alike."""
+        if delimiter != self._delimiter:
+            self._delimiter, self._mark = delimiter, None
 
     def parse(self, key: str, value: Any, *, whole: bool = False) -> float | None:
         """None for what is not a number."""
@@ -54,7 +63,7 @@ class Numerals:
             return None
         if text.isdecimal():
             return int(text)
-        text = _SPACED.sub("", text)
+        text = _SPACED.sub("", text if text.isascii() else text.translate(_FULL_WIDTH))
         if either := _EITHER.fullmatch(text):
             mark = self._mark or self._usual_mark(key, text, either[1], whole)
         else:
@@ -66,7 +75,8 @@ class Numerals:
         return float(text.replace("," if mark == "." else ".", "").replace(",", "."))
 
     def _usual_mark(self, key: str, text: str, separator: str, whole: bool) -> str:
-        if not self._continental and separator == ("," if whole else "."):
+        # Spreadsheets turn to semicolons where the decimal mark is a comma.
+        if self._delimiter != ";" and separator == ("," if whole else "."):
             return "."
         thousands, fraction = text.replace(separator, ""), text.replace(",", ".")
         raise Flaw(

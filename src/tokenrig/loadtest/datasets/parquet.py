@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from tokenrig.core.extras import install_line
-from tokenrig.loadtest.datasets.columns import is_read
+from tokenrig.loadtest.datasets.columns import is_read, plain
 from tokenrig.loadtest.datasets.findings import Flaw, Record
 
 _BATCH_ROWS = 1024
 
 
-def parquet_records(file: BinaryIO) -> Iterator[Record]:
+def parquet_records(file: BinaryIO, chosen: tuple[str, ...]) -> Iterator[Record]:
     try:
         import pyarrow
         import pyarrow.parquet
@@ -25,16 +25,17 @@ def parquet_records(file: BinaryIO) -> Iterator[Record]:
     try:
         table = pyarrow.parquet.ParquetFile(file)
         names = table.schema_arrow.names
-        # The others may be images or vectors, which are costly to load.
-        wanted = [name for name in names if is_read(name)] or names[:1]
-        for batch in table.iter_batches(_BATCH_ROWS, columns=wanted, use_threads=False):
+        wanted = [field.name for field in table.schema_arrow if _is_wanted(field, chosen)]
+        for batch in table.iter_batches(
+            _BATCH_ROWS, columns=wanted or names[:1], use_threads=False
+        ):
             columns = [_values(column) for column in batch.columns]
             for values in zip(*columns, strict=True):
                 number += 1
                 row = dict.fromkeys(names)
                 try:
                     for name, value in zip(batch.schema.names, values, strict=True):
-                        row[name] = _cleaned(value) if is_read(name) else None
+                        row[name] = _cleaned(value) if name in wanted else None
                 except UnicodeDecodeError:
                     problem = f"{name!r} holds bytes. Store text, and images as data: URLs."
                     raise Flaw(problem, f"row {number}") from None
@@ -42,6 +43,13 @@ def parquet_records(file: BinaryIO) -> Iterator[Record]:
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         cause = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
         raise Flaw(f"it cannot be read as Parquet ({cause}). Save or download it again.") from None
+
+
+def _is_wanted(field: Any, chosen: tuple[str, ...]) -> bool:
+    """Images and vectors are costly to load. Other text is needed to check that none is lost."""
+    if is_read(field.name) or plain(field.name) in chosen:
+        return True
+    return not chosen and "string" in str(field.type) and "binary" not in str(field.type)
 
 
 def _values(column: Any) -> Any:

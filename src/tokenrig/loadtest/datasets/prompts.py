@@ -1,8 +1,11 @@
 """Finds what a record has to say, in whichever shape, and fits it to the endpoint."""
 
+import contextlib
+import json
+import re
 from typing import Any
 
-from tokenrig.loadtest.datasets.columns import CONVERSATIONS, Layout
+from tokenrig.loadtest.datasets.columns import CONVERSATIONS, PROMPTS, Layout, plain
 from tokenrig.loadtest.datasets.conversations import (
     Message,
     as_messages,
@@ -12,10 +15,13 @@ from tokenrig.loadtest.datasets.conversations import (
     is_message,
 )
 from tokenrig.loadtest.datasets.fields import unpacked
-from tokenrig.loadtest.datasets.findings import Flaw, Notes, listed, shown
+from tokenrig.loadtest.datasets.findings import Flaw, Notes, shown
+from tokenrig.loadtest.datasets.literals import read_literal
 from tokenrig.loadtest.rows import CONVERSING, Endpoint
 
 _NOT_TEXT_FIELD = {"completions": "prompt", "embeddings": "input"}
+_LISTS = ("messages", "turns", *CONVERSATIONS)
+_LIKE_MESSAGES = re.compile(r"""\[\s*\{\s*["'](?:role|content|from|value)["']""")
 
 
 class Prompts:
@@ -26,32 +32,29 @@ class Prompts:
 
     def turns(
         self, record: dict[str, Any], layout: Layout, fields: dict[str, Any]
-    ) -> list[list[Message]]:
-        """Empty if the record says nothing. A prompt that is not text is added to `fields`."""
-        keys = [key for key in layout.prompts if not is_blank(record[key])]
+    ) -> tuple[list[list[Message]], list[str]]:
+        """The turns, and the columns of prompts that are not in them.
+
+        There are no turns if the record says nothing. A prompt that is not text goes to `fields`.
+        """
+        keys, unsent = _parts(record, layout)
         if not keys:
-            return []
-        key, *others = keys
-        name, value = layout.names[key], record[key]
-        if name == "instruction" and isinstance(value, str):
-            # Alpaca calls the material for an instruction `input`.
-            material = layout.keys.get("input")
-            if material in others:
-                others.remove(material)
-                value = f"{value}\n\n{record[material]}"
-        if others:
-            self._notes.of_row(f"{key!r} was sent, and not {listed(others)}")
-        if name in ("messages", "turns", *CONVERSATIONS):
+            return [], [*unsent, *layout.systems]
+        key, name = keys[0], layout.names[keys[0]]
+        value = _messages_if_any(record[key])
+        if len(keys) > 1 or name not in PROMPTS:
+            value = value if _is_conversation(value) and len(keys) == 1 else _join(record, keys)
+        if name in _LISTS:
             turns = self._conversation(name, unpacked(key, value, list), fields)
         elif isinstance(value, str):
-            if value.startswith('[{"role"'):
-                self._notes.of_row(f"{key!r} was sent as text. For messages, name it 'messages'")
             turns = [[{"role": "user", "content": value}]]
         else:
             turns = self._not_text(key, value, fields)
-        if turns and layout.systems:
-            self._add_system(record, layout.systems, turns[0])
-        return turns if self._endpoint in CONVERSING else self._as_text(turns, fields)
+        if turns:
+            _add_system(record, layout.systems, turns[0])
+        turns = turns if self._endpoint in CONVERSING else self._as_text(turns, fields)
+        # The system message is among them, in case the prompt has left no place for it.
+        return turns, [*unsent, *(k for k in layout.systems if not _opens(turns, record[k]))]
 
     def _conversation(
         self, name: str, items: list[Any], fields: dict[str, Any]
@@ -82,18 +85,6 @@ class Prompts:
         fields[_NOT_TEXT_FIELD[self._endpoint]] = value
         return [[]]
 
-    def _add_system(self, record: dict[str, Any], keys: list[str], first: list[Message]) -> None:
-        for key in keys:
-            text = record[key]
-            if is_blank(text):
-                continue
-            if not isinstance(text, str | list):
-                raise Flaw(f"{key!r} is {shown(text)}. Make it text, or rename the column.")
-            if first and first[0]["role"] not in ("system", "developer"):
-                first.insert(0, {"role": "system", "content": text})
-            elif not first or first[0]["content"] != text:
-                self._notes.of_row(f"{key!r} was not sent, as the prompt leaves no place for it")
-
     def _as_text(self, turns: list[list[Message]], fields: dict[str, Any]) -> list[list[Message]]:
         if len(turns) > 1:
             self._notes.of_row(f"only a conversation's first turn is sent to {self._endpoint}")
@@ -111,3 +102,70 @@ class Prompts:
             f"the row has {what}, and {self._endpoint} takes only text. "
             "Use --endpoint chat, or rows of plain prompts."
         )
+
+
+def _parts(record: dict[str, Any], layout: Layout) -> tuple[list[str], list[str]]:
+    """The columns that make the prompt, in their order, and those that were passed over."""
+    keys = [key for key in layout.prompts if not is_blank(record[key])]
+    if layout.chosen:
+        return keys, []
+    used = keys[:1]
+    context = [key for key in layout.contexts if not is_blank(record[key])]
+    value = _messages_if_any(record[keys[0]]) if keys else ""
+    if layout.prompts and isinstance(value, str) and not any(plain(k) in _LISTS for k in used):
+        # Some prompts have been put together already. Numbers are a length, or token ids.
+        passage = [k for k in context if _is_text(record[k]) and _as_text(record[k]) not in value]
+        if used and layout.names[used[0]] == "instruction":
+            # Alpaca calls the material for an instruction `input`, and Dolly calls it `context`.
+            used += [*passage, *(key for key in keys if layout.names[key] == "input")]
+        else:
+            # LongBench and SQuAD ask their question after the passage.
+            used = [*passage, *used]
+    return used, [key for key in (*keys, *context) if key not in used]
+
+
+def _is_text(value: Any) -> bool:
+    return all(isinstance(item, str) for item in (value if isinstance(value, list) else [value]))
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    return "\n".join(value) if _is_text(value) else json.dumps(value, ensure_ascii=False)
+
+
+def _join(record: dict[str, Any], keys: list[str]) -> str:
+    for key in keys:
+        if plain(key) in _LISTS or _is_conversation(_messages_if_any(record[key])):
+            raise Flaw(
+                f"{key!r} holds messages, which can't be joined. Name it alone in --columns."
+            )
+    return "\n\n".join(_as_text(record[key]) for key in keys)
+
+
+def _is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and is_message(value[0])
+
+
+def _messages_if_any(value: Any) -> Any:
+    """A table holds a list of messages as text, under whatever name."""
+    if isinstance(value, str) and _LIKE_MESSAGES.match(value):
+        with contextlib.suppress(ValueError):
+            if _is_conversation(messages := read_literal(value)):
+                return messages
+    return value
+
+
+def _add_system(record: dict[str, Any], keys: list[str], first: list[Message]) -> None:
+    for key in keys:
+        text = record[key]
+        if is_blank(text):
+            continue
+        if not isinstance(text, str | list):
+            raise Flaw(f"{key!r} is {shown(text)}. Make it text, or rename the column.")
+        if first and first[0]["role"] not in ("system", "developer"):
+            first.insert(0, {"role": "system", "content": text})
+
+
+def _opens(turns: list[list[Message]], text: Any) -> bool:
+    return is_blank(text) or bool(turns and turns[0] and turns[0][0].get("content") == text)

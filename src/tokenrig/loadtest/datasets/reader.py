@@ -1,13 +1,18 @@
 """Reads a dataset or a trace, in any format, as rows."""
 
+import contextlib
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import msgspec
 
 from tokenrig.core.errors import InvalidInput
 from tokenrig.loadtest.datasets import source
+from tokenrig.loadtest.datasets.columns import plain
+from tokenrig.loadtest.datasets.conventions import find_conventions
 from tokenrig.loadtest.datasets.findings import (
     MAX_DEPTH,
     TOO_DEEP,
@@ -16,12 +21,16 @@ from tokenrig.loadtest.datasets.findings import (
     most_row_bytes,
     too_large,
 )
+from tokenrig.loadtest.datasets.folder import files_in
 from tokenrig.loadtest.datasets.formats import records
 from tokenrig.loadtest.datasets.numerals import Numerals
 from tokenrig.loadtest.datasets.shapes import RowShaper
 from tokenrig.loadtest.rows import Endpoint, Row
 from tokenrig.loadtest.translation.table import TRANSLATIONS
 from tokenrig.wire.body import nests_deeper
+
+# How to open each file, by its name inside the folder. A lone file's name is empty.
+_Files = dict[str, Callable[[], BinaryIO]]
 
 
 def read_rows(
@@ -32,20 +41,45 @@ def read_rows(
     timed: bool,
     by_turn: bool,
     note: Callable[[str], None],
+    columns: tuple[str, ...] = (),
     shown_as: Path | None = None,
 ) -> Iterator[Row]:
     """Any row may raise `InvalidInput`. Warnings go to `note` after the last, with their counts."""
-    notes = Notes()
-    count = 0
-    # A file's name need not be UTF-8, and these messages are stored and sent.
-    name = str(shown_as or path).encode(errors="backslashreplace").decode()
+    notes, numerals = Notes(), Numerals()
+    chosen = tuple(map(plain, columns))
+    count, any_record = 0, False
+    name = shown_as or path
+
+    def each_record(files: _Files, remarks: Notes) -> Generator[Any]:
+        for notes.file, open_file in files.items():
+            remarks.file, notes.place = notes.file, ""
+            with source.unpacked(open_file()) as file:
+                found, delimiter = records(
+                    path / notes.file, file, encoding, timed, chosen, remarks
+                )
+                numerals.start_file(delimiter)
+                for notes.place, record in found:
+                    yield record
+        notes.file = notes.place = ""
+
     try:
         if encoding is not None:
             source.check_encoding(encoding)
-        with source.opened(path) as file:
-            found, delimiter = records(path, file, encoding, timed, notes)
-            shaper = RowShaper(endpoint, timed, by_turn, Numerals(delimiter), notes)
-            for notes.place, record in found:
+        with _files(path, notes) as files:
+            # What the format has to remark is counted only in the second pass.
+            with contextlib.closing(each_record(files, Notes())) as first_pass:
+                conventions = find_conventions(first_pass, timed, numerals, notes)
+            shaper = RowShaper(
+                endpoint=endpoint,
+                timed=timed,
+                by_turn=by_turn,
+                columns=columns,
+                conventions=conventions,
+                numerals=numerals,
+                notes=notes,
+            )
+            for record in each_record(files, notes):
+                any_record = True
                 if row := shaper.row(record):
                     _check_sendable(row)
                     _check_translatable(row, endpoint)
@@ -53,16 +87,37 @@ def read_rows(
                     yield row
             shaper.finish()
     except Flaw as flaw:
-        where = ", ".join(filter(None, (name, flaw.place or notes.place)))
-        raise InvalidInput(f"{where}: {flaw.problem}") from None
+        where = ", ".join(filter(None, (str(name / notes.file), flaw.place or notes.place)))
+        raise InvalidInput(_storable(f"{where}: {flaw.problem}")) from None
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or f"the gzip data is damaged ({error})"
-        raise InvalidInput(f"Cannot read {name}: {cause}. Check the path and the file.") from None
+        message = f"Cannot read {name / notes.file}: {cause}. Check the path and the file."
+        raise InvalidInput(_storable(message)) from None
     if not count:
-        lack = "no rows with a prompt" if notes.place else "no rows"
-        raise InvalidInput(f"{name} has {lack}. Add some, or name another file.")
+        lack = "no rows with a prompt" if any_record else "no rows"
+        raise InvalidInput(_storable(f"{name} has {lack}. Add some, or name another file."))
     for remark in notes:
-        note(f"{name}: {remark}")
+        note(_storable(f"{name}: {remark}"))
+
+
+@contextlib.contextmanager
+def _files(path: Path, notes: Notes) -> Iterator[_Files]:
+    if path.is_dir():
+        yield {str(name): partial(_open, path / name) for name in files_in(path, notes)}
+    else:
+        with source.rereadable(path) as open_file:
+            yield {"": open_file}
+
+
+def _open(path: Path) -> BinaryIO:
+    if path.exists() and not path.is_file():
+        raise Flaw("it is not a regular file. Move it out of the folder.")
+    return path.open("rb")
+
+
+def _storable(message: str) -> str:
+    """A file's name need not be UTF-8, and these messages are stored and sent."""
+    return message.encode(errors="backslashreplace").decode()
 
 
 def _check_translatable(row: Row, endpoint: Endpoint) -> None:

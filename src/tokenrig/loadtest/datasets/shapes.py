@@ -1,16 +1,17 @@
 """From a record of any format to a row."""
 
-import math
 from typing import Any
 
 from tokenrig.loadtest.datasets.batch import unwrapped
 from tokenrig.loadtest.datasets.clock import Clock
-from tokenrig.loadtest.datasets.columns import EXPECTED, LIMITS, Layout
+from tokenrig.loadtest.datasets.columns import EXPECTED, LIMITS, PROMPTS, Layout, plain
+from tokenrig.loadtest.datasets.conventions import Conventions, ids_fit
 from tokenrig.loadtest.datasets.fields import field_value, unpacked
 from tokenrig.loadtest.datasets.findings import Flaw, Notes, listed, shown
+from tokenrig.loadtest.datasets.left_out import check_left_out
 from tokenrig.loadtest.datasets.numerals import Numerals, is_missing
 from tokenrig.loadtest.datasets.prompts import Prompts
-from tokenrig.loadtest.rows import BLOCK_TOKENS, Endpoint, Row, Turn
+from tokenrig.loadtest.rows import Endpoint, Row, Turn
 
 _MOST_TOKENS = 10**7
 _SET_BY_THE_RUN = ("model", "stream", "streamoptions")
@@ -18,50 +19,97 @@ _SET_BY_THE_RUN = ("model", "stream", "streamoptions")
 
 class RowShaper:
     def __init__(
-        self, endpoint: Endpoint, timed: bool, by_turn: bool, numerals: Numerals, notes: Notes
+        self,
+        *,
+        endpoint: Endpoint,
+        timed: bool,
+        by_turn: bool,
+        columns: tuple[str, ...],
+        conventions: Conventions,
+        numerals: Numerals,
+        notes: Notes,
     ) -> None:
         self._endpoint = endpoint
+        self._columns = tuple(map(plain, columns))
+        self._unseen = dict(zip(self._columns, columns, strict=True))
+        self._block_tokens = conventions.block_tokens
         self._numerals = numerals
         self._notes = notes
         self._prompts = Prompts(endpoint, by_turn, notes)
-        self._clock = Clock(numerals, notes) if timed else None
+        self._clock = Clock(conventions, numerals, notes) if timed else None
         self._last_layout: Layout | None = None
+        self._spare: list[str] = []
         self._ignored: dict[str, None] = {}
 
     def row(self, value: Any) -> Row | None:
         """None for a row that is skipped."""
         record = value if isinstance(value, dict) else self._as_record(value)
-        layout = self._layout(record)
+        layout = self._layout(record, self._columns)
         fields: dict[str, Any] = {}
-        if "body" in layout.keys:
-            record, fields = self._unwrapped(record, layout)
-            layout = self._layout(record)
+        unsent = []
+        if self._is_batch(record, layout):
+            record, fields = unwrapped(record, layout, self._endpoint)
+            layout = self._layout(record, self._batch_columns(record))
+        elif "body" in layout.keys and layout.keys["body"] not in layout.chosen:
+            unsent.append(layout.keys["body"])
+        if self._columns and not layout.chosen:
+            raise self._no_column(record)
         for key, field in layout.fields.items():
             if (setting := field_value(key, field, record[key], self._numerals)) is not None:
                 fields.setdefault(field, setting)
         at_s = self._clock.seconds(record, layout) if self._clock else None
         limit = self._tokens(record, layout, layout.output_lengths)
-        if turns := self._prompts.turns(record, layout, fields):
-            if "input" in layout.keys and str(turns[0] and turns[0][-1].get("content")).isdigit():
+        said, passed_over = self._prompts.turns(record, layout, fields)
+        unsent += passed_over
+        if said:
+            if "input" in layout.keys and str(said[0] and said[0][-1].get("content")).isdigit():
                 self._notes.of_row("a number was sent as text; name it input_tokens for a length")
-            return Row(tuple([Turn(messages, limit) for messages in turns]), fields, at_s)
+            turns = tuple([Turn(messages, limit) for messages in said])
+        elif made_up := self._made_up(record, layout, limit):
+            turns = (made_up,)
+        else:
+            self._notes.of_row("a row with no prompt was skipped")
+            return None
+        if not self._columns and (unsent or self._spare):
+            check_left_out(record, layout, [*unsent, *self._spare], [said, fields])
+        self._ignored.update((key, None) for key in unsent if not is_missing(record[key]))
+        return Row(turns, fields, at_s)
+
+    def finish(self) -> None:
+        if self._unseen and self._last_layout:
+            raise self._no_column(self._last_layout.names)
+        if self._ignored:
+            self._notes.of_file(f"these columns were ignored: {listed(self._ignored)}")
+
+    def _no_column(self, found: dict[str, Any]) -> Flaw:
+        wanted = listed(self._unseen.values() or self._columns)
+        return Flaw(f"there is no column {wanted} (found {listed(found)}). Mend --columns.")
+
+    def _made_up(self, record: dict[str, Any], layout: Layout, limit: int | None) -> Turn | None:
         length = self._tokens(record, layout, layout.input_lengths)
         if length is None and (layout.prompts or (layout.input_lengths and not self._clock)):
-            self._notes.of_row("a row with no prompt was skipped")
             return None
         if length is None and not self._clock:
             raise Flaw(
-                f"the row has no prompt (found {listed(record) or 'no keys'}). "
-                f"Give it one of {EXPECTED}, or a length as input_tokens."
+                f"the row has no prompt (found {listed(record) or 'no keys'}). Give it one of "
+                f"{EXPECTED}, or a length as input_tokens. Or name its column with --columns."
             )
         if length is None and layout.input_lengths:
             self._notes.of_row("a row with no input length gets one of the run's prompts")
-        self._ignored.update(dict.fromkeys(layout.systems))
-        return Row((Turn([], limit, length, self._blocks(record, layout, length)),), fields, at_s)
-
-    def finish(self) -> None:
-        if self._ignored:
-            self._notes.of_file(f"these columns were ignored: {listed(self._ignored)}")
+        key = layout.keys.get("hashids")
+        if key is None or is_missing(record[key]):
+            return Turn([], limit, length)
+        blocks = unpacked(key, record[key], list)
+        if not set(map(type, blocks)) <= {int}:
+            blocks = [self._numerals.whole(key, block) for block in blocks]
+        sizes = [layout.keys["blocksize"]] if "blocksize" in layout.keys else []
+        size = self._tokens(record, layout, sizes) or self._block_tokens
+        if length and not ids_fit(len(blocks), length, size):
+            raise Flaw(
+                f"{key!r} has {len(blocks)} ids, more than {length} tokens need in blocks of "
+                f"{size}. Give the rows a block_size that fits."
+            )
+        return Turn([], limit, length, tuple(blocks), size)
 
     def _as_record(self, value: Any) -> dict[str, Any]:
         if isinstance(value, list):
@@ -72,13 +120,16 @@ class RowShaper:
             return {"prompt": value}
         raise Flaw(f"the row is {shown(value)}. Make it an object, or text in double quotes.")
 
-    def _layout(self, record: dict[str, Any]) -> Layout:
-        layout = Layout.of(tuple(record))
+    def _layout(self, record: dict[str, Any], columns: tuple[str, ...]) -> Layout:
+        layout = Layout.of(tuple(record), columns)
         if layout is self._last_layout:
             return layout
         self._last_layout = layout
         if layout.repeated:
             raise Flaw(f"{listed(layout.repeated)} mean the same. Remove one.")
+        for key in layout.chosen:
+            self._unseen.pop(layout.names[key], None)
+        self._spare = [key for key in layout.unread if layout.names[key] not in _SET_BY_THE_RUN]
         for key in layout.unknown:
             if layout.names[key] in _SET_BY_THE_RUN:
                 self._notes.of_file(f"the rows' {key!r} was replaced by the run's")
@@ -88,16 +139,19 @@ class RowShaper:
             self._notes.of_file(f"{layout.times[0]!r} was ignored. Use --trace to replay the times")
         return layout
 
-    def _unwrapped(
-        self, record: dict[str, Any], layout: Layout
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        key = layout.keys["body"]
-        body = record[key]
-        if isinstance(body, dict) or not (layout.prompts or layout.input_lengths):
-            return unwrapped(record, layout, self._endpoint)
-        if not is_missing(body):
-            self._ignored[key] = None
-        return record, {}
+    def _is_batch(self, record: dict[str, Any], layout: Layout) -> bool:
+        if (key := layout.keys.get("body")) is None:
+            return False
+        if layout.chosen and isinstance(record[key], str):
+            return key in layout.chosen and record[key].startswith(('{"', "{'"))
+        return isinstance(record[key], dict) or not (layout.prompts or layout.input_lengths)
+
+    def _batch_columns(self, record: dict[str, Any]) -> tuple[str, ...]:
+        """In --columns, `body` stands for the prompt inside it."""
+        if "body" not in self._columns:
+            return self._columns
+        inside = next(name for name in PROMPTS if name in map(plain, record))
+        return tuple(inside if name == "body" else name for name in self._columns)
 
     def _tokens(self, record: dict[str, Any], layout: Layout, keys: list[str]) -> int | None:
         if not keys or not (given := [key for key in keys if not is_missing(record[key])]):
@@ -113,19 +167,3 @@ class RowShaper:
         if not 1 <= count <= _MOST_TOKENS:
             raise Flaw(f"{key!r} is {count}. Make it 1 to {_MOST_TOKENS:,}, or leave it empty.")
         return count
-
-    def _blocks(
-        self, record: dict[str, Any], layout: Layout, length: int | None
-    ) -> tuple[int, ...]:
-        key = layout.keys.get("hashids")
-        if key is None or is_missing(record[key]):
-            return ()
-        blocks = unpacked(key, record[key], list)
-        if not set(map(type, blocks)) <= {int}:
-            blocks = [self._numerals.whole(key, block) for block in blocks]
-        if length and len(blocks) > math.ceil(length / BLOCK_TOKENS) + 1:
-            self._notes.of_row(
-                f"each of {key!r} stands for {BLOCK_TOKENS} tokens, but there are more than fit, "
-                "so prompts may share more than they did"
-            )
-        return tuple(blocks)

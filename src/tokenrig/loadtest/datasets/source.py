@@ -4,12 +4,13 @@ import codecs
 import contextlib
 import gzip
 import io
+import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import IO, BinaryIO, cast
 
 from tokenrig.loadtest.datasets.findings import Flaw, most_row_bytes, too_large
 
@@ -40,13 +41,22 @@ _NUL = "there is a NUL byte. Remove it or, if the file is UTF-16, pass --encodin
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[BinaryIO]:
-    """The file's bytes, unzipped, and seekable even if they come from a pipe."""
-    with contextlib.ExitStack() as stack:
-        file: BinaryIO = stack.enter_context(path.open("rb"))
+def rereadable(path: Path) -> Iterator[Callable[[], BinaryIO]]:
+    """Gives a way to open the file any number of times, one after another, even if it is a pipe."""
+    with path.open("rb") as file, contextlib.ExitStack() as stack:
+        kept: IO[bytes] = file
         if not file.seekable():
-            pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(pipe, file)
+            kept = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(file, kept)
+            kept.flush()
+        yield lambda: os.fdopen(os.dup(kept.fileno()), "rb")
+
+
+@contextlib.contextmanager
+def unpacked(file: BinaryIO) -> Iterator[BinaryIO]:
+    """The file's bytes, unzipped. It closes the file."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(file)
         if head(file).startswith(b"\x1f\x8b"):
             file = cast(BinaryIO, stack.enter_context(gzip.GzipFile(fileobj=file, mode="rb")))
         start = head(file)

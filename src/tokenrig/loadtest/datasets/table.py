@@ -23,8 +23,9 @@ _UNPAIRED = (
 
 
 def table_records(
-    lines: Iterator[tuple[int, str]], header: Header, notes: Notes
+    lines: Iterator[tuple[int, str]], header: Header, tabs: bool, notes: Notes
 ) -> Iterator[Record]:
+    """With `tabs` it is TSV, in which some programs quote cells and others never do."""
     for number, line in lines:
         if number == header.line:
             break
@@ -33,7 +34,8 @@ def table_records(
     names = list(header.names)
     if repeated := header.layout.repeated:
         raise Flaw(f"there are two columns {listed(repeated)}. Remove one.", f"line {header.line}")
-    rows = _split(lines, header) if len(names) > 1 else _whole(lines)
+    rest = _Lines(lines)
+    rows = _split(rest, header, tabs, notes) if len(names) > 1 else _whole(rest, tabs)
     while not names[-1]:
         names.pop()
     for number, cells in rows:
@@ -43,8 +45,6 @@ def table_records(
         if cells[0].strip() == names[0] and [c.strip() for c in cells[: len(names)]] == names:
             notes.of_row("a repeat of the header was skipped", place)
             continue
-        if header.delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
-            notes.of_row("a quoted cell holds tabs and lines: a stray quote may join rows", place)
         first = next(filter(None, cells))
         if _FOOTER.fullmatch(first) and (len(names) > 1 or first == "```"):
             notes.of_row(f"{first!r} was taken for the table's footer, and skipped", place)
@@ -62,37 +62,90 @@ def table_records(
 
 def _was_cut(cells: list[str], named: int, header: Header) -> bool:
     """Spare empty cells are harmless, unless a comma in a sentence pushed them there."""
+    # The last column may be pandas' index, which has no name.
+    if len(cells) == len(header.names) == named + 1 > 2 and cells[-1].isdecimal():
+        return False
     pushed = len(cells) > len(header.names) and any(cell[:1] == " " for cell in cells[1:named])
     return pushed or bool("".join(cells[named:]).strip())
 
 
-def _split(lines: Iterator[tuple[int, str]], header: Header) -> Iterator[tuple[int, list[str]]]:
+class _Lines:
+    """Keeps the lines of the row being read, in case a quote proves not to have opened a cell."""
+
+    def __init__(self, lines: Iterator[tuple[int, str]]) -> None:
+        self._lines = lines
+        self._returned: list[tuple[int, str]] = []
+        self.taken: list[tuple[int, str]] = []
+
+    def __iter__(self) -> "_Lines":
+        return self
+
+    def __next__(self) -> str:
+        self.taken.append(self._returned.pop() if self._returned else next(self._lines))
+        return self.taken[-1][1]
+
+    def keep_first(self) -> str:
+        """The other lines will be read again."""
+        self._returned += reversed(self.taken[1:])
+        del self.taken[1:]
+        return self.taken[0][1].removesuffix("\n")
+
+    def end_row(self) -> int:
+        """The number of its first line."""
+        number = self.taken[0][0]
+        self.taken.clear()
+        return number
+
+
+def _split(
+    lines: _Lines, header: Header, tabs: bool, notes: Notes
+) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), most_row_bytes()))
     reader = csv.reader(
-        (line for _, line in lines),
-        delimiter=header.delimiter,
-        skipinitialspace=header.spaced,
-        strict=True,
+        lines, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True
     )
-    number = header.line + 1
-    try:
-        for cells in reader:
-            yield number, cells
-            number = header.line + reader.line_num + 1
-    except csv.Error as error:
-        raise Flaw(too_large() if "limit" in str(error) else _UNPAIRED, f"line {number}") from None
+    while True:
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            filled = [line for _, line in lines.taken if line.strip()]
+            # A quoted cell of several lines that is cut short goes on with a line that is no row.
+            if not (tabs and all(line.count("\t") == len(header.names) - 1 for line in filled[:2])):
+                problem = too_large() if "limit" in str(error) else _UNPAIRED
+                raise Flaw(problem, f"line {lines.end_row()}") from None
+            cells = lines.keep_first().split("\t")
+        if tabs and len(lines.taken) > 1:
+            shapes = {_shape(line) for _, line in lines.taken if line != "\n"}
+            place = f"line {lines.taken[0][0]}"
+            whole_rows = set(map(len, shapes)) == {len(header.names)}
+            if whole_rows and len(shapes) == 1:
+                notes.of_row("a stray quote was kept as text, as its pair is in another row", place)
+                cells = lines.keep_first().split("\t")
+            elif whole_rows:
+                notes.of_row(
+                    "a quoted cell holds tabs and lines: a stray quote may join rows", place
+                )
+        yield lines.end_row(), cells
 
 
-def _whole(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, list[str]]]:
+def _shape(line: str) -> tuple[str, ...]:
+    """Lines of the same shape are rows, not parts of one cell that happens to hold tabs."""
+    cells = (cell.strip(' "\n') for cell in line.split("\t"))
+    return tuple("number" if cell.replace(".", "").isdigit() else cell and "text" for cell in cells)
+
+
+def _whole(lines: _Lines, tabs: bool) -> Iterator[tuple[int, list[str]]]:
     """With one column there is nothing to separate, so commas are part of the text."""
-    for number, line in lines:
-        if line.startswith('"'):
-            yield number, [_unquoted(line, lines, f"line {number}")]
-        elif line.strip(",;\n"):
-            yield number, [line.removesuffix("\n")]
+    for line in lines:
+        text = _unquoted(line, lines, tabs) if line.startswith('"') else line.removesuffix("\n")
+        number = lines.end_row()
+        if line.strip(",;\n"):
+            yield number, [text]
 
 
-def _unquoted(first: str, lines: Iterator[tuple[int, str]], place: str) -> str:
+def _unquoted(first: str, lines: _Lines, tabs: bool) -> str:
     parts: list[str] = []
     line, size = first[1:], 0
     while (inside := _QUOTED.match(line)) and size <= most_row_bytes():
@@ -102,8 +155,10 @@ def _unquoted(first: str, lines: Iterator[tuple[int, str]], place: str) -> str:
             if not rest[1:].strip():
                 return "".join(parts).replace('""', '"')
             if len(parts) == 1:
-                return first.removesuffix("\n")  # A sentence that opens with a quotation.
+                return lines.keep_first()  # A sentence that opens with a quotation.
             break
-        if not (line := next(lines, (0, ""))[1]):
+        if not (line := next(lines, "")):
             break
-    raise Flaw(too_large() if size > most_row_bytes() else _UNPAIRED, place)
+    if tabs:
+        return lines.keep_first()
+    raise Flaw(too_large() if size > most_row_bytes() else _UNPAIRED, f"line {lines.end_row()}")

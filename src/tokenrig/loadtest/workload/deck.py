@@ -12,7 +12,7 @@ from typing import IO
 import msgspec
 
 from tokenrig.core.errors import TokenrigError
-from tokenrig.loadtest.rows import Row
+from tokenrig.loadtest.rows import BLOCK_TOKENS, Row
 from tokenrig.wire.secrets import in_fields
 
 _ROWS, _PLACES, _TIMES = "rows", "places", "times"
@@ -42,7 +42,7 @@ def write_deck(folder: Path, rows: Iterable[Row]) -> Contents:
     with (folder / _ROWS).open("wb") as file:
         for row in rows:
             data = msgspec.msgpack.encode(row)
-            digest.update(data)
+            digest.update(_identity(row))
             ends.append(ends[-1] + file.write(data))
             times.append(row.at_s or 0)
             _count(row, contents)
@@ -106,6 +106,17 @@ class Deck:
         """After the last comes the first again."""
         place = 2 * (index % len(self.times_s))
         return self._decode(self._rows[self._places[place] : self._places[place + 1]])
+
+
+def _identity(row: Row) -> bytes:
+    """Stored runs are compared by their digests, so the usual size of a block is no part of one."""
+    turns = [
+        (turn.messages, turn.max_tokens, turn.input_tokens, turn.blocks)
+        if turn.block_tokens == BLOCK_TOKENS
+        else turn
+        for turn in row.turns
+    ]
+    return msgspec.msgpack.encode((turns, row.fields, row.at_s))
 
 
 def _count(row: Row, contents: Contents) -> None:

@@ -35,9 +35,9 @@ class SyntheticPrompts:
     def text(self, level: int, place: int, least: int, most: int) -> str:
         return self._text((place + 1) * self._stride + level, least, most)
 
-    def blocks(self, ids: Sequence[int], length: int) -> list[str]:
+    def blocks(self, ids: Sequence[int], length: int, tokens: int = BLOCK_TOKENS) -> list[str]:
         """The same id gives the same words, for as many as `length` has room for."""
-        sizes = (min(BLOCK_TOKENS, left) for left in range(length, 0, -BLOCK_TOKENS))
+        sizes = (min(tokens, left) for left in range(length, 0, -tokens))
         return [self._text(-1 - id_, size, size) for id_, size in zip(ids, sizes, strict=False)]
 
     def _text(self, serial: int, least: int, most: int) -> str:

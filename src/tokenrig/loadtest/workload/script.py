@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from tokenrig.loadtest.result import Settings
-from tokenrig.loadtest.rows import BLOCK_TOKENS, Row, Turn
+from tokenrig.loadtest.rows import Row, Turn
 from tokenrig.loadtest.workload.deck import Deck, holds_prompt
 from tokenrig.loadtest.workload.prompts import DEFAULT_INPUT_TOKENS, SyntheticPrompts
 
@@ -44,8 +44,8 @@ class Script:
     def _make_up(self, turn: Turn, first_place: int, number: int) -> list[dict[str, Any]]:
         settings, level, place = self._settings, self._level, first_place + number
         if turn.input_tokens:
-            texts = self._synthetic.blocks(turn.blocks, turn.input_tokens)
-            if (rest := turn.input_tokens - BLOCK_TOKENS * len(texts)) > 0:
+            texts = self._synthetic.blocks(turn.blocks, turn.input_tokens, turn.block_tokens)
+            if (rest := turn.input_tokens - turn.block_tokens * len(texts)) > 0:
                 texts.append(self._synthetic.text(level, place, rest, rest))
             return [_said("user", " ".join(texts))]
         if settings.prompt is not None:

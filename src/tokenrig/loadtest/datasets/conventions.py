@@ -1,0 +1,187 @@
+"""What no single row shows: the order of day and month, the unit of time, the size of a block.
+
+They are found in a pass of their own before the rows are read, which ends as soon as it can.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from tokenrig.loadtest.datasets.columns import TIMES, Layout
+from tokenrig.loadtest.datasets.dates import (
+    ORDERS,
+    Order,
+    choose_order,
+    possible_orders,
+    unordered_date,
+)
+from tokenrig.loadtest.datasets.fields import unpacked
+from tokenrig.loadtest.datasets.findings import Flaw, Notes
+from tokenrig.loadtest.datasets.numerals import Numerals, is_missing
+from tokenrig.loadtest.rows import BLOCK_TOKENS
+
+DAY_S = 24 * 3600
+# A spreadsheet counts days from 1900, or on old Macs from 1904. These are 2009 to 2050.
+SPREADSHEET_DAYS = range(40_000, 55_000)
+_BAILIAN_BLOCK_TOKENS = 16
+_SAMPLE_ROWS = 1000
+_MOST_DATES = 1000
+
+
+class Conventions(msgspec.Struct, frozen=True):
+    date_order: Order = "dmy"
+    # How many of a column's units make a second, where its name doesn't say.
+    per_s: float = 1
+    block_tokens: int = BLOCK_TOKENS
+
+
+def find_conventions(
+    records: Iterable[Any], timed: bool, numerals: Numerals, notes: Notes
+) -> Conventions:
+    """It also teaches `numerals` the decimal mark, if the times leave that in doubt at first."""
+    blocks, dates, numbers = _Blocks(numerals), _Dates(), _Numbers(numerals)
+    for count, value in enumerate(records, 1):
+        record = value if isinstance(value, dict) else {"timestamp": value}
+        layout = Layout.of(tuple(record))
+        blocks.see(record, layout)
+        in_doubt = blocks.seen and count < _SAMPLE_ROWS
+        if timed and layout.times:
+            in_doubt |= dates.see(record, layout) | numbers.see(record, layout)
+        if not in_doubt:
+            break
+    notes.file = notes.place = ""
+    return Conventions(dates.order(), numbers.per_s(blocks, notes), blocks.tokens())
+
+
+def ids_fit(count: int, length: float, block_tokens: int) -> bool:
+    """Some traces have an id to spare."""
+    return count <= math.ceil(length / block_tokens) + 1
+
+
+class _Blocks:
+    def __init__(self, numerals: Numerals) -> None:
+        self._numerals = numerals
+        self.seen = self.bailian = False
+        self._most_ids, self._length = 0, 0.0
+
+    def see(self, record: dict[str, Any], layout: Layout) -> None:
+        self.bailian |= "parentchatid" in layout.keys
+        if (key := layout.keys.get("hashids")) is None:
+            return
+        self.seen = True
+        if is_missing(record[key]) or not layout.input_lengths:
+            return
+        count = len(unpacked(key, record[key], list))
+        length_key = layout.input_lengths[0]
+        length = self._numerals.parse(length_key, record[length_key], whole=True)
+        if length and length > 0 and count > self._most_ids:
+            self._most_ids, self._length = count, length
+
+    def tokens(self) -> int:
+        """The row with the most ids shows the size best. Its last block is half full on average."""
+        usual = _BAILIAN_BLOCK_TOKENS if self.bailian else BLOCK_TOKENS
+        if ids_fit(self._most_ids, self._length, usual):
+            return usual
+        size = max(1, self._length / (self._most_ids - 0.5))
+        power: int = 2 ** round(math.log2(size))
+        return power if abs(self._length / power - self._most_ids) < 2 else round(size)
+
+
+class _Dates:
+    def __init__(self) -> None:
+        self._possible = set(ORDERS)
+        self._dates: dict[str, None] = {}
+        self._key = ""
+
+    def see(self, record: dict[str, Any], layout: Layout) -> bool:
+        """Whether later rows may still tell more."""
+        for key in (layout.times[0], layout.keys.get("date")):
+            if key and isinstance(record[key], str) and (text := unordered_date(record[key])):
+                # A date that fits no order that is left is refused later, by its line.
+                if text not in self._dates and (left := self._possible & possible_orders(text)):
+                    self._key, self._possible, self._dates[text] = key, left, None
+                return len(self._possible) > 1 and len(self._dates) < _MOST_DATES
+        return False
+
+    def order(self) -> Order:
+        order = choose_order(self._dates, self._possible) if self._dates else "dmy"
+        if order is None:
+            first, second, *_ = self._dates
+            raise Flaw(
+                f"{self._key!r} holds {first} and {second}, and no row shows whether the day or "
+                "the month comes first. Write dates like 2024-01-31 14:05:09.250."
+            )
+        return order
+
+
+class _Numbers:
+    def __init__(self, numerals: Numerals) -> None:
+        self._numerals = numerals
+        self._key = self._name = ""
+        self._least, self._most = math.inf, -math.inf
+        self._fractions = self._long_fractions = self._beside_dates = False
+
+    def see(self, record: dict[str, Any], layout: Layout) -> bool:
+        """Whether later rows may still tell more."""
+        key = layout.times[0]
+        try:
+            number = self._numerals.parse(key, record[key])
+        except Flaw:
+            return True
+        if number is None or TIMES[layout.names[key]]:
+            return False
+        self._key, self._name = key, layout.names[key]
+        self._least, self._most = min(self._least, number), max(self._most, number)
+        self._fractions |= bool(number % 1)
+        self._long_fractions |= round(number, 4) != number
+        self._beside_dates = self._name != "date" and "date" in layout.keys
+        return self._like_days or (self._least >= 0 and self._most < 1)
+
+    @property
+    def _like_days(self) -> bool:
+        inside = SPREADSHEET_DAYS.start <= self._least and self._most < SPREADSHEET_DAYS.stop
+        return inside and self._most - self._least <= 366
+
+    def per_s(self, blocks: _Blocks, notes: Notes) -> float:
+        key = self._key
+        if not key or self._least >= 10**9 or blocks.bailian:
+            return 1
+        if self._counts_days():
+            notes.of_file(
+                f"{key!r} was read as a spreadsheet's count of days. "
+                "Name it timestamp_s if it holds seconds"
+            )
+            return 1 / DAY_S
+        if not blocks.seen or self._name != "timestamp":
+            return 1
+        if self._fractions:
+            raise Flaw(
+                f"{key!r} has decimals, and beside hash_ids it is milliseconds in some traces and "
+                "seconds in others. Name it timestamp_ms or timestamp_s."
+            )
+        notes.of_file(
+            f"{key!r} was read as milliseconds, as in Mooncake's traces. "
+            "Name it timestamp_s if it holds seconds"
+        )
+        return 1000
+
+    def _counts_days(self) -> bool:
+        """Read as seconds, days would be replayed 86,400 times too fast."""
+        if self._like_days and self._name.startswith("date"):
+            return True
+        if self._like_days and self._fractions:
+            if self._most - self._least <= 2:
+                return True
+        elif self._least > 0 and self._most < 1 and self._long_fractions:
+            if self._beside_dates:
+                return True
+            if not self._numerals.in_table:
+                return False
+        else:
+            return False
+        raise Flaw(
+            f"{self._key!r} runs from {self._least} to {self._most}, which may be seconds or a "
+            "spreadsheet's count of days. Name it timestamp_s or timestamp_days."
+        )

@@ -1,0 +1,49 @@
+"""The files of a dataset that is given as a folder."""
+
+import os
+import re
+from pathlib import Path
+
+from tokenrig.loadtest.datasets.findings import Flaw, Notes, listed
+from tokenrig.loadtest.datasets.formats import SUFFIXES, suffix_of
+
+# What Hugging Face, Spark and people keep beside the data.
+_NOT_DATA = re.compile(
+    r"[._~]|(?:readme|licen[cs]e|notice)\b|(?:dataset_(?:infos?|dict)|state)\.json$", re.IGNORECASE
+)
+
+
+def files_in(folder: Path, notes: Notes) -> list[Path]:
+    """Relative to the folder, in the order of their names, with part-2 before part-10."""
+    found: list[Path] = []
+    for parent, folders, names in os.walk(folder, onerror=_raise):
+        folders[:] = [name for name in folders if not _NOT_DATA.match(name)]
+        links = [name for name in folders if Path(parent, name).is_symlink()]
+        inside = Path(parent).relative_to(folder)
+        found += [inside / name for name in (*names, *links) if not _NOT_DATA.match(name)]
+    found.sort(key=_natural)
+    files = [path for path in found if suffix_of(path) in SUFFIXES]
+    if not files:
+        raise Flaw(
+            f"the folder has no {', '.join(SUFFIXES)} files. Name a file, or another folder."
+        )
+    texts = [str(path) for path in files if suffix_of(path) == ".txt"]
+    if 0 < len(texts) < len(files):
+        raise Flaw(
+            f"{listed(texts)} may be notes or prompts, as the other files are not plain text. "
+            "Keep the two kinds in separate folders."
+        )
+    if others := [str(path) for path in found if suffix_of(path) not in SUFFIXES]:
+        notes.of_file(
+            f"these are not data files by their names, and were not read: {listed(others)}"
+        )
+    return files
+
+
+def _natural(path: Path) -> tuple[list[str | int], str]:
+    parts = re.split(r"(\d+)", str(path).casefold())
+    return [int(part) if odd % 2 else part for odd, part in enumerate(parts)], str(path)
+
+
+def _raise(error: OSError) -> None:
+    raise error
