@@ -96,6 +96,8 @@ class ReplyInParts(Reply):
 
     async def _next_body(self, client: Client) -> Fields:
         body: Fields = self._body | {"timings_per_token": True}
+        # Its last chunk would otherwise repeat the whole prompt and grammar.
+        body["response_fields"] = _Chunk.__struct_fields__
         if "logprobs" in body:
             body["n_probs"] = body.pop("logprobs")
         if self._written:
