@@ -1,19 +1,17 @@
 """Reads a request's body, within its limits of size, time and memory, and keeps nobody waiting."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator
+from typing import Any
 
 from starlette.requests import Request
 
 from tokenrig.core.allowance import CURRENT
 from tokenrig.core.errors import InvalidInput, TooLarge, error_with_status
+from tokenrig.core.large_requests import BODY_BYTES, off_loop_if_large
 from tokenrig.core.limits import Limits
 from tokenrig.server.compression import decoded
 from tokenrig.wire.body import B, BodyDecoder, Decoded
-
-T = TypeVar("T")
 
 # What a body becomes: its text is parsed, passed on, and parsed again by a worker.
 _COPIES = 4
@@ -21,12 +19,6 @@ _ITEM_BYTES, _VALUE_BYTES = 200, 32
 # Each so many bytes earn a body one more second, so a trickle can't hold memory for ever.
 _SLOWEST = 2**14
 _LESS = "Send less"
-# Work on a body of up to the first size takes a few milliseconds at worst, and stays on the loop.
-# Larger ones have a thread for each class of size. More threads would leave the loop less of the
-# GIL, and with only one, an agent's long chat would wait behind somebody's 32 MiB.
-_SMALL_BYTES, _LARGE_BYTES = 2**16, 2**20
-_MEDIUM_THREAD = ThreadPoolExecutor(1, "medium-bodies")
-_LARGE_THREAD = ThreadPoolExecutor(1, "large-bodies")
 
 
 class BodyReader:
@@ -36,17 +28,17 @@ class BodyReader:
 
     async def read(self, request: Request, shape: type[B]) -> Decoded[B]:
         data = await self._bytes(request)
-        return await work_on_body(request, lambda: self._decoder.decode(data, shape))
+        return await off_loop_if_large(lambda: self._decoder.decode(data, shape))
 
     async def read_object(self, request: Request) -> dict[str, Any]:
         data = await self._bytes(request)
-        return await work_on_body(request, lambda: self._decoder.read_object(data))
+        return await off_loop_if_large(lambda: self._decoder.read_object(data))
 
     async def _bytes(self, request: Request) -> bytes:
         self._check_size(int(request.headers.get("content-length", 0)))
         data = await self._receive(request)
-        request.scope["body_bytes"] = len(data)
-        CURRENT.get().take(await work_on_body(request, lambda: self._parsed_size(data)), _LESS)
+        BODY_BYTES.set(len(data))
+        CURRENT.get().take(await off_loop_if_large(lambda: self._parsed_size(data)), _LESS)
         return data
 
     def _parsed_size(self, data: bytes) -> int:
@@ -72,17 +64,6 @@ class BodyReader:
                 f"The body is larger than {limit} bytes. Send less, or raise body_bytes under "
                 "[limits]."
             )
-
-
-async def work_on_body(request: Request, work: Callable[[], T]) -> T:
-    """Runs work whose time grows with the body that a `BodyReader` has read from `request`.
-
-    It may run in another thread, so it must not use the loop or the request's allowance.
-    """
-    if (size := request.scope["body_bytes"]) <= _SMALL_BYTES:
-        return work()
-    thread = _LARGE_THREAD if size > _LARGE_BYTES else _MEDIUM_THREAD
-    return await asyncio.get_running_loop().run_in_executor(thread, work)
 
 
 def arriving(request: Request, patience_s: float) -> AsyncIterator[bytes]:

@@ -10,13 +10,14 @@ from starlette.responses import Response
 
 from tokenrig.config.settings import Settings
 from tokenrig.core.allowance import CURRENT
+from tokenrig.core.large_requests import off_loop_if_large
 from tokenrig.core.requests import Generation
 from tokenrig.runtime.answer import Answer
 from tokenrig.runtime.runtime import Runtime
 from tokenrig.server.choices import reserve_choices
 from tokenrig.server.concessions import Concessions
 from tokenrig.server.endpoint import Endpoint
-from tokenrig.server.reader import BodyReader, work_on_body
+from tokenrig.server.reader import BodyReader
 from tokenrig.server.record import Record, record_of
 from tokenrig.server.responses import (
     MESSAGES_PATH,
@@ -91,9 +92,9 @@ class Inference:
         """Count the tokens that a request to /v1/messages would be read as."""
         body, _ = await self._read(request, MessagesRequest)
         limits = self._settings.limits
-        asked = await work_on_body(request, lambda: body.counted(limits))
+        asked = await off_loop_if_large(lambda: body.counted(limits))
         name, _record = self._resolve(request, body.model)
-        size = await work_on_body(request, lambda: len(msgspec.json.encode(asked)))
+        size = await off_loop_if_large(lambda: len(msgspec.json.encode(asked)))
         check_limit("messages", size, limits, "tokenize_length")
 
         async def count(asked: Generation) -> Response:
@@ -106,9 +107,7 @@ class Inference:
         """Give a vector for each text."""
         body, extra = await self._read(request, EmbeddingRequest)
         name, record = self._resolve(request, body.model)
-        embedding = await work_on_body(
-            request, lambda: body.embedding(self._settings.limits, extra)
-        )
+        embedding = await off_loop_if_large(lambda: body.embedding(self._settings.limits, extra))
         record.prompts = embedding.inputs
 
         async def embed() -> Response:
@@ -124,7 +123,7 @@ class Inference:
     async def tokenize(self, request: Request) -> Response:
         """Give the token ids that a prompt or a conversation would be read as."""
         body, _ = await self._read(request, TokenizeRequest)
-        asked = await work_on_body(request, lambda: body.generation(self._settings.limits))
+        asked = await off_loop_if_large(lambda: body.generation(self._settings.limits))
         add_start = body.add_special_tokens
         name, _record = self._resolve(request, body.model)
 
@@ -156,13 +155,11 @@ class Inference:
         body, extra = await self._read(request, shape)
         name, record = self._resolve(request, body.model)
         limits = self._settings.limits
-        generation = await work_on_body(request, lambda: body.generation(limits, extra))
+        generation = await off_loop_if_large(lambda: body.generation(limits, extra))
         generation = msgspec.structs.replace(generation, trace=record.trace)
         record.prompts = generation.prompts
         reserve_choices(generation)
-        encoder = await work_on_body(
-            request, lambda: encoding(body.model or name, generation, body)
-        )
+        encoder = await off_loop_if_large(lambda: encoding(body.model or name, generation, body))
 
         async def generate(asked: Generation) -> Answer:
             answer = await self._runtime.generate(name, asked)
