@@ -101,6 +101,9 @@ def test_an_unreadable_database_closes_the_server(home):
     with Server() as server:
         answer = server.ask("/v1/models")
         assert (answer.status, answer.error["code"]) == (503, "database_unavailable")
+        outside = server.ask("/v1/models", headers={"via": "1.1 proxy", "host": "rig.example"})
+        assert outside.status == 503
+        assert [str(home) in one.error["message"] for one in (answer, outside)] == [True, False]
         assert server.ask("/health").status == 200
 
 

@@ -24,6 +24,15 @@ def test_each_spelling_names_the_same_database(postgres_url, home, monkeypatch, 
     assert not (home / "tokenrig.db").exists()
 
 
+def test_removing_the_last_user_leaves_every_server_of_it_closed(postgres_url, home, tmp_path):
+    with contextlib.closing(Database(home)) as ours, contextlib.closing(Glancer(tmp_path)) as other:
+        store = UserStore(ours, home)
+        store.remove(store.add("ada", "hash", admin=False).id, keep_an_admin=False)
+        assert (other.look(), store.is_closed()) == (Glance(had_users=True), True)
+        store.reopen()
+        assert (other.look(), store.is_closed()) == (Glance(), False)
+
+
 def test_a_missing_driver_gives_the_install_line(home, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
     monkeypatch.setenv("TOKENRIG_DATABASE_URL", f"postgres:///db?host={tmp_path}")
