@@ -2,6 +2,8 @@ import re
 
 import pytest
 
+from tests.support.grammars import Grammar
+from tests.support.replies import parse
 from tokenrig.core.errors import TokenrigError
 from tokenrig.core.requests import Conversation, Generation, Message, NamedTool, Tool, ToolCall
 from tokenrig.dialects.dialect import Dialect
@@ -251,6 +253,49 @@ STRICT = refusing("m.role != ['user', 'assistant'][loop.index0 % 2]")
 def test_roles_are_folded_only_as_far_as_the_template_needs(first, order, expected):
     messages = [Message(ROLES[role], str(place)) for place, role in enumerate(order)]
     assert render(template(first=first), messages) == expected + "@assistant:"
+
+
+ONE_SYSTEM = refusing("m.role not in ('user', 'assistant') and not loop.first")
+NO_REPLIES = "{% if m.role != 'assistant' %}{{ m.content }}{% endif %}"
+
+
+@pytest.mark.parametrize(
+    ("body", "order", "expected"),
+    [
+        ("{{ m.content }}", "sdu", "@system:0\n\n1|@user:2|"),
+        ("{{ m.content }}", "sdudu", "@system:0\n\n1|@user:2\n\n3\n\n4|"),
+        ("{{ m.content | upper }}", "sdu", "@system:0\n\n1|@user:2|"),
+        (NO_REPLIES, "sduadu", "@system:0\n\n1|@user:2|@assistant:|@user:4\n\n5|"),
+    ],
+)
+def test_a_template_that_allows_one_system_turn_gets_one(body, order, expected):
+    messages = [Message(ROLES[role], str(place)) for place, role in enumerate(order)]
+    assert render(template(first=ONE_SYSTEM, body=body), messages) == expected + "@assistant:"
+
+
+@pytest.mark.parametrize(
+    ("source", "fields", "called"),
+    [
+        (template(top=""), {}, True),
+        (template(top=""), {"response_format": {"type": "json_object"}}, False),
+        (template(HERMES), {}, False),
+    ],
+)
+def test_only_a_taught_model_may_leave_out_a_calls_tags(source, fields, called):
+    expected = Dialect(source, {}).expected(Generation((), tools=TOOLS, **fields), "")
+    call = '{"name": "tide", "arguments": {"port": "Brest"}}'
+    assert parse(expected, call).values == [("tide", {"port": "Brest"})] * called
+    for text in (f"Such as {call}", call.replace("tide", "Ann")):
+        assert parse(expected, text).text == text
+
+
+def test_a_call_without_its_tags_is_held_to_its_schema():
+    expected = Dialect(template(top=""), {}).expected(Generation((), tools=TOOLS), "")
+    grammar = Grammar(expected.format, tools=TOOLS)
+    call = '{"name": "tide", "arguments": {"port": "Brest"}}'
+    for text in (call, f"<tool_call>{call}</tool_call>", 'So {"name": "tide"} {', '{"a": {}}'):
+        assert grammar.accepts(text), text
+    assert not grammar.accepts(call.replace('"Brest"', "7"))
 
 
 def test_a_system_message_that_a_tool_loop_would_lose_joins_the_users():

@@ -124,6 +124,35 @@ def test_special_tokens_are_hidden_from_replies(model):
     assert model.reference.eos_token_id in model.codec.end_ids
 
 
+@pytest.mark.parametrize(
+    ("written", "contents", "shown"),
+    [
+        ("m.content.replace('/no_think', '')", ["a</no_think/s>"], "a</s>"),
+        ("m.content.replace('/think', '')", ["</think/s/think> </think>"], "</s> <>"),
+        ("m.content.split('</think>') | join", ["a", "</</think>s>"], "a</s>"),
+        ("m.content | trim", ["a</ ", " s>"], "a</s>"),
+        ("m.content", ["<", "/", "s", ">"], "</s>"),
+        ("m.content | lower", ["</S>"], "</s>"),
+        ("'<' + m.content + '>'", ["/s", "s> a"], "</s><s> a>"),
+        ("m.content | lower | tojson(ensure_ascii=True)", ["[</S>"], '"[</s>"'),
+    ],
+)
+def test_a_special_token_that_the_template_forms_from_text_stays_text(
+    tmp_path, written, contents, shown
+):
+    template = f"<s>{{% for m in messages %}}{{{{ {written} }}}}{{% endfor %}}</s>"
+    codec = tiny_codec(tmp_path, chat_template=template)
+    ids = codec.encode(chat(*contents))
+    assert [id for id in ids if id < len(tiny.SPECIAL)] == [1, 2]
+    assert codec.decode(ids) == f"<s>{shown}</s>"
+
+
+def test_a_template_sees_ordinary_brackets_as_they_were_typed(tmp_path):
+    template = "{{ messages[0].content | length }}{{ messages[0].content.replace('<|', '< |') }}"
+    codec = tiny_codec(tmp_path, chat_template=template)
+    assert codec.decode(codec.encode(chat("<|a"))) == "3< |a"
+
+
 def test_names_reasoning_and_template_options_cannot_hold_special_tokens_either(tmp_path):
     template = "{{ messages[0].name }}{{ messages[0].reasoning_content }}{{ extra | tojson }}</s>"
     codec = tiny_codec(tmp_path, chat_template=template)

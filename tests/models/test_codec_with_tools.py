@@ -56,6 +56,16 @@ def test_tokens_typed_into_tools_arguments_and_results_stay_text(tmp_path, templ
     assert codec.decode(marked) == codec.decode(harmless).replace("WORD", typed)
 
 
+def test_a_key_that_the_template_writes_as_a_tag_stays_text(tmp_path):
+    tags = "{% for t in tools or [] %}{% for key in t.function.parameters %}<{{ key }}>"
+    codec, ids = make(tmp_path, tags + "{% endfor %}{% endfor %}" + native())
+    chat = Conversation((Message("user", "When?"),))
+    request = Generation((chat,), tools=(Tool("f", None, {"/s": 1, "tool_call": 2}),))
+    tokens = codec.read(request, chat)[0]
+    assert codec.decode(tokens).startswith("</s><tool_call>")
+    assert [t for t in tokens if t in ids.values()] == [ids["<s>"], ids["</s>"], ids["<s>"]]
+
+
 @pytest.mark.parametrize("template", [PLAIN, native()])
 def test_the_next_prompt_of_a_loop_extends_the_last(tmp_path, template):
     codec, _ = make(tmp_path, template)

@@ -11,9 +11,10 @@ from tokenrig.dialects import detection, turns
 from tokenrig.dialects.declarations import completed
 from tokenrig.dialects.expected import Expected, callable_tools, expect
 from tokenrig.dialects.formats import VERSIONS, any_version
-from tokenrig.dialects.formats.syntax import Format
+from tokenrig.dialects.formats.syntax import Envelope, Format, Syntax
 from tokenrig.dialects.history import has_calls
 from tokenrig.dialects.native import NativeHistory
+from tokenrig.dialects.sandbox import literals_in
 from tokenrig.dialects.teaching import describe_response_format, lesson, teach, without_strays
 from tokenrig.dialects.template import CallStyle, ChatTemplate, tool_variables
 from tokenrig.dialects.thinking import Thinking
@@ -80,11 +81,19 @@ class Dialect:
             thought.open in self._tokens and thought.close in self._tokens for thought in _THOUGHTS
         )
 
+    @functools.cached_property
+    def literals(self) -> set[str]:
+        """The strings that its templates can look for in a chat."""
+        sources = {template.source for template in (self.template, self._tool_template) if template}
+        return {text for source in sources for text in literals_in(source)}
+
     def expected(self, request: Generation, prompt: str) -> Expected | None:
         """None if the reply is plain text."""
         if not (request.tools or self._chosen or self.reasons):
             return None
-        return expect(self.format, request, prompt, unasked=self._chosen is not None)
+        format = self._tolerant_format if self._may_omit_markers(request) else self.format
+        expected = expect(format, request, prompt, unasked=self._chosen is not None)
+        return replace(expected, constrained=True)
 
     def template_options(self, effort: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
         """`given`, with `reasoning_effort` and `enable_thinking` in the template's own terms."""
@@ -117,6 +126,20 @@ class Dialect:
                 refusal = refusal or error
         assert refusal is not None
         raise refusal
+
+    def _may_omit_markers(self, request: Generation) -> bool:
+        """A model that was only taught a format often writes a call's object without its tags.
+
+        Such an object is not read as a call where the reply must be JSON, or keep to a grammar
+        that knows only the tagged form.
+        """
+        if not request.tools or self._chosen or self.native or request.response_format:
+            return False
+        return request.tool_choice in (None, "auto") and not any(t.strict for t in request.tools)
+
+    @functools.cached_property
+    def _tolerant_format(self) -> Format:
+        return replace(self.format, calls=(*self.format.calls, Syntax((), Envelope(), first=True)))
 
     def _offers(self, request: Generation) -> Iterator[tuple[str, dict[str, Any]]]:
         """Ways to list the tools, best first: words for the system message, and variables."""

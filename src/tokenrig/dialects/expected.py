@@ -23,6 +23,8 @@ class Expected:
     opened: Thought | None = None
     # Whether a grammar makes the text JSON, in whose strings a marker is only data.
     json: bool = False
+    # Whether a grammar holds calls to their schemas.
+    constrained: bool = False
 
 
 def expect(format: Format, request: Generation, prompt: str, *, unasked: bool = False) -> Expected:

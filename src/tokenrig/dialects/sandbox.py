@@ -79,10 +79,19 @@ def _to_json(
     )
 
 
+def _environment() -> _Sandbox:
+    return _Sandbox(extensions=[loopcontrols, _GenerationTag], trim_blocks=True, lstrip_blocks=True)
+
+
+def literals_in(source: str) -> set[str]:
+    """The strings and attribute names in a template's code: all that it can look for in a chat."""
+    tree = _environment().parse(source)
+    strings = {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
+    return strings | {node.attr for node in tree.find_all(nodes.Getattr)}
+
+
 def compile_template(source: str) -> jinja2.Template:
-    environment = _Sandbox(
-        extensions=[loopcontrols, _GenerationTag], trim_blocks=True, lstrip_blocks=True
-    )
+    environment = _environment()
     environment.filters["tojson"] = _to_json
     environment.globals["namespace"] = _PublicNamespace
     environment.globals["raise_exception"] = _refuse

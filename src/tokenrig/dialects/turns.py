@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import islice, pairwise, takewhile
 from typing import Any
 
 from msgspec.structs import replace
@@ -24,17 +24,25 @@ _USUAL = {
 
 def joined(first: Message, second: Message, gap: str = "\n\n") -> Message:
     """One message in the role of the first."""
-    gap = gap if all(message.content or message.parts for message in (first, second)) else ""
+    return _all_joined([first, second], gap)
+
+
+def _all_joined(messages: Messages, gap: str = "\n\n") -> Message:
+    """Joining a long run two at a time would take quadratic time."""
+    if len(messages) == 1:
+        return messages[0]
+    said = [message for message in messages if message.content or message.parts]
     parts: _Parts = ()
-    if first.parts or second.parts:
-        parts = (*_parts(first), *_parts(Message("user", gap)), *_parts(second))
-    thoughts = filter(None, (first.reasoning_content, second.reasoning_content))
+    if any(message.parts for message in said):
+        spaced = (one for message in said for one in (Message("user", gap), message))
+        parts = tuple(part for message in islice(spaced, 1, None) for part in _parts(message))
+    thoughts = filter(None, (message.reasoning_content for message in messages))
     return replace(
-        first,
-        content=first.content + gap + second.content,
-        name=first.name or second.name,
+        messages[0],
+        content=gap.join(message.content for message in said),
+        name=next(filter(None, (message.name for message in messages)), None),
         reasoning_content="\n\n".join(thoughts) or None,
-        tool_calls=first.tool_calls + second.tool_calls,
+        tool_calls=tuple(call for message in messages for call in message.tool_calls),
         parts=parts,
     )
 
@@ -59,16 +67,25 @@ def is_usual(messages: Messages) -> bool:
 
 
 def folds_needed(messages: Messages, render: Callable[[Messages], str]) -> int:
-    """The fewest folds after which every message shows in the prompt. None, if no number helps."""
+    """The fewest folds after which the template takes the messages, and shows as many as it can.
+
+    Some templates leave out or rewrite a message in any order. If it takes none, the answer is 0.
+    """
     tags = {place: f"probe{place}x" for place, message in enumerate(messages) if message.content}
     tagged = [replace(m, content=tags.get(place, ""), parts=()) for place, m in enumerate(messages)]
+    best, most_shown = 0, -1
     for count in range(len(_FOLDS) + 1):
         try:
-            if set(_TAG.findall(render(folded(tagged, count)))) >= set(tags.values()):
-                return count
+            shown = len(
+                set(tags.values()).intersection(_TAG.findall(render(folded(tagged, count))))
+            )
         except InvalidInput:
             continue
-    return 0
+        if shown > most_shown:
+            best, most_shown = count, shown
+        if shown == len(tags):
+            break
+    return best
 
 
 def folded(messages: Messages, count: int) -> Messages:
@@ -82,10 +99,8 @@ def _without_developer(messages: Messages) -> Messages:
 
 
 def _one_opening(messages: Messages) -> Messages:
-    rest = list(messages)
-    while len(rest) > 1 and rest[0].role == rest[1].role == "system":
-        rest[:2] = [joined(rest[0], rest[1])]
-    return rest
+    opening = list(takewhile(lambda message: message.role == "system", messages))
+    return [_all_joined(opening), *messages[len(opening) :]] if opening else messages
 
 
 def _no_late_system(messages: Messages) -> Messages:
@@ -94,34 +109,34 @@ def _no_late_system(messages: Messages) -> Messages:
 
 
 def _no_system(messages: Messages) -> Messages:
-    done: list[Message] = []
+    turns: list[list[Message]] = []
     joins = False
     for message in messages:
         instructs = message.role == "system"
         message = replace(message, role="user") if instructs else message
-        if done and done[-1].role == message.role == "user" and (joins or instructs):
-            done[-1] = joined(done[-1], message)
+        if turns and turns[-1][0].role == message.role == "user" and (joins or instructs):
+            turns[-1].append(message)
         else:
-            done.append(message)
+            turns.append([message])
         joins = instructs
-    return done
+    return list(map(_all_joined, turns))
 
 
 def _alternating(messages: Messages) -> Messages:
-    done: list[Message] = []
+    turns: list[list[Message]] = []
     for message in messages:
-        last = done[-1].role if done else "system"
-        if last == message.role != "tool" and done and not done[-1].tool_calls:
-            done[-1] = joined(done[-1], message)
+        last = turns[-1][-1] if turns else Message("system", "")
+        if last.role == message.role != "tool" and turns and not last.tool_calls:
+            turns[-1].append(message)
             continue
-        if (last, message.role) == ("system", "assistant"):
-            done.append(Message("user", _NO_WORDS))
-        elif message.role == "user" and (last == "tool" or (done and done[-1].tool_calls)):
-            done.append(Message("assistant", _NO_WORDS))
-        done.append(message)
-    if done and done[-1].role == "system":
-        done.append(Message("user", _NO_WORDS))
-    return done
+        if (last.role, message.role) == ("system", "assistant"):
+            turns.append([Message("user", _NO_WORDS)])
+        elif message.role == "user" and (last.role == "tool" or last.tool_calls):
+            turns.append([Message("assistant", _NO_WORDS)])
+        turns.append([message])
+    if turns and turns[-1][0].role == "system":
+        turns.append([Message("user", _NO_WORDS)])
+    return list(map(_all_joined, turns))
 
 
 _FOLDS = (_without_developer, _one_opening, _no_late_system, _alternating, _no_system)

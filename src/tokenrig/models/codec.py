@@ -129,8 +129,7 @@ class TokenCodec:
     def _text(self, request: Generation, prompt: RawText | Conversation) -> str:
         if isinstance(prompt, RawText):
             return prompt.text
-        text = self.dialect.render(self._defuser.request(request), self._defuser.chat(prompt))
-        return self._defuser.markers_for(request, prompt).unescaped(text)
+        return self._defuser.render(request, prompt)
 
     def _encode_marked(self, text: str, markers: Markers, add_start: bool) -> list[int]:
         parts = markers.split(text)
