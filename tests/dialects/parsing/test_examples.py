@@ -20,6 +20,7 @@ TOOLS = (
     Tool("g"),
 )
 F, G = ("f", {"s": "Oslo", "n": 3}), ("g", {})
+OSLO = ("f", {"s": "Oslo"})
 ARGS = '{"s": "Oslo", "n": 3}'
 
 
@@ -304,3 +305,93 @@ def test_what_the_request_allows():
 def test_names_that_could_not_be_read_back_are_refused(names, cause):
     with pytest.raises(InvalidInput, match=cause):
         expect(any_version("glm"), Generation((), tools=tuple(map(Tool, names))), "")
+
+
+CALL_F, CALL_G = f'{{"name": "f", "arguments": {ARGS}}}', '{"name":"g","arguments":{}}'
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("hermes", f"<tool_call>[{CALL_F},{CALL_G}]</tool_call>"),
+        ("hermes", f"<tool_call>\n[\n  {CALL_F},\n  {CALL_G},\n]\n</tool_call>"),
+        ("hermes", f"<tool_call>[{CALL_F}]</tool_call>\n<tool_call>[{CALL_G}]</tool_call>"),
+        ("hermes", f"<tool_call>[{CALL_F}, {CALL_G}</tool_call>"),
+        ("hermes", f"<tool_call>[{CALL_F}, {CALL_G}]"),
+        ("hermes", f"<tool_call>\n{CALL_F}\n{CALL_G}\n</tool_call>"),
+        ("hermes", f"<tool_call>{CALL_F}, {CALL_G}</tool_call>"),
+        ("rubra", f"starttoolcall[{CALL_F}, {CALL_G}]endtoolcall"),
+        ("llama", f"<|python_tag|>[{CALL_F}, {CALL_G}]"),
+        ("llama", f"[{CALL_F}, {CALL_G}]"),
+    ],
+)
+def test_several_objects_where_one_belongs_are_several_calls(name, text):
+    parsed = parse(offered(name), text)
+    assert (parsed.values, parsed.text, parsed.reason) == ([F, G], "", "tool_calls")
+    assert parse(offered(name, single=True), text).values == [F]
+
+
+@pytest.mark.parametrize("text", ["[]", "[1, 2]", '[{"name": "Ann"}]', f"[[{CALL_G}]]"])
+def test_a_list_of_anything_else_is_text(text):
+    text = f"<tool_call>{text}</tool_call>"
+    assert parse(offered("hermes"), text) == Parsed(text)
+
+
+def test_an_unknown_name_late_in_a_list_is_text():
+    parsed = parse(offered("hermes"), f'<tool_call>[{CALL_G}, {{"name": "h"}}]</tool_call>')
+    assert (parsed.values, parsed.text) == ([G], ', {"name": "h"}]')
+
+
+@pytest.mark.parametrize("tools", [(), (Tool("f"),)])
+def test_a_value_with_no_closing_tag_ends_at_the_next_one(tools):
+    text = (
+        "<tool_call>\n<function=f>\n<parameter=x>\n1\n<parameter=y>\n2\n</parameter>\n</function>"
+    )
+    parsed = parse(Expected(any_version("qwen-xml"), tools=tools), text)
+    assert (parsed.values, parsed.text) == ([("f", {"x": 1, "y": 2})], "")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "calls", "rest"),
+    [
+        ("qwen-xml", "<function=f><parameter=s>Oslo<parameter=n>3</function>", [F], ""),
+        ("qwen-xml", "<function=f><parameter=n>3</function> Done.", [("f", {"n": 3})], " Done."),
+        (
+            "qwen-xml",
+            "<function=f><parameter=l>[1]\n<parameter=n>3\n<tool_call>\n<function=g>",
+            [("f", {"l": [1], "n": 3}), G],
+            "",
+        ),
+        (
+            "qwen-xml",
+            "<tool_call><function=g><parameter=n>1</function><function=f><parameter=s>Oslo</parameter>",
+            [("g", {"n": 1}), OSLO],
+            "",
+        ),
+        ("glm", "<tool_call>f<arg_key>s</arg_key><arg_value>Oslo</tool_call>", [OSLO], ""),
+    ],
+)
+def test_a_value_with_no_closing_tag_ends_with_its_call(name, text, calls, rest):
+    parsed = parse(offered(name), text)
+    assert (parsed.values, parsed.text) == (calls, rest)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "a\n<parameter=s>\nrepeated",
+        "a\n<parameter=other>\nunknown",
+        "a\n</function>\n</tool_call>\nb",
+        "<tool_call>\n<function=h>",
+    ],
+)
+def test_markup_that_cannot_end_a_value_is_part_of_it(value):
+    parsed = parse(offered("qwen-xml"), xml("s", f"\n{value}\n"))
+    assert (parsed.values, parsed.text) == ([("f", {"s": value})], "")
+
+
+def test_a_strict_tools_arguments_are_read_as_its_grammar_checked_them():
+    strict, value = (Tool("f", None, TOOLS[0].parameters, True),), "Oslo\n<parameter=n>\n3"
+    for constrained, call in ((True, ("f", {"s": value})), (False, F)):
+        expected = Expected(any_version("qwen-xml"), tools=strict, constrained=constrained)
+        assert parse(expected, xml("s", f"\n{value}\n")).values == [call]

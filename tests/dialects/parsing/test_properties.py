@@ -12,7 +12,7 @@ from tokenrig.core.events import ToolCallArguments
 from tokenrig.core.requests import Tool
 from tokenrig.dialects.expected import Expected
 from tokenrig.dialects.formats import VERSIONS, any_version
-from tokenrig.dialects.formats.syntax import Envelope, Tagged, Value
+from tokenrig.dialects.formats.syntax import Envelope, Tagged, Value, markers_in
 from tokenrig.dialects.kinds import kind_of
 from tokenrig.dialects.parsing.reply import ReplyParser
 from tokenrig.dialects.writer import write_calls
@@ -122,6 +122,20 @@ def test_a_reply_cut_anywhere_never_passes_for_whole(version, syntax):
                 assert arguments.startswith(begun) or syntax.body not in (Envelope(), Value())
 
 
+@pytest.mark.parametrize(
+    ("version", "syntax"), [one for one in SYNTAXES if isinstance(one.values[1].body, Tagged)]
+)
+@quick
+@given(left_out=st.lists(st.booleans(), min_size=4, max_size=4), cuts=cuts)
+def test_any_closing_tags_of_values_may_be_missing(version, syntax, left_out, cuts):
+    calls = [("tide", {"port": "a < b", "days": [2], "far": 1}), ("tide_2", {"port": "Cork"})]
+    end = "\n" * syntax.body.padded + syntax.body.end
+    *pieces, last = write_calls(syntax, calls).split(end)
+    text = "".join(piece + end * (not gone) for piece, gone in zip(pieces, left_out, strict=True))
+    parsed = parse(Expected(version, tools=tools_for(calls)), text + last, cuts=cuts)
+    assert (parsed.values, parsed.text) == (calls, "")
+
+
 @every_syntax
 def test_a_long_string_streams(version, syntax):
     calls = [("tide", {"port": "word " * 200})]
@@ -188,8 +202,9 @@ def test_work_grows_in_step_with_the_text(name):
     syntax = format.calls[0]
     call = write_calls(syntax, [("tide", {"port": "¤"})])
     units = [call, call[: len(call) // 3], syntax.trigger, "\n", f'{syntax.trigger}{{"arguments":']
+    inside = ("1", "[", "\\<", syntax.trigger, *markers_in(syntax.tail))
     texts = [lambda n, unit=unit: unit * n for unit in units]
-    texts += [lambda n, unit=unit: call.replace("¤", unit * n) for unit in ("1", "[", "\\<")]
+    texts += [lambda n, unit=unit: call.replace("¤", unit * n) for unit in inside]
     for text in texts:
         small, large = (
             lines_run(lambda n=n, text=text: parse_pieces(Expected(format), text(n)))

@@ -6,7 +6,6 @@ from tokenrig.dialects.expected import Expected
 from tokenrig.dialects.formats.syntax import (
     Envelope,
     Filler,
-    Name,
     Pattern,
     Syntax,
     Tagged,
@@ -14,9 +13,15 @@ from tokenrig.dialects.formats.syntax import (
 )
 from tokenrig.dialects.parsing.envelope import read_envelope
 from tokenrig.dialects.parsing.literals import read_value
-from tokenrig.dialects.parsing.markup import Names, read_or_leave, read_pattern, skip_closers
+from tokenrig.dialects.parsing.markup import (
+    Names,
+    name_place,
+    read_or_leave,
+    read_pattern,
+    skip_closers,
+)
 from tokenrig.dialects.parsing.source import Source, Waits
-from tokenrig.dialects.parsing.tagged import read_tagged
+from tokenrig.dialects.parsing.tagged import CallEnds, TaggedReader
 from tokenrig.dialects.parsing.transcript import Transcript
 
 
@@ -27,6 +32,9 @@ class Calls:
         self._source = source
         self._parameters = {tool.name: tool.parameters for tool in expected.tools}
         self._names = Names(self._parameters)
+        # The arguments of these must be read just as the grammar that checked them does.
+        self._exact = {tool.name for tool in expected.tools if tool.strict and expected.constrained}
+        self._heads = tuple(s.head for s in expected.format.calls if isinstance(s.body, Tagged))
         self._out = out
         self._framing = expected.format.framing
         # Closing markers that were not in their place. Stray text may have come before them.
@@ -54,12 +62,30 @@ class Calls:
         if isinstance(syntax.body, Envelope):
             if (yield from read_pattern(source, syntax.head)) is None:
                 return False
-            if not (yield from read_envelope(source, self._names, self._out, stops)):
+            if not (yield from self._envelopes(syntax, stops)):
                 return False
         elif not (yield from self._named(syntax, stops)):
             return False
         self._out.end_call()
         yield from self._close(syntax.tail)
+        return True
+
+    def _envelopes(self, syntax: Syntax, stops: tuple[str, ...]) -> Waits[bool]:
+        """Where one object belongs, models also write a list of them, or several in a row."""
+        source, out = self._source, self._out
+        yield from source.spaces()
+        listed = not syntax.first and (yield from source.takes("["))
+        if not (yield from read_envelope(source, self._names, out, stops)):
+            return False
+        while listed or syntax.tail:
+            out.end_call()
+            start = source.hold()
+            yield from read_pattern(source, (",",))
+            if not (yield from read_envelope(source, self._names, out, stops)):
+                source.back_to(start)
+                break
+        if listed and (yield from read_or_leave(source, (",", "]"))) is None:
+            yield from self._close(("]",))
         return True
 
     def _close(self, closers: Pattern) -> Waits[None]:
@@ -69,18 +95,16 @@ class Calls:
 
     def _named(self, syntax: Syntax, stops: tuple[str, ...]) -> Waits[bool]:
         source, out, head, body = self._source, self._out, syntax.head, syntax.body
-        place, slot = next((i, piece) for i, piece in enumerate(head) if isinstance(piece, Name))
-        if (yield from read_pattern(source, head[:place])) is None:
+        if not (name := (yield from self._names.read_in(source, head))):
             return False
-        yield from source.spaces()
-        if not (name := (yield from self._names.read(source, slot.ends))):
-            return False
-        words = yield from read_or_leave(source, head[place + 1 :])
+        words = yield from read_or_leave(source, head[name_place(head) + 1 :])
         id = syntax.id.format(name=name, filler=words[Filler]) if syntax.id and words else None
         out.start_call(name, id)
         assert not isinstance(body, Envelope)
         if isinstance(body, Tagged):
-            yield from read_tagged(source, body, self._parameters.get(name), out)
+            parameters = self._parameters.get(name)
+            ends = None if name in self._exact else CallEnds(stops, self._heads, self._names)
+            yield from TaggedReader(source, body, parameters, ends, out).read()
             return True
         start = source.hold()
         yield from source.spaces()

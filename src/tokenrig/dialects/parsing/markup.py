@@ -10,6 +10,7 @@ from tokenrig.dialects.formats.syntax import (
     Filler,
     Key,
     Kind,
+    Name,
     Pattern,
     markers_in,
 )
@@ -37,10 +38,23 @@ class Names:
         complete = name and character and character in ends
         return name if complete and self._nearest(name) == name else None
 
+    def read_in(self, source: Source, head: Pattern) -> Waits[str | None]:
+        """Reads a call's head up to the end of its name."""
+        slot = head[place := name_place(head)]
+        assert isinstance(slot, Name)
+        if (yield from read_pattern(source, head[:place])) is None:
+            return None
+        yield from source.spaces()
+        return (yield from self.read(source, slot.ends))
+
     def _nearest(self, name: str) -> str:
         if not self._names:
             return name
         return self._names[min(bisect_left(self._names, name), len(self._names) - 1)]
+
+
+def name_place(head: Pattern) -> int:
+    return next(place for place, piece in enumerate(head) if isinstance(piece, Name))
 
 
 def read_pattern(source: Source, pattern: Pattern) -> Waits[Words | None]:

@@ -139,6 +139,9 @@ def _openers(
     led = [f"\n{marker}" for marker in sorted(owed)]
     for syntax in readable_calls(format) if reads_calls else ():
         calls.setdefault(syntax.trigger, []).append(syntax)
+        if syntax.trigger == "{" and offered and not (json or syntax.first):
+            # A reply that is a list of such calls.
+            calls.setdefault("[", []).append(syntax)
         # With no names to check, a JSON example in an answer would pass for a call.
         if not (syntax.first or (syntax.unmarked and not offered)):
             later.append(syntax.trigger)

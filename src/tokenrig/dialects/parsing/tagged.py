@@ -3,13 +3,13 @@
 import re
 from collections.abc import Mapping
 from json.encoder import encode_basestring
-from typing import Any
+from typing import Any, NamedTuple
 
-from tokenrig.dialects.formats.syntax import Key, Kind, Tagged
+from tokenrig.dialects.formats.syntax import Key, Kind, Pattern, Tagged, markers_in
 from tokenrig.dialects.kinds import ANY, argument_kinds, kind_of
 from tokenrig.dialects.parsing.literals import JSON, escaped, read_value, to_json
-from tokenrig.dialects.parsing.markup import Words, read_or_leave, skip_closers
-from tokenrig.dialects.parsing.source import Sink, Source, Waits, needles
+from tokenrig.dialects.parsing.markup import Names, Words, read_or_leave, read_pattern, skip_closers
+from tokenrig.dialects.parsing.source import Sink, Source, Waits, drop, needles
 from tokenrig.dialects.parsing.transcript import Transcript
 
 _STRING = frozenset({"string"})
@@ -19,47 +19,121 @@ _SCALAR = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?|[Tt]rue|[Ff]alse|nu
 _MAY_BE_SCALAR = re.compile(r"[-+.\deE]+|[TtFfNn][a-z]{0,4}")
 
 
-def read_tagged(
-    source: Source, body: Tagged, parameters: Mapping[str, Any] | None, out: Transcript
-) -> Waits[None]:
-    """If the limit cuts the call off, its JSON is left open, so that it can't pass for whole."""
-    if body.whole and (yield from read_or_leave(source, body.whole[:1])) is not None:
-        yield from read_value(source, out.arguments, body.whole[1:], JSON)
-        yield from skip_closers(source, body.whole[1:])
-        return
-    separator = "{"
-    while (words := (yield from read_or_leave(source, body.key))) is not None:
-        out.arguments(f"{separator}{encode_basestring(words[Key])}: ")
-        separator = ", "
-        yield from _value(source, body, _kinds(body, words, parameters), out)
-    if source.exhausted and source.cut:
-        out.arguments(separator.strip(", "))
-    elif separator != "{":
-        out.arguments("}")
+class CallEnds(NamedTuple):
+    """How to tell that a call is over, though the closing tag of its last value never came."""
+
+    markers: tuple[str, ...]
+    # What the next call may begin with.
+    heads: tuple[Pattern, ...]
+    names: Names
 
 
-def _kinds(body: Tagged, words: Words, parameters: Mapping[str, Any] | None) -> frozenset[str]:
-    for piece in body.key:
-        if isinstance(piece, Kind):
-            return _STRING if words[Kind] == piece.string else ANY - _STRING
-    return argument_kinds(parameters, words[Key])
+class TaggedReader:
+    """Reads the arguments of one call. Without `ends`, only its closing tag ends a value."""
 
+    def __init__(
+        self,
+        source: Source,
+        body: Tagged,
+        parameters: Mapping[str, Any] | None,
+        ends: CallEnds | None,
+        out: Transcript,
+    ) -> None:
+        self._source = source
+        self._body = body
+        self._parameters = parameters
+        self._ends = ends
+        self._out = out
+        self._keys: set[str] = set()
+        self._opener = next(markers_in(body.key))
+        self._triggers = tuple(next(markers_in(head)) for head in ends.heads) if ends else ()
+        others = (self._opener, *ends.markers, *self._triggers) if ends else ()
+        self._stops = (body.end, *others)
+        # The markers that take the newline before them as markup.
+        led = (body.end,) * body.padded + others * (body.key[0] == "\n")
+        self._needles = needles(*self._stops, *(f"\n{marker}" for marker in led))
+        # Up to this place, the markers that end a call have proved to be part of a value.
+        self._data_until = 0
 
-def _value(source: Source, body: Tagged, kinds: frozenset[str], out: Transcript) -> Waits[None]:
-    ends = needles(body.end, f"\n{body.end}") if body.padded else needles(body.end)
-    if body.padded:
-        yield from source.takes("\n")
-    space = "" if "string" in kinds else (yield from source.spaces())
-    if "string" not in kinds and (yield from source.peek()) in ("{", "["):
-        yield from read_value(source, out.arguments, (body.end,), JSON)
-        yield from source.spaces()
-        end = yield from source.until(ends, out.text)
-    else:
-        raw = _Raw(kinds, out.arguments)
-        raw.add(space)
-        end = yield from source.until(ends, raw.add)
-        raw.end(whole=end is not None or not source.cut)
-    source.take(len(end or ""))
+    def read(self) -> Waits[None]:
+        """The JSON of a call that the limit cuts off is left open, so it can't pass for whole."""
+        source, body, out = self._source, self._body, self._out
+        if body.whole and (yield from read_or_leave(source, body.whole[:1])) is not None:
+            yield from read_value(source, out.arguments, (*body.whole[1:], *self._stops), JSON)
+            yield from skip_closers(source, body.whole[1:])
+            return
+        separator = "{"
+        while (words := (yield from read_or_leave(source, body.key))) is not None:
+            out.arguments(f"{separator}{encode_basestring(words[Key])}: ")
+            separator = ", "
+            self._keys.add(words[Key])
+            yield from self._value(self._kinds(words))
+        if source.exhausted and source.cut:
+            out.arguments(separator.strip(", "))
+        elif separator != "{":
+            out.arguments("}")
+
+    def _kinds(self, words: Words) -> frozenset[str]:
+        for piece in self._body.key:
+            if isinstance(piece, Kind):
+                return _STRING if words[Kind] == piece.string else ANY - _STRING
+        return argument_kinds(self._parameters, words[Key])
+
+    def _value(self, kinds: frozenset[str]) -> Waits[None]:
+        source, out = self._source, self._out
+        if self._body.padded:
+            yield from source.takes("\n")
+        space = "" if "string" in kinds else (yield from source.spaces())
+        if "string" not in kinds and (yield from source.peek()) in ("{", "["):
+            yield from read_value(source, out.arguments, self._stops, JSON)
+            yield from source.spaces()
+            yield from self._to_end(out.text)
+        else:
+            raw = _Raw(kinds, out.arguments)
+            raw.add(space)
+            raw.end(whole=(yield from self._to_end(raw.add)) or not source.cut)
+
+    def _to_end(self, sink: Sink) -> Waits[bool]:
+        """Hands on the rest of a value. False if the text ended first."""
+        source = self._source
+        while found := (yield from source.until(self._needles, sink)):
+            marker = found.removeprefix("\n")
+            if marker == self._body.end:
+                source.take(len(found))
+                return True
+            start = source.hold()
+            over = yield from self._next_key() if marker == self._opener else self._call_over()
+            source.back_to(start)
+            source.release()
+            if over:
+                return True
+            sink(source.take(len(found)))
+        return False
+
+    def _next_key(self) -> Waits[bool]:
+        """Whether another argument begins here. A repeated or unknown key is part of the value."""
+        words = yield from read_pattern(self._source, self._body.key)
+        if words is None or not words[Key] or words[Key] in self._keys:
+            return False
+        declared = (self._parameters or {}).get("properties")
+        return not (declared and isinstance(declared, dict)) or words[Key] in declared
+
+    def _call_over(self) -> Waits[bool]:
+        """Whether the next call, or the reply's end, comes before the value's closing tag."""
+        source, ends = self._source, self._ends
+        assert ends is not None
+        if source.place < self._data_until:
+            return False
+        markers = needles(self._body.end, *self._triggers)
+        while (found := (yield from source.until(markers, drop))) and found != self._body.end:
+            start = source.place
+            for head in ends.heads:
+                if (yield from ends.names.read_in(source, head)):
+                    return True
+                source.back_to(start)
+            source.take(len(found))
+        self._data_until = source.place
+        return found is None and not source.cut
 
 
 class _Raw:
