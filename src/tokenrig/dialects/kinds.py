@@ -10,6 +10,7 @@ _KINDS: dict[type, str] = {str: "string", bool: "boolean", list: "array", dict: 
 # References can make a small schema endless, or exponential.
 _MOST_VISITS = 512
 _DEEPEST = 32
+_INDEX = re.compile("0|[1-9][0-9]{0,8}")
 
 
 def kind_of(value: object) -> str:
@@ -26,8 +27,9 @@ def referred(root: object, reference: object) -> object:
     if not (isinstance(reference, str) and re.match("#(/|$)", reference)):
         return None
     for step in unquote(reference).split("/")[1:]:
-        if isinstance(root, list):
-            root = {str(index): item for index, item in enumerate(root)}
+        if isinstance(root, list) and _INDEX.fullmatch(step) and int(step) < len(root):
+            root = root[int(step)]
+            continue
         step = step.replace("~1", "/").replace("~0", "~")
         root = root.get(step) if isinstance(root, dict) else None
     return root

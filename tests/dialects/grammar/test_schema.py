@@ -11,9 +11,14 @@ import pytest
 from tests.support.grammars import Grammar
 from tests.support.replies import parse_pieces
 from tokenrig.core.errors import InvalidInput
-from tokenrig.core.requests import Tool
+from tokenrig.core.requests import Generation, Tool
+from tokenrig.dialects.expected import expect
 from tokenrig.dialects.formats import any_version
+from tokenrig.dialects.grammar import schema as fitting
+from tokenrig.dialects.grammar import shapes
+from tokenrig.dialects.grammar.reply import reply_grammar, rules_for
 from tokenrig.dialects.writer import write_calls
+from tokenrig.engines.local.constraint import compiler
 
 HERMES = any_version("hermes")
 STYLES = ["hermes", "qwen-xml", "pythonic", "gemma"]
@@ -188,3 +193,77 @@ def test_a_required_key_that_is_not_described_invites_no_others():
     assert grammar.accepts('{"n": 1, "more": [2]}')
     assert not grammar.accepts('{"n": 1}')
     assert not grammar.accepts('{"n": 1, "more": [2], "most": 3}')
+
+
+def linked(count, properties, link=lambda to: {"type": "object", "properties": {"next": to}}):
+    """Each definition refers to the one before it, and the first is a small integer."""
+    definitions = {"0": {"type": "integer", "maximum": 5}}
+    definitions |= {str(n): link({"$ref": f"#/$defs/{n - 1}"}) for n in range(1, count)}
+    named = {f"p{n}": {"$ref": f"#/$defs/{n}"} for n in properties}
+    return {"type": "object", "properties": named, "$defs": definitions}
+
+
+@pytest.mark.parametrize("name", STYLES)
+@pytest.mark.parametrize("merging", [False, True])
+def test_the_work_grows_in_step_with_the_definitions(name, merging, monkeypatch):
+    monkeypatch.setattr(shapes, "_SPARE_ROOM", 0)
+    monkeypatch.setattr(fitting, "_LEAST_ROOM", 0)
+    format = any_version(name)
+
+    def characters_compiled(count):
+        links = [lambda to: {"allOf": [to, {"minimum": 0}]}] * merging
+        schema, checked = linked(count, range(count), *links), []
+        schema["properties"]["odd"] = {"type": "string", "pattern": "unenforceable"}
+
+        def check(part):
+            checked.append(json.dumps(part))
+            return "unenforceable" not in checked[-1]
+
+        request = Generation((), tools=(Tool("f", None, schema),))
+        rules = rules_for(request, expect(format, request, ""), "", reasons=False)
+        return len(reply_grammar(rules, check)) + sum(map(len, checked))
+
+    assert characters_compiled(200) < 4.5 * characters_compiled(50)
+
+
+def test_a_thousand_definitions_are_enforced_beside_a_pattern_that_cannot_be():
+    schema = linked(1000, range(1000))
+    schema["properties"]["odd"] = {"type": "string", "pattern": "^(?!a)"}
+    grammar = for_content(schema)
+    assert grammar.accepts('{"p1": {"next": 5}, "p999": {"next": {}}, "odd": "a"}')
+    assert not grammar.accepts('{"p1": {"next": 6}}')
+    assert not grammar.accepts('{"p999": {"next": 5}}')
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_compilers_stack():
+    def entered_at_its_far_end(count):
+        # Our own walk meets the near end first, so it never goes deep.
+        schema = linked(count, range(count))
+        far = {"$ref": f"#/$defs/{count - 1}"}
+        return {
+            "type": ["array", "object"],
+            "additionalProperties": {"anyOf": list(schema["properties"].values())},
+            "items": far,
+            "$defs": schema["$defs"],
+        }
+
+    grammar = for_content(entered_at_its_far_end(2000), strict=True)
+    assert grammar.accepts('[{"next": {}}]')
+    assert not grammar.accepts('[{"next": 5}]')
+
+
+def test_definitions_that_could_overflow_even_a_large_stack_are_refused(monkeypatch):
+    monkeypatch.setattr(compiler, "_MOST_LEVELS", 100)
+    with pytest.raises(InvalidInput, match=r"'\$ref'"):
+        for_content(linked(50, range(50)), strict=True)
+
+
+def test_a_fault_that_shows_only_where_two_definitions_meet_is_left_out_alone():
+    both = {"allOf": [{"$ref": "#/$defs/low"}, {"$ref": "#/$defs/high"}]}
+    definitions = {
+        "low": {"type": "integer", "maximum": 1},
+        "high": {"type": "integer", "minimum": 3},
+    }
+    grammar = for_content(around(both) | {"$defs": definitions})
+    assert grammar.accepts('{"odd": 2, "n": 5}')
+    assert not grammar.accepts('{"odd": 2, "n": 6}')

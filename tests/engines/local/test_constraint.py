@@ -162,11 +162,11 @@ def test_forced_text_is_split_as_the_models_tokenizer_splits_it(smol):
 def test_others_go_ahead_of_a_slow_grammar_and_cancelling_drops_it(monkeypatch):
     compile_rules, began, release = compiling.compile_rules, threading.Event(), threading.Event()
 
-    def slowly(rules, lexicon):
+    def slowly(rules, lexicon, wanted):
         if rules.content.schema == DIGITS:
             began.set()
             assert release.wait(30)
-        return compile_rules(rules, lexicon)
+        return compile_rules(rules, lexicon, wanted)
 
     monkeypatch.setattr(compiling, "compile_rules", slowly)
     monkeypatch.setattr(sys, "setswitchinterval", lambda _: None)
@@ -181,4 +181,24 @@ def test_others_go_ahead_of_a_slow_grammar_and_cancelling_drops_it(monkeypatch):
     assert intake.inbox.get_nowait() == Cancel(1)
     release.set()
     assert sent.get(timeout=30).id == 1
+    assert intake.inbox.empty()
+
+
+def test_compiling_ends_with_its_request(monkeypatch):
+    sent, checked, compiles = queue.SimpleQueue(), [], compiling._compiles
+    intake = Intake(new_codec(), 64, sent.put)
+
+    def cancel_at_the_third_check(value):
+        checked.append(value)
+        if len(checked) == 3:
+            intake.take(Cancel(1))
+        return compiles(value)
+
+    monkeypatch.setattr(compiling, "_compiles", cancel_at_the_third_check)
+    monkeypatch.setattr(sys, "setswitchinterval", lambda _: None)
+    parts = [{"pattern": "^(?!a)"}, *({"const": number} for number in range(100))]
+    intake.take(Submit(1, asking({"prefixItems": parts})))
+    assert sent.get(timeout=30).id == 1
+    assert len(checked) == 3
+    assert intake.inbox.get_nowait() == Cancel(1)
     assert intake.inbox.empty()

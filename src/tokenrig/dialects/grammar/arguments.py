@@ -55,7 +55,10 @@ class Arguments(ABC):
         self._demand.forgo(f"in this model's tool format, whose arguments are not JSON, {what}")
 
     def _json(self, schema: Node) -> str:
-        return self._lark.rule(json_value(self._shapes.standalone(schema)))
+        standalone, whole = self._shapes.standalone(schema)
+        if not whole:
+            self._forgo("'$ref' from so many arguments to so many definitions")
+        return self._lark.rule(json_value(standalone))
 
     def _members(self, shape: Node, pairs_of: Callable[[str, Node, str], Iterator[str]]) -> str:
         lark, others = self._lark, shape.get("additionalProperties", {})

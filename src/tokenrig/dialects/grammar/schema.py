@@ -1,8 +1,9 @@
 """A user's JSON schema, cut down to what a grammar can enforce."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenrig.core.errors import InvalidInput
 from tokenrig.dialects.kinds import referred
@@ -31,6 +32,11 @@ _BEYOND: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("not", "if", "contains", "$dynamicRef", "$recursiveRef"), ()),
 }
 _DEEPEST = 250
+# Beside another keyword, these make the compiler intersect two schemas.
+_MERGING = {"$ref", "anyOf", "oneOf", "const", "enum", "patternProperties"}
+# How many characters of definitions a node is checked with: a fixed part, and one for its size.
+_LEAST_ROOM = 4096
+_ROOM_A_CHARACTER = 8
 
 
 @dataclass(frozen=True)
@@ -80,18 +86,56 @@ def mixes_keys(schema: Node) -> bool:
     )
 
 
+class Excerpt(NamedTuple):
+    definitions: Node
+    size: int
+    # Whether no definition had to be replaced by one that allows any value.
+    whole: bool
+
+
+class Definitions:
+    """The `$defs` of a fitted schema, from which a part of the schema takes only what it needs."""
+
+    def __init__(self, named: Node) -> None:
+        self.named: Node = {}
+        self.sizes: dict[str, int] = {}
+        for name, schema in named.items():
+            self.add(name, schema)
+
+    def add(self, name: str, schema: Node | bool) -> None:
+        self.named[name], self.sizes[name] = schema, len(repr(schema))
+
+    def nearest(self, schema: Node, room: int) -> Excerpt:
+        """Those that `schema` leads to, breadth first, as far as `room` characters go."""
+        found: Node = {}
+        waiting, size, whole = deque(self._references(schema)), 0, True
+        while waiting:
+            if (name := waiting.popleft()) in found:
+                continue
+            if self.named[name] is False or size + self.sizes[name] <= room:
+                found[name], size = self.named[name], size + self.sizes[name]
+                waiting += self._references(found[name])
+            else:
+                found[name], whole = {}, False
+        return Excerpt(found, size, whole)
+
+    def _references(self, schema: Node | bool) -> Iterator[str]:
+        names = (str(node.get("$ref")).rpartition("/")[2] for node in nodes_in(schema))
+        return filter(self.named.__contains__, names)
+
+
 class _Walk:
     def __init__(self, demand: Demand, check: Check | None) -> None:
         self._demand = demand
         self._check = check
         self._names: dict[str, str] = {}
-        self._definitions: Node = {}
-        self._references = 0
+        self._definitions = Definitions({})
 
     def whole(self) -> Node:
         root = self._node(self._demand.schema, "#", (), 0)
         assert isinstance(root, dict)
-        return {**root, "$defs": self._definitions} if self._definitions else root
+        named = self._definitions.named
+        return {**root, "$defs": named} if named else root
 
     def _node(self, schema: object, path: str, entered: tuple[str, ...], depth: int) -> Node | bool:
         """`entered` are the references that were followed without going into the value."""
@@ -103,7 +147,7 @@ class _Walk:
                 self._demand.forgo(f"what stands at {path}", "Write a plain schema there")
             return {}
         node: Node = {}
-        references, depth = self._references, depth + 1
+        depth += 1
         for key, value in schema.items():
             at = f"{path}/{key}"
             if key in _MAPS and isinstance(value, dict):
@@ -121,18 +165,17 @@ class _Walk:
                 self._demand.forgo(f"'{key}' at {path}")
             elif key in _KEPT:
                 node[key] = value
-        return self._mended(node, path, self._definitions if self._references > references else {})
+        return self._mended(node, path)
 
     def _follow(self, reference: Any, entered: tuple[str, ...], depth: int) -> str | None:
         """Only within the schema. Nothing is fetched."""
         target = referred(self._demand.schema, reference)
         if target is None or reference in entered:
             return None
-        self._references += 1
         if reference not in self._names:
             name = self._names[reference] = str(len(self._names))
-            self._definitions[name] = {}
-            self._definitions[name] = self._node(target, reference, (*entered, reference), depth)
+            self._definitions.add(name, {})
+            self._definitions.add(name, self._node(target, reference, (*entered, reference), depth))
         return self._names[reference]
 
     def _tagged_union(self, options: list[Any]) -> bool:
@@ -153,7 +196,7 @@ class _Walk:
             and isinstance(named, dict)
             and isinstance(required, list)
         ):
-            for key in filter(required.__contains__, named):
+            for key in named.keys() & set(map(str, required)):
                 schema = self._target(named[key])
                 words = [schema["const"]] if "const" in schema else schema.get("enum")
                 if isinstance(words, list) and all(isinstance(word, str) for word in words):
@@ -165,9 +208,18 @@ class _Walk:
             schema = referred(self._demand.schema, schema["$ref"])
         return schema if isinstance(schema, dict) else {}
 
-    def _mended(self, node: Node, path: str, definitions: Node) -> Node:
-        """Its parts are sound by now, so the fault lies with a keyword of its own."""
-        if self._check is None or self._check({**node, "$defs": definitions}):
+    def _mended(self, node: Node, path: str) -> Node:
+        """Its parts are sound by now, so the fault lies with a keyword of its own.
+
+        Checking each node with all that it refers to would take quadratic time. Definitions matter
+        only to a node that merges them with something else, and then the nearest matter most.
+        """
+        if self._check is None:
+            return node
+        merges = any("allOf" in n or (len(n) > 1 and n.keys() & _MERGING) for n in nodes_in(node))
+        room = _LEAST_ROOM + _ROOM_A_CHARACTER * len(repr(node)) if merges else 0
+        definitions = self._definitions.nearest(node, room).definitions
+        if self._check({**node, "$defs": definitions}):
             return node
         kept: Node = {}
         for key in filter(node.__contains__, _KEPT):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokenrig.dialects.grammar.schema import Node
+from tokenrig.dialects.grammar.schema import Definitions, Node
 from tokenrig.dialects.kinds import ANY, kind_of
 
 _NUMERIC = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
@@ -16,6 +16,9 @@ _KEYWORDS: dict[str, tuple[str, ...]] = {
 }
 # References can make the alternatives of a small schema exponential.
 _MOST_VISITS = 2048
+# Each argument is compiled with its own copy of the definitions that it needs. Lest that grow
+# quadratically, all the copies share a number of characters: the schema's size, and this many.
+_SPARE_ROOM = 400_000
 
 
 class Tangled(Exception):
@@ -24,7 +27,8 @@ class Tangled(Exception):
 
 class Shapes:
     def __init__(self, root: Node) -> None:
-        self._definitions: Node = root.get("$defs", {})
+        self._definitions = Definitions(root.get("$defs", {}))
+        self._room = len(repr(root)) + _SPARE_ROOM
         self._visits = 0
 
     def of(self, schema: Node | bool) -> list[Node]:
@@ -32,9 +36,19 @@ class Shapes:
         self._visits = 0
         return self._split(schema)
 
-    def standalone(self, schema: Node) -> Node:
-        """With the definitions, if it may need them."""
-        return {**schema, "$defs": self._definitions} if "'$ref'" in repr(schema) else schema
+    def standalone(self, schema: Node) -> tuple[Node, bool]:
+        """With the definitions that it needs. The flag is false if there was no room for all."""
+        if "$defs" in schema:
+            return schema, True
+        definitions, size, whole = self._definitions.nearest(schema, self._room)
+        self._room -= size
+        return {**schema, "$defs": definitions} if definitions else schema, whole
+
+    def _definition(self, name: str) -> Any:
+        if (size := self._definitions.sizes[name]) > self._room:
+            raise Tangled("$ref")
+        self._room -= size
+        return self._definitions.named[name]
 
     def _split(self, schema: Node | bool) -> list[Node]:
         self._visits += 1
@@ -43,7 +57,7 @@ class Shapes:
         for key in filter(schema.__contains__, ("$ref", "allOf", "anyOf", "oneOf")):
             parts = schema[key]
             if key == "$ref":
-                parts = [self._definitions[parts.rpartition("/")[2]]]
+                parts = [self._definition(parts.rpartition("/")[2])]
             if self._visits > _MOST_VISITS or (key == "allOf" and len(parts) != 1):
                 raise Tangled(key)
             rest = {k: v for k, v in schema.items() if k not in (key, "$defs")}

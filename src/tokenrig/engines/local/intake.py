@@ -81,18 +81,21 @@ class Intake:
         return None
 
     def _compile(self, compiler: "Compiler", command: Submit, sequences: list[Sequence]) -> None:
+        def wanted() -> bool:
+            return command.id in self._compiling
+
         answer: Answer | Failed = Answer(command.id)
         try:
             for rules, group in groupby(sequences, lambda sequence: sequence.rules):
-                if rules is not None and command.id in self._compiling:
+                if rules is not None and wanted():
                     alike, endless = list(group), command.request.ignore_eos
-                    guides = compiler.guides(rules, len(alike), ignore_eos=endless)
+                    guides = compiler.guides(rules, len(alike), ignore_eos=endless, wanted=wanted)
                     for sequence, guide in zip(alike, guides, strict=True):
                         sequence.sampler.guide = guide
         except Exception as error:
             answer = messages.failed(command.id, error)
         with self._lock:
-            if command.id in self._compiling and isinstance(answer, Answer):
+            if wanted() and isinstance(answer, Answer):
                 self.inbox.put(sequences)
             self._compiling.discard(command.id)
         self._send(answer)

@@ -4,6 +4,8 @@ import functools
 import hashlib
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 from llguidance import LLMatcher, LLParserLimits
@@ -16,7 +18,17 @@ from tokenrig.engines.local.constraint.lexicon import Lexicon
 from tokenrig.engines.local.sampling import GrammarFailed
 from tokenrig.models.codec import TokenCodec
 
+# Whether anybody still waits for the grammar. It is asked between the steps of compiling.
+Wanted = Callable[[], bool]
+
 _KEPT = 32
+_CHECKS_KEPT = 64
+# llguidance follows references by recursion, with about 5 KB of stack for each level of JSON, and
+# an overflow ends the process. At worst all of a schema's definitions lie on one path.
+_MOST_LEVELS = 20_000
+_STACK_BYTES = 256 << 20
+# The size of new threads' stacks is a setting of the whole process.
+_STACK_SIZE_LOCK = threading.Lock()
 # Room for 1,024 tools. The limits on one step stay low, since all requests wait for that step.
 _LIMITS = LLParserLimits(
     max_items_in_row=20_000,
@@ -34,13 +46,15 @@ class Compiler:
         self._building = threading.Lock()
         self._matchers: OrderedDict[bytes, LLMatcher] = OrderedDict()
 
-    def guides(self, rules: Rules, count: int, *, ignore_eos: bool) -> list[Guide]:
+    def guides(
+        self, rules: Rules, count: int, *, ignore_eos: bool, wanted: Wanted = lambda: True
+    ) -> list[Guide]:
         with self._building:
             lexicon = self._lexicon
         key = hashlib.sha256(msgspec.json.encode(rules)).digest()
         with self._lock:
             matcher = self._matchers.get(key)
-        matcher = matcher or compile_rules(rules, lexicon)
+        matcher = matcher or compile_rules(rules, lexicon, wanted)
         with self._lock:
             self._matchers[key] = matcher
             self._matchers.move_to_end(key)
@@ -56,14 +70,39 @@ class Compiler:
         return Lexicon(pieces, codec.reply_end_ids, markers)
 
 
-def compile_rules(rules: Rules, lexicon: Lexicon) -> LLMatcher:
+def compile_rules(rules: Rules, lexicon: Lexicon, wanted: Wanted = lambda: True) -> LLMatcher:
+    """Runs on a thread of its own, since an ordinary stack is too small for llguidance."""
+    with ThreadPoolExecutor(1, "llguidance") as thread:
+        with _STACK_SIZE_LOCK:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                compiling = thread.submit(_compile, rules, lexicon, wanted)
+            finally:
+                threading.stack_size(usual)
+        return compiling.result()
+
+
+def _compile(rules: Rules, lexicon: Lexicon, wanted: Wanted) -> LLMatcher:
     """Each attempt enforces less than the one before, but never less of a strict schema."""
+    # A large schema repeats its small parts many times.
+    compiles = functools.lru_cache(_CHECKS_KEPT)(_compiles)
+
+    def end_if_unwanted() -> None:
+        if not wanted():
+            raise GrammarFailed("its request has ended")
+
+    def check(schema: Node) -> bool:
+        end_if_unwanted()
+        levels = sum(map(_levels, schema.get("$defs", {}).values()))
+        return levels <= _MOST_LEVELS and compiles(json_value(schema))
+
     cause = "a schema's references go too deep"
     for tried, thorough in ((rules, False), (rules, True), (rules.relaxed(), True)):
         try:
-            grammar = reply_grammar(tried, _compiles, thorough=thorough)
+            grammar = reply_grammar(tried, check, thorough=thorough)
         except RecursionError:
             continue
+        end_if_unwanted()
         matcher = LLMatcher(lexicon.tokenizer, grammar, log_level=0, limits=_LIMITS)
         # The first mask is the dearest, and each copy inherits what it has built.
         matcher.compute_bitmask()
@@ -73,5 +112,12 @@ def compile_rules(rules: Rules, lexicon: Lexicon) -> LLMatcher:
     raise GrammarFailed(cause)
 
 
-def _compiles(schema: Node) -> bool:
-    return not LLMatcher.validate_grammar(f"start: {json_value(schema)}", limits=_LIMITS)
+def _levels(value: object) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    parts = value.values() if isinstance(value, dict) else value
+    return 1 + max(map(_levels, parts), default=0)
+
+
+def _compiles(value: str) -> bool:
+    return not LLMatcher.validate_grammar(f"start: {value}", limits=_LIMITS)
