@@ -88,6 +88,21 @@ def test_a_file_too_large_for_one_request_comes_in_ranges(hub):
     assert hub.ranges == [0, 2**23, 2**24]
 
 
+def test_a_redirect_is_followed_with_the_range_and_without_the_token(hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "made-up")
+    monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "0")
+    hub.cdn = cdn = FakeHub()
+    cdn.repositories, cdn.url = hub.repositories, cdn.url.replace("127.0.0.1", "localhost")
+    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+    try:
+        with stalled(cdn, tmp_path):
+            pass
+        assert finished().read_bytes() == WEIGHTS
+    finally:
+        cdn.stop()
+    assert (hub.tokens, cdn.tokens, cdn.ranges) == ({"Bearer made-up"}, {None}, [WRITTEN])
+
+
 def test_of_two_at_once_one_downloads_and_the_other_says_that_it_waits(hub, tmp_path):
     with stalled(hub, tmp_path) as first, started() as second:
         assert second.stderr.readline() == "Waiting for another process that is downloading o/m\n"

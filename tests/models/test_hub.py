@@ -137,6 +137,9 @@ def test_an_update_that_fails_leaves_the_revision_that_worked(hub, tmp_path):
     with pytest.raises(Unavailable, match="Check the network"):
         update()
     assert fetch("o/m") == before
+    # `hf cache prune` goes by these.
+    refs = {path.read_text() for path in tmp_path.glob("hf/hub/*/refs/*")}
+    assert refs == {Path(before.gguf).parent.name}
 
 
 def test_an_unknown_name_suggests_the_spelling(hub):

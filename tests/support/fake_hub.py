@@ -28,6 +28,9 @@ class FakeHub(ThreadingHTTPServer):
         self.honours_ranges = True
         # These files are sent with a byte changed, under the checksum of the right ones.
         self.garbled = set()
+        # Another hub, to which requests for files are redirected as they are to the real CDN.
+        self.cdn = None
+        self.tokens = set()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def variables(self, folder):
@@ -57,6 +60,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests.append(path)
+        hub.tokens.add(self.headers.get("Authorization"))
         name, _, rest = path.removeprefix("/api/models")[1:].partition("/resolve/")
         files, (commit, _, file) = hub.repositories.get(name), rest.partition("/")
         self._commit = commit or _commit_of(files or {})
@@ -73,6 +77,10 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(403, error="GatedRepo")
         elif files.get(file) is None:
             self._reply(404, error="EntryNotFound")
+        elif hub.cdn is not None:
+            etag, size = hashlib.sha256(files[file]).hexdigest(), len(files[file])
+            linked = {"X-Linked-ETag": f'"{etag}"', "X-Linked-Size": size, "Content-Length": 0}
+            self._send(302, linked | {"Location": hub.cdn.url + self.path}, b"", b"", False)
         else:
             if self.command == "GET":
                 hub.downloads.append(file)

@@ -4,7 +4,6 @@ The libraries are imported late, since each is there only with its extra and tak
 """
 
 import contextlib
-import ctypes
 from pathlib import Path
 from typing import Any
 
@@ -111,7 +110,7 @@ def _check_with_llamacpp(settings: ModelSettings, path: str) -> None:
         if model:
             c.llama_model_free(model)
         # llama.cpp holds only a pointer to the callback, which is about to be freed.
-        c.llama_log_set(ctypes.cast(None, c.llama_log_callback), None)
+        c.llama_log_set(c.llama_log_callback(0), None)
 
 
 def _unservable(c: Any, model: Any, path: str) -> str | None:

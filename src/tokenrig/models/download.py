@@ -41,7 +41,9 @@ def counting(advance: Advance) -> type[tqdm]:
 
 def download_blob(name: str, url: str, storage: Path, advance: Advance, report: Report) -> Path:
     """The blob, which has its checksum. `storage` is the repository's folder in the cache."""
-    found = huggingface_hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    found = huggingface_hub.get_hf_file_metadata(
+        url, timeout=constants.HF_HUB_ETAG_TIMEOUT, retry_on_errors=True
+    )
     etag = found.etag
     if not etag or etag.startswith(".") or "/" in etag:
         raise OSError(f"the hub gives {etag!r} as the file's ETag")

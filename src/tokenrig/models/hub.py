@@ -62,13 +62,6 @@ class Repository:
                         self._link(file, again=(self.folder / file).exists())
         return self.folder
 
-    def mark_used(self) -> None:
-        """`hf cache prune` deletes the revisions that no ref names. `main` is left to others."""
-        with contextlib.suppress(OSError):
-            refs = self.folder.parents[1] / "refs"
-            refs.mkdir(exist_ok=True)
-            (refs / "tokenrig").write_text(self.folder.name)
-
     def _download_weights(self, file: str, advance: Advance, report: Report) -> None:
         url = huggingface_hub.hf_hub_url(self._name, file, revision=self.folder.name)
         blob = download_blob(self._name, url, self.folder.parents[1], advance, report)

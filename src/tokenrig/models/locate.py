@@ -14,7 +14,7 @@ from tokenrig.core.errors import CannotRun, InvalidInput, ModelNotFound
 from tokenrig.core.textfile import read_json_object
 from tokenrig.models import cache, selection
 from tokenrig.models.integrity import is_intact_download
-from tokenrig.models.progress import Report
+from tokenrig.models.progress import Report, on_standard_error
 from tokenrig.models.purpose import check_config
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -91,11 +91,11 @@ def updating(source: str, form: Form, report: Report, check: Check) -> Iterator[
         if receipt in before:
             _write(receipt, before[receipt])
         else:
-            receipt.unlink(missing_ok=True)
+            remove_receipt(receipt, newest)
         raise
     # With these, another engine would still be given the old revision.
     for path in set(outdated) - {receipt}:
-        path.unlink(missing_ok=True)
+        remove_receipt(path, before[path])
 
 
 def split_source(source: str) -> tuple[str, str | None]:
@@ -150,6 +150,12 @@ def receipts_of(source: str) -> dict[Path, Located]:
     return {path: known for path in paths if (known := _read(path))}
 
 
+def remove_receipt(receipt: Path, located: Located) -> None:
+    for path in (receipt, _ref_of(receipt, located)):
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+
 def _exists(name: str) -> bool:
     # pathlib's own method raises for a name that is too long.
     return bool(name) and os.path.exists(_expanded(name))  # noqa: PTH110
@@ -192,10 +198,21 @@ def _read(receipt: Path) -> Located | None:
 def _write(receipt: Path, located: Located) -> None:
     with cache.making(receipt) as scratch:
         scratch.write_bytes(msgspec.json.encode(located))
+    folder, ref = Path(located.folder), _ref_of(receipt, located)
+    with contextlib.suppress(OSError):
+        if folder.is_dir():
+            ref.parent.mkdir(exist_ok=True)
+            ref.write_text(folder.name)
+
+
+def _ref_of(receipt: Path, located: Located) -> Path:
+    """`hf cache prune` deletes the revisions that no ref names. `main` is left to others."""
+    return Path(located.folder, "../../refs", f"tokenrig-{receipt.stem.rpartition('-')[2]}")
 
 
 def _received(name: str, selector: str | None, form: Form, report: Report) -> Located | None:
     known = _read(receipt_of(name, selector, form))
+    report = report or on_standard_error(name)
     if known is None or not all(is_intact_download(path, report) for path in known.paths):
         return None
     # Whatever a receipt says, a draft is not taken for the model.
@@ -218,7 +235,6 @@ def _from_hub(
         raise repository.outage or error from None
     if repository.outage is None:
         _write(receipt_of(name, selector, form), located)
-        repository.mark_used()
     return located
 
 

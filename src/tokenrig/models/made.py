@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tokenrig.config.machine import cache_folder
 from tokenrig.models import cache, integrity, leftovers, usage
-from tokenrig.models.locate import anchored, receipts_of, split_source
+from tokenrig.models.locate import anchored, receipts_of, remove_receipt, split_source
 from tokenrig.models.progress import Report, on_standard_error, say_waiting
 
 _KINDS = (".gguf", ".openvino", ".packed")
@@ -83,7 +83,8 @@ def discard(source: str, in_use: Iterable[str]) -> int:
                 freed += size
     records = [path for path, use in uses.items() if use.source == source]
     for receipt, located in receipts_of(source).items():
-        records += [receipt, *map(integrity.record_of_download, located.paths)]
+        remove_receipt(receipt, located)
+        records += map(integrity.record_of_download, located.paths)
     for record in records:
         with contextlib.suppress(OSError):
             record.unlink()

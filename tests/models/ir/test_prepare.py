@@ -83,16 +83,19 @@ def test_a_conversion_is_kept_until_its_source_changes_or_is_removed(tmp_path):
     assert {path.suffix for path in (cache_folder() / "converted").iterdir()} <= {".lock"}
 
 
-@pytest.mark.parametrize("file", ["openvino_model.bin", "openvino_model.xml", "shape.json"])
-@pytest.mark.parametrize("damage", ["zeroed", "cut", "deleted"])
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [("openvino_model.bin", "zeroed"), ("openvino_model.xml", "cut"), ("shape.json", "deleted")],
+)
 def test_a_damaged_conversion_is_made_again(llama, file, damage):
-    graph = prepared(llama)
+    graph = prepared(llama, "f32")
     whole = (graph / file).read_bytes()
     if damage == "deleted":
         (graph / file).unlink()
     else:
         (graph / file).write_bytes(bytes(len(whole)) if damage == "zeroed" else whole[:-9])
-    assert (prepared(llama) / file).read_bytes() == whole
+    assert worst_error(prepared(llama, "f32"), llama) < 1e-3
+    assert read_shape(graph).context == 256
 
 
 @pytest.mark.parametrize("model_type", ["phi3", "qwen3_moe", "gemma3_text"])

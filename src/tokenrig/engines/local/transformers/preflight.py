@@ -38,7 +38,7 @@ def check_description(settings: ModelSettings, folder: Path) -> None:
 
 
 def check_weights(settings: ModelSettings, folder: Path) -> None:
-    """Matches the names and shapes in the files with the model's, and reads no values."""
+    """Matches the names and shapes in the files with the model's, and keeps no values."""
     if settings.trust_remote_code:
         return
     if choose_task(folder, settings.source, settings.task) == "embed":
