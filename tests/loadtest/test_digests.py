@@ -1,5 +1,6 @@
 import contextlib
 
+import msgspec
 import numpy
 import pytest
 
@@ -57,6 +58,15 @@ def test_one_that_is_outdated_or_damaged_is_made_again(database, kept):
     assert Digests(database).missing(run) == [0]
     assert Digests(database).samples(run, 0).outcomes.counts == run.levels[0].requests
     assert Digests(database).missing(run) == []
+
+
+def test_one_made_before_its_latest_fields_is_still_used(database):
+    run = store_run(mixed())
+    kept = Digests(database).make(run, 0)
+    fields = msgspec.msgpack.decode(kept["samples-1"])
+    del fields["cancelled"], fields["other_models"]
+    DigestStore(database).replace(run.id, 0, kept | {"samples-1": msgspec.msgpack.encode(fields)})
+    assert Digests(database, unread).samples(run, 0).outcomes.counts == run.levels[0].requests
 
 
 def test_a_run_writes_them_as_its_levels_end(database):

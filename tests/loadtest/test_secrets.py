@@ -5,7 +5,9 @@ import pytest
 
 from tests.support.scripted_server import delta, event
 from tokenrig.loadtest.exchange import Exchange
+from tokenrig.wire.chunks import read_chunk
 from tokenrig.wire.secrets import Secrets
+from tokenrig.wire.sse import EventDecoder
 
 
 def hidden(secrets, body, status=200):
@@ -103,3 +105,21 @@ def test_a_key_is_starred_from_reasoning_into_text_and_where_the_reply_breaks_of
     assert hidden(Secrets.of([KEY]), body(KEY)) == body("*" * len(KEY))
     assert hidden(Secrets.of([KEY]), body(KEY[:-1])) == body("*" * (len(KEY) - 1))
     assert hidden(Secrets.of([KEY]), delta("asks")) == delta("asks")
+
+
+@pytest.mark.parametrize(
+    "logprobs",
+    [
+        lambda text: {"content": [{"token": text, "logprob": -1, "bytes": list(text.encode())}]},
+        lambda text: {"content": [{"top_logprobs": [{"token": text, "bytes": [*text.encode()]}]}]},
+        lambda text: {"tokens": [text], "top_logprobs": [{text: -1, '"]': -2}]},
+    ],
+)
+def test_logprobs_do_not_spell_the_key_out_again(logprobs):
+    parts = KEY[:9], KEY[9:]
+    body = b"".join(event({"choices": [{"text": t, "logprobs": logprobs(t)}]}) for t in parts)
+    found = hidden(Secrets.of([KEY]), body)
+    assert len(found) == len(body)
+    assert not [t for t in parts if t.encode() in found or str([*t.encode()]).encode() in found]
+    texts = [read_chunk(data).text for data in EventDecoder().feed(found)]
+    assert texts == ["*" * len(text) for text in parts]

@@ -12,8 +12,18 @@ from itertools import accumulate
 
 from tokenrig.wire.secrets import Secrets
 
-_FIELDS = rb"content|text|refusal|reasoning(?:_content)?|thinking|delta|arguments|partial_json"
+_FIELDS = (
+    rb"content|text|refusal|reasoning(?:_content)?|thinking|summary|delta|arguments|partial_json"
+)
 _PIECE = re.compile(rb'"(%b)"\s*:\s*"([^"\\\n]*+(?:\\.[^"\\\n]*+)*+)' % _FIELDS)
+# Logprobs spell the text out again: as tokens, as their bytes, and among the likeliest tokens.
+_SPELLING = re.compile(
+    rb'"token"\s*:\s*"(?P<token>(?:[^"\\\n]|\\.)*+)'
+    rb'|"(?:tokens"\s*:\s*\[|top_logprobs"\s*:\s*\[\s*\{(?=\s*"(?!token"|id"|bytes"|logprob")))'
+    rb'(?P<tokens>(?:"(?:[^"\\\n]|\\.)*+"|[^"\]\n])*+)'
+    rb'|"bytes"\s*:\s*\[(?P<bytes>[\d,\s]*+)'
+)
+_STRING = re.compile(rb'"(?:[^"\\]|\\.)*+"')
 _INDEX = re.compile(rb'"index"\s*:\s*(\d+)')
 _LATER_INDEX = re.compile(rb'"index"\s*:\s*[1-9]')
 # A reply that ends in the middle of a key has this much of it starred, or more.
@@ -30,13 +40,24 @@ def hide_in_reply(secrets: Secrets, body: bytes) -> bytes:
     for pieces, text in _texts(body):
         if spans := list(_spans(secrets.unmistakable, text)):
             _star(starred, pieces, spans)
-    return bytes(starred)
+    return body if starred == body else _SPELLING.sub(_unspelled, bytes(starred))
 
 
 def may_end_within_key(secrets: Secrets, body: bytes) -> bool:
     """Whether the chunks still to come could complete a key that these have begun."""
     keys = secrets.unmistakable
     return any(_begun(key, text, 1) for _, text in _texts(body) for key in keys)
+
+
+def _unspelled(found: re.Match[bytes]) -> bytes:
+    """Still JSON, and as long as it was. The tester reads no logprobs, so all of them can go."""
+    if found["token"] is not None:
+        rest = b"*" * len(found["token"])
+    elif found["bytes"] is not None:
+        rest = re.sub(rb"\d", b"1", found["bytes"])
+    else:
+        rest = _STRING.sub(lambda text: b'"%b"' % (b"*" * (len(text[0]) - 2)), found["tokens"])
+    return found[0][: len(found[0]) - len(rest)] + rest
 
 
 def _texts(body: bytes) -> Iterator[tuple[Sequence[_Piece], bytes]]:

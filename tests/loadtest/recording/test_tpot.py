@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.loadtest.recording.test_measurement import exchange, record_of, words
+from tests.loadtest.recording.test_measurement import exchange, level_of, record_of, words
 from tests.support.scripted_server import DONE, delta, event, usage
 
 WORD, BLANK, SILENT = delta(" word"), delta(""), b""
@@ -68,7 +68,7 @@ def test_chunks_of_several_tokens_and_no_spaces_go_by_the_usage():
 
 def test_tokens_that_came_with_the_first_chunk_were_not_timed():
     assert tpot([WORD * 10] + [WORD] * 10, LENGTH, usage(5, 20), DONE) == 20
-    assert tpot([WORD * 10], LENGTH, usage(5, 10), DONE, late_ms=1) is None
+    assert level_of((200, WORD * 10), (201, LENGTH + usage(5, 10) + DONE)).tpot_ms is None
     assert tpot([delta("满" * 40), BLANK], LENGTH, usage(5, 40), DONE) is None
 
 

@@ -87,6 +87,8 @@ class Samples:
         self.every["succeeded"], self.every["failed"] = (
             numpy.array(outcomes, float).reshape(-1, 2).T
         )
+        # A reply that came all at once shows nothing of the pace at which it was made.
+        self.ok["tpot_ms"][self.ok["tpot_ms"] == 0] = numpy.nan
         latency = self.ok["latency_ms"] = self.ok["elapsed_ms"]
         self.ok["output_tokens_per_s"] = self.ok["output_tokens"] * 1000 / latency.clip(1e-6)
 

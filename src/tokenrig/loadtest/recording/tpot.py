@@ -23,6 +23,9 @@ def tpot_ms(reply: Reply, chunks: Chunks, reported: int | None) -> float | None:
     """`reported` is the reply's output tokens. None if no time is known to have covered any."""
     if not (reply.times and reported):
         return None
+    if len(reply.times) > 1 and reply.times[0] == reply.times[-1] and not reply.blanks:
+        # Exports show a reply that came all at once by this zero, which enters no figure.
+        return 0.0
     pieces = chunks.pieces()
     least = _least_tokens(reply, chunks, pieces)
     part = _timed_part(reply, chunks, least, reported)
