@@ -11,15 +11,19 @@ import pytest
 from tests.support.server import run_tokenrig, wait_until
 from tests.support.smol import SMOL
 from tests.support.terminal import Terminal
+from tokenrig.cli import demo
 
 
 @pytest.fixture
 def lighten(tmp_path, monkeypatch):
-    """The whole load takes a minute on one core. An option that is given again replaces its own."""
+    """The whole load takes a minute on one core. So these flags get smaller values."""
 
     def add(*flags):
         short = ["--input-tokens", "8", "--max-tokens", "2", *flags]
-        patch = f"from tokenrig.cli import demo\ndemo._LOAD += {short}"
+        load = list(demo._LOAD)
+        for flag, value in zip(short[::2], short[1::2], strict=True):
+            load[load.index(flag) + 1] = value
+        patch = f"from tokenrig.cli import demo\ndemo._LOAD = {load}"
         (tmp_path / "sitecustomize.py").write_text(patch)
         monkeypatch.setenv("PYTHONPATH", str(tmp_path))
 
