@@ -1,3 +1,4 @@
+import gzip
 import json
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
@@ -58,6 +59,15 @@ def test_a_bad_user_is_refused_by_field(ada, name, password, param):
 
 def test_a_stranger_cannot_send_a_large_login(ada):
     assert login(ada.server, "ada", "x" * 2**16).status == 413
+
+
+def test_the_console_reads_compressed_bodies_within_its_own_limits(ada):
+    def send(path, content, headers):
+        return ada.server.ask(path, gzip.compress(content), headers | {"content-encoding": "gzip"})
+
+    assert send("/api/login", b" " * 2**20, {}).status == 413
+    upload = send("/api/uploads?name=a.txt&kind=dataset", b"one\ntwo\n", ada.headers).json()
+    assert ada.ask("GET", f"/api/uploads/{upload['id']}/content").body == b"one\ntwo\n"
 
 
 def test_no_password_or_token_is_kept_or_logged(ada, folder):
