@@ -1,4 +1,5 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -59,3 +60,16 @@ def test_a_stream_that_is_read_may_be_longer_than_the_bound(scripted, remote, po
         length += len(event.text) if isinstance(event, Text) else 0
         read.release()
     assert length == 100 * 10_000
+
+
+def test_endless_bodies_that_never_become_events_share_the_bound(scripted, remote, pool):
+    def endless_document(_):
+        yield b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\n\r\n" + b'{"id": "'
+        while True:
+            yield b"x" * 10_000
+
+    remote.script = endless_document
+    with ThreadPoolExecutor(4) as threads:
+        calls = [threads.submit(call, "m", "a") for call in [scripted.chat, scripted.embed] * 2]
+    assert all("memory" in call.exception().message for call in calls)
+    assert pool.used == 0

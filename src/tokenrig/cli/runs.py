@@ -35,7 +35,7 @@ def list_runs(json: _Json = None) -> None:
 
     check_writable("--json", json)
     with _history() as history:
-        results = history.results()
+        results = history.summaries()
     if json is not None:
         write_output(json, list_json(results))
     if not is_standard_output(json):

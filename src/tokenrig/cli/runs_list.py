@@ -7,7 +7,8 @@ import msgspec
 from tokenrig.cli.runs_columns import columns, one_line
 from tokenrig.core.textfile import json_text
 from tokenrig.loadtest.capacity.wording import headline
-from tokenrig.loadtest.result import Counts, Result, Settings
+from tokenrig.loadtest.result import Counts
+from tokenrig.loadtest.stored_result import SettingsSummary, Summary
 
 _TITLES = ("ID", "Status", "Load", "OK", "Failed", "Model", "Name")
 _OF_RESULT = ("id", "name", "status", "started_at", "ended_at", "slo_met")
@@ -15,7 +16,7 @@ _OF_SETTINGS = ("url", "endpoint", "model", "concurrency", "rate", "trace")
 _LONGEST = 40
 
 
-def list_json(results: Sequence[Result]) -> str:
+def list_json(results: Sequence[Summary]) -> str:
     entries = [
         {
             **{name: getattr(result, name) for name in _OF_RESULT},
@@ -30,13 +31,13 @@ def list_json(results: Sequence[Result]) -> str:
     return json_text(entries)
 
 
-def render_list(results: Sequence[Result]) -> str:
+def render_list(results: Sequence[Summary]) -> str:
     if not results:
         return "There are no runs yet. 'tokenrig bench URL' makes one."
     return "\n".join(columns([_TITLES, *map(_row, results)], "<<<>><<"))
 
 
-def _row(result: Result) -> list[str]:
+def _row(result: Summary) -> list[str]:
     counts = _requests(result)
     texts = (result.settings.model or "-", result.name or "")
     load = f"capacity: {headline(result.search)}" if result.search else _load(result.settings)
@@ -48,13 +49,13 @@ def _row(result: Result) -> list[str]:
     ]
 
 
-def _load(settings: Settings) -> str:
+def _load(settings: SettingsSummary) -> str:
     if users := settings.concurrency:
         return f"{','.join(map(str, users))} {'user' if users == (1,) else 'users'}"
     return ",".join(f"{rate:g}" for rate in settings.rate) + "/s" if settings.rate else "trace"
 
 
-def _requests(result: Result) -> Counts:
+def _requests(result: Summary) -> Counts:
     counts = (msgspec.structs.astuple(level.requests) for level in result.levels)
     return Counts(*map(sum, zip(*counts, strict=True)))
 

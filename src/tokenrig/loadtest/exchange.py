@@ -15,6 +15,9 @@ SECOND = 1_000_000_000
 # A response that goes well has an error of null from its first event on.
 _ERROR = re.compile(rb'"error"(?!\s*:\s*null)')
 
+# The tester ran out of files, ports or memory, which says nothing of the server.
+CLIENT_RESOURCES = "client_resources"
+
 # Why a reply did not arrive whole.
 Cause = Literal[
     "connect",

@@ -108,6 +108,18 @@ def test_a_lack_of_files_is_the_testers_failure_also_with_a_host_name(serve, tmp
     assert "limit of 80 open files" in ran.warnings
 
 
+def test_requests_that_the_tester_could_not_send_neither_miss_an_slo_nor_meet_it(serve, tmp_path):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (60, 60))
+
+    server = serve(lambda _: [1, *answer()])
+    options = "--rate 1000 --requests 50 --slo errors<1%"
+    with started(server.url, options, tmp_path, preexec_fn=limit_files) as process:
+        ran = finished(process)
+    assert list(ran.level["errors"]) == ["client_resources"]
+    assert (ran.code, ran.result["slo_met"], ran.level["slos"][0]["value"]) == (1, None, 0)
+
+
 @pytest.mark.parametrize(
     ("free", "total", "floor"),
     [(500 * GIB, 900 * GIB, GIB), (GIB, 900 * GIB, GIB // 2), (MIB, GIB, 64 * MIB)],

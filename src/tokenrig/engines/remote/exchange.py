@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import aiohttp
 
+from tokenrig.core.allowance import CURRENT
 from tokenrig.core.errors import TokenrigError, Unavailable
 from tokenrig.engines.remote.faults import FAULTS, broken, redirected, timed_out
 from tokenrig.engines.remote.link import Link
@@ -51,6 +52,9 @@ class Exchange:
         self._method, self._url, self._body, self._trace = method, url, body, trace
         self._respell = respell
         self._retries = 0
+        self._allowance = CURRENT.get()
+        # What has been read, and has not yet become events.
+        self._held = 0
         # Those of the last answer's headers that our client gets.
         self.headers: dict[str, str] = {}
         self._response: aiohttp.ClientResponse | None = None
@@ -80,7 +84,23 @@ class Exchange:
             await self.wait_to_retry(error, should_retry)
 
     async def read(self) -> bytes:
-        """The next bytes of the body, and none at its end."""
+        """The next bytes of the body, and none at its end. They count against the request's
+        allowance until `release`, so that endless replies are bounded in total too."""
+        data = await self._read()
+        try:
+            self._allowance.take(len(data), "Ask for less at a time")
+        except TokenrigError as error:
+            # It is our own refusal, so nothing is tried again or learnt from it.
+            self._abort(error)
+            raise
+        self._held += len(data)
+        return data
+
+    def release(self) -> None:
+        self._allowance.give_back(self._held)
+        self._held = 0
+
+    async def _read(self) -> bytes:
         if self._aborted:
             raise self._aborted
         assert self._response is not None
@@ -210,5 +230,6 @@ class Exchange:
 
     def _drop(self) -> None:
         """A connection whose reply was read to its end is already back in the pool."""
+        self.release()
         if self._response is not None:
             self._response.close()

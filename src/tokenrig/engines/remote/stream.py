@@ -54,6 +54,7 @@ class RemoteStream:
                     reader.ended, reader.error = True, error
                     break
                 if events:
+                    self._exchange.release()
                     if not self._begun:
                         self._begun = True
                         self._on_taken()

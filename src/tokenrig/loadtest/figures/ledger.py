@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from tokenrig.loadtest.exchange import CLIENT_RESOURCES
 from tokenrig.loadtest.figures.advice import cautions
 from tokenrig.loadtest.figures.level import Effort, summarize
 from tokenrig.loadtest.figures.objectives import empty_replies
@@ -47,7 +48,9 @@ def with_level(result: Result, samples: Samples, effort: Effort, *, cut_short: b
 def closed(result: Result, status: Status, error: str | None, *, ended_at: str | None) -> Result:
     verdicts = [verdict.met for level in result.levels for verdict in level.slos]
     # A run that was cut short, or lost part of its load, can miss its SLOs but not meet them.
-    whole = status == "completed" and all(lv.client.reason != LOST_SENDER for lv in result.levels)
+    whole = status == "completed" and not any(
+        lv.client.reason == LOST_SENDER or CLIENT_RESOURCES in lv.errors for lv in result.levels
+    )
     judged = verdicts and (whole or not all(verdicts))
     met, levels = all(verdicts) if judged else None, result.levels
     if search := result.search:

@@ -3,6 +3,7 @@
 import numpy
 from numpy.typing import ArrayLike, NDArray
 
+from tokenrig.loadtest.exchange import CLIENT_RESOURCES
 from tokenrig.loadtest.figures.distributions import Floats, counted_distribution, distribution
 from tokenrig.loadtest.figures.samples import Samples
 from tokenrig.loadtest.result import Settings, Verdict
@@ -40,8 +41,9 @@ def good_requests(settings: Settings, samples: Samples) -> int:
 def _value(slo: Slo, samples: Samples, empty: NDArray[numpy.bool_]) -> float | None:
     if slo.statistic is None:
         counts = samples.outcomes.counts
-        ended = counts.ok + counts.failed
-        return 100 * (counts.failed + int(empty.sum())) / ended if ended else None
+        failed = counts.failed - samples.outcomes.errors[CLIENT_RESOURCES]
+        ended = counts.ok + failed
+        return 100 * (failed + int(empty.sum())) / ended if ended else None
     if slo.metric == "chunk_gap":
         figures = counted_distribution(*samples.gaps.milliseconds())
     else:

@@ -8,6 +8,7 @@ from operator import attrgetter
 
 import numpy
 
+from tokenrig.loadtest.exchange import CLIENT_RESOURCES
 from tokenrig.loadtest.figures.distributions import Floats, Histogram, Integers
 from tokenrig.loadtest.figures.timeline import Timeline
 from tokenrig.loadtest.result import Counts
@@ -20,7 +21,10 @@ _OF_SUCCESSES = (
     *("input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens", "max_tokens"),
 )
 _OF_CANCELLED = ("elapsed_ms", "chunk_count", "output_tokens", "max_tokens")
+_NO_FAULT_OF_THE_SERVER = (OK, CANCELLED, CLIENT_RESOURCES)
 _BATCH = 256
+# A batch of very long replies ends sooner, so that they are not all in memory together.
+_BATCH_CHARACTERS = 2**22
 
 
 @dataclass
@@ -66,7 +70,7 @@ class Samples:
         cancelled = [_numbers([], _OF_CANCELLED)]
         outcomes: list[tuple[bool, bool]] = []
         for block, batch in _batches(self._measured(records), blocks):
-            outcomes += [(r.outcome == OK, r.outcome not in (OK, CANCELLED)) for r in batch]
+            outcomes += [(r.outcome == OK, r.outcome not in _NO_FAULT_OF_THE_SERVER) for r in batch]
             good = [record for record in batch if record.outcome == OK]
             every.append(_numbers(batch, _OF_EVERY))
             successes.append(_numbers(good, _OF_SUCCESSES))
@@ -132,8 +136,15 @@ def _batches(
 ) -> Iterator[tuple[int | None, list[Record]]]:
     """Each lies within one block, or after the last."""
     for block, size in (*enumerate(blocks), (None, None)):
-        stretch = islice(records, size)
-        while batch := list(islice(stretch, _BATCH)):
+        batch: list[Record] = []
+        characters = 0
+        for record in islice(records, size):
+            batch.append(record)
+            characters += record.characters
+            if len(batch) == _BATCH or characters >= _BATCH_CHARACTERS:
+                yield block, batch
+                batch, characters = [], 0
+        if batch:
             yield block, batch
 
 
