@@ -62,7 +62,7 @@ def test_columns_are_chosen_for_an_upload_and_again_in_its_test(team):
     assert "Set “Columns to send” to" in send(team.ann, "a.csv", content).error["message"]
     upload = send(team.ann, "a.csv", content, columns="passage,question").json()
     body = {"name": "n", "target": team.target, "dataset": upload["id"]}
-    assert team.ann.ask("POST", "/api/tests", body).error["param"] == "options.columns"
+    assert "would not be sent" in team.ann.ask("POST", "/api/tests", body).error["message"]
     test = team.ann.api("POST", "/tests", body | {"options": {"columns": ["passage", "question"]}})
     line = team.ann.api("GET", f"/tests/{test['id']}/command")["line"]
     assert "--columns passage,question" in line

@@ -85,6 +85,11 @@ def test_a_chosen_column_may_hold_messages_or_a_batch_request(files):
     assert files.rows([{"body": {"messages": HI}, "hint": "no"}], columns=("body",)) == expected
 
 
+def test_a_chosen_column_may_hold_token_ids(files):
+    rows = files.rows([{"input_ids": [1, 2]}], columns=("input_ids",), endpoint="completions")
+    assert rows == [Row((Turn(),), {"prompt": [1, 2]})]
+
+
 @pytest.mark.parametrize(
     ("columns", "cause"),
     [

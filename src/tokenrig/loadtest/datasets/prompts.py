@@ -42,8 +42,10 @@ class Prompts:
             return [], [*unsent, *layout.systems]
         key, name = keys[0], layout.names[keys[0]]
         value = _messages_if_any(record[key])
-        if len(keys) > 1 or name not in PROMPTS:
-            value = value if _is_conversation(value) and len(keys) == 1 else _join(record, keys)
+        # Under any name, a list of messages, parts or token ids is sent as such.
+        structured = isinstance(value, list) and not _is_text(value)
+        if len(keys) > 1 or not (name in PROMPTS or structured):
+            value = _join(record, keys)
         if name in _LISTS:
             turns = self._conversation(name, unpacked(key, value, list), fields)
         elif isinstance(value, str):
