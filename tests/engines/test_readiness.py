@@ -84,6 +84,12 @@ def test_the_description_alone_shows_other_kinds_of_model(folder, kind, head, sa
         check_description(ModelSettings("m", "transformers"), folder)
 
 
+def test_a_model_with_no_head_and_no_tokens_reads_no_text(tmp_path):
+    transformers.Dinov2Config(architectures=["Dinov2Model"]).save_pretrained(tmp_path)
+    with pytest.raises(CannotRun, match="reads no text"):
+        check_description(ModelSettings("m", "vllm"), tmp_path)
+
+
 @pytest.mark.parametrize("task", ["generate", "embed"])
 def test_safetensors_that_are_missing_or_cut_are_found(tmp_path, task):
     if task == "generate":

@@ -21,6 +21,8 @@ _NOT_TEXT = re.compile(
     r"For(CTC|XVector|(Image|Video|Audio)Classification|ObjectDetection|\w*Segmentation"
     r"|DepthEstimation|TextToSpeech)"
 )
+# The last is timm's.
+_MEDIA_KEYS = frozenset({"image_size", "num_channels", "num_mel_bins", "pretrained_cfg"})
 _DRAFT = "a draft model, which only guesses tokens for another"
 # By general.type, and then by general.architecture.
 _COMPANIONS = {
@@ -43,7 +45,8 @@ def check_config(name: str, folder: Path, listing: Collection[str]) -> None:
     heads = config.get("architectures")
     head = str(heads[0]) if isinstance(heads, list) and heads else ""
     has_tokens = "vocab_size" in config or any(map(_TOKENIZER.search, listing))
-    if _NOT_TEXT.search(head) or not has_tokens:
+    has_media = "preprocessor_config.json" in listing or not _MEDIA_KEYS.isdisjoint(config)
+    if _NOT_TEXT.search(head) or (has_media and not has_tokens):
         what = "a model that reads no text"
     elif is_classifier(head):
         what = SCORES
