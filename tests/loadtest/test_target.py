@@ -40,6 +40,12 @@ def test_a_key_that_is_given_replaces_the_usual_one():
     assert "sk-openai" not in head("api.openai.com", headers=[("authorization", "Bearer x")])
 
 
+def test_a_bare_azure_host_gets_its_api():
+    assert head("x.openai.azure.com").startswith("POST /openai/v1/chat/completions ")
+    dated = head("x.openai.azure.com?api-version=2024-10-21", model="team")
+    assert dated.startswith("POST /openai/deployments/team/chat/completions?api-version=2024-")
+
+
 def test_a_header_replaces_ours_of_the_same_name():
     text = head("localhost", headers=[("host", "other")])
     assert "host: other" in text

@@ -61,6 +61,7 @@ def make_plan(options: Options, environment: Mapping[str, str], files: Path | No
     headers = list(given.items() if isinstance(given, dict) else map(values.read_header, given))
     target = Target(
         options.url,
+        model=options.model,
         endpoint=options.endpoint,
         headers=headers,
         key_variable=options.api_key_env,

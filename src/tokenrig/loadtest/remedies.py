@@ -2,10 +2,13 @@
 
 from tokenrig.loadtest.reply import Failed
 from tokenrig.loadtest.result import Level
+from tokenrig.wire.upstream.changes import LIMIT_OUT_OF_RANGE
+from tokenrig.wire.upstream.failures import quotes_request
 
 LOST_SENDER = "a sender was lost, with its part of the load"
 _CHECK_KEY = "Name the variable that holds a valid key with --api-key-env."
 _CHECK_PROXY = "Check HTTPS_PROXY and HTTP_PROXY, or add the host to NO_PROXY."
+_CHECK_REQUEST = "Check --model and the request options. Fields in --extra are never changed."
 _LESS_LOAD = "Lower the load, or raise the quota."
 _FELL_BACK = "The server's log says why it fell back. To measure the fallback, give it as --model."
 _FROM_THE_START = {
@@ -18,18 +21,24 @@ _FROM_THE_START = {
     "compressed_reply": "Compression holds chunks back. Switch it off in the server or the proxy.",
     "stream_error": "Check --model and the key.",
     "other_model": _FELL_BACK,
-    "http_400": "Check --model and the request options.",
+    "http_400": _CHECK_REQUEST,
     "http_401": _CHECK_KEY,
     "http_403": _CHECK_KEY,
     "http_404": "Check --model and the URL's path.",
     "http_405": "Check the URL's path.",
     "http_407": _CHECK_PROXY,
-    "http_422": "Check --model and the request options.",
+    "http_422": _CHECK_REQUEST,
     "http_429": _LESS_LOAD,
 }
 _UNDER_LOAD = {"http_401": "The key or token may have expired.", "http_429": _LESS_LOAD}
 # Fields that a server names when it refuses them.
 _BY_FIELD = {
+    "ignore_eos": "If the server doesn't know ignore_eos, leave --ignore-eos out.",
+    **dict.fromkeys(
+        ("thinking", "chat_template_kwargs", "reasoning_effort", "reasoning.effort"),
+        "Leave --thinking out, or switch thinking in the server's own words with --extra.",
+    ),
+    "temperature": "Leave --temperature out, or give --reasoning-model.",
     "max_completion_tokens": "For a reasoning model, give --reasoning-model.",
     "stream_options": "If the server doesn't know stream_options, give --no-usage.",
 }
@@ -40,8 +49,10 @@ def explain(failure: Failed) -> str:
     remedy = _FROM_THE_START.get(failure.cause)
     if failure.cause.startswith("http_3"):
         remedy = "Give the URL that answers."
-    elif failure.cause in ("http_400", "http_422"):
+    elif failure.cause in ("http_400", "http_422") and not quotes_request(failure.detail):
         remedy = next((r for field, r in _BY_FIELD.items() if field in failure.detail), remedy)
+        if LIMIT_OUT_OF_RANGE.match(failure.detail):
+            remedy = "Give a --max-tokens that the server allows beside the prompt."
     said = f"{failure.cause}: {failure.detail}"
     return f"{said}\n{remedy}" if remedy else said
 

@@ -1,5 +1,6 @@
 """Reads the bytes of an exchange: what the reply said and when, and whether it is a failure."""
 
+import copy
 import re
 from collections.abc import Iterator
 from http import HTTPStatus
@@ -15,6 +16,7 @@ from tokenrig.wire.chunks import (
     ReportedTimings,
     ReportedUsage,
     error_message,
+    read_chunk,
     read_embeddings,
 )
 from tokenrig.wire.reading import ChunkReader
@@ -88,14 +90,49 @@ class Reply:
         self.timings: ReportedTimings | None = None
         self.finish_reason: str | None = None
         self._exchange, self._endpoint = exchange, endpoint
+        self._has_several_choices = False
         try:
             read = self._read_embeddings if embeddings else self._read
             self.failure = refusal(exchange) or read()
         except (MalformedChunk, EventTooLarge) as error:
             self.failure = Failed(str(error.code), error.message)
 
+    def choices(self) -> list["Reply"]:
+        """Of a reply that succeeded: one for each choice, with its share of the tokens."""
+        if not self._has_several_choices:
+            return [self]
+        found: dict[int, Reply] = {}
+        for time, data in self._events():
+            if data == DONE:
+                break
+            chunk = read_chunk(data)
+            for index, part in chunk.parts or [(0, chunk)]:
+                if index not in found:
+                    blank = found[index] = copy.copy(self)
+                    blank.times, blank.chunks, blank.blanks, blank.finished = [], [], [], None
+                    blank._has_several_choices = False
+                # A running count is of all the choices together.
+                found[index]._add(time, msgspec.structs.replace(part, usage=None))
+        # Servers count only the sum. A choice with more chunks has made more of it.
+        steps = sum(len(choice.times) + len(choice.blanks) for choice in found.values())
+        for choice in found.values():
+            share = (len(choice.times) + len(choice.blanks)) / max(1, steps)
+            counts = self.usage.output_tokens, self.usage.reasoning_tokens
+            output, reasoning = (count and round(count * share) for count in counts)
+            choice.usage = ReportedUsage(output_tokens=output, reasoning_tokens=reasoning)
+        return [found[index] for index in sorted(found)]
+
+    def _add(self, time: int, chunk: Chunk) -> None:
+        if chunk.text or chunk.reasoning or (chunk.tool_calls and call_text(chunk)):
+            self.times.append(time)
+            self.chunks.append(chunk)
+        elif chunk.blank and self.finished is None:
+            self.blanks.append(time)
+        if chunk.finish_reason:
+            self.finished = time
+
     def _read(self) -> Failed | None:
-        times, chunks, reader = self.times, self.chunks, reader_for(self._endpoint)
+        times, reader = self.times, reader_for(self._endpoint)
         for time, data in self._events():
             if data == DONE:
                 if reader.last_event:
@@ -105,13 +142,9 @@ class Reply:
                 self.ended = time
                 return self._failure_if_empty()
             chunk = reader.read(data)
-            if chunk.text or chunk.reasoning or (chunk.tool_calls and call_text(chunk)):
-                times.append(time)
-                chunks.append(chunk)
-            elif chunk.blank and self.finished is None:
-                self.blanks.append(time)
-            if chunk.finish_reason:
-                self.finished = time
+            self._add(time, chunk)
+            if chunk.parts:
+                self._has_several_choices = True
             self.model = chunk.model or self.model
             self.reasoning_withheld |= chunk.reasoning_withheld
             has_more = chunk.finish_reason or chunk.usage or chunk.timings

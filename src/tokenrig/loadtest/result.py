@@ -195,6 +195,8 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     # Whether every level met every SLO, or in a search any. None without SLOs, and while running.
     slo_met: bool | None = None
     warnings: list[str] = []
+    # Only if requests were changed so that the server accepts them: a clause for each change.
+    adjustments: list[str] | msgspec.UnsetType = msgspec.UNSET
     levels: list[Level] = []
     # Only a search has this key. Its settings list the loads that it has tried.
     capacity: Capacity | msgspec.UnsetType = msgspec.UNSET

@@ -4,10 +4,13 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from tokenrig.loadtest.crew import Crew
 from tokenrig.loadtest.keeper import Keeper, now
 from tokenrig.loadtest.model_names import mixed_models
 from tokenrig.loadtest.plan import Plan
+from tokenrig.loadtest.probe import Prober
 from tokenrig.loadtest.remedies import explain
 from tokenrig.loadtest.reply import Failed
 from tokenrig.loadtest.result import Result, Settings, Status
@@ -31,7 +34,11 @@ class Run:
     ) -> None:
         self._plan, self._settings, self._rows, self._result = plan, settings, rows, result
         self._keeper, self._watcher = keeper, watcher
-        self._stages = Stages(crew, keeper.recorder, settings, watcher, self._must_stop)
+        self._prober = Prober(plan, settings, crew, keeper.recorder.folder, self._must_stop)
+        self._stages = Stages(
+            crew, keeper.recorder, settings, watcher, self._must_stop, self._prober, self._adjusted
+        )
+        self._adjustment_warning: str | None = None
         self._stop_asked = self._stopped = False
         self._chief_failure: Failed | None = None
 
@@ -41,6 +48,7 @@ class Run:
 
     def execute(self) -> Result:
         self._watcher.run_began(self._result.id)
+        self._adjusted()
         self._levels()
         from tokenrig.loadtest.figures.ledger import closed, warned
 
@@ -52,6 +60,18 @@ class Run:
         for level in range(len(self._settings.loads())):
             if self._may_go_on():
                 self._level(level)
+
+    def _adjusted(self) -> None:
+        """Stores how the requests are changed for this server, before they are sent so."""
+        clauses, result = self._prober.adjustments(), self._result
+        if not clauses or clauses == result.adjustments:
+            return
+        others = [warning for warning in result.warnings if warning != self._adjustment_warning]
+        self._adjustment_warning = f"So that the server accepts the requests, {'; '.join(clauses)}."
+        self._result = replace(
+            result, adjustments=clauses, warnings=[*others, self._adjustment_warning]
+        )
+        self._keeper.save(self._result)
 
     def _review(self, index: int, samples: "Samples") -> None:
         """A search judges each level here, before it is stored."""

@@ -10,6 +10,7 @@ from tokenrig.core.errors import TokenrigError
 from tokenrig.loadtest.capacity.referee import Referee
 from tokenrig.loadtest.crew import Crew, Lost
 from tokenrig.loadtest.exchange import SECOND
+from tokenrig.loadtest.probe import Prober
 from tokenrig.loadtest.recording.background import Background
 from tokenrig.loadtest.recording.recorder import Recorder, Tally
 from tokenrig.loadtest.reply import Failed
@@ -28,7 +29,11 @@ class Stages:
         settings: Settings,
         watcher: Watcher,
         must_stop: Callable[[], bool],
+        prober: Prober,
+        on_learnt: Callable[[], None],
     ) -> None:
+        self._prober, self._on_learnt = prober, on_learnt
+        self._has_restarted = False
         self._crew, self._recorder, self.settings = crew, recorder, settings
         self._watcher, self._must_stop = watcher, must_stop
         self._trusted = False
@@ -65,9 +70,12 @@ class Stages:
 
     def perform(self, level: int, *, warmup: bool) -> None:
         self._wait_out_refusals()
+        if self._prober.requests_differ:
+            self._learn(self._describe(level, warmup))
         referee = None if warmup else self._referee
         self._recorder.tally = Tally(referee.ended if referee else None)
-        self.lost_load, stage, endings = False, self._describe(level, warmup), None
+        self.lost_load, stage = False, self._describe(level, warmup)
+        endings = None if self.may_go_on else [messages.Done()]
         with Background(self._recorder) as background:
             try:
                 while endings is None:
@@ -82,6 +90,27 @@ class Stages:
         self._paused_until = max(done.paused_until for done in endings)
         self.lags_ms = array("d", b"".join(done.lags_ms for done in endings))
         self.cpu_share = max(filter(None, (done.cpu_share for done in endings)), default=None)
+
+    def _learn(self, stage: Stage) -> None:
+        cap, prober = self.settings.max_total_tokens, self._prober
+        self.tokens_spent += prober.learn(None if cap is None else cap - self.tokens_spent)
+        if prober.lost:
+            self._note_loss(prober.lost, stage, with_load=False)
+            prober.lost = None
+        self._on_learnt()
+
+    def _start_again(
+        self, refusal: Failed, endings: list[messages.Done], stage: Stage
+    ) -> list[messages.Done] | None:
+        """After a stage whose first requests were all refused. None if it is to be run again."""
+        self._has_restarted = True
+        self.tokens_spent += sum(done.tokens_spent for done in endings)
+        self._paused_until = max(done.paused_until for done in endings)
+        self._watcher.stage_ended()
+        self._learn(stage)
+        self.refusal = self._prober.dead_end(refusal)
+        self._wait_out_refusals()
+        return None if self.may_go_on else [messages.Done()]
 
     def _wait_out_refusals(self) -> None:
         if (left_s := (self._paused_until - time.monotonic_ns()) / SECOND) > 1:
@@ -114,6 +143,8 @@ class Stages:
                 trusted=self._trusted,
                 most_levels=self._most_levels,
                 tell_pending=self._referee is not None,
+                dialect=self._prober.dialect,
+                may_restart=not (self._trusted or self._has_restarted) and self._prober.can_learn,
             )
             self._crew.tell(sender, order)
         return allowances
@@ -134,11 +165,13 @@ class Stages:
         background: Background,
         referee: Referee | None,
     ) -> list[messages.Done] | None:
-        """None if a sender was lost before the start, so that the load must be dealt again."""
+        """None if the load must be dealt again, for a lost sender or in another spelling."""
         endings: dict[int, messages.Done] = {}
         pulses: dict[int, messages.Pulse] = {}
         doubts: dict[int, Failed] = {}
+        refused: dict[int, Failed] = {}
         ready, start, stopping, misdealt = 0, None, False, False
+        underway = restarting = False
         while len(endings) < len(senders):
             for sender, report in self._crew.listen(LISTEN_S):
                 match report:
@@ -149,6 +182,11 @@ class Stages:
                         self._tell_all(senders, messages.Clear())
                     case messages.Doubt():
                         doubts[sender] = report.refusal
+                    case messages.Refused():
+                        refused[sender] = report.refusal
+                    case messages.Underway() if not underway:
+                        underway = True
+                        self._tell_all(senders, report)
                     case messages.Pulse():
                         pulses[sender] = report
                     case messages.Echo():
@@ -171,9 +209,13 @@ class Stages:
                 background.check()
             except TokenrigError as error:
                 self.error = self.error or error.message
+            all_refused = refused and len(refused.keys() | endings.keys()) >= len(senders)
             if not stopping and (misdealt or not self.may_go_on):
                 stopping = True
                 self._tell_all(senders, messages.Stop())
+            elif all_refused and not (stopping or underway):
+                stopping = restarting = True
+                self._tell_all(senders, messages.Stop(discard=True))
             elif start is None and ready == len(senders) and not stopping:
                 self._watcher.stage_began(stage)
                 start = self._crew.go(senders)
@@ -192,6 +234,8 @@ class Stages:
                     stopping = referee.should_leave(elapsed_s, started, pending)
                     if stopping:
                         self._tell_all(senders, messages.Stop())
+        if restarting:
+            return self._start_again(refused[min(refused)], list(endings.values()), stage)
         return None if misdealt and self.may_go_on else list(endings.values())
 
     def _note_loss(self, lost: Lost, stage: Stage, *, with_load: bool) -> None:

@@ -8,8 +8,9 @@ from tokenrig.loadtest.route import find_route
 from tokenrig.loadtest.rows import Endpoint
 from tokenrig.wire import urls
 from tokenrig.wire.keys import HEADER_NAME, KEY_HEADERS, key_header, usual_variable
+from tokenrig.wire.upstream.providers import api_address
 
-_ROUTES: dict[Endpoint, str] = {
+ROUTES: dict[Endpoint, str] = {
     "chat": urls.CHAT,
     "completions": urls.COMPLETIONS,
     "embeddings": urls.EMBEDDINGS,
@@ -24,15 +25,16 @@ class Target:
         self,
         url: str,
         *,
+        model: str | None = None,
         endpoint: Endpoint | None = None,
         headers: Sequence[tuple[str, str]] = (),
         key_variable: str | None = None,
         ca_file: str | None = None,
         environment: Mapping[str, str],
     ) -> None:
-        self.address = urls.parse_address(url)
+        self.address = api_address(url, model)
         self.endpoint = _choose_endpoint(self.address.route, endpoint)
-        self.shown_url = self.address.shown(_ROUTES[self.endpoint])
+        self.shown_url = self.address.shown(ROUTES[self.endpoint])
         for name, value in headers:
             _check_header(name, value)
         given = [*headers, *self._key(headers, key_variable, environment)]
@@ -59,7 +61,10 @@ class Target:
         kept = [(name, value) for name, value in usual.items() if name.lower() not in replaced]
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in (*kept, *given))
         # All of a request but its length and body.
-        self.post_head = self._head("POST", _ROUTES[self.endpoint])
+        self.post_head = self._head("POST", ROUTES[self.endpoint])
+
+    def post_request(self, body: bytes) -> bytes:
+        return b"%bContent-Length: %d\r\n\r\n%b" % (self.post_head, len(body), body)
 
     def models_request(self) -> bytes:
         return self._head("GET", urls.MODELS) + b"\r\n"
@@ -90,7 +95,7 @@ class Target:
 def _choose_endpoint(route: str | None, asked: Endpoint | None) -> Endpoint:
     if route in (None, urls.MODELS):
         return asked or "chat"
-    typed = next(name for name, its_route in _ROUTES.items() if its_route == route)
+    typed = next(name for name, its_route in ROUTES.items() if its_route == route)
     if asked not in (None, typed):
         raise InvalidInput(f"The URL ends in /{route}, but --endpoint is {asked}. Leave one out.")
     return typed

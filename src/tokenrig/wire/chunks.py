@@ -49,6 +49,8 @@ class Chunk(msgspec.Struct, frozen=True, gc=False):
     blank: bool = False
     # The model reasoned, and what is streamed of that may be a summary or nothing.
     reasoning_withheld: bool = False
+    # Only if it holds a choice other than the first: each one's index, and its part of this chunk.
+    parts: "tuple[tuple[int, Chunk], ...]" = ()
 
 
 def read_chunk(data: bytes, *, begun: bool = False) -> Chunk:
@@ -61,9 +63,24 @@ def read_chunk(data: bytes, *, begun: bool = False) -> Chunk:
         return Chunk(error=error_message(data))
     if body.x_groq and body.x_groq.error:
         return Chunk(error=error_message(msgspec.json.encode(body.x_groq.error)))
+    choices = body.choices or []
+    chunk = _joined(choices, body, begun)
+    if not choices or (len(choices) == 1 and not choices[0].index):
+        return chunk
+    parts = tuple(
+        (
+            choice.index if type(choice.index) is int else place,
+            _joined([choice], _NO_BODY, begun=False),
+        )
+        for place, choice in enumerate(choices)
+    )
+    return msgspec.structs.replace(chunk, parts=parts)
+
+
+def _joined(choices: "list[GivenChoice]", body: "GivenBody", begun: bool) -> Chunk:
     text, reasoning, finish, stepped = "", "", None, False
     calls: tuple[ToolCallPart, ...] = ()
-    for choice in body.choices or ():
+    for choice in choices:
         finish = choice.finish_reason or finish
         delta = choice.delta or choice.message
         stepped = choice.text is not None if delta is None else begun or not delta.role
@@ -137,6 +154,7 @@ class GivenDelta(msgspec.Struct):
 
 
 class GivenChoice(msgspec.Struct):
+    index: Any = None
     delta: GivenDelta | None = None
     message: GivenDelta | None = None
     text: str | None = None
@@ -191,6 +209,7 @@ class _Timings(msgspec.Struct):
 
 _B = TypeVar("_B", bound=msgspec.Struct)
 
+_NO_BODY = GivenBody()
 # Not strict, so that a count written as 12.0 or "12" is 12.
 _DECODER = msgspec.json.Decoder(GivenBody, strict=False)
 _EMBEDDINGS_DECODER = msgspec.json.Decoder(_Embeddings, strict=False)

@@ -5,9 +5,10 @@ import pytest
 
 from tests.support.console import MARKUP
 from tests.support.definitions import add_target, add_test
-from tests.support.scripted_server import DONE, ScriptedServer, delta, refuse, stream, whole
+from tests.support.scripted_server import DONE, ScriptedServer, answer, delta, refuse, stream, whole
 from tests.support.server import Server
 from tests.support.users import bearer
+from tokenrig.console.targets.draft import TargetDraft, read_draft
 from tokenrig.console.targets.target import Access, Target
 from tokenrig.console.targets.trial import plan_trial
 
@@ -99,6 +100,16 @@ def test_azure_gets_its_own_header_and_names_the_model(team, endpoint):
     (request,) = endpoint.requests
     assert (request.path, request.headers["api-key"]) == (path, KEY)
     assert request.body["max_completion_tokens"] == 32
+
+
+def test_a_try_finds_the_spelling_that_a_run_would(team, endpoint):
+    endpoint.script = lambda r: refuse(400) if "stream_options" in r.body else answer()
+    assert try_it(team, team.target)["reply"] == "a b c"
+
+
+def test_a_bare_azure_host_is_saved_with_its_api():
+    access = read_draft(TargetDraft(url="x.openai.azure.com", model="team"))
+    assert access.target.url == "https://x.openai.azure.com/openai/v1"
 
 
 def test_a_redirect_is_reported_and_not_followed(team, endpoint):

@@ -30,6 +30,13 @@ def test_thinking_is_switched_in_each_providers_way(host, field, value):
     assert make(host, thinking=False)[0] == make(host)[0] | {field: value}
 
 
+def test_a_providers_known_ways_change_a_rows_hints_but_not_extra():
+    hint = {"prompt_cache_key": "k"}
+    assert "prompt_cache_key" in make(fields=hint)[0]
+    assert "prompt_cache_key" not in make("api.groq.com", fields=hint)[0]
+    assert "prompt_cache_key" in make("api.groq.com", extra=hint)[0]
+
+
 def test_a_rows_fields_give_way_to_options_and_those_to_extra():
     row = {"temperature": 1, "top_p": 1, "n": 3, "chat_template_kwargs": {"a": 1}}
     extra = {"top_p": 0.5, "chat_template_kwargs": {"b": 2}}

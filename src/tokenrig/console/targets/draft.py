@@ -15,6 +15,7 @@ from tokenrig.loadtest import target as wire_target
 from tokenrig.loadtest.discovery import deployment
 from tokenrig.loadtest.rows import Endpoint
 from tokenrig.wire.keys import key_header
+from tokenrig.wire.upstream.providers import api_address
 from tokenrig.wire.urls import ApiAddress, parse_address
 
 Secret = Literal["key", "headers", "query"]
@@ -46,8 +47,8 @@ class TargetDraft(Shape, frozen=True, kw_only=True):
 def read_draft(draft: TargetDraft) -> Access:
     """With only the secrets that were typed."""
     with _about("url"):
-        address = parse_address(draft.url)
-        endpoint = endpoint_of(draft.url)
+        address = api_address(draft.url, (draft.model or "").strip())
+        endpoint = endpoint_of(address.url(address.route or ""))
     pairs = [pair for pair in address.query.split("&") if pair]
     public = [pair for pair in pairs if pair.startswith("api-version=")]
     shown = replace(address, query="&".join(public))

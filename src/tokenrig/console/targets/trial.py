@@ -14,7 +14,9 @@ from tokenrig.loadtest.reply import Failed, Reply, call_text
 from tokenrig.loadtest.rows import Row, Turn
 from tokenrig.loadtest.sending.connection import Timeouts
 from tokenrig.loadtest.sending.dialer import Dialer
+from tokenrig.loadtest.sending.opening import spelling_refusal
 from tokenrig.loadtest.workload.bodies import Bodies, is_reasoning_model
+from tokenrig.wire.upstream.dialect import Negotiation
 
 _PROMPT = "Say hello in one short sentence."
 _MAX_TOKENS = 32
@@ -48,7 +50,7 @@ def plan_trial(access: Access) -> Plan:
 
 
 async def try_once(plan: Plan) -> Trial:
-    exchange = (await _send(plan)).without(plan.secrets)
+    exchange = (await _negotiate(plan)).without(plan.secrets)
     reply = Reply(exchange, plan.settings.endpoint)
     if failure := reply.failure:
         detail = plan.secrets.quote(failure.detail)
@@ -68,17 +70,32 @@ async def try_once(plan: Plan) -> Trial:
     )
 
 
-async def _send(plan: Plan) -> Exchange:
+async def _negotiate(plan: Plan) -> Exchange:
+    """A run would learn the spelling that the server takes, so a trial does too."""
     settings = replace(plan.settings, reasoning_model=is_reasoning_model(plan.settings))
     turn = Turn([{"role": "user", "content": _PROMPT}])
-    body, _ = Bodies(settings, plan.target.address).make(Row((turn,)), turn, turn.messages)
+    bodies = Bodies(settings, plan.target.address)
+    draft = bodies.draft(Row((turn,)), turn, turn.messages)
+    negotiation = Negotiation(bodies.dialect, bodies.route, draft.negotiable)
+    refused: dict[str, Exchange] = {}
+    while True:
+        exchange = await _send(plan, msgspec.json.encode(draft.joined(negotiation.body)))
+        error = spelling_refusal(exchange, Reply(exchange, settings.endpoint), plan.secrets)
+        if error is None:
+            return exchange
+        refused.setdefault(error.message, exchange)
+        if not negotiation.retry_after(error):
+            return refused[negotiation.error.message]
+
+
+async def _send(plan: Plan, body: bytes) -> Exchange:
+    settings = plan.settings
     dialer = Dialer(plan.target.route, Timeouts(settings.timeout_s, settings.idle_timeout_s))
     connection = await dialer.open()
     if isinstance(connection, Fault):
         return Exchange(0, 0, fault=connection)
     try:
-        length = b"Content-Length: %d\r\n\r\n" % len(body)
-        await connection.send(plan.target.post_head + length + body)
+        await connection.send(plan.target.post_request(body))
         return connection.take_exchange()
     finally:
         connection.close()

@@ -44,10 +44,7 @@ class Yardstick:
         chunks = _chunks(reply, started, self._other_model(reply.model, sent.body))
         pieces = chunks.pieces()
         tokens, source = self._output_tokens(reply, pieces)
-        if self._count_piece and reply.streamed:
-            chunks.tokens.extend(map(self._count_piece, pieces))
-        elif source == "usage" and tokens == len(pieces):
-            chunks.tokens.extend([1] * len(pieces))
+        self._count_each(reply, chunks, tokens if source == "usage" else None)
         timed = self._stream and reply.streamed
         times = reply.times if timed else []
         answers = (t for t, c in zip(times, reply.chunks, strict=False) if c.text or call_text(c))
@@ -74,7 +71,7 @@ class Yardstick:
             ttft_ms=since_start(times[0] if times else None),
             first_answer_ms=since_start(next(answers, None)),
             elapsed_ms=(reply.ended - started) / MS,
-            tpot_ms=tpot_ms(reply, chunks, tokens) if timed and not failure else None,
+            tpot_ms=self._tpot_ms(reply, chunks, tokens) if timed and not failure else None,
             longest_gap_ms=max(map(sub, times[1:], times)) / MS if len(times) > 1 else None,
             queue_ms=timings.queue_ms if timings else None,
             prefill_ms=timings.prefill_ms if timings else None,
@@ -91,6 +88,26 @@ class Yardstick:
                 sent.body, _headers(exchange), _error_body(reply, exchange) if failure else None
             ),
         )
+
+    def _count_each(self, reply: Reply, chunks: Chunks, reported: int | None) -> None:
+        if self._count_piece and reply.streamed:
+            chunks.tokens.extend(map(self._count_piece, chunks.pieces()))
+        elif reported == len(chunks.texts):
+            chunks.tokens.extend([1] * len(chunks.texts))
+
+    def _tpot_ms(self, reply: Reply, chunks: Chunks, tokens: int | None) -> float | None:
+        """Choices are made side by side, so each is timed alone. Longer ones weigh more."""
+        choices = reply.choices()
+        if choices == [reply]:
+            return tpot_ms(reply, chunks, tokens)
+        total_ms = total_tokens = 0.0
+        for choice in choices:
+            own = _chunks(choice, 0, None)
+            count, source = self._output_tokens(choice, own.pieces())
+            self._count_each(choice, own, count if source == "usage" else None)
+            if count and (pace := tpot_ms(choice, own, count)):
+                total_ms, total_tokens = total_ms + pace * count, total_tokens + count
+        return total_ms / total_tokens if total_tokens else None
 
     def _other_model(self, named: str | None, body: bytes) -> str | None:
         if named is None or named == self._model:

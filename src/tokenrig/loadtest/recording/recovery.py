@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterable
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import msgspec
 
 from tokenrig.core.errors import TokenrigError
 from tokenrig.loadtest.figures.ledger import closed, warned, with_level
-from tokenrig.loadtest.figures.level import Effort
+from tokenrig.loadtest.figures.level import Effort, summarize
 from tokenrig.loadtest.figures.samples import Samples
 from tokenrig.loadtest.folder import CAUSE_NOTE, RESULT_NOTE, STOP_NOTE, TOKENIZER_NOTE, RunFolder
 from tokenrig.loadtest.recording.measurement import Yardstick
@@ -19,7 +20,7 @@ from tokenrig.loadtest.result import Result
 from tokenrig.loadtest.stored_result import damaged_result
 from tokenrig.loadtest.tokenizer import Tokenizer
 from tokenrig.store.database import StoreError
-from tokenrig.store.records import Record
+from tokenrig.store.records import CANCELLED, Chunks, Record
 from tokenrig.store.runs import RUNNING, RunStore, StoredRun
 
 # A run with no folder here is another machine's, or came with a copy of the database.
@@ -114,7 +115,48 @@ def _ended(result: Result, recorder: Recorder, folder: RunFolder) -> Result:
 
 def _with_last_levels(result: Result, records: Callable[[int], Iterable[Record]]) -> Result:
     for index in range(len(result.levels), len(result.settings.loads())):
-        result = with_level(result, Samples(records(index)), Effort(), cut_short=True)
+        samples = Samples(records(index))
+        result = with_level(result, samples, Effort(), cut_short=True)
         if len(result.levels) == index:
             break
+        if samples.outcomes.ok:
+            result = _with_true_rates(result, index, samples, records(index))
     return warned(result, _UNWATCHED)
+
+
+def _with_true_rates(
+    result: Result, index: int, samples: Samples, records: Iterable[Record]
+) -> Result:
+    """Takes the level's rates from the time in which every request is known.
+
+    Those in flight at the kill left no record, though the server had worked on them. They began
+    within about the longest latency of the end, so the level is read as if it had stopped then.
+    """
+    starts, elapsed_s = samples.every["start_s"], samples.every["elapsed_ms"] / 1000
+    until_s = float((starts + elapsed_s).max() - samples.ok["latency_ms"].max() / 1000)
+    known = Samples(_as_stopped(r, until_s) for r in records if r.start_s < until_s)
+    if not known.outcomes.ok:
+        return result
+    rates = summarize(result.settings, index, known, Effort())
+    level = msgspec.structs.replace(
+        result.levels[index],
+        requests_per_s=rates.requests_per_s,
+        output_tokens_per_s=rates.output_tokens_per_s,
+        goodput_per_s=rates.goodput_per_s,
+    )
+    return msgspec.structs.replace(result, levels=[*result.levels[:index], level])
+
+
+def _as_stopped(record: Record, at_s: float) -> Record:
+    age_ms = (at_s - record.start_s) * 1000
+    if record.elapsed_ms <= age_ms:
+        return record
+    came = bisect_right(record.chunks.times_us, age_ms * 1000) if record.chunk_count else None
+    return msgspec.structs.replace(
+        record,
+        outcome=CANCELLED,
+        elapsed_ms=age_ms,
+        chunk_count=came,
+        output_tokens=None,
+        chunks=Chunks(),
+    )

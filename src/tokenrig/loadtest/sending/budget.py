@@ -33,9 +33,12 @@ class Budget:
         self.spent += cost
         return cost
 
-    def settle(self, charged: int, body: bytes, exchange: Exchange) -> None:
+    def settle(
+        self, charged: int, body: bytes, exchange: Exchange, *, refused: bool = False
+    ) -> None:
+        """`refused` tells of a refusal that came under status 200."""
         never_written = exchange.started == exchange.ended
-        if never_written or (exchange.status or 0) >= 300:
+        if refused or never_written or (exchange.status or 0) >= 300:
             self.spent -= charged
             return
         counts = {name: int(n) for name, n in _COUNT.findall(exchange.body[-_TAIL_BYTES:])}

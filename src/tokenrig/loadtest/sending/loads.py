@@ -25,7 +25,7 @@ def make_load(setup: Setup, stage: Prepare, open_deck: Callable[[], Deck]) -> Cl
     deck = open_deck() if replay or settings.dataset else None
     synthetic = SyntheticPrompts(setup.words, settings.seed, stage.most_levels)
     script = Script(settings, synthetic, deck, stage.level, stage.first_place, stage.first_row)
-    supply = Supply(script, Bodies(settings, setup.route.address), share.numbers())
+    supply = Supply(script, Bodies(settings, setup.route.address, stage.dialect), share.numbers())
     seed = f"{settings.seed}/{stage.level}/{stage.warmup}"
     thinking = Thinking(settings.think_time_s, f"{seed}/{share.sender}")
     if stage.warmup:

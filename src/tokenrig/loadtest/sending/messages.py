@@ -10,6 +10,7 @@ from tokenrig.loadtest.reply import Failed
 from tokenrig.loadtest.route import Route
 from tokenrig.loadtest.rows import Endpoint
 from tokenrig.wire.secrets import Secrets
+from tokenrig.wire.upstream.dialect import Dialect
 
 
 class Share(msgspec.Struct, frozen=True):
@@ -98,6 +99,10 @@ class Prepare(_Message, frozen=True):
     # How many levels the run may have. Each takes its made-up prompts from a series of its own.
     most_levels: int = 1
     tell_pending: bool = False
+    # Without one, requests are spelt by what is known of the provider beforehand.
+    dialect: Dialect | None = None
+    # Whether the stage starts again in another spelling if its first requests are refused.
+    may_restart: bool = False
 
 
 class Go(_Message, frozen=True):
@@ -105,7 +110,18 @@ class Go(_Message, frozen=True):
 
 
 class Stop(_Message, frozen=True):
-    pass
+    # The stage will start again, so its refused requests are not recorded.
+    discard: bool = False
+
+
+class Refused(_Message, frozen=True):
+    """All of its first requests were refused, perhaps for their spelling. It awaits an order."""
+
+    refusal: Failed
+
+
+class Underway(_Message, frozen=True):
+    """A sender has recorded a request, so the stage can't start again. The run tells the others."""
 
 
 class Clear(_Message, frozen=True):
@@ -169,5 +185,18 @@ class Done(_Message, frozen=True):
     error: str | None = None
 
 
-Order = Setup | DeckPiece | AskTime | Ask | Prepare | Go | Clear | Stop
-Report = Time | Shipped | Answer | Heartbeat | Ready | Accepted | Doubt | Pulse | Echo | Done
+Order = Setup | DeckPiece | AskTime | Ask | Prepare | Go | Clear | Underway | Stop
+Report = (
+    Time
+    | Shipped
+    | Answer
+    | Heartbeat
+    | Ready
+    | Accepted
+    | Doubt
+    | Refused
+    | Underway
+    | Pulse
+    | Echo
+    | Done
+)

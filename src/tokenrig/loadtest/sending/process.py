@@ -13,12 +13,13 @@ from tokenrig.cluster.channel import Channel, FrameReader
 from tokenrig.config.machine import raise_open_file_limit, total_memory
 from tokenrig.core.errors import TokenrigError
 from tokenrig.loadtest.disk_guard import DiskGuard
-from tokenrig.loadtest.exchange import Exchange, Fault
+from tokenrig.loadtest.exchange import Exchange, Fault, Sent
 from tokenrig.loadtest.sending import messages
 from tokenrig.loadtest.sending.connection import Timeouts
 from tokenrig.loadtest.sending.dialer import Dialer
 from tokenrig.loadtest.sending.echo import Echoer
 from tokenrig.loadtest.sending.loads import make_load
+from tokenrig.loadtest.sending.opening import Opening
 from tokenrig.loadtest.sending.outbox import Outbox
 from tokenrig.loadtest.sending.pace import sleep_until
 from tokenrig.loadtest.sending.pool import Pool
@@ -95,7 +96,11 @@ class _Post:
                 self._starts.put_nowait(order.at)
             case messages.Clear():
                 self._trial.clear()
+            case messages.Underway():
+                self._opening.release()
             case messages.Stop() if self._sending:
+                if order.discard:
+                    self._opening.discard()
                 self._sending.cancel()
 
     async def _ask(self, request: bytes) -> None:
@@ -110,7 +115,13 @@ class _Post:
     def _begin(self, stage: messages.Prepare) -> None:
         echoer = Echoer(self._tell) if self._setup.echo else None
         trial = self._trial = Trial(self._tell, passed=stage.trusted, endpoint=self._setup.endpoint)
-        sender = Sender(self._setup, stage, Pool(self._dialer), trial, self._outbox.put, echoer)
+
+        def keep(sent: Sent) -> None:
+            trial.ended(sent.number, sent.exchange)
+            self._outbox.put(sent)
+
+        opening = self._opening = Opening(self._setup, self._tell, keep, active=stage.may_restart)
+        sender = Sender(self._setup, stage, Pool(self._dialer), trial, opening, echoer)
         vitals = Vitals()
         self._sending = asyncio.create_task(self._send(stage, sender, vitals))
         self._tasks.create_task(self._oversee(self._sending, sender, vitals))
@@ -127,12 +138,14 @@ class _Post:
             writing = tasks.create_task(self._outbox.keep_writing())
             with vitals:
                 await load.drive(sender, start)
+            await sender.opening.finish()
             writing.cancel()
 
     async def _oversee(self, sending: asyncio.Task[None], sender: Sender, vitals: Vitals) -> None:
         error: Exception | None = None
         with contextlib.closing(sender.pool):
             while not (await asyncio.wait([sending], timeout=_PULSE_S))[0]:
+                sender.opening.settle()
                 self._tell(sender.pulse())
                 cause = _OVERLOADED if self._uplink.is_overloaded else self._disk.shortage()
                 if cause and not error:
@@ -143,6 +156,7 @@ class _Post:
                 sending.result()
         except* TokenrigError as errors:
             error = errors.exceptions[0]
+        sender.opening.release()
         try:
             self._outbox.flush()
         except TokenrigError as failure:

@@ -1,6 +1,5 @@
 """Sends one request on whatever connection is free. When to send is the caller's business."""
 
-from collections.abc import Callable
 from time import monotonic_ns
 
 from tokenrig.loadtest.exchange import Exchange, Fault, Sent
@@ -8,6 +7,7 @@ from tokenrig.loadtest.sending.budget import Budget
 from tokenrig.loadtest.sending.connection import Connection
 from tokenrig.loadtest.sending.echo import Echoer
 from tokenrig.loadtest.sending.messages import Prepare, Pulse, Setup
+from tokenrig.loadtest.sending.opening import Opening
 from tokenrig.loadtest.sending.pending import pending
 from tokenrig.loadtest.sending.pool import Pool
 from tokenrig.loadtest.sending.refusals import Trial
@@ -15,7 +15,7 @@ from tokenrig.loadtest.workload.conversation import Conversation
 
 
 class Sender:
-    """Every request that is written reaches the sink, even if its task is cancelled."""
+    """Every request that is written reaches its opening, even if its task is cancelled."""
 
     def __init__(
         self,
@@ -23,15 +23,15 @@ class Sender:
         stage: Prepare,
         pool: Pool,
         trial: Trial,
-        sink: Callable[[Sent], None],
+        opening: Opening,
         echoer: Echoer | None,
     ) -> None:
         self.pool = pool
-        self.trial = trial
+        self.trial, self.opening = trial, opening
         self.budget = None if stage.tokens_left is None else Budget(stage.tokens_left)
         self.started = self.rows_reached = 0
         self.paused_until = 0
-        self._setup, self._stage, self._sink, self._echoer = setup, stage, sink, echoer
+        self._setup, self._stage, self._echoer = setup, stage, echoer
         self._numbers = stage.share.numbers()
         self._in_flight: dict[int, tuple[int, Connection]] = {}
 
@@ -41,21 +41,23 @@ class Sender:
 
     async def send(self, talk: Conversation, user: int, due: int | None = None) -> Exchange | None:
         """None if there are no tokens left for it. In open loop, it has the time when it is due."""
+        await self.opening.pause(scheduled=due is not None)
         body, budget, asked = talk.body, self.budget, monotonic_ns()
         charged = budget.charge(body, talk.max_tokens) if budget else 0
         if charged is None:
             return None
         number = next(self._numbers)
         self.trial.began(number)
+        self.opening.began(number)
 
         def record(exchange: Exchange) -> Exchange:
             setup, stage = self._setup, self._stage
             self.rows_reached = max(self.rows_reached, talk.index + 1)
-            self.trial.ended(number, exchange)
-            if budget:
-                budget.settle(charged, body, exchange)
             place = stage.level, stage.warmup, number, user, talk.turn
-            self._sink(Sent(*place, setup.origin, due, asked, talk.max_tokens, body, exchange))
+            sent = Sent(*place, setup.origin, due, asked, talk.max_tokens, body, exchange)
+            refused = self.opening.ended(sent)
+            if budget:
+                budget.settle(charged, body, exchange, refused=refused)
             return exchange
 
         connection = await self.pool.take()

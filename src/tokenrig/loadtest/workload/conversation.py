@@ -28,8 +28,11 @@ class Conversation:
         if self.turn + 1 == self.turns:
             return False
         reply = Reply(exchange, self._bodies.endpoint)
+        if reply.failure:
+            return False
+        reply = reply.choices()[0]
         # Nobody is there to run a tool.
-        if reply.failure or any(chunk.tool_calls for chunk in reply.chunks):
+        if any(chunk.tool_calls for chunk in reply.chunks):
             return False
         self.turn += 1
         turn = self._row.turns[self.turn]
