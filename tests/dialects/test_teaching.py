@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -42,9 +43,25 @@ def test_a_loop_becomes_plain_turns_whose_calls_parse_back(name):
 
 @pytest.mark.parametrize("name", VERSIONS)
 def test_the_example_in_the_lesson_is_a_call(name):
-    example = taught([QUESTION], name)[0].content.split("form:\n\n")[1].rsplit("\n\n", 1)[0]
+    example = taught([QUESTION], name)[0].content.split("form:\n\n")[1].split("\n\n")[0]
     read = parse(Expected(any_version(name)), example)
     assert read.values == [("tool_name", {"argument_name": "value"})]
+
+
+@pytest.mark.parametrize("name", [name for name in VERSIONS if name != "rubra"])
+def test_the_lesson_shows_results_leading_to_another_call_and_to_an_answer(name):
+    examples = taught([QUESTION], name)[0].content.partition("Examples, with other tools:")[2]
+    _, *turns = re.split("\n+(?:User|You): ", examples)
+    replies = [parse(Expected(any_version(name)), reply) for reply in turns[1::2]]
+    assert [reply.values or reply.text for reply in replies] == [
+        [("find_dentist", {})],
+        [("get_phone", {"name": "Dr Rao"})],
+        "Your dentist is Dr Rao, and her number is 555 0142.",
+        [("get_time", {})],
+        "It is 09:15.",
+    ]
+    real = taught([*LOOP[:2], Message("tool", "09:15")], name)[-1]
+    assert turns[-2] == real.content
 
 
 def test_rubra_declares_in_typescript_and_observes_in_call_order():
@@ -62,6 +79,23 @@ def test_typescript_follows_references_but_not_for_ever():
     properties = {"head": {"$ref": "#/$defs/node"}, "a-b": sides}
     text = typescript([Tool("f", None, {"$defs": {"node": node}, "properties": properties})])
     assert 'f(head?: { next?: any, n?: number | null }, "a-b"?: ("l" | "r")[])' in text
+
+
+def test_only_a_repeated_result_is_followed_by_advice_and_later_turns_leave_it_alone():
+    def step(port, result):
+        call = ToolCall("a", "tide", json.dumps({"port": port}))
+        return Message("assistant", "", tool_calls=(call,)), Message("tool", result)
+
+    messages = [QUESTION, *step("Brest", "low"), *step("Cork", "low"), *step("Brest", "high")]
+    messages += [*step("Cork", "low"), Message("assistant", "Low."), QUESTION, *step("Cork", "low")]
+    told = taught(messages)
+    firm = "If you have everything now, sum it up for me in a sentence."
+    reports = (m.content for m in told if m.content.startswith("<tool_response>"))
+    advice = [report.partition("</tool_response>\n\n")[2] for report in reports]
+    assert advice == ["", "", "", firm, ""]
+    for end in range(1, len(messages), 2):
+        earlier = taught(messages[:end])
+        assert told[: len(earlier)] == earlier
 
 
 def test_a_demand_for_a_call_changes_only_the_last_message():

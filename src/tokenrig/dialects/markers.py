@@ -98,7 +98,7 @@ def _any_of(texts: Iterable[str]) -> str:
     branches = []
     for _, alike in itertools.groupby(sorted(set(texts), reverse=True), lambda text: text[:1]):
         group = list(alike)
-        shared = os.path.commonprefix(group)
+        shared = os.path.commonprefix(group)  # noqa: RUF071 (these are not paths)
         rests = (text[len(shared) :] for text in group)
         branches.append(re.escape(shared) + (f"(?:{_any_of(rests)})" if len(group) > 1 else ""))
     return "|".join(branches) if branches else "(?!)"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from tokenrig.core.requests import Generation, Message, NamedTool, Tool
+from tokenrig.core.requests import Generation, Message, NamedTool, Tool, ToolCall
 from tokenrig.dialects.declarations import as_json, json_lines, typescript
 from tokenrig.dialects.expected import callable_tools
 from tokenrig.dialects.formats.syntax import Format
@@ -15,6 +15,22 @@ from tokenrig.dialects.writer import write_calls
 
 _EXAMPLE = ("tool_name", {"argument_name": "value"})
 _OBSERVES = "rubra"
+# A small model that has never seen a result answered repeats its call for ever. Telling it to
+# answer also keeps it from making a second call that its task needs, which examples do not. Each
+# is a question, its calls with their results, and the answer. Small changes of wording matter, so
+# measure them with benchmarks/agent_loop.py.
+_EXAMPLE_LOOPS = (
+    (
+        "Find my dentist's name, then get her phone number.",
+        (
+            ("find_dentist", "{}", '{"name": "Dr Rao"}'),
+            ("get_phone", '{"name": "Dr Rao"}', '{"phone": "555 0142"}'),
+        ),
+        "Your dentist is Dr Rao, and her number is 555 0142.",
+    ),
+    ("What time is it?", (("get_time", "{}", "09:15"),), "It is 09:15."),
+)
+_AFTER_REPEATED_RESULTS = "If you have everything now, sum it up for me in a sentence."
 
 
 def teach(
@@ -29,6 +45,8 @@ def teach(
     if not (tools := callable_tools(request)):
         return tuple(told)
     told = instructed(told, lesson(tools, format, single=request.parallel_tool_calls is False))
+    if format.name != _OBSERVES:
+        told = instructed(told, _examples(format))
     if enforced or (choice := request.tool_choice) in (None, "auto"):
         return tuple(told)
     wanted = f"the tool {choice.name}" if isinstance(choice, NamedTool) else "one of the tools"
@@ -54,6 +72,18 @@ def lesson(tools: Sequence[Tool], format: Format, *, single: bool = False) -> st
     )
 
 
+def _examples(format: Format) -> str:
+    paragraphs = ["Examples, with other tools:"]
+    for question, steps, answer in _EXAMPLE_LOOPS:
+        lines = [f"User: {question}"]
+        for name, arguments, result in steps:
+            call = Message("assistant", "", tool_calls=(ToolCall("", name, arguments),))
+            lines.append(f"You: {spoken(call, format).content}")
+            lines.append(f"User: {reported([Message('tool', result)], format).content}")
+        paragraphs.append("\n".join([*lines, f"You: {answer}"]))
+    return "\n\n".join(paragraphs)
+
+
 def describe_response_format(request: Generation) -> str:
     """What the answer must be, in words for a system message. Empty for plain text."""
     if (wanted := request.json_format()) is None:
@@ -69,15 +99,27 @@ def describe_response_format(request: Generation) -> str:
 
 
 def retold(messages: Sequence[Message], format: Format) -> list[Message]:
+    """What follows a result depends only on earlier messages, so each prompt extends the last."""
     told: list[Message] = []
     after_results = False
+    # The calls since the user last spoke, with their results.
+    steps: set[tuple[str, str]] = set()
     for message, results in exchanges(messages):
         stray = message.role == "tool"
         said = reported([message], format) if stray else spoken(message, format)
         # Many templates refuse two turns of the user's in a row.
         if after_results and said.role == "user" and format.name != _OBSERVES:
             said = joined(told.pop(), said)
-        told += [said, reported(results, format)] if results else [said]
+        told.append(said)
+        if message.role == "user":
+            steps.clear()
+        if results:
+            report = reported(results, format)
+            step = (spoken(replace(message, content=""), format).content, report.content)
+            if step in steps and format.name != _OBSERVES:
+                report = joined(report, Message("user", _AFTER_REPEATED_RESULTS))
+            told.append(report)
+            steps.add(step)
         after_results = stray or bool(results)
     return told
 
