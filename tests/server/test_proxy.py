@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import os
 import re
 import shutil
 import socket
@@ -64,7 +65,10 @@ def nginx_before(server, folder):
             process.terminate()
 
 
-@pytest.mark.skipif(not NGINX or sys.platform != "linux", reason="needs nginx on Linux")
+@pytest.mark.skipif(
+    not (NGINX or os.environ.get("TOKENRIG_TESTS_NEED_NGINX")) or sys.platform != "linux",
+    reason="needs nginx on Linux",
+)
 def test_the_recipe_is_always_detected_and_tells_callers_apart(tmp_path):
     hiding = {"host": "localhost", "connection": "x-forwarded-for, x-forwarded-proto"}
     hiding |= {"x-forwarded-for": "", "x-forwarded-proto": ""}
