@@ -9,6 +9,7 @@ import typing
 from tokenrig.client.bench import bench
 from tokenrig.core.errors import TokenrigError
 from tokenrig.core.events import (
+    Extras,
     Finish,
     Logprobs,
     Reasoning,
@@ -40,6 +41,7 @@ else:
 __all__ = [
     "AsyncClient",
     "Client",
+    "Extras",
     "Finish",
     "Logprobs",
     "Reasoning",

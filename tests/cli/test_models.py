@@ -1,3 +1,4 @@
+import contextlib
 import json
 import signal
 import socket
@@ -16,6 +17,7 @@ from tokenrig.cli import models_places
 from tokenrig.cli.models import models
 from tokenrig.cli.settings import gather_settings
 from tokenrig.core.errors import InvalidInput, TokenrigError
+from tokenrig.models.cache import making
 
 
 @pytest.fixture(autouse=True)
@@ -165,6 +167,24 @@ def test_update_goes_on_after_a_failure_and_prune_frees_what_it_replaced(tmp_pat
     assert foreseen[0].split()[2:] == ["packed", "copy", str(old)]
     assert (foreseen[1].startswith("This would free"), old.exists()) == (True, True)
     assert (run("prune").splitlines()[0], old.exists()) == (foreseen[0], False)
+
+    hub.repositories["o/m"] = {"m.gguf": tiny + bytes(64)}
+    assert run("update", "o/m") == "o/m is updated.\n"
+
+
+def test_a_pull_says_that_it_waits_for_another_process(tmp_path):
+    run("pull", "tiny.gguf")
+    (packed,) = tmp_path.glob("cache/converted/*.packed")
+    packed.with_suffix(".check").unlink()
+    with Server() as server, contextlib.ExitStack() as packing:
+        packing.enter_context(making(packed))
+        command = [*TOKENRIG, "models", "pull", "tiny.gguf", "--url", server.url]
+        with subprocess.Popen(command, env=environment(), stderr=subprocess.PIPE) as pull:
+            said = pull.stderr.readline().decode().strip()
+            packing.close()
+            assert pull.wait(30) == 0
+        assert said == "Waiting for another process that is packing tiny.gguf"
+        assert said in server.log
 
 
 def test_prune_spares_a_running_servers_model_and_a_configured_one(tmp_path):

@@ -73,6 +73,18 @@ def test_a_model_loads_once_for_all_threads_and_options_belong_to_the_call(tiny)
     assert get_response(HI, tiny, ignore_eos=True)[2]["output_tokens"] == 256
 
 
+def test_what_a_models_files_advise_changes_no_default(tmp_path):
+    advice = {"temp": 2.0, "top_k": 1, "penalty_repeat": 2.0}
+    files = (
+        tiny_gguf.write_tiny_gguf(tmp_path / f"{i}.gguf", "plain", sampling=s)
+        for i, s in enumerate([{}, advice])
+    )
+    plain, advised = (
+        get_response(HI, file, seed=1, max_tokens=30, ignore_eos=True) for file in files
+    )
+    assert plain == advised
+
+
 def test_reasoning_stays_in_the_text_though_a_chat_gives_it_apart(tmp_path, monkeypatch):
     opening = "{% if add_generation_prompt %}<think>{% else %}<think></think>{% endif %}"
     monkeypatch.setattr(tiny_gguf, "TEMPLATE", tiny_gguf.TEMPLATE + opening)

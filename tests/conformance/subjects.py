@@ -67,6 +67,7 @@ def computing(engine, folder, encoder):
     chat = {"source": SMOL, "context": CONTEXT, "slots": SLOTS}
     chat["chat_template"] = str(folder / "template.jinja")
     embed = {"source": str(encoder) if engine.startswith("llama") else MINILM}
+    embed["allow_token_ids"] = True
     if engine in PROGRAMS:
         shared["command"] = shlex.split(os.environ[PROGRAMS[engine]])
         shared["args"] = shlex.split(os.environ.get(f"{PROGRAMS[engine]}_ARGS", ""))

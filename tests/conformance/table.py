@@ -56,6 +56,7 @@ _OPENVINO = {
     **dict.fromkeys((*_UNENFORCED, "call_alongside"), Refused("tool_choice")),
     **dict.fromkeys(("json_object", "json_schema", "reasoning_first"), Refused("response_format")),
     **_NO_EMBEDDINGS,
+    "guided_choice": Refused("guided_choice"),
     "functions": Refused("function_call"),
     "chat_logprobs": Refused("top_logprobs"),
     "text_logprobs": Refused("logprobs"),

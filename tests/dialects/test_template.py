@@ -126,3 +126,15 @@ def test_a_templates_refusal_is_passed_on_without_marks():
 def test_a_broken_template_names_the_setting_that_replaces_it(source, cause):
     with pytest.raises(InvalidInput, match=f"not valid Jinja.*{cause}.*chat_template setting"):
         ChatTemplate(source, {})
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "{% for part in m.content if part.type == 'text' %}{{ part.text }}{% endfor %}",
+        "{{ m.content[0]['text'] + '' }}",
+    ],
+)
+def test_a_template_that_reads_only_parts_gets_the_text(content):
+    template = ChatTemplate("{% for m in messages %}" + content + ";{% endfor %}", NAMED)
+    assert template.render([Message("system", "a"), Message("user", "b")], {}) == "a;b;"

@@ -11,6 +11,7 @@ from tokenrig.core.requests import (
     Message,
     RawText,
     Sampling,
+    TokenIds,
     Tool,
 )
 from tokenrig.engines.engine import EngineInfo
@@ -154,3 +155,11 @@ def test_a_context_that_memory_shrank_is_a_warning_at_the_load(make, caplog):
     rig.loop.advance(LOAD_S)
     assert loading.result().context == 4096
     assert "a: the context is 4096 tokens instead of 8192, because memory is short" in caplog.text
+
+
+@pytest.mark.parametrize("has_ids", [{"prompts": (TokenIds((1,)),)}, {"logit_bias": {1: 5}}])
+def test_token_ids_go_only_to_a_fallback_of_the_same_source(make, has_ids):
+    rig = make({"a": ModelSettings("10", fallback=("other", "copy")), "other": 20, "copy": 10})
+    rig.broken["a"] = Unavailable("It is broken.")
+    rig.ask("a", 3 * LOAD_S, Generation(**{"prompts": (RawText("a"),)} | has_ids))
+    assert rig.started == ["a", "copy"]

@@ -128,6 +128,14 @@ def test_the_agents_sdk_completes_a_loop(served, streamed):
     assert ports
 
 
+@pytest.mark.parametrize("more", [{}, {"tools": [{"name": "tide", "input_schema": SCHEMA}]}])
+def test_a_stream_of_messages_begins_with_the_prompts_count(messages, more):
+    asked = {"model": SMOL, "messages": [{"role": "user", "content": QUESTION}], **more}
+    asked |= {"tool_choice": {"type": "any"}} if more else {}
+    start, *_ = messages.create(**asked, max_tokens=1, stream=True)
+    assert start.message.usage.input_tokens == messages.count_tokens(**asked).input_tokens
+
+
 def test_errors_have_each_apis_shape_and_names(served, responses, messages):
     turns = [{"role": "user", "content": "word " * 9000}]
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long") as raised:

@@ -8,10 +8,11 @@ import numpy as np
 import openai
 import pytest
 import torch
+from langchain_openai import OpenAIEmbeddings
 from sentence_transformers import SentenceTransformer
 
 from tests.support.server import Server, wait_until
-from tests.support.tiny_gguf import BERT_CONTEXT, write_tiny_encoder, write_tiny_gguf
+from tests.support.tiny_gguf import BERT_CONTEXT, BERT_TOKENS, write_tiny_encoder, write_tiny_gguf
 from tokenrig.models.locate import locate
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -41,9 +42,13 @@ def server(tmp_path_factory):
         [models.minilm]
         source = "{MINILM}"
         truncate = true
+        allow_token_ids = true
         [models.tiny]
         source = "{write_tiny_encoder(folder / "tiny.gguf", poison=POISON)}"
         cache_tokens = 512
+        allow_token_ids = true
+        [models.usual]
+        source = "{folder / "tiny.gguf"}"
         [models.writer]
         source = "{write_tiny_gguf(folder / "writer.gguf", "plain")}"
         pooling = "mean"
@@ -66,6 +71,32 @@ def test_minilms_vectors_are_the_librarys_alone_and_in_any_batch(server, library
     for got in (alone, at_once, embed(server, "minilm", TEXTS)):
         assert (got * wanted).sum(axis=1).min() >= 0.9999
         np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
+def test_langchains_token_ids_are_refused_with_both_remedies(server):
+    """Its default is to send what OpenAI's tokenizer makes of a text."""
+    with pytest.raises(openai.BadRequestError) as refused:
+        embed(server, "usual", [[32, 84], [70]])
+    assert refused.value.code == "token_ids_not_allowed"
+    assert "check_embedding_ctx_length=False" in refused.value.message
+    assert "allow_token_ids = true" in refused.value.message
+    address = {"base_url": f"{server.url}/v1", "api_key": "none", "model": "usual"}
+    theirs = OpenAIEmbeddings(**address, check_embedding_ctx_length=False).embed_query("a cat")
+    np.testing.assert_allclose(theirs, embed(server, "usual", "a cat")[0], atol=1e-6)
+
+
+def test_a_field_by_which_other_servers_change_a_vector_is_refused(server):
+    body = {"model": "usual", "input": "a cat"}
+    assert server.ask("/v1/embeddings", body | {"embd_normalize": 2}).status == 200
+    assert (
+        server.ask("/v1/embeddings", body | {"input_type": "query"}).error["param"] == "input_type"
+    )
+
+
+def test_a_gguf_file_gets_the_tokens_of_its_original(server):
+    """WordPiece gives up on a word of over 100 letters. llama.cpp's own tokenizer does not."""
+    tokens = server.ask("/tokenize", {"model": "usual", "prompt": "a" * 101}).json()["tokens"]
+    assert tokens == [BERT_TOKENS.index(name) for name in ("[CLS]", "[UNK]", "[SEP]")]
 
 
 def test_a_long_text_is_cut_as_the_library_cuts_it(server, library):

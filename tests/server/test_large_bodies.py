@@ -13,6 +13,8 @@ from benchmarks.soak_traffic import body_for
 from tests.support.scripted_server import ScriptedServer, refuse
 from tests.support.server import Server
 from tokenrig.config.settings import ModelSettings, Settings
+from tokenrig.engines.remote import engine
+from tokenrig.runtime import runtime
 from tokenrig.server import lifecycle, reader, routes
 from tokenrig.server.listener import listen, url_of
 from tokenrig.wire.body import BodyDecoder
@@ -54,6 +56,10 @@ def in_this_process():
         (PATHS["chat"], CHAT, reader, "count_items"),
         (PATHS["chat"], CHAT, BodyDecoder, "decode"),
         (PATHS["chat"], CHAT, routes.ChatRequest, "generation"),
+        (PATHS["chat"], CHAT, runtime, "check_capabilities"),
+        (PATHS["chat"], CHAT, engine, "generation_body"),
+        (PATHS["chat"], CHAT, engine.Negotiation, "__init__"),
+        (PATHS["chat"], CHAT, engine.Negotiation, "retry_after"),
         (PATHS["completions"], {"prompt": LARGE}, routes.CompletionRequest, "generation"),
         (PATHS["responses"], {"input": LARGE}, routes.ResponseRequest, "generation"),
         (PATHS["messages"], CHAT, routes.MessagesRequest, "generation"),

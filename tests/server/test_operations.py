@@ -112,6 +112,7 @@ def test_a_fallbacks_answer_names_it_and_is_counted(watched):
     answer = watched.ask("/v1/completions", PRIVATE | {"model": "broken"})
     line = line_of(watched, answer.headers["x-request-id"])
     assert (answer.json()["model"], line["model"], line["fallback"]) == ("chat", "broken", "chat")
+    assert answer.headers["x-tokenrig-fallback"] == "chat"
     now = metrics(watched)
     assert now["fallbacks_total", "chat", "broken"] == 1
     assert now["model_loads_total", "broken", "failed"] == 1

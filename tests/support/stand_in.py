@@ -19,6 +19,9 @@ from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 FOLDER, ARGUMENTS = Path(sys.argv[1]), sys.argv[2:]
+if ARGUMENTS == ["--list-devices"]:
+    print(json.loads((FOLDER / "devices").read_text()))
+    sys.exit()
 IS_VLLM = "VLLM_API_KEY" in os.environ
 KEY = os.environ["VLLM_API_KEY" if IS_VLLM else "LLAMA_API_KEY"]
 WORDS = ["one", " two", " three", ""]
@@ -124,6 +127,7 @@ class Handler(BaseHTTPRequestHandler):
         elif self.path == "/detokenize":
             self.answer(dict.fromkeys(("prompt", "content"), decode(body["tokens"])))
         elif self.path == "/v1/embeddings":
+            note("embeddings", input=body["input"])
             self.embed(body["input"])
         else:
             note("requests", body=body, traceparent=self.headers["traceparent"])

@@ -43,7 +43,7 @@ async def update_all(place: Place, names: Sequence[str]) -> None:
             show(one_line(f"{name} stays as it was. {error.message}"), "-")
             failed.append(name)
         else:
-            show(one_line(f"{task.id} is up to date."))
+            show(one_line(f"{task.id} is {'updated' if task.updated else 'up to date'}."))
             done += 1
     if failed:
         raise TokenrigError(f"Not updated: {', '.join(failed)}.")
@@ -60,7 +60,7 @@ async def _follow(place: Place, started: PullStarted) -> PullTask:
     try:
         with display(one_line(name, 60)) as update:
             while task is not None and task.status == "running":
-                update(Progress(task.stage, task.done, task.total))
+                update(Progress(task.stage, task.done, task.total, task.waiting))
                 await asyncio.sleep(pause)
                 pause = min(1.1 * pause, _LONGEST_PAUSE_S)
                 task = await place.pull_of(name)

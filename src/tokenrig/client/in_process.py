@@ -68,7 +68,7 @@ class InProcess:
 
     async def embed(self, model: str, request: Embedding) -> Vectors:
         name = await self._ready(model, request.extra)
-        return (await self._runtime.embed(name, request))[1]
+        return (await self._runtime.embed(name, request, trusts_ids=True))[1]
 
     async def concurrency(self, model: str, wanted: int | None) -> int:
         name = self._name(model)

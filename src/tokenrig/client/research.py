@@ -22,7 +22,8 @@ from tokenrig.config.settings import Settings
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.events import Usage
 from tokenrig.core.limits import Limits
-from tokenrig.wire.upstream.dialect import REASONING_NAME
+from tokenrig.core.requests import Sampling
+from tokenrig.wire.upstream.providers import is_reasoning_name
 
 log = logging.getLogger("tokenrig")
 
@@ -30,6 +31,8 @@ _OPENAI_URL = "https://api.openai.com/v1"
 # Not gpt2, gpt-oss-20b, nor anything with an owner's name before it.
 _OPENAI_NAME = re.compile(r"(ft:)?(gpt-([3-9]|\d\d)|chatgpt-|o[1-9]\d?(?![^-:]))[\w.:-]*")
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_length")
+# So that what a model's own files advise changes no experiment's results.
+_NEUTRAL = Sampling(top_k=0, min_p=0, frequency_penalty=0, presence_penalty=0, repetition_penalty=1)
 
 
 class Counts(TypedDict):
@@ -60,7 +63,7 @@ def get_response(
     remote = bool(use_api) or is_openai_name(model_name)
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     account, caching = given.pop("api_account", None), given.pop("enable_prefix_caching", None)
-    _complete(given, reasons=remote and bool(REASONING_NAME.fullmatch(model_name)))
+    _complete(given, reasons=remote and is_reasoning_name(model_name))
     # `extra` may hold a key.
     shown = {name: value for name, value in given.items() if name != "extra"}
     log.debug("Asking %s: %r, with %r", model_name, messages, shown)
@@ -124,7 +127,8 @@ def _ask_local(
 ) -> Reply:
     request = chat_request(messages, options, Limits(), streamed=False)
     reuse = caching is None or bool(caching)
-    request = msgspec.structs.replace(request, reuse_prefix=reuse, verbatim=True)
+    sampling = request.sampling.over(_NEUTRAL)
+    request = msgspec.structs.replace(request, sampling=sampling, reuse_prefix=reuse, verbatim=True)
     with process_lock():
         session, models = _local_models()
     return session.job(model, lambda backend: models.ask(backend, model, request, vllm)).wait()

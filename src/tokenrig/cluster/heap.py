@@ -1,9 +1,11 @@
 """Gives freed memory back to the system. After a burst, the allocator would keep it for good."""
 
+import asyncio
 import ctypes
 import gc
 import os
 import queue
+import time
 from typing import TypeVar
 
 from tokenrig.cluster.usage import resident_bytes
@@ -11,7 +13,7 @@ from tokenrig.cluster.usage import resident_bytes
 T = TypeVar("T")
 
 # How long a process has nothing to do before it tidies up.
-QUIET_S = 1
+_QUIET_S = 1
 # Less growth is not worth the page faults that the next request would pay for it.
 _WORTH_RELEASING = 16 * 2**20
 
@@ -32,7 +34,15 @@ class Heap:
     def wait_for(self, inbox: "queue.SimpleQueue[T]") -> T:
         """The next item. Memory is released meanwhile, if it is long in coming."""
         try:
-            return inbox.get(timeout=QUIET_S)
+            return inbox.get(timeout=_QUIET_S)
         except queue.Empty:
             self.release()
         return inbox.get()
+
+    async def release_when_quiet(self) -> None:
+        """Never returns. A process is quiet if it has hardly used the CPU."""
+        while True:
+            before = time.process_time()
+            await asyncio.sleep(_QUIET_S)
+            if time.process_time() - before < 0.02 * _QUIET_S:
+                self.release()

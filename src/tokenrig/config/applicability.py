@@ -6,6 +6,7 @@ from tokenrig.core.errors import InvalidInput
 
 _ANY = {"source", "engine", "aliases", "fallback", "defaults", "task", "tool_format"}
 _HERE = _ANY | {"memory", "idle_unload", "slots", "context", "prefix_cache", "chat_template"}
+_HERE |= {"allow_token_ids"}
 _LOCAL = _HERE | {
     *("weights", "cache_tokens", "batch_tokens", "threads", "step_timeout", "pooling", "truncate"),
     *("replicas", "gpus"),
@@ -15,7 +16,7 @@ _LLAMA = {"gpu_layers", "mmap", "mlock", "flash_attention", "cache_type"}
 _TORCH = {"device", "trust_remote_code"}
 _GENERATING = {"defaults", "prefix_cache", "chat_template", "cache_tokens", "tool_format"}
 _GENERATING |= _SCHEDULED
-_EMBEDDING = {"pooling", "truncate"}
+_EMBEDDING = {"pooling", "truncate", "allow_token_ids"}
 _OVER_HTTP = {"timeout", "idle_timeout"}
 _MANAGED = _HERE | _OVER_HTTP | {"command", "args", "env", "start_timeout", "step_timeout"}
 _REMOTE = (

@@ -96,6 +96,8 @@ class ModelSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omi
     pooling: Literal["mean", "cls", "last"] | None = None
     # Whether a text that is too long to embed is cut, instead of refused.
     truncate: bool = False
+    # Whether clients may send token ids to embed. Many send another model's, which look the same.
+    allow_token_ids: bool = False
 
     gpu_layers: Annotated[int, Meta(ge=0, le=2**16)] | None = None
     mmap: bool | None = None

@@ -8,8 +8,10 @@ from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+import msgspec
+
 from tokenrig.core.errors import Overloaded, TooLarge
-from tokenrig.core.events import Event, Logprobs, Reasoning, Text, ToolCallArguments
+from tokenrig.core.events import Event, Extras, Logprobs, Reasoning, Text, ToolCallArguments
 
 # As objects, and again as they are encoded.
 _EVENT_BYTES, _LOGPROB_BYTES = 200, 400
@@ -77,6 +79,8 @@ CURRENT = ContextVar("allowance", default=Allowance())  # noqa: B039 (it has no 
 def _weight(event: Event) -> int:
     if isinstance(event, _TEXTS):
         return _EVENT_BYTES + 3 * len(event.text)
+    if isinstance(event, Extras):
+        return _EVENT_BYTES + 3 * len(msgspec.json.encode(event))
     return token_weight(len(event.top)) if isinstance(event, Logprobs) else _EVENT_BYTES
 
 

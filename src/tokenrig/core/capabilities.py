@@ -59,6 +59,8 @@ def check_dimensions(dimensions: int | None, width: int) -> None:
 def _needs(request: Generation) -> Iterator[tuple[Capability, str]]:
     options: tuple[Capability, ...] = ("response_format", "reasoning_effort", "verbosity", "suffix")
     yield from ((name, name) for name in options if getattr(request, name) is not None)
+    if request.allowed_replies:
+        yield "response_format", "guided_choice"
     if request.tools:
         yield "tools", "tools"
         older = request.older_call_fields

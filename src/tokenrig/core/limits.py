@@ -19,7 +19,7 @@ class Limits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     top_logprobs: Count = 20
     tools: Count = 1024
     embedding_inputs: Positive = 2048
-    # Characters for /tokenize, tokens for /detokenize: new requests wait while either runs.
+    # Characters for /tokenize, tokens for /detokenize: other long prompts wait while either runs.
     tokenize_length: Positive = 2**22
     waiting_requests: Count = 1024
     # Strings, keys, arrays and objects in a body: every stream waits while they are read.

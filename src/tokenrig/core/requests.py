@@ -111,6 +111,8 @@ class Generation(msgspec.Struct, frozen=True, omit_defaults=True):
     parallel_tool_calls: bool | None = None
     # In OpenAI's format. Plain text is None.
     response_format: dict[str, Any] | None = None
+    # If there are any, the content is exactly one of these texts.
+    allowed_replies: tuple[str, ...] = ()
     reasoning_effort: str | None = None
     verbosity: str | None = None
     suffix: str | None = None
@@ -138,6 +140,10 @@ class Generation(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def choices(self) -> int:
         return len(self.prompts) * self.n
+
+    @property
+    def constrains_content(self) -> bool:
+        return self.response_format is not None or bool(self.allowed_replies)
 
     def json_format(self) -> JsonFormat | None:
         """What `response_format` asks for. Refuses a type that only some other server knows."""

@@ -30,7 +30,7 @@ class Expected:
 def expect(format: Format, request: Generation, prompt: str, *, unasked: bool = False) -> Expected:
     """`prompt` is its end, at least. With `unasked`, calls count though no tools were offered."""
     tools, end = callable_tools(request), prompt[-256:].rstrip()
-    unasked = unasked and not request.tools and request.response_format is None
+    unasked = unasked and not request.tools and not request.constrains_content
     return Expected(
         format,
         calls=bool(tools) or unasked,

@@ -50,6 +50,7 @@ class ChatTemplate:
         self._variables: dict[str, Any] = {"tools": None, "documents": None, **named_tokens}
         self.knows_developer = "'developer'" in source or '"developer"' in source
         self._no_reasoning: str | None = None
+        self._wants_parts = False
         self._fill_what_it_requires()
         if self.knows_developer:
             # A template may name the role and still drop such a message.
@@ -94,6 +95,7 @@ class ChatTemplate:
 
     def _fill_what_it_requires(self) -> None:
         """Some fail without a list of tools, or on a past reply that has no reasoning."""
+        self._learn_content_form()
         question = [Message("user", "a")]
         if self.probe(question, {}) is None and self.probe(question, {"tools": []}) is not None:
             self._variables["tools"] = []
@@ -101,6 +103,17 @@ class ChatTemplate:
             reply = Message("assistant", "b", reasoning_content="")
             if self.probe([*question, reply, *question], {}) is not None:
                 self._no_reasoning = ""
+
+    def _learn_content_form(self) -> None:
+        """Some models that see read a message only as a list of parts, and leave plain text out."""
+        asked = Message("user", "probe of the content")
+        # No list of tools, and an empty one: the template may insist on either.
+        options: tuple[dict[str, Any], ...] = ({}, {"tools": []})
+        for wants_parts in (False, True):
+            self._wants_parts = wants_parts
+            if any(asked.content in (self.probe([asked], given) or "") for given in options):
+                return
+        self._wants_parts = False
 
     def _plain(self, message: Message, style: CallStyle) -> dict[str, Any]:
         plain: dict[str, Any] = {"role": message.role, "content": message.content}
@@ -118,6 +131,8 @@ class ChatTemplate:
         if message.tool_calls:
             plain["content"] = message.content or style.no_content
             plain["tool_calls"] = [_plain_call(call, style) for call in message.tool_calls]
+        if self._wants_parts and isinstance(plain["content"], str):
+            plain["content"] = [{"type": "text", "text": plain["content"]}]
         return plain
 
 

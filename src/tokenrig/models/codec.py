@@ -16,7 +16,7 @@ MOST_CHARACTERS_A_TOKEN = 128
 
 
 class TokenCodec:
-    """`piece` and `visible_piece` may be called beside the thread that encodes."""
+    """Several threads may use it at once."""
 
     def __init__(
         self, vocabulary: Vocabulary, template: str | None, size: int, tool_format: str = "auto"

@@ -1,9 +1,11 @@
 """A model's own tokenizer.json."""
 
+import contextlib
 import re
 import secrets
 import tempfile
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import msgspec
@@ -68,6 +70,7 @@ class HuggingFaceVocabulary:
         }
         self._tokenizer.add_tokens([tokenizers.AddedToken(_ANCHOR, normalized=False)])
         self._anchor = self._tokenizer.token_to_id(_ANCHOR)
+        self._turn, self._encoding = threading.Condition(), 0
 
     @classmethod
     def from_gguf(cls, file: GgufFile) -> "HuggingFaceVocabulary":
@@ -76,14 +79,12 @@ class HuggingFaceVocabulary:
             return cls(Path(folder))
 
     def encode(self, text: str, *, add_start: bool) -> list[int]:
-        return self._ids(text, add_start)
+        with self._mode(plain=False):
+            return self._ids(text, add_start)
 
     def encode_plain(self, text: str, *, first: bool) -> list[int]:
-        self._tokenizer.encode_special_tokens = True
-        try:
+        with self._mode(plain=True):
             ids = self._ids(text if first else _ANCHOR + text, add_start=False)
-        finally:
-            self._tokenizer.encode_special_tokens = False
         return [token for token in ids if token != self._anchor]
 
     def piece(self, token: int) -> bytes:
@@ -97,6 +98,25 @@ class HuggingFaceVocabulary:
         if text and (prefix := self._continues):
             text = text.removeprefix(prefix) if text.startswith(prefix) else f" {text}"
         return text.replace(self._space, " ").encode()
+
+    @contextlib.contextmanager
+    def _mode(self, *, plain: bool) -> Iterator[None]:
+        """Whether special tokens stay text is a switch on the tokenizer, and a second tokenizer
+        would double its memory. So threads encode together only while they want the same."""
+        tokenizer = self._tokenizer
+        with self._turn:
+            while tokenizer.encode_special_tokens != plain:
+                if self._encoding:
+                    self._turn.wait()
+                else:
+                    tokenizer.encode_special_tokens = plain
+            self._encoding += 1
+        try:
+            yield
+        finally:
+            with self._turn:
+                self._encoding -= 1
+                self._turn.notify_all()
 
     def _ids(self, text: str, add_start: bool) -> list[int]:
         # Unlike `encode`, the batch call releases the GIL, so decoding goes on meanwhile.

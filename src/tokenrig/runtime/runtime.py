@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import TypeVar
 
 from tokenrig.config.settings import ModelSettings, Settings, Task
@@ -16,7 +16,8 @@ from tokenrig.core.errors import (
     Unavailable,
 )
 from tokenrig.core.events import Vectors
-from tokenrig.core.requests import Embedding, Generation
+from tokenrig.core.large_requests import off_loop_if_large
+from tokenrig.core.requests import Embedding, Generation, Prompt, TokenIds
 from tokenrig.core.validation import check_numbers
 from tokenrig.engines.engine import Engine, EngineInfo
 from tokenrig.engines.registry import kind_of, start_engine
@@ -25,6 +26,7 @@ from tokenrig.runtime.catalogue import Catalogue
 from tokenrig.runtime.defaults import with_defaults
 from tokenrig.runtime.residents import Residents, Start
 from tokenrig.runtime.stay import Status, Stay
+from tokenrig.wire.extensions import check_embedding_extensions, with_extensions
 
 log = logging.getLogger("tokenrig")
 
@@ -71,23 +73,35 @@ class Runtime:
 
     async def generate(self, name: str, request: Generation) -> Answer:
         """The caller must close the answer."""
-        begun = bool(self.catalogue.fallbacks(name))
-        return await self._with_fallback(name, functools.partial(self._generate, request, begun))
+        names = self._candidates(
+            name, has_ids=bool(request.logit_bias) or _has_ids(request.prompts)
+        )
+        attempt = functools.partial(self._generate, request, len(names) > 1)
+        return await self._with_fallback(names, attempt)
 
-    async def embed(self, name: str, request: Embedding) -> tuple[str, Vectors]:
-        """Also says which model answered."""
+    async def embed(
+        self, name: str, request: Embedding, *, trusts_ids: bool = False
+    ) -> tuple[str, Vectors]:
+        """Also says which model answered. `trusts_ids`: any token ids are known to be its own."""
+        has_ids = _has_ids(request.inputs)
 
         async def embed(name: str) -> tuple[str, Vectors]:
+            settings = self.catalogue.settings(name)
+            if not kind_of(settings).remote:
+                check_embedding_extensions(request)
+                if has_ids and not (trusts_ids or settings.allow_token_ids):
+                    raise _foreign_ids(name)
             async with self._using(name, "embed") as engine:
                 return name, await engine.embed(request)
 
-        return await self._with_fallback(name, embed)
+        return await self._with_fallback(self._candidates(name, has_ids=has_ids), embed)
 
     async def tokenize(
         self, name: str, request: Generation, *, add_start: bool
     ) -> tuple[list[int], int | None]:
         """Also gives the model's context."""
-        _check(request, self.catalogue.settings(name))
+        settings = self.catalogue.settings(name)
+        request = await off_loop_if_large(lambda: _checked(request, settings))
         async with self._using(name, None) as engine:
             tokens = await engine.tokenize(request.prompts[0], add_start=add_start, request=request)
             return tokens, engine.info.context
@@ -96,9 +110,14 @@ class Runtime:
         async with self._using(name, None) as engine:
             return await engine.detokenize(tokens)
 
-    async def _with_fallback(self, name: str, attempt: Callable[[str], Awaitable[T]]) -> T:
-        """If all fail, the error is the first model's, since that is the one that was asked for."""
+    def _candidates(self, name: str, *, has_ids: bool) -> list[str]:
+        """A model and its fallbacks. Token ids mean other words to a model of another source."""
+        settings = self.catalogue.settings
         names = [name, *self.catalogue.fallbacks(name)]
+        return [n for n in names if not has_ids or settings(n).source == settings(name).source]
+
+    async def _with_fallback(self, names: list[str], attempt: Callable[[str], Awaitable[T]]) -> T:
+        """If all fail, the error is the first model's, since that is the one that was asked for."""
         first: TokenrigError | None = None
         for tried, following in zip(names, [*names[1:], None], strict=True):
             try:
@@ -122,7 +141,7 @@ class Runtime:
     async def _generate(self, request: Generation, begun: bool, name: str) -> Answer:
         """With `begun`, a failure before the first events is raised here."""
         settings = self.catalogue.settings(name)
-        _check(request, settings)
+        request = await off_loop_if_large(lambda: _checked(request, settings))
         stay, engine = await self._lease(name, "generate")
         with contextlib.ExitStack() as failing:
             release = functools.partial(self._residents.release, stay)
@@ -175,7 +194,9 @@ class Runtime:
             )
 
 
-def _check(request: Generation, settings: ModelSettings) -> None:
+def _checked(request: Generation, settings: ModelSettings) -> Generation:
+    if not kind_of(settings).remote:
+        request = with_extensions(request)
     engine = "local" if settings.engine == "auto" else settings.engine
     check_capabilities(request, engine, kind_of(settings).capabilities)
     if kind_of(settings).local:
@@ -183,6 +204,21 @@ def _check(request: Generation, settings: ModelSettings) -> None:
         request.json_format()
         check_numbers(request.response_format, "response_format")
         check_numbers(request.tools, "functions" if request.older_call_fields else "tools")
+    return request
+
+
+def _has_ids(prompts: Iterable[Prompt]) -> bool:
+    return any(isinstance(prompt, TokenIds) for prompt in prompts)
+
+
+def _foreign_ids(name: str) -> InvalidInput:
+    return InvalidInput(
+        f"The input is token ids, which may be those of another model than {name}. Send text: with "
+        "LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False. If the ids are this "
+        "model's, set allow_token_ids = true in its settings.",
+        param="input",
+        code="token_ids_not_allowed",
+    )
 
 
 def _check_task(name: str, wanted: Task | None, offered: Task | None) -> None:

@@ -80,7 +80,12 @@ def create_app(
     app = Journal(guarded, metrics, pool, log_prompts=settings.server.log_prompts)
     if origins := cors_origins(settings.server):
         # Outside the guard: a browser's preflight has no key, and its page must see a refusal.
-        shown = ["retry-after", "retry-after-ms", "x-request-id"]
+        shown = ["retry-after", "retry-after-ms", "x-request-id", "x-upstream-request-id"]
+        shown += [
+            f"x-ratelimit-{figure}-{unit}"
+            for figure in ("limit", "remaining", "reset")
+            for unit in ("requests", "tokens")
+        ]
         return CORSMiddleware(app, origins, ["*"], ["*"], expose_headers=shown)
     return app
 

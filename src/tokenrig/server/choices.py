@@ -15,7 +15,9 @@ def reserve_choices(request: Generation) -> None:
     allowance = CURRENT.get()
     if request.choices > 1:
         # Each has a copy of the grammar, which is about as large as its schemas.
-        grammar = len(msgspec.json.encode((request.tools, request.response_format)))
+        grammar = len(
+            msgspec.json.encode((request.tools, request.response_format, request.allowed_replies))
+        )
         allowance.take((request.choices - 1) * (_CHOICE_BYTES + grammar), "Ask for fewer choices")
     if request.echo and request.top_logprobs is not None:
         # A prompt's scores cost no work for its later choices, so they would all come at once.

@@ -8,6 +8,7 @@ import logging
 import re
 import time
 from collections.abc import Awaitable
+from urllib.parse import quote
 
 import msgspec
 from starlette.datastructures import Headers
@@ -18,6 +19,7 @@ from tokenrig.server.handover import is_for_console
 from tokenrig.server.metrics import Metrics
 from tokenrig.server.record import Record
 from tokenrig.server.responses import MESSAGES_PATH
+from tokenrig.wire.reading import FALLBACK_HEADER
 
 log = logging.getLogger("tokenrig.requests")
 
@@ -50,6 +52,9 @@ class Journal:
                 message["headers"] = [*message["headers"], (b"x-request-id", record.id.encode())]
                 if scope["path"].startswith(MESSAGES_PATH):
                     message["headers"].append((b"request-id", record.id.encode()))
+                if record.fallback:
+                    named = quote(record.fallback).encode()
+                    message["headers"].append((FALLBACK_HEADER.encode(), named))
             elif not message.get("more_body"):
                 record.sent_whole = True
             return send(message)

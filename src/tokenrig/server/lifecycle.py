@@ -8,6 +8,7 @@ import socket
 import sys
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 
+from tokenrig.cluster.heap import Heap
 from tokenrig.config.machine import home_folder, raise_open_file_limit
 from tokenrig.config.settings import Settings, seconds
 from tokenrig.models.leftovers import sweep
@@ -49,7 +50,11 @@ async def serving(
             await loading
             # A full collection would walk all that was imported, while every stream waits.
             gc.freeze()
-            yield list(roster.entries)
+            releasing = asyncio.create_task(Heap().release_when_quiet())
+            try:
+                yield list(roster.entries)
+            finally:
+                releasing.cancel()
     finally:
         loading.cancel()
         await roster.close()

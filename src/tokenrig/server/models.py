@@ -161,7 +161,9 @@ def task_of(pull: Pull) -> PullTask:
     progress, error = pull.progress, pull.error
     failure = None if error is None else PullFailure(_encodable(error.message), error.status)
     return PullTask(
-        pull.name, "Model", pull.status, progress.stage, progress.done, progress.total, failure
+        *(pull.name, "Model", pull.status, progress.stage, progress.done, progress.total, failure),
+        waiting=progress.waiting,
+        updated=pull.updated,
     )
 
 

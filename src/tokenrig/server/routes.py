@@ -26,6 +26,7 @@ from tokenrig.server.responses import (
     WholeResponse,
     json_response,
     piecewise_response,
+    with_headers,
 )
 from tokenrig.wire.anthropic.errors import MessagesError
 from tokenrig.wire.anthropic.reply import (
@@ -116,7 +117,8 @@ class Inference:
             CURRENT.get().take(sum(map(len, vectors.rows)), "Send fewer inputs")
             record.embedded(served, vectors)
             shown = record.fallback or body.model or name
-            return piecewise_response(encode_vectors(shown, vectors, body.encoding_format))
+            response = piecewise_response(encode_vectors(shown, vectors, body.encoding_format))
+            return with_headers(response, vectors.headers)
 
         return DeferredResponse(embed)
 

@@ -29,7 +29,7 @@ class Unsupported(NamedTuple):
 
 class Body(msgspec.Struct, kw_only=True, frozen=True):
     unsupported: ClassVar[Mapping[str, Unsupported]] = {}
-    # Accepted without a word, because they don't change the reply.
+    # Accepted without a word: they don't change the reply, or `extensions.py` sees to them.
     hints: ClassVar[frozenset[str]] = frozenset()
     # What becomes of an unknown field, for the log.
     fate: ClassVar[str] = "only the openai and azure engines pass on"

@@ -14,6 +14,7 @@ from tokenrig.core.events import Vectors
 from tokenrig.core.limits import Limits
 from tokenrig.core.requests import Embedding, RawText
 from tokenrig.wire.body import Body
+from tokenrig.wire.extensions import EMBEDDING_FIELDS
 from tokenrig.wire.options import ModelName, TextsOrTokens, check_limit, texts_or_tokens
 
 Encoding = Literal["float", "base64"]
@@ -23,7 +24,7 @@ _PIECE_BYTES = 2**16
 
 
 class EmbeddingRequest(Body, kw_only=True, frozen=True):
-    hints: ClassVar = frozenset({"user"})
+    hints: ClassVar = EMBEDDING_FIELDS | {"user"}
 
     model: ModelName = None
     input: TextsOrTokens

@@ -21,6 +21,8 @@ class PullTask(msgspec.Struct):
     done: Annotated[int, Meta(description="Bytes downloaded, or parameters converted.")]
     total: int | None
     error: PullFailure | None
+    waiting: Annotated[bool, Meta(description="For another process, which is at `stage`.")] = False
+    updated: Annotated[bool, Meta(description="Whether an update found a newer revision.")] = False
 
 
 ModelState = Literal["unloaded", "loading", "loaded", "unloading", "pulling", "failed"]

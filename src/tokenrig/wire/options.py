@@ -21,6 +21,7 @@ from tokenrig.core.requests import (
     TopK,
 )
 from tokenrig.wire.body import Body, Unsupported
+from tokenrig.wire.extensions import GENERATION_FIELDS
 from tokenrig.wire.messages import UNSUPPORTED_IN_CONVERSATIONS
 from tokenrig.wire.tools import ONLY_FUNCTIONS
 
@@ -107,7 +108,7 @@ class SampledBody(Body, kw_only=True, frozen=True):
 class GenerationBody(SampledBody, kw_only=True, frozen=True):
     """Of a chat or a text completion."""
 
-    hints: ClassVar = frozenset(
+    hints: ClassVar = GENERATION_FIELDS | frozenset(
         {
             "metadata",
             "prediction",

@@ -27,7 +27,7 @@ def embeddings(subject):
 
 @feature
 def embedded_tokens(subject):
-    """Embeddings of token ids"""
+    """Embeddings of token ids, with `allow_token_ids` on a model of this machine"""
     reply = subject.embed([[5, 6, 7], [8, 9]])
     assert reply.data[0].embedding != reply.data[1].embedding
     assert reply.usage.prompt_tokens == 5

@@ -28,6 +28,9 @@ def reasoning_first(subject):
     reply = think(subject, response_format={"type": "json_schema", "json_schema": wanted})
     assert reply.choices[0].message.reasoning_content
     assert json.loads(reply.choices[0].message.content) in ("yes", "no")
+    message = think(subject, extra_body={"guided_choice": ["yes", "no"]}).choices[0].message
+    assert message.reasoning_content
+    assert message.content in ("yes", "no")
 
 
 @feature

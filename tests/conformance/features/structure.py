@@ -3,6 +3,8 @@
 import json
 
 import jsonschema
+import openai
+import pytest
 
 from tests.conformance.features.calls import SCHEMAS
 from tests.conformance.features.row import feature
@@ -25,3 +27,15 @@ def json_schema(subject):
             response_format={"type": "json_schema", "json_schema": wanted}, max_tokens=60
         )
         jsonschema.validate(json.loads(reply.choices[0].message.content), schema)
+
+
+@feature
+def guided_choice(subject):
+    """`guided_choice`. Other servers' fields are honoured too, or refused by name"""
+    choices = ["red", 'a "blue"/\\']
+    guided = {"extra_body": {"guided_choice": choices}, "max_tokens": 20}
+    assert subject.chat(**guided).choices[0].message.content in choices
+    assert subject.complete(**guided).choices[0].text in choices
+    assert subject.chat(extra_body={"n_predict": 2, "mirostat": 0}).usage.completion_tokens == 2
+    with pytest.raises(openai.BadRequestError, match="min_tokens"):
+        subject.chat(extra_body={"min_tokens": 3})

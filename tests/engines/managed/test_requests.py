@@ -3,6 +3,7 @@ import struct
 import pytest
 
 from tests.support.managed import answer, asking, rest, until
+from tests.support.tiny_gguf import BERT_TOKENS, write_tiny_encoder, write_tiny_gguf
 from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.core.events import Finish, Logprobs, Text
 from tokenrig.core.requests import (
@@ -11,6 +12,7 @@ from tokenrig.core.requests import (
     Message,
     NamedTool,
     RawText,
+    Sampling,
     TokenIds,
     Tool,
 )
@@ -203,3 +205,30 @@ async def test_embeddings_keep_their_order_and_are_shortened_here(stand_in):
             await engine.embed(Embedding(inputs, 4))
         with pytest.raises(InvalidInput, match="maximum context length is 16"):
             await engine.embed(Embedding((RawText("a" * 17),)))
+
+
+async def test_the_sampling_that_a_models_files_advise_is_known(stand_in):
+    (stand_in.folder / "model/generation_config.json").write_text('{"top_k": 3}')
+    write_tiny_gguf(stand_in.gguf, "plain", sampling={"top_k": 3})
+    for program in ("vllm", "llama-server"):
+        async with stand_in.running(program) as engine:
+            assert engine.info.advised_sampling == Sampling(top_k=3)
+
+
+async def test_llama_server_is_sent_the_tokens_of_a_wordpiece_model(stand_in):
+    write_tiny_encoder(stand_in.gguf)
+    async with stand_in.running("llama-server") as engine:
+        await engine.embed(Embedding((RawText("Ab"),)))
+    pieces = ("[CLS]", "▁a", "b", "[SEP]")
+    assert stand_in.read("embeddings")[0]["input"] == [
+        [BERT_TOKENS.index(piece) for piece in pieces]
+    ]
+
+
+async def test_llama_servers_cache_is_fitted_to_the_gpus_memory(stand_in, monkeypatch):
+    monkeypatch.setattr("tokenrig.engines.managed.engine.has_gpu", lambda _: True)
+    stand_in.give("devices", "  CUDA0: A card (8000 MiB, 2 MiB free)")
+    async with stand_in.running("llama-server") as engine:
+        assert engine.info.on_gpu
+        # Half of what the weights leave, at 256 bytes a token, in steps of 256 tokens.
+        assert engine.info.cache_tokens == (2 * 2**20 - engine.info.weight_bytes) // 2**17 * 256

@@ -382,6 +382,11 @@ def test_responses_and_messages_get_them_too(client, claude, remote, streamed):
     assert response.usage.cost == end.usage.cost == 0.25
 
 
+def test_embeddings_have_the_remotes_headers_too(client, remote):
+    remote.script = lambda _: whole(200, {"data": [{"embedding": [1]}]}, **THEIR_HEADERS)
+    check_headers(client.embeddings.with_raw_response.create(model="m", input="a").headers)
+
+
 def test_an_error_has_the_remotes_headers_too(client, remote):
     remote.script = lambda _: refuse(429, **THEIR_HEADERS)
     with pytest.raises(openai.RateLimitError) as failure:

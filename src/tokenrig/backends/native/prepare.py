@@ -32,9 +32,8 @@ def prepare_native(settings: ModelSettings, report: Report = None) -> ModelFiles
     key = (_LAYOUT, own_vocabulary, locate(files.gguf).stamps)
     packed = cache.entry("converted", Path(files.gguf).stem, key, ".packed")
     try:
-        ensure_conversion(
-            packed, settings.source, partial(_pack, files.gguf, own_vocabulary, report)
-        )
+        write = partial(_pack, files.gguf, own_vocabulary, report)
+        ensure_conversion(packed, settings.source, write, report)
         kernels = _kernels(report)
     except Unavailable as error:
         # The cache is full or read-only. An engine that reads the file as it is can still serve.

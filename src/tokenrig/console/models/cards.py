@@ -55,6 +55,8 @@ def _requests(count: int | None) -> str:
 
 
 def _progress(pull: PullTask) -> str:
+    if pull.waiting:
+        return f"Waiting for another process that is {pull.stage} it…"
     stage = pull.stage.capitalize()
     if pull.stage == "downloading":
         whole = f" of {shown_size(pull.total)}" if pull.total else ""

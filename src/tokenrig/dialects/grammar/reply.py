@@ -39,6 +39,8 @@ class Rules:
     thoughts: tuple[Thought, ...]
     # Whether the prompt has opened the visible text.
     answering: bool
+    # If there are any, the content is exactly one of these, and there are no calls.
+    choices: tuple[str, ...] = ()
 
     def relaxed(self) -> "Rules":
         """With no more than the type of each schema that isn't strict."""
@@ -53,7 +55,7 @@ def rules_for(
     content, expected = _content(request), expected or Expected(_PLAIN, calls=False)
     format, end = expected.format, prompt.rstrip()
     marked = any(not syntax.unmarked for syntax in format.calls)
-    if content is None and not expected.tools and not (request.tools and marked):
+    if not (request.constrains_content or expected.tools or (request.tools and marked)):
         return None
     names = {tool.name for tool in expected.tools}
     answering = bool(format.answer[0]) and end.endswith(format.answer[0])
@@ -71,12 +73,15 @@ def rules_for(
         opened=expected.opened,
         thoughts=format.thoughts if reasons and not closed else (),
         answering=answering,
+        choices=request.allowed_replies,
     )
 
 
 def reply_grammar(rules: Rules, check: Check, *, thorough: bool = False) -> str:
     """Refuses a strict schema that it can't enforce. `thorough` is as in `fit`."""
     lark = Lark()
+    if rules.choices:
+        return lark.text(_one_of(lark, rules))
     tools = {name: (fit(d, check, thorough=thorough), d) for name, d in rules.tools.items()}
     calls = Calls(lark, tools, many=rules.many)
     if not rules.must_call and rules.content is None:
@@ -101,13 +106,22 @@ def reply_grammar(rules: Rules, check: Check, *, thorough: bool = False) -> str:
     return lark.text(f"{_reasoning(lark, rules)} {either(options)} {closing}")
 
 
-def _reasoning(lark: Lark, rules: Rules) -> str:
-    """Before something that is required, so it has to end."""
+def _one_of(lark: Lark, rules: Rules) -> str:
+    opens, closes = (_marker(lark, marker) for marker in rules.format.answer)
+    choice = lark.terminal(either(map(literal, rules.choices)))
+    answer = f"{'' if rules.answering else opens} {choice} {closes}"
+    return f"{_reasoning(lark, rules, blank=False)} {answer} {_marker(lark, rules.format.closing)}"
+
+
+def _reasoning(lark: Lark, rules: Rules, *, blank: bool = True) -> str:
+    """Before something that is required, so it has to end. `blank` allows white space alone."""
     gap = lark.terminal(_GAP)
     after = f"{_marker(lark, rules.format.next_section)} {gap}"
     if rules.opened is not None:
         return f"{_until_closed(lark, rules.opened)} {after}"
     whole = [f"{_marker(lark, t.open)} {_until_closed(lark, t)} {after}" for t in rules.thoughts]
+    if not blank:
+        return f"({gap} {either(whole)})?" if whole else ""
     return f"{gap} {either(whole)}?" if whole else gap
 
 

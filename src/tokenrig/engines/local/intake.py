@@ -5,9 +5,11 @@ import queue
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import groupby
 from typing import TYPE_CHECKING
+
+import msgspec
 
 from tokenrig.engines.local import messages
 from tokenrig.engines.local.jobs import Sequence, open_job
@@ -18,14 +20,17 @@ if TYPE_CHECKING:
     from tokenrig.engines.local.constraint.compiler import Compiler
 
 Inbox = queue.SimpleQueue[list[Sequence] | Cancel | Threads]
+_Command = Submit | Cancel | Threads | messages.Tokenize | messages.Detokenize
 
 _COMPILING_AT_ONCE = 16
+# A command larger than this may take seconds to render and tokenize.
+_LONG_BYTES = 2**18
 # The main thread gives up the GIL many times in a step, and each time waits this long for it.
 _SWITCH_S = 0.0002
 
 
 class Intake:
-    """One thread calls `take`. Grammars compile in others, while later commands go ahead."""
+    """One thread calls `take`. Long prompts and grammars go to others, so nobody waits for them."""
 
     def __init__(
         self,
@@ -44,10 +49,23 @@ class Intake:
         self._pool = ThreadPoolExecutor(_COMPILING_AT_ONCE, "grammar")
         self._compiling: set[int] = set()
         self._lock = threading.Lock()
+        self._long_thread = ThreadPoolExecutor(1, "long-prompts")
+        self._long: dict[int, Future[None]] = {}
 
-    def take(
-        self, command: Submit | Cancel | Threads | messages.Tokenize | messages.Detokenize
-    ) -> None:
+    def take(self, command: _Command) -> None:
+        if isinstance(command, Cancel) and (work := self._long.get(command.id)) is not None:
+            # If it has begun, the scheduler must get the request before its cancellation.
+            work.cancel()
+            work.add_done_callback(lambda _: self._take_now(command))
+        elif isinstance(command, Threads) or len(msgspec.msgpack.encode(command)) <= _LONG_BYTES:
+            self._take_now(command)
+        else:
+            sys.setswitchinterval(_SWITCH_S)
+            id = command.id
+            work = self._long[id] = self._long_thread.submit(self._take_now, command)
+            work.add_done_callback(lambda _: self._long.pop(id))
+
+    def _take_now(self, command: _Command) -> None:
         if isinstance(command, Cancel):
             with self._lock:
                 self._compiling.discard(command.id)
@@ -74,7 +92,7 @@ class Intake:
         sequences = open_job(command.id, command.request, codec, self._context)
         if not (self._guided and any(sequence.rules for sequence in sequences)):
             self.inbox.put(sequences)
-            return Answer(command.id)
+            return Answer(command.id, input_tokens=sequences[0].job.input_tokens)
         compiler = self._compiler
         self._compiling.add(command.id)
         self._pool.submit(self._compile, compiler, command, sequences)
@@ -84,7 +102,7 @@ class Intake:
         def wanted() -> bool:
             return command.id in self._compiling
 
-        answer: Answer | Failed = Answer(command.id)
+        answer: Answer | Failed = Answer(command.id, input_tokens=sequences[0].job.input_tokens)
         try:
             for rules, group in groupby(sequences, lambda sequence: sequence.rules):
                 if rules is not None and wanted():

@@ -161,10 +161,10 @@ def open_job(id: int, request: Generation, codec: TokenCodec, context: int) -> l
         if not tokens:
             raise empty_prompt("messages" if chat else "prompt")
         rules = None
-        if request.tools or request.response_format is not None:
+        if request.tools or request.constrains_content:
             reasons = expected is not None and codec.dialect.reasons
             rules = rules_for(request, expected, codec.decode(tokens[-_TAIL:]), reasons=reasons)
-            expected = expected and replace(expected, json=request.response_format is not None)
+            expected = expected and replace(expected, json=request.constrains_content)
         elif request.verbatim:
             expected = None
         job.input_tokens += len(tokens)

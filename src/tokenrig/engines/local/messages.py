@@ -133,5 +133,6 @@ def failed(id: int, error: Exception) -> Failed:
     """Takes any error: one request's surprise must not cost the others their worker."""
     if isinstance(error, TokenrigError):
         return Failed(id, Failure.of(error))
-    traceback.print_exception(error)
+    # Its message may quote the request, so that goes through the server's log, which escapes it.
+    traceback.print_tb(error.__traceback__)
     return Failed(id, Failure(500, f"Preparing the prompt failed: {error!r}"))

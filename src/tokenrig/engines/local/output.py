@@ -33,7 +33,7 @@ class Output:
         self._top_logprobs = request.top_logprobs
         self._parser = None if expected is None else ReplyParser(choice, expected, request.stop)
         # A grammar reads the same text as a parser.
-        self._markup = expected is not None or request.response_format is not None
+        self._markup = expected is not None or request.constrains_content
         end_ids = codec.reply_end_ids if self._markup else codec.end_ids
         self._end_ids = frozenset() if request.ignore_eos else end_ids
         self._stops = StopStrings(request.stop)

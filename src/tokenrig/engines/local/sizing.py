@@ -6,6 +6,7 @@ from tokenrig.config.settings import MAX_SLOTS, ModelSettings
 from tokenrig.config.values import shown_size
 from tokenrig.core.errors import InvalidInput, Unavailable
 from tokenrig.engines.engine import EngineInfo
+from tokenrig.models.gguf_cache import CacheShape
 
 MODEST_CACHE = 16384
 # With less than this, a system prompt and a few turns don't fit, and replies are cut short.
@@ -67,6 +68,41 @@ def choose_sizes(
             "Raise --cache-tokens, or lower --context."
         )
     return Sizes(context, cache, lanes)
+
+
+def fit_gguf_cache(
+    shape: CacheShape,
+    settings: ModelSettings,
+    *,
+    value_bytes: float,
+    model_context: int,
+    spare_memory: int,
+    on_gpu: bool,
+) -> tuple[Sizes, int]:
+    """The sizes for llama.cpp's cache, and the bytes that it then takes."""
+    token_bytes = shape.full_values * value_bytes
+    window = Window(shape.window, shape.window_values * value_bytes)
+    _, tokens, lanes = sizes = choose_sizes(
+        settings,
+        model_context=model_context,
+        token_bytes=token_bytes,
+        lane_bytes=shape.state_bytes,
+        spare_memory=spare_memory,
+        window=window,
+        on_gpu=on_gpu,
+    )
+    windowed = window.cache_bytes(tokens, lanes, settings.batch_tokens)
+    return sizes, int(tokens * token_bytes + windowed + lanes * shape.state_bytes)
+
+
+def gpu_share(settings: ModelSettings, layers: int) -> float:
+    """Of a model on llama.cpp, which counts the output as one more layer."""
+    return min((settings.gpu_layers or layers + 1) / (layers + 1), 1)
+
+
+def spare_across(share: float, *, gpu_spare: float, host_spare: float) -> int:
+    """Each layer's cache lies where the layer does, so the tighter memory bounds the whole."""
+    return int(gpu_spare if share == 1 else min(gpu_spare / share, host_spare / (1 - share)))
 
 
 def describe_shortage(settings: ModelSettings, info: EngineInfo) -> str | None:

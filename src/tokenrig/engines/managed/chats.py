@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from tokenrig.core.errors import InvalidInput
+from tokenrig.core.errors import InvalidInput, unsupported
 from tokenrig.core.requests import Conversation, Generation, Message, RawText
 from tokenrig.dialects import turns
 from tokenrig.dialects.dialect import Dialect
@@ -19,7 +19,7 @@ from tokenrig.dialects.history import has_calls
 from tokenrig.dialects.teaching import describe_response_format, teach
 from tokenrig.engines.managed.choice import Reading
 from tokenrig.engines.managed.client import Client
-from tokenrig.engines.managed.outline import Outline, outline_of
+from tokenrig.engines.managed.outline import Outline, choices_outline, outline_of
 from tokenrig.engines.managed.program import Program
 from tokenrig.engines.managed.special_tokens import SpecialTokens
 from tokenrig.wire.upstream.bodies import Fields
@@ -127,7 +127,9 @@ class Chats:
         sent = replace(request, prompts=(self._fitted(request, messages, chat),))
         if not ours:
             self._check_strict(request)
-            return Brief(sent, reasons=dialect.reasons)
+            if request.allowed_replies and dialect.reasons:
+                raise unsupported("guided_choice", "Use response_format, with an enum.")
+            return Brief(sent, reasons=dialect.reasons, outline=choices_outline(request))
 
         text = dialect.render(request, chat) if dialect.template else ""
         expected = dialect.expected(request, text)

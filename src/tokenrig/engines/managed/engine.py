@@ -24,6 +24,7 @@ from tokenrig.engines.managed.command import (
 )
 from tokenrig.engines.managed.job import Job, Order
 from tokenrig.engines.managed.llama_server import LlamaServer
+from tokenrig.engines.managed.outline import choices_outline
 from tokenrig.engines.managed.program import Facts, Plan, Program
 from tokenrig.engines.managed.room import Room
 from tokenrig.engines.managed.run import Recipe
@@ -32,6 +33,7 @@ from tokenrig.engines.managed.supervisor import Supervisor
 from tokenrig.engines.managed.vllm import Vllm
 from tokenrig.engines.preparing import prepare_in_child
 from tokenrig.models.codec import MOST_CHARACTERS_A_TOKEN, check_ids, empty_prompt, too_long
+from tokenrig.models.sampling_defaults import read_advice
 from tokenrig.wire.upstream.bodies import Fields
 from tokenrig.wire.upstream.failures import bad_reply
 
@@ -84,6 +86,7 @@ class ManagedEngine:
         facts = self._facts = await self._understood(program.describe(run.client))
         # Memory that is set aside is not resident until it is used.
         await launch.claim(max(plan.memory, self.resident_bytes()), on_gpu=plan.on_gpu)
+        advised, skipped = await asyncio.to_thread(read_advice, program.files)
         self._room = Room(self._slots, facts.cache_tokens)
         self.info = EngineInfo(
             program.name,
@@ -93,6 +96,9 @@ class ManagedEngine:
             program.files.weight_bytes,
             plan.on_gpu,
             facts.cache_tokens,
+            model_context=plan.model_context,
+            advised_sampling=advised,
+            skipped_sampling=skipped,
         )
         self._supervisor.watch()
         summary = f"{program.name}, {self._slots} slot(s), context {facts.context}"
@@ -129,7 +135,10 @@ class ManagedEngine:
             self._check_ids(item.ids if isinstance(item, TokenIds) else (), "input")
         rows, tokens = list[bytes](), 0
         for first in range(0, len(request.inputs), self._slots):
-            batch = Embedding(request.inputs[first : first + self._slots], trace=request.trace)
+            inputs = request.inputs[first : first + self._slots]
+            if self._program.vocabulary is not None:
+                inputs = tuple([await self._as_ids(item) for item in inputs])
+            batch = Embedding(inputs, trace=request.trace)
             async with self._room.place(0), self._supervisor.using(computing=True) as run:
                 try:
                     answer = await run.client.embed(batch)
@@ -152,6 +161,9 @@ class ManagedEngine:
 
     async def close(self) -> None:
         await self._supervisor.close()
+
+    async def _as_ids(self, item: RawText | TokenIds) -> TokenIds:
+        return TokenIds(tuple(await self._encode(Brief(Generation((item,))), {}, add_start=True)))
 
     async def _order(self, request: Generation, prompt: Prompt) -> Order:
         """The prompt is measured first, so that the limits are the same on every engine."""
@@ -186,7 +198,7 @@ class ManagedEngine:
 
     async def _brief(self, request: Generation) -> Brief:
         if not isinstance(request.prompts[0], Conversation):
-            return Brief(request)
+            return Brief(request, outline=choices_outline(request))
         async with self._opening:
             if self._chats is None:
                 self._chats = await self._ask(lambda client: Chats.open(self._program, client))

@@ -21,7 +21,7 @@ from tokenrig.engines.managed.program import Program
 from tokenrig.engines.managed.replies import Reply, explained
 from tokenrig.engines.managed.room import Room
 from tokenrig.engines.managed.supervisor import Supervisor
-from tokenrig.engines.stream import BufferedStream
+from tokenrig.engines.stream import BufferedStream, Head
 from tokenrig.wire.secrets import Secrets
 from tokenrig.wire.upstream.bodies import Fields
 from tokenrig.wire.upstream.failures import bad_reply
@@ -65,6 +65,7 @@ class Job:
         self._marks = [time.monotonic()]
         self._usages: dict[int, Usage] = {}
         self.stream = BufferedStream(self._cancel)
+        self.stream.head = Head(sum(order.prompt_tokens for order in orders))
         # Set at the first token, or when there is an `error`.
         self.answered = asyncio.Event()
         self.error: TokenrigError | None = None

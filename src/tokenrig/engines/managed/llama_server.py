@@ -1,26 +1,32 @@
 """llama.cpp's own server."""
 
+import asyncio
+import os
 import re
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from tokenrig.config.machine import available_memory
 from tokenrig.config.settings import Task
 from tokenrig.core.errors import CannotRun, InvalidInput, TokenrigError, unsupported
 from tokenrig.core.requests import Generation, NamedTool
 from tokenrig.core.textfile import read_text
 from tokenrig.dialects.formats.syntax import Format
-from tokenrig.engines.local.sizing import choose_sizes
+from tokenrig.engines.local.sizing import fit_gguf_cache, gpu_share, spare_across
 from tokenrig.engines.managed.client import Client
-from tokenrig.engines.managed.command import Reserved
+from tokenrig.engines.managed.command import Reserved, inherited_environment
 from tokenrig.engines.managed.gbnf import Grammars
 from tokenrig.engines.managed.outline import Outline
 from tokenrig.engines.managed.program import Ask, Facts, Plan, Program, Templates, template_fields
 from tokenrig.engines.managed.replies import Reply, ReplyInParts
 from tokenrig.engines.managed.schemas import Enforcer
 from tokenrig.engines.managed.special_tokens import AddedTokens
+from tokenrig.models.gguf_cache import CacheShape, cache_shape
 from tokenrig.models.gguf_file import Array, read_gguf
 from tokenrig.wire.upstream.bodies import Fields
 
@@ -46,25 +52,12 @@ _LOOKS_SPECIAL = re.compile(r"<[|\uff5c].+[|\uff5c]>|<(start|end)_of_turn>")
 
 
 class _Shape(msgspec.Struct, rename=lambda name: name.replace("__", ".")):
-    """Under the architecture's name. Hybrid models give some of these for each layer."""
+    """Under the architecture's name."""
 
     context_length: int
     block_count: int
-    embedding_length: int
     pooling_type: int = 0
     attention__causal: bool = True
-    attention__head_count: int | list[int] = 0
-    attention__head_count_kv: int | list[int] | None = None
-    attention__key_length: int | None = None
-
-    @property
-    def token_bytes(self) -> int:
-        """Of keys and values in 16 bits. Sliding windows and latent attention need less."""
-        heads, shared = self.attention__head_count, self.attention__head_count_kv
-        shared = heads if shared is None else shared
-        total = sum(shared) if isinstance(shared, list) else shared * self.block_count
-        most = max([1, *(heads if isinstance(heads, list) else [heads])])
-        return 4 * total * (self.attention__key_length or self.embedding_length // most)
 
 
 class LlamaServer(Program):
@@ -103,15 +96,16 @@ class LlamaServer(Program):
         settings, shape = self.launch.settings, self._read_shape()
         embeds = shape.pooling_type > 0 or not shape.attention__causal
         task: Task = settings.task or ("embed" if embeds else "generate")
-        token_bytes = shape.token_bytes if shape.attention__causal else 0
-        self._context, self._cache, _ = choose_sizes(
-            settings,
+        gpu_free = self._free_gpu_memory(command) if gpu and settings.gpu_layers != 0 else 0
+        (self._context, self._cache, _), cache_bytes = fit_gguf_cache(
+            cache_shape(self._file) if shape.attention__causal else CacheShape(0, 0, 0, 0),
+            # It keeps no sequence beyond its slots.
+            msgspec.structs.replace(settings, prefix_cache=False),
+            value_bytes=2,
             model_context=shape.context_length,
-            token_bytes=token_bytes,
-            lane_bytes=0,
-            spare_memory=self.spare_memory(),
+            spare_memory=self._spare_for_cache(gpu_free, shape.block_count),
+            on_gpu=bool(gpu_free),
         )
-        cache_bytes = self._cache * token_bytes
         # It keeps finished prompts in a second cache, of 8 GiB unless told otherwise.
         saved = cache_bytes if settings.prefix_cache and task == "generate" else 0
         arguments = [
@@ -124,6 +118,7 @@ class LlamaServer(Program):
             self._context = settings.context or min(self._context, _MODEST_EMBEDDING)
             arguments += ["--embeddings", "--batch-size", self._context]
             arguments += ["--ubatch-size", self._context]
+            self._open_wordpiece()
             if shape.pooling_type <= 0:
                 arguments += ["--pooling", "last" if shape.attention__causal else "mean"]
         else:
@@ -134,7 +129,8 @@ class LlamaServer(Program):
             read_text(Path(settings.chat_template))
             arguments += ["--chat-template-file", settings.chat_template]
         memory = _OWN_MEMORY + self.files.weight_bytes + cache_bytes + saved
-        return Plan(task, list(map(str, arguments)), {}, memory, gpu and settings.gpu_layers != 0)
+        usual = shape.context_length if task == "generate" else None
+        return Plan(task, list(map(str, arguments)), {}, memory, bool(gpu_free), usual)
 
     async def describe(self, client: Client) -> Facts:
         self._props: dict[str, Any] = await client.call("GET", "/props")
@@ -150,6 +146,8 @@ class LlamaServer(Program):
         return Facts(self._context, model["meta"]["n_vocab"], self._cache)
 
     async def encode_text(self, client: Client, text: str, add_start: bool) -> list[int]:
+        if self.vocabulary is not None:
+            return await asyncio.to_thread(self.vocabulary.encode, text, add_start=add_start)
         body = {"content": text, "add_special": add_start, "parse_special": True}
         return list((await client.call("POST", "/tokenize", body))["tokens"])
 
@@ -235,9 +233,38 @@ class LlamaServer(Program):
                     remedy = f'The model has no {modality}. Give args = ["--mmproj", "FILE"].'
                     raise unsupported(f"messages[{i}].content[{j}]", remedy)
 
+    def _free_gpu_memory(self, command: list[str]) -> int:
+        """0 if this build of the program sees no GPU."""
+        environment = inherited_environment(os.environ, command[0]) | self.launch.settings.env
+        try:
+            listed = subprocess.run(
+                [*command, "--list-devices"], env=environment, capture_output=True, timeout=60
+            ).stdout
+        except (OSError, subprocess.TimeoutExpired):
+            # Starting it will fail too, and say why.
+            return 0
+        return sum(map(int, re.findall(rb"(\d+) MiB free\)", listed))) * 2**20
+
+    def _spare_for_cache(self, gpu_free: int, layers: int) -> int:
+        if not gpu_free:
+            return self.spare_memory()
+        share, weights = gpu_share(self.launch.settings, layers), self.files.weight_bytes
+        host = available_memory() - weights * (1 - share)
+        spare = spare_across(share, gpu_spare=gpu_free - weights * share, host_spare=host)
+        return min(spare, (self.launch.memory_limit or sys.maxsize) - weights)
+
+    def _open_wordpiece(self) -> None:
+        # Only a model that needs the tokenizers package brings it into the server's process.
+        from tokenrig.models.gguf_vocabulary import is_wordpiece
+        from tokenrig.models.huggingface_vocabulary import HuggingFaceVocabulary
+
+        if is_wordpiece(self._file):
+            self.vocabulary = HuggingFaceVocabulary.from_gguf(self._file)
+
     def _read_shape(self) -> _Shape:
         assert self.files.gguf is not None
-        source, header = self.launch.settings.source, read_gguf(self.files.gguf).metadata
+        self._file = read_gguf(self.files.gguf)
+        source, header = self.launch.settings.source, self._file.metadata
         tokenizer = header.get("tokenizer.ggml.model", "none")
         if tokenizer in ("none", "no_vocab"):
             cause = "has no vocabulary"

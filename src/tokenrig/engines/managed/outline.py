@@ -5,9 +5,11 @@ and vLLM keeps one grammar library for all requests, which by default is XGramma
 """
 
 import re
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from tokenrig.core.requests import Generation
 from tokenrig.dialects.formats.syntax import (
     Envelope,
     Filler,
@@ -20,7 +22,7 @@ from tokenrig.dialects.formats.syntax import (
     Value,
 )
 from tokenrig.dialects.grammar.reply import Rules
-from tokenrig.dialects.grammar.schema import Demand
+from tokenrig.dialects.grammar.schema import Definitions, Demand
 from tokenrig.dialects.kinds import argument_kinds
 
 
@@ -61,7 +63,7 @@ def outline_of(rules: Rules, narrowed: Callable[[Demand], Demand]) -> Outline | 
     format, opened = rules.format, rules.opened
     tools = {name: narrowed(demand) for name, demand in rules.tools.items()}
     calls = _calls(format.calls[0], tools, rules.many) if tools else None
-    free = not rules.must_call and rules.content is None
+    free = not rules.must_call and rules.content is None and not rules.choices
     body: Outline
     after: Outline
     if free:
@@ -77,12 +79,19 @@ def outline_of(rules: Rules, narrowed: Callable[[Demand], Demand]) -> Outline | 
             options.append(
                 ("" if rules.answering else opens, Json(narrowed(rules.content)), closes)
             )
+        if rules.choices:
+            options.append(("" if rules.answering else opens, Either(rules.choices), closes))
         body = (Either(tuple(options)), format.closing)
         after = (format.next_section or _GAP, body)
     if opened is not None:
         closed = (opened.close, after)
         return (Free(opened.close), Maybe(closed) if free else closed)
     return Either((body, *((t.open, Free(t.close), t.close, after) for t in rules.thoughts)))
+
+
+def choices_outline(request: Generation) -> Outline | None:
+    """For a reply that has no markup."""
+    return Either(request.allowed_replies) if request.allowed_replies else None
 
 
 def schemas_in(outline: Outline) -> Iterator[Json]:
@@ -134,14 +143,15 @@ def _tagged(body: Tagged, demand: Demand) -> Iterator[Outline]:
             start = body.key[: next(i for i, p in enumerate(body.key) if isinstance(p, Key))]
             yield Maybe((_markup(start), Free(body.end), body.end), again=True)
         return
-    pad = "\n" * body.padded
+    pad, definitions = "\n" * body.padded, Definitions(schema.get("$defs", {}))
     for key in named:
         kinds = argument_kinds(schema, key)
         heads = sorted({_markup(body.key, key, kind) for kind in kinds}, key=repr)
         value: Outline = Free(body.end)
         inner = named[key] if isinstance(named[key], dict) else {}
         if "string" not in kinds:
-            shared = {"$defs": schema["$defs"]} if "$defs" in schema else {}
+            needed = definitions.nearest(inner, sys.maxsize).definitions
+            shared = {"$defs": needed} if needed else {}
             value = (Json(replace(demand, schema=inner | shared)), pad)
         elif kinds == {"string"} and "enum" in inner:
             value = (Either(tuple(map(str, inner["enum"]))), pad)

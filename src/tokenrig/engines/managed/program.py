@@ -19,6 +19,7 @@ from tokenrig.engines.managed.replies import Reply
 from tokenrig.engines.managed.schemas import Enforcer
 from tokenrig.engines.managed.special_tokens import AddedTokens
 from tokenrig.models.files import ModelFiles
+from tokenrig.models.vocabulary import Vocabulary
 from tokenrig.wire.upstream.bodies import Fields, generation_body
 
 # What the program calls its model. A user's name for it may hold anything.
@@ -40,6 +41,8 @@ class Plan:
     # An estimate.
     memory: int
     on_gpu: bool
+    # What the model allows, if the context was fitted to the free memory.
+    model_context: int | None = None
 
 
 class Facts(NamedTuple):
@@ -83,6 +86,8 @@ class Program(ABC):
         self.files = files
         self.templates = Templates(None, None, {})
         self.added_tokens = AddedTokens((), set())
+        # Set where the program would not tokenize a text to embed as the original model does.
+        self.vocabulary: Vocabulary | None = None
 
     @abstractmethod
     def plan(self, command: list[str], gpu: bool) -> Plan:

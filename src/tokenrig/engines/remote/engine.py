@@ -11,6 +11,7 @@ import msgspec
 
 from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.core.events import Vectors
+from tokenrig.core.large_requests import off_loop_if_large
 from tokenrig.core.requests import Conversation, Embedding, Generation, Prompt
 from tokenrig.dialects.formats import any_version
 from tokenrig.engines.engine import EngineInfo, EventStream, Launch
@@ -72,19 +73,19 @@ class RemoteEngine:
         pass
 
     async def generate(self, request: Generation) -> EventStream:
-        route, body = generation_body(request, self.upstream.model)
+        route, body = await off_loop_if_large(lambda: generation_body(request, self.upstream.model))
         named_newer = request.newer_limit_name and route == urls.CHAT and OLDER_LIMIT in body
         if named_newer and self._known.both_limits:
             body[NEWER_LIMIT] = body.pop(OLDER_LIMIT)
-        negotiation = self._negotiation(route, body, request.preferences)
+        negotiation = await self._negotiation(route, body, request.preferences)
         with self._posting(route, negotiation, request.trace) as exchange:
             stream = RemoteStream(exchange, request, self.link, lambda: self._learn(negotiation))
             await stream.start()
         return stream
 
     async def embed(self, request: Embedding) -> Vectors:
-        body = embedding_body(request, self.upstream.model)
-        negotiation = self._negotiation(urls.EMBEDDINGS, body)
+        body = await off_loop_if_large(lambda: embedding_body(request, self.upstream.model))
+        negotiation = await self._negotiation(urls.EMBEDDINGS, body)
         with self._posting(urls.EMBEDDINGS, negotiation, request.trace) as exchange:
             reply = await exchange.whole()
         exchange.close()
@@ -126,12 +127,12 @@ class RemoteEngine:
         """What is in flight fails with `cause`, or else with `Unavailable`."""
         await self.link.close(cause)
 
-    def _negotiation(
+    async def _negotiation(
         self, route: str, body: Fields, preferences: tuple[str, ...] = ()
     ) -> Negotiation:
         if (now := time.monotonic()) >= self._forget_at:
             self._dialect, self._forget_at = self._known, now + _MEMORY_S
-        return Negotiation(self._dialect, route, body, preferences)
+        return await off_loop_if_large(lambda: Negotiation(self._dialect, route, body, preferences))
 
     def _learn(self, negotiation: Negotiation) -> None:
         self._dialect = negotiation.learnt(self._dialect)
@@ -147,8 +148,8 @@ class RemoteEngine:
     ) -> Iterator[Exchange]:
         """A failure closes the exchange."""
 
-        def respell(refusal: TokenrigError) -> bytes | TokenrigError:
-            again = negotiation.retry_after(refusal)
+        async def respell(refusal: TokenrigError) -> bytes | TokenrigError:
+            again = await off_loop_if_large(lambda: negotiation.retry_after(refusal))
             return _encode(negotiation.body) if again else negotiation.error
 
         url, body = self.upstream.address.url(route), negotiation.body
@@ -180,7 +181,7 @@ class TaughtEngine(RemoteEngine):
     async def generate(self, request: Generation) -> EventStream:
         if not isinstance(chat := request.prompts[0], Conversation):
             return await super().generate(request)
-        plain, expected = self._teacher.plain(request, chat)
+        plain, expected = await off_loop_if_large(lambda: self._teacher.plain(request, chat))
         return ParsedStream(await super().generate(plain), expected, request.choices, request.stop)
 
 

@@ -44,7 +44,7 @@ class Exchange:
         trace: Mapping[str, str],
         *,
         streamed: bool = False,
-        respell: Callable[[TokenrigError], bytes | TokenrigError] | None = None,
+        respell: Callable[[TokenrigError], Awaitable[bytes | TokenrigError]] | None = None,
     ) -> None:
         """`respell` is given a refusal. It answers with another body to send at once, or with the
         error to go on with."""
@@ -132,7 +132,7 @@ class Exchange:
         """Raises the error if there is to be no other attempt."""
         self._drop()
         if self._respell and not self._aborted and should_retry != "true":
-            if isinstance(outcome := self._respell(error), bytes):
+            if isinstance(outcome := await self._respell(error), bytes):
                 self._body = outcome
                 return
             error = outcome

@@ -11,6 +11,7 @@ from tokenrig.core.limits import Limits
 from tokenrig.core.requests import Generation, NamedTool, TokenCount, Tool, ToolChoice
 from tokenrig.wire.anthropic.content import Content, Turn, read_turns
 from tokenrig.wire.body import Unsupported
+from tokenrig.wire.extensions import REFUSED_IN_TRANSLATION
 from tokenrig.wire.messages import with_options
 from tokenrig.wire.options import check_limit
 from tokenrig.wire.tools import ChosenTool, read_choice
@@ -70,7 +71,7 @@ class OutputConfig(msgspec.Struct, frozen=True):
 
 
 class MessagesRequest(TranslatedBody, kw_only=True, frozen=True):
-    unsupported: ClassVar = {
+    unsupported: ClassVar = REFUSED_IN_TRANSLATION | {
         "container": Unsupported("This server has no hosted tools."),
         "mcp_servers": Unsupported("Connect to them from the client.", ([],)),
         "stop": Unsupported("Give them as stop_sequences.", ([],)),

@@ -9,6 +9,7 @@ from tokenrig.core.errors import InvalidInput
 from tokenrig.core.limits import Limits
 from tokenrig.core.requests import Generation, TokenCount
 from tokenrig.wire.body import Unsupported
+from tokenrig.wire.extensions import REFUSED_IN_TRANSLATION
 from tokenrig.wire.history import History
 from tokenrig.wire.messages import with_options
 from tokenrig.wire.options import Count, check_limit
@@ -43,7 +44,7 @@ class ReasoningOptions(msgspec.Struct, frozen=True):
 
 
 class ResponseRequest(TranslatedBody, kw_only=True, frozen=True):
-    unsupported: ClassVar = {
+    unsupported: ClassVar = REFUSED_IN_TRANSLATION | {
         "previous_response_id": Unsupported(STATELESS),
         "conversation": Unsupported(STATELESS),
         "prompt": Unsupported("This server stores no prompts. Send the text as 'instructions'."),

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any
 
 from tokenrig.wire.signatures import is_signature
@@ -187,6 +187,31 @@ def _one_system_message(body: Fields) -> Fields:
     return body | {"messages": [joined, *body["messages"][len(first) :]]}
 
 
+def _no_late_system_message(body: Fields) -> Fields:
+    """Each stays in its place, and joins a user's text beside it so that turns alternate."""
+
+    def instructs(message: object) -> bool:
+        return isinstance(message, dict) and message.get("role") in ("system", "developer")
+
+    def is_plain_user(message: object) -> bool:
+        if not (isinstance(message, dict) and message.keys() == {"role", "content"}):
+            return False
+        return message["role"] == "user" and isinstance(message["content"], str)
+
+    if not isinstance(messages := body.get("messages"), list):
+        return body
+    told = list(takewhile(instructs, messages))
+    if not any(map(instructs, later := messages[len(told) :])):
+        return body
+    as_users = (m | {"role": "user"} if instructs(m) else m for m in later)
+    for joins, group in groupby(as_users, is_plain_user):
+        run = list(group)
+        told += (
+            [{"role": "user", "content": "\n\n".join(m["content"] for m in run)}] if joins else run
+        )
+    return body | {"messages": told}
+
+
 def _with_empty_content(message: Fields) -> Fields:
     return message | {"content": ""} if message.get("content", "") is None else message
 
@@ -268,6 +293,13 @@ CHANGES = (
         "the first system messages are joined",
         _one_system_message,
         r"system.{1,3}(message|role|prompt)|must alternate",
+    ),
+    Change(
+        "late system messages",
+        "a later system message is sent as the user's",
+        _no_late_system_message,
+        r"system.{1,3}(message|role|prompt)|must alternate",
+        lossy=True,
     ),
     Change(
         "past replies",

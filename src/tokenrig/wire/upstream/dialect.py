@@ -34,7 +34,6 @@ from tokenrig.wire.upstream.changes import (
     without,
 )
 from tokenrig.wire.upstream.failures import TOO_LONG, quotes_request
-from tokenrig.wire.upstream.providers import REASONING_NAME as REASONING_NAME
 from tokenrig.wire.urls import ApiAddress
 
 # How often one request is sent again in another spelling.

@@ -16,7 +16,7 @@ from tokenrig.models.vocabulary import Vocabulary
 
 # llama.cpp's number for each.
 _POOLING = {"mean": 1, "cls": 2, "last": 3}
-_UNPOOLED, _RANK = 0, 4
+_UNPOOLED = 0
 
 # An input's number, a position in it, and the token there.
 _Cell = tuple[int, int, int]
@@ -42,7 +42,7 @@ class LlamaEncoder:
         threads: int,
         budget: Budget,
     ) -> None:
-        _check_kind(model, settings)
+        model.check_purpose(settings.source)
         self.vocabulary_size: int = c.llama_vocab_n_tokens(model.vocab)
         self.width: int = c.llama_model_n_embd_out(model.handle)
         self._vocabulary = vocabulary
@@ -147,18 +147,6 @@ class LlamaEncoder:
         if not pointer:
             raise InvalidInput("llama.cpp gives no vectors for this model.")
         return np.ctypeslib.as_array(pointer, (self.width,))
-
-
-def _check_kind(model: LlamaModel, settings: ModelSettings) -> None:
-    handle = model.handle
-    if model.setting("pooling_type") == str(_RANK) or c.llama_model_cls_label(handle, 0):
-        raise InvalidInput(
-            f"{settings.source} is a cross-encoder (reranker) or classifier, which gives scores "
-            "and not vectors. Name an embedding model."
-        )
-    translates = c.llama_model_has_encoder(handle) and c.llama_model_has_decoder(handle)
-    if translates or c.llama_model_is_diffusion(handle):
-        raise InvalidInput(f"{settings.source} gives no vectors. Name an embedding model.")
 
 
 def _is_causal(model: LlamaModel) -> bool:

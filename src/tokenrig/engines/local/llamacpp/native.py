@@ -1,5 +1,6 @@
 """llama.cpp's C API. It moves between releases, so it stays in this file and `embedder.py`."""
 
+import contextlib
 import ctypes
 import unicodedata
 from collections import deque
@@ -12,14 +13,15 @@ import numpy as np
 
 from tokenrig.backends.backend import GPU_COST, CacheFull, Cost, Logits, Slice
 from tokenrig.config.settings import ModelSettings
-from tokenrig.core.errors import InvalidInput, Unavailable
+from tokenrig.core.errors import CannotRun, InvalidInput, Unavailable
 from tokenrig.engines.local.budget import Budget
 from tokenrig.engines.local.llamacpp.pages import is_worth_copying, small_pages
 from tokenrig.engines.local.policy import step_limits
-from tokenrig.engines.local.sizing import Sizes, Window, choose_sizes
+from tokenrig.engines.local.sizing import Sizes, fit_gguf_cache, gpu_share, spare_across
 from tokenrig.models.gguf_cache import cache_shape
 from tokenrig.models.gguf_file import read_gguf
 from tokenrig.models.gguf_vocabulary import normalizes_to_nfc
+from tokenrig.models.purpose import SCORES
 from tokenrig.models.vocabulary import AddedToken
 
 # The bindings' annotations describe ctypes values loosely, and differ from what they accept.
@@ -35,6 +37,8 @@ CACHE_TYPES = {
 }
 # ggml's numbers for a GPU with memory of its own, and for one that shares the host's.
 _GPU, _INTEGRATED_GPU = 1, 2
+# llama.cpp's number for the pooling that gives a score.
+_RANK_POOLING = 4
 # Measured on Q8_0 with AVX2, where a second token doubles the time of a pass.
 _CPU_COST = Cost(3.6, 2.9)
 _errors: deque[str] = deque(maxlen=4)
@@ -78,7 +82,14 @@ def has_amx() -> bool:
 
 
 class LlamaModel:
-    def __init__(self, path: str, settings: ModelSettings, *, with_vocabulary: bool) -> None:
+    def __init__(
+        self,
+        path: str,
+        settings: ModelSettings,
+        *,
+        with_vocabulary: bool,
+        with_weights: bool = True,
+    ) -> None:
         gpu = has_gpu()
         _errors.clear()
         if settings.gpu_layers and not gpu:
@@ -97,6 +108,9 @@ class LlamaModel:
             params.load_mode = c.LLAMA_LOAD_MODE_MLOCK if settings.mlock else c.LLAMA_LOAD_MODE_NONE
         elif settings.mlock:
             params.load_mode = c.LLAMA_LOAD_MODE_MMAP_MLOCK
+        if not with_weights:
+            params.no_alloc, params.use_extra_bufts = True, False
+            params.n_gpu_layers, params.load_mode = 0, c.LLAMA_LOAD_MODE_NONE
         # The array ends at its first empty key.
         overrides = (c.llama_model_kv_override * 2)()
         if not with_vocabulary:
@@ -106,7 +120,7 @@ class LlamaModel:
             params.kv_overrides = overrides
         self.handle = c.llama_model_load_from_file(path.encode(errors="surrogateescape"), params)
         if not self.handle:
-            raise InvalidInput(
+            raise CannotRun(
                 f"llama.cpp cannot load {path}: {_cause()}. "
                 "Fetch the file again, or use another GGUF version of the model."
             )
@@ -118,36 +132,37 @@ class LlamaModel:
     def setting(self, key: str) -> str | None:
         return self._metadata(f"{self._metadata('general.architecture')}.{key}")
 
-    def fit_cache(self, settings: ModelSettings, budget: Budget) -> tuple[Sizes, float]:
+    def check_purpose(self, source: str) -> None:
+        """Refuses a model that neither writes text nor gives vectors."""
+        handle = self.handle
+        if self.setting("pooling_type") == str(_RANK_POOLING) or c.llama_model_cls_label(handle, 0):
+            what = SCORES
+        elif c.llama_model_has_encoder(handle) and c.llama_model_has_decoder(handle):
+            what = "an encoder and a decoder"
+        elif c.llama_model_is_diffusion(handle):
+            what = "a diffusion model"
+        else:
+            return
+        raise CannotRun(f"{source} is {what}. Name a causal language model, or an embedding model.")
+
+    def fit_cache(self, settings: ModelSettings, budget: Budget) -> tuple[Sizes, int]:
         """The sizes that memory allows, and the bytes that a cache of those sizes takes."""
-        shape, value_bytes = cache_shape(self.file), CACHE_TYPES[settings.cache_type][1]
-        token_bytes = shape.full_values * value_bytes
-        window = Window(shape.window, shape.window_values * value_bytes)
-        sizes = choose_sizes(
+        spare = budget.spare(self.weight_bytes)
+        if self.on_gpu:
+            share = gpu_share(settings, c.llama_model_n_layer(self.handle))
+            # The GPU has its part of the weights by now. An integrated one is used only alone.
+            free = free_device_memory(_GPU) or free_device_memory(_INTEGRATED_GPU)
+            host = budget.spare(int(self.weight_bytes * (1 - share)))
+            across = spare_across(share, gpu_spare=free, host_spare=host)
+            spare = budget.within_limit(across, self.weight_bytes)
+        return fit_gguf_cache(
+            cache_shape(self.file),
             settings,
+            value_bytes=CACHE_TYPES[settings.cache_type][1],
             model_context=self.trained_context,
-            token_bytes=token_bytes,
-            lane_bytes=shape.state_bytes,
-            spare_memory=self._spare_memory(settings, budget),
-            window=window,
+            spare_memory=spare,
             on_gpu=self.on_gpu,
         )
-        _, tokens, lanes = sizes
-        windowed = window.cache_bytes(tokens, lanes, settings.batch_tokens)
-        return sizes, tokens * token_bytes + windowed + lanes * shape.state_bytes
-
-    def _spare_memory(self, settings: ModelSettings, budget: Budget) -> int:
-        """Each layer's cache lies where the layer does, so the tighter memory bounds the whole."""
-        if not self.on_gpu:
-            return budget.spare(self.weight_bytes)
-        # llama.cpp counts the output as a layer.
-        layers = c.llama_model_n_layer(self.handle) + 1
-        share = min(settings.gpu_layers or layers, layers) / layers
-        # The GPU has its part of the weights by now. An integrated one is used only if it's alone.
-        bounds = [(free_device_memory(_GPU) or free_device_memory(_INTEGRATED_GPU)) / share]
-        if share < 1:
-            bounds.append(budget.spare(int(self.weight_bytes * (1 - share))) / (1 - share))
-        return budget.within_limit(int(min(bounds)), self.weight_bytes)
 
     def close(self) -> None:
         c.llama_model_free(self.handle)
@@ -156,6 +171,13 @@ class LlamaModel:
         value = ctypes.create_string_buffer(256)
         found = c.llama_model_meta_val_str(self.handle, key.encode(), value, len(value)) >= 0
         return value.value.decode(errors="replace") if found else None
+
+
+def check_without_weights(path: str, settings: ModelSettings) -> None:
+    """llama.cpp reads the architecture, the vocabulary and every tensor's shape."""
+    model = LlamaModel(path, settings, with_vocabulary=True, with_weights=False)
+    with contextlib.closing(model):
+        model.check_purpose(settings.source)
 
 
 class LlamaContext:

@@ -61,6 +61,7 @@ def load_generator(load: Load, budget: Budget) -> Generator:
         weight_bytes,
         device.type != "cpu",
         backend.capacity,
+        model_context=fitting.model_context,
     )
     precision = f"{str(model.dtype).removeprefix('torch.')} weights on {device}"
     return Generator(backend, vocabulary, info, (precision, *checkpoint.notes, *fitting.notes))
@@ -75,6 +76,8 @@ class _Fitting:
         self._row_tokens = max(settings.batch_tokens, settings.slots + 1)
         self._longest = model_context(network.config)
         self._steady = steady_context(network.config, self._row_tokens)
+        # As far as the chosen backend would go with memory to spare.
+        self.model_context = self._longest
         self._trial = Trial(network)
         self.notes: list[str] = []
 
@@ -97,6 +100,7 @@ class _Fitting:
             token_bytes=token_bytes,
             lane_bytes=0,
             spare_memory=self._spare,
+            on_gpu=self._network.on_gpu,
         )
         if sizes.context > self._steady:
             sizes = sizes._replace(context=self._steady)
@@ -109,6 +113,7 @@ class _Fitting:
         # The first pass allocates the pool. If that fails, it is the load that should.
         backend.forward([Slice(0, 0, [0], wants_logits=False)])
         backend.truncate(0, 0)
+        self.model_context = min(self._longest, self._steady)
         return backend
 
     def _single(self) -> SingleBackend:
@@ -123,6 +128,7 @@ class _Fitting:
             token_bytes=lanes * token_bytes,
             lane_bytes=0,
             spare_memory=self._spare - lanes * lane_bytes,
+            on_gpu=self._network.on_gpu,
         )
         # Past the steady context, where a prompt is cut matters.
         cuts_matter = sizes.context > steady_context(self._network.config, 0)
