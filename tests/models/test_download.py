@@ -126,3 +126,15 @@ def test_a_downloaded_file_that_is_damaged_later_is_replaced_or_named(hub):
     path.write_bytes(bytes(len(WEIGHTS)))
     hub.stop()
     assert f"{path} is damaged. Cannot download o/m" in finished()
+
+
+def test_damage_is_mended_from_the_same_revision_and_never_by_an_update(hub):
+    hub.repositories["o/m"] = {"m.gguf": b"old"}
+    path = finished()
+    hub.repositories["o/m"] = {"m.gguf": b"new"}
+    path.write_bytes(b"x")
+    assert (finished(), path.read_bytes()) == (path, b"old")
+
+    hub.revisions.clear()
+    path.write_bytes(b"x")
+    assert "no longer has revision" in finished()

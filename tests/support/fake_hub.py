@@ -16,6 +16,8 @@ class FakeHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         # By name: each file's bytes by its path, or None for a file that can't be had.
         self.repositories = {}
+        # By commit: the files of each revision that has been asked about.
+        self.revisions = {}
         self.gated = set()
         # These files stop halfway until `resume` is set.
         self.stalled = set()
@@ -62,8 +64,12 @@ class _Handler(BaseHTTPRequestHandler):
         hub.requests.append(path)
         hub.tokens.add(self.headers.get("Authorization"))
         name, _, rest = path.removeprefix("/api/models")[1:].partition("/resolve/")
+        name, _, revision = name.partition("/revision/")
         files, (commit, _, file) = hub.repositories.get(name), rest.partition("/")
-        self._commit = commit or _commit_of(files or {})
+        newest = _commit_of(files or {})
+        hub.revisions[newest] = files and dict(files)
+        self._commit = commit or revision or newest
+        files = files and hub.revisions.get(self._commit)
         if files is None:
             self._reply(404, error="RepoNotFound")
         elif not file:

@@ -17,20 +17,26 @@ from tokenrig.models.selection import is_weights
 constants.HF_HUB_DISABLE_TELEMETRY = True
 
 
+class RevisionGone(ModelNotFound):
+    pass
+
+
 class Repository:
     """One revision of a repository. With no network, whatever the cache has of it."""
 
-    def __init__(self, name: str, report: Report = None) -> None:
+    def __init__(self, name: str, report: Report = None, revision: str | None = None) -> None:
+        """Without a `revision`, it is the newest."""
         self._name = name
         self._report = report
         self._sizes: dict[str, int] = {}
         # Why the hub could not be asked, if it couldn't.
         self.outage: TokenrigError | None = None
         try:
-            with self._translated():
-                info = huggingface_hub.model_info(name, timeout=30, files_metadata=True)
+            info = self._describe(None)
+            if revision not in (None, info.sha):
+                info = self._describe(revision)
         except TokenrigError as error:
-            cached = self._cached_folder()
+            cached = self._cached_folder(revision)
             if cached is None:
                 raise
             self.folder, self.outage = cached, error
@@ -61,6 +67,17 @@ class Repository:
                     else:
                         self._link(file, again=(self.folder / file).exists())
         return self.folder
+
+    def _describe(self, revision: str | None) -> huggingface_hub.ModelInfo:
+        try:
+            with self._translated():
+                return huggingface_hub.model_info(
+                    self._name, revision=revision, timeout=30, files_metadata=True
+                )
+        except ModelNotFound:
+            if revision is None:
+                raise
+        raise RevisionGone(f"Hugging Face no longer has revision {revision} of {self._name}.")
 
     def _download_weights(self, file: str, advance: Advance, report: Report) -> None:
         url = huggingface_hub.hf_hub_url(self._name, file, revision=self.folder.name)
@@ -100,11 +117,12 @@ class Repository:
 
         return advance
 
-    def _cached_folder(self) -> Path | None:
+    def _cached_folder(self, revision: str | None) -> Path | None:
         with contextlib.suppress(errors.CacheNotFound):
             for repository in huggingface_hub.scan_cache_dir().repos:
                 if repository.repo_type == "model" and repository.repo_id == self._name:
-                    newest = sorted(repository.revisions, key=lambda r: r.last_modified)
+                    kept = (r for r in repository.revisions if revision in (None, r.commit_hash))
+                    newest = sorted(kept, key=lambda r: r.last_modified)
                     return newest[-1].snapshot_path if newest else None
         return None
 

@@ -72,7 +72,7 @@ def locate(source: str, form: Form = "gguf", report: Report = None, check: Check
     if form == "gguf" and (known := _received(name, selector, "safetensors", report)):
         # `auto` must get on to the next engine without the network.
         _check_convertible(name, Path(known.folder), known.descriptions)
-    return _from_hub(name, selector, form, report, check, newest=False)
+    return _at_own_revision(source, form, report, check)
 
 
 @contextlib.contextmanager
@@ -219,13 +219,33 @@ def _received(name: str, selector: str | None, form: Form, report: Report) -> Lo
     return known if not known.is_gguf or selection.is_model(known.weights[0]) else None
 
 
+def _at_own_revision(source: str, form: Form, report: Report, check: Check) -> Located:
+    """Files that are damaged or missing come from the revision that the model has had so far."""
+    from tokenrig.models.hub import RevisionGone
+
+    receipts = receipts_of(source)
+    revision = next((Path(known.folder).name for known in receipts.values()), None)
+    try:
+        return _from_hub(*split_source(source), form, report, check, revision=revision)
+    except RevisionGone as error:
+        remedy = f"To take the newest instead, delete {' and '.join(map(str, receipts))}."
+        raise ModelNotFound(f"{error.message} {remedy}") from None
+
+
 def _from_hub(
-    name: str, selector: str | None, form: Form, report: Report, check: Check, *, newest: bool
+    name: str,
+    selector: str | None,
+    form: Form,
+    report: Report,
+    check: Check,
+    *,
+    newest: bool = False,
+    revision: str | None = None,
 ) -> Located:
     """Unless it must be the `newest` revision, the hub's cache serves when the hub can't."""
     from tokenrig.models.hub import Repository
 
-    repository = Repository(name, report)
+    repository = Repository(name, report, revision)
     if newest and repository.outage is not None:
         raise repository.outage
     try:

@@ -1,5 +1,6 @@
 """Which conversions each model last used, and which of them a running process depends on."""
 
+import atexit
 import contextlib
 import fcntl
 import os
@@ -65,6 +66,13 @@ def hold(purpose: Hashable, conversions: Iterable[Path]) -> None:
     earlier, _held[purpose] = _held.get(purpose, []), files
     for file in earlier:
         file.close()
+
+
+@atexit.register
+def _release_all() -> None:
+    """Python would warn of the open files."""
+    for purpose in _held:
+        hold(purpose, ())
 
 
 @contextlib.contextmanager
