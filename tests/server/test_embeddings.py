@@ -85,12 +85,21 @@ def test_langchains_token_ids_are_refused_with_both_remedies(server):
     np.testing.assert_allclose(theirs, embed(server, "usual", "a cat")[0], atol=1e-6)
 
 
-def test_a_field_by_which_other_servers_change_a_vector_is_refused(server):
-    body = {"model": "usual", "input": "a cat"}
-    assert server.ask("/v1/embeddings", body | {"embd_normalize": 2}).status == 200
-    assert (
-        server.ask("/v1/embeddings", body | {"input_type": "query"}).error["param"] == "input_type"
-    )
+@pytest.mark.parametrize(
+    ("model", "field", "done", "refused"),
+    [
+        ("usual", "embd_normalize", 2, 1),
+        ("usual", "normalize", True, False),
+        ("usual", "truncate", False, True),
+        ("minilm", "truncate", "END", "START"),
+        ("minilm", "truncate_prompt_tokens", -1, 5),
+        ("usual", "input_type", "", "query"),
+    ],
+)
+def test_another_servers_field_may_ask_only_for_what_is_done(server, model, field, done, refused):
+    body = {"model": model, "input": "a cat"}
+    assert server.ask("/v1/embeddings", body | {field: done}).status == 200
+    assert server.ask("/v1/embeddings", body | {field: refused}).error["param"] == field
 
 
 def test_a_gguf_file_gets_the_tokens_of_its_original(server):

@@ -26,7 +26,11 @@ from tokenrig.runtime.catalogue import Catalogue
 from tokenrig.runtime.defaults import with_defaults
 from tokenrig.runtime.residents import Residents, Start
 from tokenrig.runtime.stay import Status, Stay
-from tokenrig.wire.extensions import check_embedding_extensions, with_extensions
+from tokenrig.wire.extensions import (
+    check_embedding_extensions,
+    check_normalization,
+    with_extensions,
+)
 
 log = logging.getLogger("tokenrig")
 
@@ -87,12 +91,15 @@ class Runtime:
 
         async def embed(name: str) -> tuple[str, Vectors]:
             settings = self.catalogue.settings(name)
-            if not kind_of(settings).remote:
-                check_embedding_extensions(request)
+            if here := not kind_of(settings).remote:
+                check_embedding_extensions(request, truncates=settings.truncate)
                 if has_ids and not (trusts_ids or settings.allow_token_ids):
                     raise _foreign_ids(name)
             async with self._using(name, "embed") as engine:
-                return name, await engine.embed(request)
+                vectors = await engine.embed(request)
+            if here:
+                check_normalization(request, vectors)
+            return name, vectors
 
         return await self._with_fallback(self._candidates(name, has_ids=has_ids), embed)
 

@@ -3,6 +3,7 @@
 A remote is sent them as they came. Every other engine honours them, or refuses them by name.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
@@ -11,6 +12,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from tokenrig.core.errors import InvalidInput, unsupported
+from tokenrig.core.events import Vectors
 from tokenrig.core.requests import Conversation, Embedding, Generation, RepetitionPenalty, Sampling
 from tokenrig.core.validation import locate
 from tokenrig.wire.body import Unsupported
@@ -30,8 +32,8 @@ _PREFILL = "Write the whole prompt yourself, and send it to /v1/completions."
 _CUT = "Shorten the input yourself: /tokenize counts its tokens."
 _REFUSED = {
     **_each("guided_regex guided_grammar regex ebnf grammar structural_tag", _GRAMMARS),
-    **_each("guided_whitespace_pattern", _GRAMMARS),
-    **_each("typical_p tfs_z tfs length_penalty guidance_scale", _SAMPLERS, (1,)),
+    **_each("guided_whitespace_pattern grammar_string", _GRAMMARS),
+    **_each("typical_p typ_p tfs_z tfs length_penalty guidance_scale num_beams", _SAMPLERS, (1,)),
     **_each("top_a mirostat mirostat_mode dry_multiplier xtc_probability", _SAMPLERS, (0,)),
     **_each("dynatemp_range smoothing_factor epsilon_cutoff eta_cutoff", _SAMPLERS, (0,)),
     **_each("no_repeat_ngram_size use_beam_search watermark", _SAMPLERS, (0,)),
@@ -39,12 +41,17 @@ _REFUSED = {
     **_each("repeat_last_n", "The repetition penalty counts every token.", (-1, 64)),
     **_each("adaptive_target", _SAMPLERS, (-1,)),
     **_each("samplers logits_processors custom_logit_processor vllm_xargs nvext", _SAMPLERS),
+    **_each("repetition_detection", _SAMPLERS),
+    **_each("n_indent t_max_predict_ms", "Use stop or max_tokens.", (0, -1)),
+    **_each("ban_eos_token", "Use logit_bias, or ignore_eos.", _OFF),
+    **_each("system", "Send it as the first message, with the role system."),
+    **_each("extra_body", "Give each of its fields at the top of the request."),
     **_each("options", "Give each option as a field of its own, under OpenAI's name."),
     **_each("min_tokens min_new_tokens", "Use ignore_eos with max_tokens.", (0,)),
     **_each("stop_token_ids stop_regex stop_sequences", "Use stop, with texts."),
     **_each("include_stop_str_in_output no_stop_trim", "Add stop_reason to the text.", _OFF),
     **_each("allowed_token_ids bad_words banned_strings", "Use logit_bias or guided_choice."),
-    **_each("skip_special_tokens", "Ask for logprobs, which list every token.", _ON),
+    **_each("skip_special_tokens spaces_between_special_tokens", "Use logprobs.", _ON),
     **_each("prompt_logprobs", "Use echo with logprobs, on /v1/completions.", ()),
     **_each("n_probs top_n_tokens", "Use logprobs.", (0,)),
     **_each("return_token_ids return_tokens_as_token_ids", "Use /tokenize.", _OFF),
@@ -66,11 +73,7 @@ _REFUSED = {
 _REFUSED_IN_MESSAGES = _each("prefix partial", _PREFILL, _OFF)
 _PREFIXES = "Put the model's own prefix, such as 'query: ', before each text."
 _REFUSED_IN_EMBEDDINGS = {
-    **_each("truncate_prompt_tokens", "Set truncate = true for the model.", ()),
-    **_each("truncate", "Set truncate = true for the model.", (False, "NONE")),
     **_each("add_special_tokens", "Send token ids, if the model allows them.", _ON),
-    **_each("normalize normalized use_activation", "Scale the vectors yourself.", ()),
-    **_each("embd_normalize", "Scale the vectors yourself.", (2,)),
     **_each("input_type task prompt_name instruction", _PREFIXES),
     **_each("output_dimension", "Use dimensions.", ()),
     **_each("embed_dtype output_dtype", "Vectors are float32.", ("float", "float32")),
@@ -88,8 +91,30 @@ def with_extensions(request: Generation) -> Generation:
     return request
 
 
-def check_embedding_extensions(request: Embedding) -> None:
-    _refuse(request.extra, _REFUSED_IN_EMBEDDINGS)
+def check_embedding_extensions(request: Embedding, *, truncates: bool) -> None:
+    """`truncates` says whether the model cuts a long input. A request may ask for just that."""
+    _refuse(request.extra, _REFUSED_IN_EMBEDDINGS | _truncation(truncates))
+
+
+def check_normalization(request: Embedding, vectors: Vectors) -> None:
+    """Only a vector shows whether the model normalizes, and so does what the request asks."""
+    if request.extra:
+        values = memoryview(vectors.rows[0]).cast("f")
+        _refuse(request.extra, _normalization(math.isclose(math.hypot(*values), 1, abs_tol=0.01)))
+
+
+def _truncation(truncates: bool) -> dict[str, Unsupported]:
+    if truncates:
+        remedy = "This model cuts a long input's end at its context. Leave the field out."
+        return _each("truncate truncate_prompt_tokens", remedy, (True, "END", -1))
+    remedy = "Leave it out, and set truncate = true for the model."
+    return _each("truncate truncate_prompt_tokens", remedy, (False, "NONE"))
+
+
+def _normalization(normalizes: bool) -> dict[str, Unsupported]:
+    remedy = "Scale the vectors yourself."
+    by_name = _each("normalize normalized use_activation", remedy, (normalizes,))
+    return by_name | _each("embd_normalize", remedy, (2 if normalizes else -1,))
 
 
 def _part(extra: Mapping[str, Any], name: str) -> dict[Any, dict[str, Any]]:
@@ -171,6 +196,11 @@ def _repeat_penalty(request: Generation, value: object, param: str) -> Generatio
     return replace(request, sampling=request.sampling.over(given))
 
 
+def _seed(request: Generation, value: object, param: str) -> Generation:
+    seed = _read(value, Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)], param)
+    return replace(request, seed=seed) if request.seed is None else request
+
+
 def _do_sample(request: Generation, value: object, param: str) -> Generation:
     if _read(value, bool, param):
         return request
@@ -205,13 +235,14 @@ _HONOURED: dict[str, Callable[[Generation, object, str], Generation]] = {
     "json_schema": _schema,
     "structured_outputs": _structured_outputs,
     **dict.fromkeys(("n_predict", "num_predict", "max_new_tokens", "max_output_tokens"), _limit),
-    "repeat_penalty": _repeat_penalty,
+    **dict.fromkeys(("repeat_penalty", "rep_pen"), _repeat_penalty),
+    "random_seed": _seed,
     "do_sample": _do_sample,
     "add_special_tokens": _add_special_tokens,
     **dict.fromkeys(("enable_thinking", "think", "thinking"), _thinking),
 }
 
 GENERATION_FIELDS = frozenset({*_REFUSED, *_HONOURED})
-EMBEDDING_FIELDS = frozenset(_REFUSED_IN_EMBEDDINGS)
+EMBEDDING_FIELDS = frozenset({*_REFUSED_IN_EMBEDDINGS, *_truncation(True), *_normalization(True)})
 # Responses and Messages are translated, so no engine gets their extra fields.
 REFUSED_IN_TRANSLATION = _REFUSED | _each(" ".join(_HONOURED), "Use /v1/chat/completions.")
