@@ -10,7 +10,7 @@ from tests.support.server import TOKENRIG, run_tokenrig
 
 def test_the_public_names_are_these():
     assert tokenrig.__all__ == [
-        *("AsyncClient", "Client", "Finish", "Logprobs", "Reasoning", "Reply", "Text"),
+        *("AsyncClient", "Client", "Extras", "Finish", "Logprobs", "Reasoning", "Reply", "Text"),
         *("TokenrigError", "ToolCallArguments", "ToolCallStart", "Usage", "__version__"),
         *("bench", "chat", "chat_batch", "embed", "get_response", "partial_results", "stream"),
     ]

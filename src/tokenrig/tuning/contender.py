@@ -17,6 +17,7 @@ import tomlkit
 from tokenrig.cluster.group import ProcessGroup
 from tokenrig.config.settings import Settings
 from tokenrig.core.errors import TokenrigError
+from tokenrig.engines.managed.run import SEE_LOG
 
 MODEL = "candidate"
 _ANNOUNCEMENT = re.compile(r"Serving .* at (http://127\.0\.0\.1:\d+)/v1")
@@ -67,11 +68,12 @@ class Contender:
     def death(self) -> str | None:
         if not self._ending.done():
             return None
-        # A program's last lines follow the error that reports its end.
-        _, found, error = "\n".join(("", *self._lines)).partition("\nError: ")
-        if found:
-            first, *quoted = error.split("\n")
-            return " ".join((first, *quoted[-_QUOTED_LINES:]))
+        # The log has a program's last lines, which the error only points to.
+        quoted = [line.removeprefix("| ") for line in self._lines if line.startswith("| ")]
+        for line in self._lines:
+            if line.startswith("Error: "):
+                error = line.removeprefix("Error: ").partition(f" {SEE_LOG}")[0]
+                return " ".join((error, *quoted[-_QUOTED_LINES:]))
         return f"Its server {self._ending.result()}."
 
     def resident_bytes(self) -> int:

@@ -175,7 +175,7 @@ def test_others_go_ahead_of_a_slow_grammar_and_cancelling_drops_it(monkeypatch):
     intake.take(Submit(1, asking(DIGITS)))
     assert began.wait(30)
     intake.take(Submit(2, asking({"type": "array"})))
-    assert sent.get(timeout=30) == Answer(2)
+    assert sent.get(timeout=30) == Answer(2, input_tokens=2)
     assert intake.inbox.get_nowait()[0].job.id == 2
     intake.take(Cancel(1))
     assert intake.inbox.get_nowait() == Cancel(1)

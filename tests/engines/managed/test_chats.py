@@ -170,11 +170,12 @@ async def test_a_chat_with_an_image_is_rendered_by_vllm_and_read_here(stand_in, 
         (PLAIN, "prompt"),
         (
             "{% for m in messages %}{% for p in m.content %}{{ p.text }}{% endfor %}{% endfor %}",
-            "messages",
+            "prompt",
         ),
+        ("{% for m in messages %}{{ m.role }}{% endfor %}", "messages"),
         ("[INST]" + PLAIN, "messages"),
     ],
-    ids=["usual", "only-parts", "unparsed-tokens"],
+    ids=["usual", "only-parts", "no-text", "unparsed-tokens"],
 )
 async def test_a_chat_is_rendered_here_unless_that_would_garble_it(stand_in, template, route):
     special = {"additional_special_tokens": ["[INST]"]}

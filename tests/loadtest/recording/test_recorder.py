@@ -67,10 +67,12 @@ def test_recording_yields_to_all_other_work_until_the_backlog_is_too_large(
 ):
     recorder, classes = recorder_for(store, tmp_path), []
     recorder.catch_up = lambda _: classes.append(os.sched_getscheduler(0))
+    backlog = []
+    monkeypatch.setattr(background, "segments", lambda _: backlog)
     with Background(recorder) as running:
         running.check()
         wait_until(lambda: os.SCHED_IDLE in classes)
-        monkeypatch.setattr(background, "MAX_BACKLOG_BYTES", 0)
+        backlog += range(background.MAX_BACKLOG_BYTES // background.SEGMENT_BYTES + 1)
         running.check()
         wait_until(lambda: os.SCHED_OTHER in classes)
     assert os.sched_getscheduler(0) == os.SCHED_OTHER

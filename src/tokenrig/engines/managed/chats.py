@@ -179,7 +179,7 @@ class Chats:
 async def _can_render(program: Program, client: Client, dialect: Dialect) -> bool:
     if (template := dialect.template) is None:
         return False
-    # Some vision models' templates read only lists of parts, which their programs make for them.
+    # Some vision models' templates read content in a form that only their programs make for them.
     prompt = await asyncio.to_thread(template.probe, [_PROBE], {})
     if prompt is None or _PROBE.content not in prompt:
         return False

@@ -28,7 +28,7 @@ log = logging.getLogger("tokenrig")
 
 # A socket's path has at most 103 bytes on macOS. vLLM names its own with 36 characters.
 _LONGEST_PARENT = 40
-_SEE_LOG = "The log of tokenrig has"
+SEE_LOG = "The log of tokenrig has"
 _CHECKS = 20
 # A connection breaks a moment before the end of the process is known.
 _EXIT_LAG_S = 0.5
@@ -159,7 +159,7 @@ class Run:
             if error.status == 500:
                 # This is the text of an exception in the program, which can hold anything.
                 log.error("%s failed a request: %s", self._title, error.message)
-                failed = f"{self._title} failed on this request. {_SEE_LOG} the cause."
+                failed = f"{self._title} failed on this request. {SEE_LOG} the cause."
                 raise TokenrigError(failed) from None
             raise
         finally:
@@ -186,7 +186,7 @@ class Run:
     def _reported(self, what: str) -> Unavailable:
         """Its last lines can hold paths and other people's prompts, so only the log gets them."""
         self._lines.report(f"{self._title} {what}")
-        return Unavailable(f"{self._title} {what} {_SEE_LOG} its last lines.")
+        return Unavailable(f"{self._title} {what} {SEE_LOG} its last lines.")
 
     async def _ready(self) -> None:
         pause = 0.02

@@ -26,7 +26,7 @@ _CHECKS_KEPT = 64
 # llguidance follows references by recursion, with about 5 KB of stack for each level of JSON, and
 # an overflow ends the process. At worst all of a schema's definitions lie on one path.
 _MOST_LEVELS = 20_000
-_STACK_BYTES = 256 << 20
+_LEAST_STACK, _STACK_PER_LEVEL = 2**23, 3 * 2**12
 # The size of new threads' stacks is a setting of the whole process.
 _STACK_SIZE_LOCK = threading.Lock()
 # Room for 1,024 tools. The limits on one step stay low, since all requests wait for that step.
@@ -72,9 +72,13 @@ class Compiler:
 
 def compile_rules(rules: Rules, lexicon: Lexicon, wanted: Wanted = lambda: True) -> LLMatcher:
     """Runs on a thread of its own, since an ordinary stack is too small for llguidance."""
+    # No more levels can lie on a path than there are objects and arrays.
+    levels = min(sum(map(msgspec.json.encode(rules).count, b"{[")), _MOST_LEVELS)
+    # Some systems take only whole pages.
+    stack = (_LEAST_STACK + levels * _STACK_PER_LEVEL) >> 16 << 16
     with ThreadPoolExecutor(1, "llguidance") as thread:
         with _STACK_SIZE_LOCK:
-            usual = threading.stack_size(_STACK_BYTES)
+            usual = threading.stack_size(stack)
             try:
                 compiling = thread.submit(_compile, rules, lexicon, wanted)
             finally:
