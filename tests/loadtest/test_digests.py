@@ -51,7 +51,7 @@ def test_a_digest_gives_the_same_figures_without_the_requests(database):
         numpy.testing.assert_equal(block.gaps.milliseconds(), direct.gaps.milliseconds())
 
 
-@pytest.mark.parametrize("kept", [{"samples-0": b"old"}, {"samples-1": b"\x81damaged"}])
+@pytest.mark.parametrize("kept", [{"samples-1": b"old"}, {"samples-2": b"\x81damaged"}])
 def test_one_that_is_outdated_or_damaged_is_made_again(database, kept):
     run = store_run(mixed())
     DigestStore(database).replace(run.id, 0, kept)
@@ -63,9 +63,9 @@ def test_one_that_is_outdated_or_damaged_is_made_again(database, kept):
 def test_one_made_before_its_latest_fields_is_still_used(database):
     run = store_run(mixed())
     kept = Digests(database).make(run, 0)
-    fields = msgspec.msgpack.decode(kept["samples-1"])
+    fields = msgspec.msgpack.decode(kept["samples-2"])
     del fields["cancelled"], fields["other_models"]
-    DigestStore(database).replace(run.id, 0, kept | {"samples-1": msgspec.msgpack.encode(fields)})
+    DigestStore(database).replace(run.id, 0, kept | {"samples-2": msgspec.msgpack.encode(fields)})
     assert Digests(database, unread).samples(run, 0).outcomes.counts == run.levels[0].requests
 
 

@@ -110,6 +110,7 @@ def compare(
         if fail_on_regression:
             failures = comparing.failures(comparison, after, allowed)
             failures += comparing.changed_model(before, after)
+            failures += comparing.cut_by_cap(before, after)
             failures += comparing.lost_capacity(before, after, allowed)
             comparison = msgspec.structs.replace(comparison, failures=failures)
         if json is not None:

@@ -20,7 +20,7 @@ from tokenrig.store.runs import RunStore
 T = TypeVar("T")
 
 # A digest of any other kind is ignored, and made again.
-_SAMPLES, _BLOCKS, _INCIDENTS = _KINDS = ("samples-1", "blocks-1", "incidents-1")
+_SAMPLES, _BLOCKS, _INCIDENTS = _KINDS = ("samples-2", "blocks-2", "incidents-1")
 
 
 class Reading(NamedTuple):

@@ -69,6 +69,16 @@ def measured_model(result: Result) -> str | None:
     return f"{listed(others)} (answering for {asked})" if others else asked
 
 
+def same_models_answered(a: Result, b: Result) -> bool:
+    """Whether each model that answered one run also answered the other."""
+    of_a, of_b = (list(other_models(run)) or [run.settings.model or ""] for run in (a, b))
+    return all(
+        any(is_same_model(name, other) for other in others)
+        for names, others in ((of_a, of_b), (of_b, of_a))
+        for name in names
+    )
+
+
 def mixed_models(result: Result) -> str | None:
     """Why the run fails, if some replies were the asked model's and some another's.
 

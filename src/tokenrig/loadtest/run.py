@@ -20,6 +20,9 @@ from tokenrig.loadtest.watcher import Watcher
 if TYPE_CHECKING:
     from tokenrig.loadtest.figures.samples import Samples
 
+# A level that the cap cut to less of its length has not shown that it meets its SLOs.
+_ENOUGH_FOR_SLOS = 0.8
+
 
 class Run:
     def __init__(
@@ -41,6 +44,8 @@ class Run:
         self._adjustment_warning: str | None = None
         self._stop_asked = self._stopped = False
         self._chief_failure: Failed | None = None
+        # From the last level's first start to its last.
+        self._sending_s = 0.0
 
     def stop(self) -> None:
         """From any thread, or a signal handler. `execute` then returns what was measured."""
@@ -100,6 +105,8 @@ class Run:
         digests = Digests(keeper.database)
         reading = digests.read(self._result, level, keeper.recorder.records(level))
         samples = reading.samples
+        starts = samples.every["start_s"]
+        self._sending_s = float(starts.max() - starts.min()) if len(starts) else 0
         recording_lag_s = keeper.recorder.tally.recording_lag_s
         effort = Effort(stages.lags_ms, stages.cpu_share, recording_lag_s, stages.lost_load)
         cut_short = stages.left_early or stages.lost_load or not stages.may_go_on
@@ -146,10 +153,21 @@ class Run:
         if not self._stages.out_of_tokens:
             return f"The run ended early, with nothing measured at {missing}." if missing else None
         # The cap is a fair way to set the length of a lone level, once its whole load is on.
-        loaded = last.requests.total >= (last.concurrency or 1) and not settings.trace
-        ramped = (last.duration_s or 0) >= (settings.ramp_s or 0)
-        if len(settings.loads()) == 1 and loaded and ramped:
-            return None
+        sent, users = last.requests.total, last.concurrency
+        # A rate's load builds up at least until the first reply has ended.
+        loaded = sent >= users if users else sent > last.client.peak_in_flight
+        # In open loop, the time that the last replies took was not spent under the load.
+        loaded_s = (last.duration_s or 0) if users else self._sending_s
+        ramped = loaded_s >= (settings.ramp_s or 0)
+        if len(settings.loads()) == 1 and loaded and ramped and not settings.trace:
+            asked = settings.requests or (settings.requests_per_user or 0) * (users or 1)
+            share = loaded_s / settings.duration_s if settings.duration_s else sent / asked
+            if not settings.slo or share >= _ENOUGH_FOR_SLOS:
+                return None
+            return (
+                f"--max-total-tokens ended {last.label} at {share:.0%} of its length, which is too "
+                "soon to show that the SLOs are met. Raise it, or ask for a shorter level."
+            )
         lost = f"Nothing was measured at {missing}" if missing else f"It cut {last.label} short"
         return f"--max-total-tokens ended the run early. {lost}. Raise it, or ask for less load."
 

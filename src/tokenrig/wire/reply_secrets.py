@@ -6,16 +6,20 @@ starred, and a piece gives way to as many stars as it has bytes.
 
 import re
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from tokenrig.wire.secrets import Secrets
 
-_FIELDS = (
-    rb"content|text|refusal|reasoning(?:_content)?|thinking|summary|delta|arguments|partial_json"
+# These are shown and stored as one text, so a key may run from one into the next.
+_TEXT_FIELDS = (
+    *(b"content", b"text", b"refusal", b"reasoning", b"reasoning_content", b"thinking"),
+    *(b"summary", b"delta", b"name", b"arguments", b"partial_json"),
 )
-_PIECE = re.compile(rb'"(%b)"\s*:\s*"([^"\\\n]*+(?:\\.[^"\\\n]*+)*+)' % _FIELDS)
+_FIELD = rb'"(%b)"\s*:\s*"([^"\\\n]*+(?:\\.[^"\\\n]*+)*+)"?'
+_PIECE = re.compile(_FIELD % b"|".join(_TEXT_FIELDS))
+_ANY_PIECE = re.compile(_FIELD % rb'[^"\\\n]++')
 # Logprobs spell the text out again: as tokens, as their bytes, and among the likeliest tokens.
 _SPELLING = re.compile(
     rb'"token"\s*:\s*"(?P<token>(?:[^"\\\n]|\\.)*+)'
@@ -37,7 +41,7 @@ def hide_in_reply(secrets: Secrets, body: bytes) -> bytes:
     if not secrets.unmistakable:
         return body
     starred = bytearray(secrets.hide_in_text(body))
-    for pieces, text in _texts(body):
+    for pieces, text in chain(_texts(body), _other_texts(secrets.unmistakable, body)):
         if spans := list(_spans(secrets.unmistakable, text)):
             _star(starred, pieces, spans)
     return body if starred == body else _SPELLING.sub(_unspelled, bytes(starred))
@@ -61,8 +65,36 @@ def _unspelled(found: re.Match[bytes]) -> bytes:
 
 
 def _texts(body: bytes) -> Iterator[tuple[Sequence[_Piece], bytes]]:
+    return _joinings(body, list(_PIECE.finditer(body)))
+
+
+def _other_texts(keys: Sequence[bytes], body: bytes) -> Iterator[tuple[Sequence[_Piece], bytes]]:
+    """A stream may build up any field. Only those with a piece that could start a key are read."""
+    fields = {
+        field
+        for field, value in set(_ANY_PIECE.findall(body))
+        if field not in _TEXT_FIELDS and any(_begun(key, value, 1) for key in keys)
+    }
+    if not fields:
+        return
+    pieces = [piece for piece in _ANY_PIECE.finditer(body) if piece[1] in fields]
+    yield from _joinings(body, pieces)
+    # One name may stand for two fields, such as a chunk's id and a call's. Their order tells.
+    groups: dict[tuple[bytes, int], list[_Piece]] = defaultdict(list)
+    seen: Counter[bytes] = Counter()
+    end = 0
+    for piece in pieces:
+        if body.find(b"\n", end, piece.start()) >= 0:
+            seen.clear()
+        groups[piece[1], seen[piece[1]]].append(piece)
+        seen[piece[1]] += 1
+        end = piece.end()
+    for group in groups.values():
+        yield group, b"".join([piece[2] for piece in group])
+
+
+def _joinings(body: bytes, pieces: list[_Piece]) -> Iterator[tuple[Sequence[_Piece], bytes]]:
     """Each way in which a reader may join the pieces: all, a field's, and a choice's or call's."""
-    pieces = list(_PIECE.finditer(body))
     yield pieces, b"".join([piece[2] for piece in pieces])
     groups: dict[object, list[_Piece]] = defaultdict(list)
     for piece in pieces:

@@ -68,6 +68,50 @@ def test_empty_replies_miss_the_slos(bench, serve, every, percent):
     assert "replies were empty" in ran.warnings
 
 
+@pytest.mark.parametrize(
+    ("texts", "finish", "met"),
+    [
+        (["\n"], "stop", False),
+        (["<think>", "\n\n", "</think>"], "stop", False),
+        (["\n"], "length", True),
+        (["<think>", "</think>", "a"], "stop", True),
+    ],
+)
+def test_white_space_and_bare_tags_are_empty_unless_cut_off(bench, serve, texts, finish, met):
+    reply = stream(*map(delta, texts), delta(finish=finish), usage(5, len(texts)), DONE)
+    ran = bench(serve(lambda _: reply).url, f"--max-tokens 9 {SLO}")
+    assert (ran.code, ran.result["slo_met"]) == (not met, met)
+
+
+def test_a_usage_far_above_the_text_is_explained(bench, serve):
+    reply = stream(*[delta(" something")] * 10, delta(finish="stop"), usage(5, 40), DONE)
+    warnings = bench(serve(lambda _: reply).url).warnings
+    assert "4 of 4 replies than their text can hold" in warnings
+    assert "Give --tokenizer" in warnings
+
+
+@pytest.mark.parametrize(
+    ("load", "met"),
+    [
+        ("--rate 50 --duration 10m", None),
+        ("--concurrency 2 --duration 10m", None),
+        ("--concurrency 2 --requests 500", None),
+        ("--concurrency 2 --requests-per-user 250", None),
+        ("--concurrency 1 --requests 36", True),
+    ],
+)
+def test_a_level_that_the_cap_cut_far_short_does_not_meet_its_slos(bench, serve, load, met):
+    ran = bench(serve().url, f"{load} --prompt hi --max-tokens 3 --max-total-tokens 350 {SLO}")
+    assert (ran.code, ran.result["slo_met"]) == (not met, met)
+    assert "ended at --max-total-tokens" in ran.warnings
+
+
+def test_a_rate_that_the_cap_ends_before_any_reply_never_reached_its_load(bench, serve):
+    options = "--rate 1000 --duration 1h --prompt hi --max-tokens 3 --max-total-tokens 150"
+    ran = bench(serve(lambda _: [0.5, *answer()]).url, options)
+    assert (ran.code, ran.result["status"]) == (1, "failed")
+
+
 def test_a_sweep_that_the_cap_ends_is_no_pass_anywhere(bench, serve):
     options = "--concurrency 1,2,4 --requests 50 --max-total-tokens 500 --html report.html"
     ran = bench(serve().url, f"{options} {SLO}")

@@ -7,7 +7,7 @@ import pytest
 from tests.support.stored_runs import failure, record
 from tokenrig.loadtest.figures.blocks import block_sizes, split
 from tokenrig.loadtest.figures.caveats import workload_differences
-from tokenrig.loadtest.figures.compare import changed_model, compare_all, failures
+from tokenrig.loadtest.figures.compare import changed_model, compare_all, cut_by_cap, failures
 from tokenrig.loadtest.figures.level import Effort, summarize
 from tokenrig.loadtest.figures.samples import Samples
 from tokenrig.loadtest.result import Result, Settings
@@ -293,6 +293,45 @@ def test_a_stopped_level_is_compared_by_its_own_rates(runs):
     assert a.levels[0].requests_per_s * a.levels[0].duration_s == pytest.approx(200.6)
     found = changes(compare(runs, a, a))
     assert found["requests_per_s", None].a == pytest.approx(a.levels[0].requests_per_s)
+
+
+@pytest.mark.parametrize("tenths", [4, 9])
+@pytest.mark.parametrize("texts", [[], ["<think>", "\n", "</think>"]])
+def test_empty_replies_are_errors_and_make_nothing_better(runs, tenths, texts):
+    said = {"characters": len("".join(texts)), "chunks": Chunks([1000] * len(texts), texts)}
+    quick = {"elapsed_ms": 1, "finish_reason": "stop", "max_tokens": 99, **said}
+    records = [
+        record(each.number, each.start_s / 1.5, 1, **quick)
+        if each.number % 10 < tenths
+        else msgspec.structs.replace(each, start_s=each.start_s / 1.5)
+        for each in traffic(0)
+    ]
+    a, b = runs.add(traffic(0)), runs.add(records)
+    comparison = compare(runs, a, b)
+    errors = changes(comparison)["error_share", None]
+    assert (errors.b, errors.verdict) == (tenths / 10, "worse")
+    assert "better" not in {change.verdict for change in changes(comparison).values()}
+    assert any("Errors went from" in each for each in failures(comparison, b, 0.05))
+    assert any("B had empty replies" in note for note in comparison.notes)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "fails"),
+    [("gpt-4o", "gpt-4o-mini", True), ("gpt-4o", None, True), ("gpt-4o", "gpt-4o-0806", False)],
+)
+def test_the_models_that_answered_must_be_the_same(runs, first, second, fails):
+    a, b = (
+        runs.add([record(0, 0, chunks=Chunks([1], ["a"], other_model=name))])
+        for name in (first, second)
+    )
+    assert bool(changed_model(a, b)) == fails
+
+
+def test_a_run_that_its_cap_left_far_shorter_does_not_pass(runs):
+    a = runs.add(traffic(0))
+    short, whole = (runs.add(traffic(1, count), max_total_tokens=999) for count in (20, 190))
+    assert "B sent 20 requests and A 200" in cut_by_cap(a, short)[0]
+    assert cut_by_cap(a, whole) == []
 
 
 def test_empty_replies_or_another_models_do_not_pass(runs):

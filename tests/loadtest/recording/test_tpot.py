@@ -66,6 +66,26 @@ def test_chunks_of_several_tokens_and_no_spaces_go_by_the_usage():
     assert tpot(steps, LENGTH, usage(5, 31), DONE) == 20
 
 
+@pytest.mark.parametrize("text", ["你好世界你好世界你好", "3141592653", "x[i]+=f(j)", "qZx7Kp0vRw"])
+def test_a_first_chunk_without_spaces_has_its_share_of_the_usage(text):
+    assert tpot(([SILENT] * 9 + [delta(text)]) * 3, STOP, usage(5, 30), DONE) == 20
+
+
+@pytest.mark.parametrize(
+    "thinking",
+    [[SILENT] * 30, ([SILENT] * 32 + [delta(reasoning=SUMMARY)]) * 3],
+    ids=["hidden", "summarized"],
+)
+def test_reasoning_with_no_count_is_noticed_by_the_words_that_are_shown(thinking):
+    steps = thinking + [delta(" something")] * 10
+    assert tpot(steps, STOP, usage(5, len(steps)), DONE) == 20
+
+
+def test_there_is_none_if_neither_the_usage_nor_the_words_can_count_the_chunks():
+    steps = [SILENT] * 200 + ([SILENT] * 9 + [delta("满" * 10)]) * 3
+    assert tpot(steps, STOP, usage(5, 230), DONE) is None
+
+
 def test_tokens_that_came_with_the_first_chunk_were_not_timed():
     assert tpot([WORD * 10] + [WORD] * 10, LENGTH, usage(5, 20), DONE) == 20
     assert level_of((200, WORD * 10), (201, LENGTH + usage(5, 10) + DONE)).tpot_ms is None

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from tokenrig.loadtest.capacity.wording import headline
 from tokenrig.loadtest.figures.blocks import FEWEST_BLOCKS, FEWEST_REQUESTS
-from tokenrig.loadtest.figures.comparison import TITLES, Difference, LevelPair
+from tokenrig.loadtest.figures.comparison import ERROR_SHARE, TITLES, Change, Difference, LevelPair
 from tokenrig.loadtest.model_names import measured_model, other_models
 from tokenrig.loadtest.result import Level, Result
 
@@ -46,10 +46,14 @@ def workload_differences(a: Result, b: Result) -> list[Difference]:
     return found
 
 
-def mostly_failed(level: Level, *, beside: Level) -> bool:
-    """Whether its share of successes is under half of the other level's."""
-    own, other = level.requests, beside.requests
-    return 2 * own.ok * (other.ok + other.failed) < other.ok * (own.ok + own.failed)
+def error_shares(changes: Sequence[Change]) -> tuple[float, float]:
+    """A's and B's, with their empty replies."""
+    return next(((c.a, c.b) for c in changes if c.figure == ERROR_SHARE), (0, 0))
+
+
+def mostly_failed(errors: float, *, beside: float) -> bool:
+    """Whether a level with that share of errors has under half of the other's successes."""
+    return 2 * (1 - errors) < 1 - beside
 
 
 def caveats(a: Result, b: Result, pairs: Sequence[LevelPair], other: str) -> Iterator[str]:
@@ -76,15 +80,18 @@ def caveats(a: Result, b: Result, pairs: Sequence[LevelPair], other: str) -> Ite
 def _of_pair(a: Level, b: Level, pair: LevelPair, other: str) -> Iterator[str]:
     if (a.concurrency, a.rate) != (b.concurrency, b.rate):
         yield "the loads differ, so the changes are the load's as well as the server's."
-    for letter, level in (("A", a), (other, b)):
+    of_a, of_b = error_shares(pair.changes)
+    for letter, level, errors in (("A", a, of_a), (other, b, of_b)):
         if level.client.limited:
             yield f"{letter} was limited by the tester: {level.client.reason}."
         if not level.requests.ok:
             yield f"no request of {letter} succeeded."
+        elif errors > round(level.requests.failed / (level.requests.ok + level.requests.failed), 6):
+            yield f"{letter} had empty replies, which count as errors and enter no rate or time."
     if not (a.requests.ok and b.requests.ok):
         return
-    for letter, level, beside in (("A", a, b), (other, b, a)):
-        if mostly_failed(level, beside=beside):
+    for letter, errors, beside in (("A", of_a, of_b), (other, of_b, of_a)):
+        if mostly_failed(errors, beside=beside):
             yield f"most requests of {letter} failed, so times that favour it are left out."
             return
     compared = {change.figure for change in pair.changes}

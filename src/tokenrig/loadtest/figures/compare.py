@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tokenrig.loadtest.capacity.wording import headline
 from tokenrig.loadtest.digests import Digests
 from tokenrig.loadtest.figures import intervals
-from tokenrig.loadtest.figures.caveats import caveats, differences, mostly_failed
+from tokenrig.loadtest.figures.caveats import caveats, differences, error_shares, mostly_failed
 from tokenrig.loadtest.figures.comparison import (
     ERROR_SHARE,
     Change,
@@ -21,8 +21,8 @@ from tokenrig.loadtest.figures.comparison import (
 from tokenrig.loadtest.figures.estimates import Key, estimate
 from tokenrig.loadtest.figures.intervals import Estimate
 from tokenrig.loadtest.history import History
-from tokenrig.loadtest.model_names import measured_model, other_models
-from tokenrig.loadtest.result import Level, Result
+from tokenrig.loadtest.model_names import is_same_model, measured_model, same_models_answered
+from tokenrig.loadtest.result import Result
 from tokenrig.loadtest.slo import ERRORS, read_slos
 
 # That any interval of a comparison misses. Were it each one's, two runs of the same server would
@@ -60,9 +60,7 @@ def _judged(
             a_level=i,
             b_level=j,
             changes=_despite_failures(
-                [_change(key, *both, _RISK / max(1, judged)) for key, both in shared.items()],
-                a.levels[i],
-                b.levels[j],
+                [_change(key, *both, _RISK / max(1, judged)) for key, both in shared.items()]
             ),
         )
         for (i, j), shared in figures.items()
@@ -71,12 +69,13 @@ def _judged(
     return Comparison(a=a.id, b=b.id, levels=levels, differences=differences(a, b), notes=notes)
 
 
-def _despite_failures(changes: list[Change], a: Level, b: Level) -> list[Change]:
+def _despite_failures(changes: list[Change]) -> list[Change]:
     """A level whose requests mostly failed is the worse one, whatever the intervals say.
 
     Failures come quickly, so such a level is short, and its rates have intervals too wide to tell
     anything. Its times are those of the few requests that got through, to a server left idle.
     """
+    a, b = error_shares(changes)
     if mostly_failed(b, beside=a):
         verdict: Judgement = "worse"
     elif mostly_failed(a, beside=b):
@@ -126,10 +125,25 @@ def failures(comparison: Comparison, b: Result, tolerance: float) -> list[str]:
 
 
 def changed_model(a: Result, b: Result) -> list[str]:
-    """B fails if the model that both asked for answered A, and another answered B."""
-    if a.settings.model != b.settings.model or other_models(a) or not other_models(b):
+    """B fails if both asked for one model, and the models that answered them differ."""
+    asked_alike = is_same_model(a.settings.model or "", b.settings.model or "")
+    if not asked_alike or same_models_answered(a, b):
         return []
     return [f"A measured {measured_model(a)}, but B measured {measured_model(b)}."]
+
+
+def cut_by_cap(a: Result, b: Result) -> list[str]:
+    """B fails if its cap on tokens left it far shorter than A, since queues take time to grow."""
+    if not b.settings.max_total_tokens or b.search:
+        return []
+    pairs = ((a.levels[i], b.levels[j]) for i, j in _partners(a, b))
+    return [
+        f"At {after.label}, B sent {after.requests.total:,} requests and A "
+        f"{before.requests.total:,}. Raise B's --max-total-tokens."
+        for before, after in pairs
+        if 2 * after.requests.total < before.requests.total
+        and 2 * (after.duration_s or 0) < (before.duration_s or 0)
+    ]
 
 
 def lost_capacity(a: Result, b: Result, tolerance: float) -> list[str]:
@@ -164,6 +178,10 @@ def _shared_figures(
     # One long outage is a single event too, but is no noise beside a run that had no failure.
     bursts = bool(a.levels[i].requests.failed and b.levels[j].requests.failed)
     before, after = of_a(i, bursts), of_b(j, bursts)
+    errors = [each.get((ERROR_SHARE, None)) for each in (before, after)]
+    if not bursts and all(share and share.value for share in errors):
+        # Empty replies are failures that the levels' counts don't show.
+        before, after = of_a(i, True), of_b(j, True)
     if _goodput_bounds(a) != _goodput_bounds(b):
         after.pop(("goodput_per_s", None), None)
     return {key: (before[key], after[key]) for key in before if key in after}

@@ -1,5 +1,6 @@
 """A level's figures, each with its noise."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 
@@ -10,7 +11,7 @@ from tokenrig.loadtest.figures.blocks import FEWEST_BLOCKS, FEWEST_REQUESTS, MOS
 from tokenrig.loadtest.figures.comparison import ERROR_SHARE
 from tokenrig.loadtest.figures.distributions import SHARES, Floats, defined
 from tokenrig.loadtest.figures.intervals import Estimate
-from tokenrig.loadtest.figures.objectives import good_requests
+from tokenrig.loadtest.figures.objectives import empty_replies, good_requests
 from tokenrig.loadtest.figures.pool import Counted
 from tokenrig.loadtest.figures.samples import Samples
 from tokenrig.loadtest.result import Level, Settings
@@ -26,26 +27,42 @@ _TIMES = ("ttft_ms", "tpot_ms", "latency_ms", "chunk_gap_ms")
 def estimate(
     settings: Settings, level: Level, blocks: Sequence[Samples], *, bursts: bool
 ) -> dict[Key, Estimate]:
-    """The figures that the level has. Without `bursts`, every failure counts as its own event."""
+    """The figures that the level has. Without `bursts`, every failure counts as its own event.
+
+    An empty reply counts as a failure, since its speed would make a broken server look better.
+    """
     # The run may have been removed since its result was read.
     if not all(block.outcomes.counts.total for block in blocks):
         return {}
+    served = [_without_empty_replies(settings, block) for block in blocks]
     found: dict[Key, Estimate] = {
-        (figure, None): each for figure, each in _rates(settings, level, blocks)
+        (figure, None): each for figure, each in _rates(settings, level, blocks, served)
     }
-    counts = [block.outcomes.counts for block in blocks]
+    counts = [block.outcomes.counts for block in served]
     failed, ok = numpy.array([(each.failed, each.ok) for each in counts], float).T
     if failed.any() or ok.any():
         found[ERROR_SHARE, None] = intervals.share(failed, failed + ok, independent=not bursts)
-    found.update(_percentiles(blocks))
+    found.update(_percentiles(served))
     if len(blocks) < FEWEST_BLOCKS:
         return {key: each._replace(bounds=None) for key, each in found.items()}
     return found
 
 
-def _rates(
+def _without_empty_replies(settings: Settings, block: Samples) -> Samples:
+    empty = empty_replies(settings, block)
+    if not (count := int(empty.sum())):
+        return block
+    served = copy.copy(block)
+    served.ok = {name: column[~empty] for name, column in block.ok.items()}
+    served.outcomes = copy.deepcopy(block.outcomes)
+    served.outcomes.ok -= count
+    served.outcomes.errors["empty_reply"] += count
+    return served
+
+
+def _amounts(
     settings: Settings, level: Level, blocks: Sequence[Samples]
-) -> Iterator[tuple[str, Estimate]]:
+) -> dict[str, Sequence[float]]:
     amounts: dict[str, Sequence[float]] = {
         "requests_per_s": [block.outcomes.counts.ok for block in blocks]
     }
@@ -53,14 +70,21 @@ def _rates(
         amounts["output_tokens_per_s"] = [block.ok["output_tokens"].sum() for block in blocks]
     if settings.slo:
         amounts["goodput_per_s"] = [good_requests(settings, block) for block in blocks]
+    return amounts
+
+
+def _rates(
+    settings: Settings, level: Level, blocks: Sequence[Samples], served: Sequence[Samples]
+) -> Iterator[tuple[str, Estimate]]:
     if not level.duration_s:
         return
     seconds, end_error_s = _seconds(settings, level, blocks), _end_error_s(settings, blocks)
-    for figure, each in amounts.items():
+    for figure, each in _amounts(settings, level, served).items():
         counts = numpy.array(each, float)
         if level.requests.cancelled:
             # The level's own rate also holds the work done on the requests that were cancelled.
-            counts[-1] += max(0, (getattr(level, figure) or 0) * level.duration_s - counts.sum())
+            ended = sum(_amounts(settings, level, blocks)[figure])
+            counts[-1] += max(0, (getattr(level, figure) or 0) * level.duration_s - ended)
         yield figure, intervals.rate(counts, seconds, level.duration_s, end_error_s)
 
 

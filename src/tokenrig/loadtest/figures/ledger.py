@@ -35,6 +35,12 @@ def with_level(result: Result, samples: Samples, effort: Effort, *, cut_short: b
             f"At {level.label}, {empty} of {level.requests.ok} replies were empty, which an SLO "
             "counts as errors. A reasoning model may need a higher --max-tokens."
         )
+    if unseen := int(samples.ok["unseen_tokens"].sum()):
+        warnings.append(
+            f"At {level.label}, the server counted more tokens in {unseen} of {level.requests.ok} "
+            "replies than their text can hold, as it does for hidden reasoning. Their TPOT goes by "
+            "the chunks and their words, or is left out. Give --tokenizer to count the text."
+        )
     if level.client.limited:
         # Before all others, since it decides whether the rest can be believed.
         warnings.insert(

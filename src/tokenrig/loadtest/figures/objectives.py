@@ -13,8 +13,8 @@ _BETWEEN_CHUNKS = ("chunk_gap", "tpot")
 
 
 def empty_replies(settings: Settings, samples: Samples) -> NDArray[numpy.bool_]:
-    """Which successes held no text, reasoning or call. They served nobody, however fast."""
-    return numpy.asarray((samples.ok["characters"] == 0) & (settings.endpoint != "embeddings"))
+    """Which successes said nothing. They served nobody, however fast."""
+    return numpy.asarray((samples.ok["empty"] == 1) & (settings.endpoint != "embeddings"))
 
 
 def judge(slo: Slo, settings: Settings, samples: Samples) -> Verdict:

@@ -11,6 +11,7 @@ import numpy
 from tokenrig.loadtest.exchange import CLIENT_RESOURCES
 from tokenrig.loadtest.figures.distributions import Floats, Histogram, Integers
 from tokenrig.loadtest.figures.timeline import Timeline
+from tokenrig.loadtest.reply_text import has_unseen_tokens, is_empty
 from tokenrig.loadtest.result import Counts
 from tokenrig.store.records import CANCELLED, OK, Record
 
@@ -53,8 +54,9 @@ class Samples:
     """Takes one level's records in the order of their starts. Warm-up requests are only counted.
 
     `every` has columns for all measured requests and `ok` for the successful ones, named as in
-    `Record`, with NaN for None. `ok` also has `latency_ms` and `output_tokens_per_s`, and `every`
-    has `succeeded` and `failed`. `block_gaps` has the gaps of each stretch of `blocks` requests.
+    `Record`, with NaN for None. `ok` also has `latency_ms`, `output_tokens_per_s`, `empty` and
+    `unseen_tokens`, and `every` has `succeeded` and `failed`. `block_gaps` has the gaps of each
+    stretch of `blocks` requests. Empty replies have no gaps.
     `cancelled` has a few columns for the requests that were in flight when the level was stopped.
     """
 
@@ -69,13 +71,18 @@ class Samples:
         every, successes = [_numbers([], _OF_EVERY)], [_numbers([], _OF_SUCCESSES)]
         cancelled = [_numbers([], _OF_CANCELLED)]
         outcomes: list[tuple[bool, bool]] = []
+        empty: list[bool] = []
+        unseen: list[bool] = []
         for block, batch in _batches(self._measured(records), blocks):
             outcomes += [(r.outcome == OK, r.outcome not in _NO_FAULT_OF_THE_SERVER) for r in batch]
             good = [record for record in batch if record.outcome == OK]
             every.append(_numbers(batch, _OF_EVERY))
             successes.append(_numbers(good, _OF_SUCCESSES))
             self.timeline.add_requests(batch)
-            self._add_successes(good, block)
+            empty_now = list(map(is_empty, good))
+            empty += empty_now
+            unseen += map(has_unseen_tokens, good)
+            self._add_successes(good, empty_now, block)
             if cut := [record for record in batch if record.outcome == CANCELLED]:
                 cancelled.append(_numbers(cut, _OF_CANCELLED))
                 self.timeline.add_chunks(cut, *_chunk_times(cut))
@@ -91,6 +98,8 @@ class Samples:
         self.every["succeeded"], self.every["failed"] = (
             numpy.array(outcomes, float).reshape(-1, 2).T
         )
+        self.ok["empty"] = numpy.array(empty, float)
+        self.ok["unseen_tokens"] = numpy.array(unseen, float)
         # A reply that came all at once shows nothing of the pace at which it was made.
         self.ok["tpot_ms"][self.ok["tpot_ms"] == 0] = numpy.nan
         latency = self.ok["latency_ms"] = self.ok["elapsed_ms"]
@@ -109,13 +118,16 @@ class Samples:
             if not record.warmup:
                 yield record
 
-    def _add_successes(self, records: Sequence[Record], block: int | None) -> None:
+    def _add_successes(
+        self, records: Sequence[Record], empty: list[bool], block: int | None
+    ) -> None:
         self.finish_reasons.update(filter(None, (record.finish_reason for record in records)))
         self.token_sources.update(record.token_source for record in records)
         self.other_models.update(filter(None, (record.chunks.other_model for record in records)))
         owners, times_us = _chunk_times(records)
         streamed = numpy.array([record.chunk_count is not None for record in records], bool)
-        within_one = (owners[1:] == owners[:-1]) & streamed[owners[1:]]
+        timed = streamed & ~numpy.array(empty, bool)
+        within_one = (owners[1:] == owners[:-1]) & timed[owners[1:]]
         gaps = numpy.diff(times_us)[within_one]
         self.gaps.add(gaps)
         if block is not None:

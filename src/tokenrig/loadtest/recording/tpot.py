@@ -10,11 +10,11 @@ from itertools import accumulate
 
 from tokenrig.loadtest.exchange import MS
 from tokenrig.loadtest.reply import Reply
+from tokenrig.loadtest.reply_text import INLINE_REASONING, MARKER_TOKENS, most_tokens
 from tokenrig.store.records import Chunks
 
-_INLINE_REASONING = {"<think>": "</think>", "<thought>": "</thought>"}
-# Tokens of a template's markers, which a reply may hold without showing them.
-_MARKERS = 8
+# One token is seldom longer, so chunks of such words can't be counted by their words.
+_LONG_WORD_BYTES = 16
 # Two tokenizers seldom differ by more on the same text.
 _TOKENIZERS_DIFFER = 1.5
 
@@ -36,7 +36,16 @@ def tpot_ms(reply: Reply, chunks: Chunks, reported: int | None) -> float | None:
     least, pieces = least[start:], pieces[start:]
     # Chunks that came with the first one were made before it arrived.
     together = bisect_right(times, times[0])
-    opening = _running_count(reply, start + together - 1, tokens) or sum(least[:together])
+    counted = chunks.tokens[start:]
+    # More tokens than the text could hold were made out of sight, perhaps before the first chunk.
+    fits = _can_hold(counted, pieces, tokens - len(blanks))
+    if not (fits or counted) and len("".join(pieces).encode()) > _LONG_WORD_BYTES * sum(least):
+        return None
+    opening = _running_count(reply, start + together - 1, tokens)
+    if opening is None:
+        opening = sum(least[:together])
+        if fits and not counted:
+            opening += _opening_share(tokens - len(blanks) - sum(least), pieces, least, together)
     before, by_last = bisect_right(blanks, times[0]), bisect_left(blanks, times[-1])
 
     # An empty chunk stands for a token only while the count has tokens that nothing else explains.
@@ -50,10 +59,8 @@ def tpot_ms(reply: Reply, chunks: Chunks, reported: int | None) -> float | None:
     early = 0 if start or tokens < reported else min(before, max(0, unexplained - between - after))
     end = max(times[-1], reply.finished or 0, *blanks[-1:])
     accounted = unexplained <= after + early + 1
-    could_hold = _most_tokens(chunks.tokens[start:], pieces) + len(blanks) + _MARKERS
-    # More tokens than the text could hold were made out of sight, perhaps before the first chunk.
     # After a lone chunk, each of the others must have had an empty chunk of its own.
-    in_sight = tokens <= could_hold if estimates else after and accounted
+    in_sight = fits if estimates else after and accounted
     if in_sight and end > times[0]:
         later = tokens - opening - early
         estimates += [(end - times[0]) / later] if later > 0 else []
@@ -71,8 +78,22 @@ def _least_tokens(reply: Reply, chunks: Chunks, pieces: list[str]) -> list[int]:
 
 
 def _most_tokens(counted: list[int], pieces: list[str]) -> float:
-    """Without a tokenizer, a token is known to be one byte at least."""
-    return _TOKENIZERS_DIFFER * sum(counted) if counted else len("".join(pieces).encode())
+    return _TOKENIZERS_DIFFER * sum(counted) if counted else most_tokens(pieces)
+
+
+def _can_hold(counted: list[int], pieces: list[str], tokens: int) -> bool:
+    tokens -= MARKER_TOKENS
+    # Most streams have a chunk for each token, and need no closer look.
+    return tokens <= len(pieces) or tokens <= _most_tokens(counted, pieces)
+
+
+def _opening_share(surplus: int, pieces: list[str], least: list[int], together: int) -> int:
+    """Of the tokens beyond one a word, as in Chinese or code, those in the first chunks."""
+    if surplus <= 1 or together == len(pieces):
+        return 0
+    room = most_tokens(pieces) - sum(least)
+    opening_room = most_tokens(pieces[:together]) - sum(least[:together])
+    return round(surplus * opening_room / room) if room > 0 else 0
 
 
 def _timed_part(
@@ -81,7 +102,13 @@ def _timed_part(
     """The first chunk to time, and the tokens from there on. A summary's chunks are left out."""
     reasoning, start = reply.usage.reasoning_tokens, _answer_start(chunks)
     if not reasoning:
-        if not reply.reasoning_withheld or reported <= sum(least) + _MARKERS:
+        seen = reported - len(reply.blanks)
+        if start and not (
+            reply.reasoning_withheld or _can_hold(chunks.tokens, chunks.pieces(), seen)
+        ):
+            # The reasoning that is shown can only be a summary, whose pace is not the model's.
+            return (start, sum(least[start:])) if least[start:] else None
+        if not reply.reasoning_withheld or reported <= sum(least) + MARKER_TOKENS:
             return 0, reported
         # The server's count holds an unknown amount of reasoning, so only a tokenizer can tell.
         return (start, sum(least[start:])) if chunks.tokens[start:] else None
@@ -89,7 +116,7 @@ def _timed_part(
     # A server with more reasoning tokens than output tokens counts the two apart.
     apart = reasoning > reported or (reasoning == reported and has_answer)
     answer = reported if apart else reported - reasoning
-    if start and reasoning <= sum(least[:start]) + _MARKERS:
+    if start and reasoning <= sum(least[:start]) + MARKER_TOKENS:
         return 0, reasoning + answer
     if len(least) - start > 1 or not start:
         return start, answer
@@ -103,7 +130,7 @@ def _answer_start(chunks: Chunks) -> int:
     if chunks.reasonings:
         return next((i for i, each in enumerate(chunks.reasonings) if not each), len(chunks.texts))
     text = "".join(chunks.texts)
-    for opening, closing in _INLINE_REASONING.items():
+    for opening, closing in INLINE_REASONING.items():
         if text.lstrip().startswith(opening):
             end = len(text.partition(closing)[0]) + len(closing)
             return min(
