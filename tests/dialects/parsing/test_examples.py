@@ -337,9 +337,42 @@ def test_a_list_of_anything_else_is_text(text):
     assert parse(offered("hermes"), text) == Parsed(text)
 
 
-def test_an_unknown_name_late_in_a_list_is_text():
-    parsed = parse(offered("hermes"), f'<tool_call>[{CALL_G}, {{"name": "h"}}]</tool_call>')
-    assert (parsed.values, parsed.text) == ([G], ', {"name": "h"}]')
+CALL_H = '{"name": "h", "arguments": {"s": "}]"}}'
+
+
+@pytest.mark.parametrize("place", [0, 1, 2])
+@pytest.mark.parametrize(
+    ("name", "around"),
+    [
+        ("hermes", "<tool_call>[{}]</tool_call>"),
+        ("rubra", "starttoolcall[{}]endtoolcall"),
+        ("llama", "<|python_tag|>[{}]"),
+        ("mistral", "[TOOL_CALLS][{}]"),
+    ],
+)
+def test_an_unknown_name_in_a_list_is_text_and_costs_no_other_call(name, around, place):
+    items = [CALL_F, CALL_G]
+    items.insert(place, CALL_H)
+    parsed = parse(offered(name), around.format(", ".join(items)))
+    assert (parsed.values, parsed.text) == ([F, G], CALL_H)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "rest"),
+    [
+        ("hermes", f"<tool_call>{CALL_F}\n{CALL_H}\n{CALL_G}</tool_call>", CALL_H),
+        ("llama", f"[{CALL_F}, {CALL_H}, {CALL_G}]", CALL_H),
+        ("pythonic", "[f(s='Oslo', n=3), h(s=')'), g()]", "h(s=')')"),
+    ],
+)
+def test_calls_go_on_after_an_unknown_one(name, text, rest):
+    parsed = parse(offered(name), text)
+    assert (parsed.values, parsed.text) == ([F, G], rest)
+
+
+def test_a_repeated_argument_is_text():
+    text = xml("s", "\nOslo\n</parameter>\n<parameter=s>\nCork\n")
+    assert parse(offered("qwen-xml"), text)[:2] == ("s: Cork", (("f", '{"s": "Oslo"}'),))
 
 
 @pytest.mark.parametrize("tools", [(), (Tool("f"),)])
@@ -383,6 +416,10 @@ def test_a_value_with_no_closing_tag_ends_with_its_call(name, text, calls, rest)
         "a\n<parameter=other>\nunknown",
         "a\n</function>\n</tool_call>\nb",
         "<tool_call>\n<function=h>",
+        "use <parameter=n> here",
+        "<parameter=n> is a tag",
+        "a\n<parameter=n> is a tag",
+        "write <tool_call><function=g></function></tool_call> to call",
     ],
 )
 def test_markup_that_cannot_end_a_value_is_part_of_it(value):

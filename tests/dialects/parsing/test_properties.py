@@ -136,6 +136,19 @@ def test_any_closing_tags_of_values_may_be_missing(version, syntax, left_out, cu
     assert (parsed.values, parsed.text) == (calls, "")
 
 
+@pytest.mark.parametrize(
+    ("version", "syntax"), [one for one in SYNTAXES if isinstance(one.values[1].body, Tagged)]
+)
+@pytest.mark.parametrize("gap", [" ", "\n"])
+def test_a_value_may_hold_the_opening_tag_of_a_later_argument(version, syntax, gap):
+    written = write_calls(syntax, [("tide", {"days": "¤"})])
+    opener = next(piece for piece in syntax.body.key if piece != "\n")
+    tag = written[written.index(opener) : written.index("¤")].strip()
+    calls = [("tide", {"port": f"use{gap}{tag}{gap}here", "days": 1})] * 2
+    parsed = parse(Expected(version, tools=tools_for(calls)), write_calls(syntax, calls))
+    assert (parsed.values, parsed.text) == (calls, "")
+
+
 @every_syntax
 def test_a_long_string_streams(version, syntax):
     calls = [("tide", {"port": "word " * 200})]

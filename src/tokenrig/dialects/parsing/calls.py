@@ -9,10 +9,11 @@ from tokenrig.dialects.formats.syntax import (
     Pattern,
     Syntax,
     Tagged,
+    Value,
     markers_in,
 )
 from tokenrig.dialects.parsing.envelope import read_envelope
-from tokenrig.dialects.parsing.literals import read_value
+from tokenrig.dialects.parsing.literals import JSON, read_value
 from tokenrig.dialects.parsing.markup import (
     Names,
     name_place,
@@ -20,7 +21,7 @@ from tokenrig.dialects.parsing.markup import (
     read_pattern,
     skip_closers,
 )
-from tokenrig.dialects.parsing.source import Source, Waits
+from tokenrig.dialects.parsing.source import Source, Waits, drop
 from tokenrig.dialects.parsing.tagged import CallEnds, TaggedReader
 from tokenrig.dialects.parsing.transcript import Transcript
 
@@ -49,9 +50,15 @@ class Calls:
             return False
         while True:
             start = source.hold()
-            separated = (yield from read_pattern(source, syntax.between)) is not None
-            if not (separated and (yield from self._call(syntax))):
+            if (yield from read_pattern(source, syntax.between)) is None:
                 break
+            item = source.place
+            if (yield from self._call(syntax)):
+                continue
+            source.back_to(item)
+            if not ("," in syntax.between and (other := (yield from self._other_item(syntax)))):
+                break
+            self._out.text(other)
         source.back_to(start)
         yield from self._close(syntax.close)
         source.release()
@@ -75,18 +82,51 @@ class Calls:
         source, out = self._source, self._out
         yield from source.spaces()
         listed = not syntax.first and (yield from source.takes("["))
-        if not (yield from read_envelope(source, self._names, out, stops)):
-            return False
-        while listed or syntax.tail:
-            out.end_call()
+        in_list = bool(listed) or "," in syntax.between
+        # What is no call is passed on once the list has proved to be one of calls.
+        others: list[str] = []
+        item = source.place
+        while not (yield from read_envelope(source, self._names, out, stops)):
+            source.back_to(item)
+            if syntax.unmarked or not (
+                in_list and (other := (yield from self._other_item(syntax)))
+            ):
+                return False
+            others.append(other)
+            yield from read_pattern(source, (",",))
+            item = source.place
+        out.end_call()
+        out.text(", ".join(others))
+        while in_list or syntax.tail:
             start = source.hold()
             yield from read_pattern(source, (",",))
-            if not (yield from read_envelope(source, self._names, out, stops)):
+            item = source.place
+            if (yield from read_envelope(source, self._names, out, stops)):
+                out.end_call()
+                continue
+            source.back_to(item)
+            if not (other := (yield from self._other_item(syntax))):
                 source.back_to(start)
                 break
+            out.text(other)
         if listed and (yield from read_or_leave(source, (",", "]"))) is None:
             yield from self._close(("]",))
         return True
+
+    def _other_item(self, syntax: Syntax) -> Waits[str]:
+        """The text of a list's next item, if that has a call's shape. The source must be held."""
+        source, body = self._source, syntax.body
+        yield from source.spaces()
+        first = source.place
+        if isinstance(body, Value) and not (yield from Names(()).read_in(source, syntax.head)):
+            return ""
+        style = body if isinstance(body, Value) else JSON
+        if (yield from source.peek()) != style.opener:
+            return ""
+        yield from read_value(source, drop, _stops(syntax) + self._framing, style)
+        size = source.place - first
+        source.back_to(first)
+        return source.take(size)
 
     def _close(self, closers: Pattern) -> Waits[None]:
         missing = yield from skip_closers(self._source, closers)

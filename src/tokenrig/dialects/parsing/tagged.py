@@ -1,5 +1,6 @@
 """Arguments that each stand between tags, as raw text. The JSON around them is ours."""
 
+import math
 import re
 from collections.abc import Mapping
 from json.encoder import encode_basestring
@@ -54,6 +55,13 @@ class TaggedReader:
         self._needles = needles(*self._stops, *(f"\n{marker}" for marker in led))
         # Up to this place, the markers that end a call have proved to be part of a value.
         self._data_until = 0
+        # What looking ahead has found, so that no text is searched twice.
+        self._closer_at: float = -1
+        self._keys_ahead: set[str] | None = None
+        # Of the value that is being read: whether it may be any text, and its place if it began
+        # on a line of its own.
+        self._is_text = False
+        self._own_line: int | None = None
 
     def read(self) -> Waits[None]:
         """The JSON of a call that the limit cuts off is left open, so it can't pass for whole."""
@@ -64,6 +72,12 @@ class TaggedReader:
             return
         separator = "{"
         while (words := (yield from read_or_leave(source, body.key))) is not None:
+            if words[Key] in self._keys:
+                # The first value has been given out, and JSON has no place for a second.
+                out.text(f"{words[Key]}: ")
+                yield from self._begin_value(_STRING)
+                yield from self._to_end(out.text)
+                continue
             out.arguments(f"{separator}{encode_basestring(words[Key])}: ")
             separator = ", "
             self._keys.add(words[Key])
@@ -79,10 +93,13 @@ class TaggedReader:
                 return _STRING if words[Kind] == piece.string else ANY - _STRING
         return argument_kinds(self._parameters, words[Key])
 
+    def _begin_value(self, kinds: frozenset[str]) -> Waits[None]:
+        padded = self._body.padded and (yield from self._source.takes("\n"))
+        self._is_text, self._own_line = "string" in kinds, self._source.place if padded else None
+
     def _value(self, kinds: frozenset[str]) -> Waits[None]:
         source, out = self._source, self._out
-        if self._body.padded:
-            yield from source.takes("\n")
+        yield from self._begin_value(kinds)
         space = "" if "string" in kinds else (yield from source.spaces())
         if "string" not in kinds and (yield from source.peek()) in ("{", "["):
             yield from read_value(source, out.arguments, self._stops, JSON)
@@ -102,7 +119,8 @@ class TaggedReader:
                 source.take(len(found))
                 return True
             start = source.hold()
-            over = yield from self._next_key() if marker == self._opener else self._call_over()
+            ends_here = self._next_key if marker == self._opener else self._call_over
+            over = yield from ends_here(self._is_in_place(found))
             source.back_to(start)
             source.release()
             if over:
@@ -110,30 +128,77 @@ class TaggedReader:
             sink(source.take(len(found)))
         return False
 
-    def _next_key(self) -> Waits[bool]:
-        """Whether another argument begins here. A repeated or unknown key is part of the value."""
-        words = yield from read_pattern(self._source, self._body.key)
-        if words is None or not words[Key] or words[Key] in self._keys:
+    def _is_in_place(self, found: str) -> bool:
+        """Whether a marker stands where the format has markup, and not in the middle of a text."""
+        if not self._is_text or self._body.key[0] != "\n":
+            return True
+        if found[0] == "\n" or self._source.place == self._own_line:
+            return True
+        # Where a closing tag follows its value on the same line, the call's end may do so too.
+        return self._own_line is None and found not in (self._opener, *self._triggers)
+
+    def _next_key(self, in_place: bool) -> Waits[bool]:
+        """Whether another argument begins here. A key is part of the value if it is unknown, or
+        if the call has it in another place."""
+        source = self._source
+        words = yield from read_pattern(source, self._body.key)
+        if words is None or not (key := words[Key]) or key in self._keys:
             return False
         declared = (self._parameters or {}).get("properties")
-        return not (declared and isinstance(declared, dict)) or words[Key] in declared
+        if declared and isinstance(declared, dict) and key not in declared:
+            return False
+        if in_place and self._is_text and self._own_line is not None:
+            in_place = (yield from source.peek()) == "\n"
+        if not in_place:
+            return (yield from self._never_closed())
+        if self._keys_ahead is None:
+            self._keys_ahead = yield from self._keys_after_closers()
+        return key not in self._keys_ahead
 
-    def _call_over(self) -> Waits[bool]:
+    def _keys_after_closers(self) -> Waits[set[str]]:
+        """Those in the rest of the call. They can't be part of a value."""
+        source, keys = self._source, set[str]()
+        while (yield from self._to_closer_or_call()) == self._body.end:
+            source.take(len(self._body.end))
+            if (words := (yield from read_pattern(source, self._body.key))) is None:
+                break
+            keys.add(words[Key])
+        return keys
+
+    def _call_over(self, in_place: bool) -> Waits[bool]:
         """Whether the next call, or the reply's end, comes before the value's closing tag."""
-        source, ends = self._source, self._ends
-        assert ends is not None
+        source = self._source
         if source.place < self._data_until:
             return False
+        if not in_place:
+            return (yield from self._never_closed())
+        found = yield from self._to_closer_or_call()
+        if found in self._triggers:
+            return True
+        self._data_until = source.place
+        return found is None and not source.cut
+
+    def _to_closer_or_call(self) -> Waits[str | None]:
+        """Gives the closing tag, which is left unread, or the marker that began a call."""
+        source, ends = self._source, self._ends
+        assert ends is not None
         markers = needles(self._body.end, *self._triggers)
         while (found := (yield from source.until(markers, drop))) and found != self._body.end:
             start = source.place
             for head in ends.heads:
                 if (yield from ends.names.read_in(source, head)):
-                    return True
+                    return found
                 source.back_to(start)
             source.take(len(found))
-        self._data_until = source.place
-        return found is None and not source.cut
+        return found
+
+    def _never_closed(self) -> Waits[bool]:
+        """Whether the model ends its reply without another closing tag."""
+        source = self._source
+        if self._closer_at < source.place:
+            found = yield from source.until(needles(self._body.end), drop)
+            self._closer_at = source.place if found else math.inf
+        return self._closer_at == math.inf and not source.cut
 
 
 class _Raw:
