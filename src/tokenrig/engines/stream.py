@@ -20,6 +20,8 @@ class Head(NamedTuple):
     input_tokens: int | None = None
     # Those of a remote's headers that our client gets.
     headers: Mapping[str, str] = {}
+    # Those of the request's preferences that the reply goes without.
+    unmet: tuple[str, ...] = ()
 
 
 def head_of(stream: object) -> Head:

@@ -166,7 +166,8 @@ class Inference:
         async def generate(asked: Generation) -> Answer:
             answer = await self._runtime.generate(name, asked)
             record.answering(answer.model, timed=body.stream or answer.always_streams)
-            encoder.model, encoder.request = record.fallback or encoder.model, asked
+            met = msgspec.structs.replace(asked, **dict.fromkeys(answer.head.unmet))
+            encoder.model, encoder.request = record.fallback or encoder.model, met
             return answer
 
         start = partial(self._concessions.attempt, generate, name, body, generation)

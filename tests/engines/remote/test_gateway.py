@@ -273,7 +273,7 @@ def test_what_a_translation_adds_is_taken_back_if_it_is_refused(client, remote, 
     thought = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]}
     past = [*HI, thought, {"role": "assistant", "content": "So."}, *HI]
     items = [{"role": "developer", "content": "Be brief."}, *past]
-    for _ in range(2 if model == "named" else 4):
+    for _ in range(2 if model == "named" else 7):
         remote.requests.clear()
         with client.responses.stream(model=model, input=items, prompt_cache_key="k") as streaming:
             response = streaming.get_final_response()
@@ -288,8 +288,22 @@ def test_a_limit_above_the_remotes_cap_is_cut(claude, gateway, remote):
     for limit in (32000, 32000, 5):
         with claude.stream(model="capped", messages=HI, max_tokens=limit) as streaming:
             assert streaming.get_final_text() == "a b c"
-    assert [sent.body["max_tokens"] for sent in remote.requests] == [32000, 8192, 8192, 5]
+    assert [sent.body["max_tokens"] for sent in remote.requests] == [32000, 8192] * 2 + [5]
     assert gateway.log.count("the limit on tokens is cut to 8192") == 1
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_response_does_not_claim_an_effort_that_the_remote_refused(client, remote, streamed):
+    remote.script = lambda r: (
+        refuse(400, "No such reasoning_effort.")
+        if r.body.get("reasoning_effort") == "minimal"
+        else answer()
+    )
+    for asked, told in (("minimal", None), ("minimal", None), ("low", "low")):
+        reply = client.responses.create(
+            model="m", input="Hi", reasoning={"effort": asked}, stream=streamed
+        )
+        assert (list(reply)[-1].response if streamed else reply).reasoning.effort == told
 
 
 def test_tools_get_no_effort_where_they_need_that(client, claude, remote):

@@ -113,11 +113,14 @@ def test_what_is_refused_is_learnt_in_any_wording_and_nothing_else_is(refused, w
     assert remote.ask(AGENTS)["max_tokens"] == 32000
     assert remote.tries == 2 or refused not in wording.format(refused)
     remote.ask(AGENTS)
+    assert remote.tries == (1 if refused in wording.format(refused) else 2)
+    remote.ask(AGENTS)
     assert (remote.tries, remote.dialect.needed) == (1, {refused})
 
 
 def test_a_refusal_that_quotes_the_request_points_at_nothing():
     remote = Remote(lambda body: "stream_options" in body and f"Invalid: {body}")
+    remote.ask(AGENTS)
     remote.ask(AGENTS)
     assert remote.dialect.needed == {"stream_options"}
 
@@ -130,7 +133,7 @@ def test_a_list_of_roles_does_not_point_at_the_field_user():
 def test_several_causes_with_no_names_are_all_learnt_in_time():
     causes = {"developer", "prompt_cache_key", "reasoning_content"}
     remote = Remote(lambda body: any(cause in json.dumps(body) for cause in causes) and "No.")
-    for _ in range(len(causes) + 1):
+    for _ in range(2 * len(causes) + 1):
         taken = remote.ask(AGENTS)
     assert (remote.tries, remote.dialect.needed, taken["user"]) == (1, causes, "u")
 
@@ -212,11 +215,79 @@ def test_once_a_remote_is_known_a_bad_request_costs_one_more_try():
         "max_tokens参数非法：限制数值范围[1,8192]",
     ],
 )
-def test_a_cap_on_the_reply_is_learnt(said):
+def test_a_limit_is_cut_to_the_cap_that_a_refusal_gives(said):
     remote = Remote(lambda body: body["max_tokens"] > 8192 and said)
-    for tries in (2, 1):
-        assert (remote.ask(AGENTS), remote.tries) == (AGENTS | {"max_tokens": 8192}, tries)
+    assert (remote.ask(AGENTS), remote.tries) == (AGENTS | {"max_tokens": 8192}, 2)
     assert remote.ask(AGENTS | OLDER) == AGENTS | OLDER
+
+
+@pytest.mark.parametrize("kind", ["stream", "tools", "n", "anything_else"])
+def test_one_requests_cap_never_shortens_anothers_reply(kind):
+    said = "Such requests may ask for at most 1024 tokens"
+    remote = Remote(lambda body: kind in body and body["max_tokens"] > 1024 and said)
+    plain = {"messages": [HI], "max_tokens": 32000}
+    assert [remote.ask(plain | {kind: 2})["max_tokens"] for _ in range(3)] == [1024] * 3
+    assert remote.ask(plain) == plain
+
+
+@pytest.mark.parametrize(
+    ("said", "limit"),
+    [
+        (
+            "You passed 700 input tokens and requested 32000 output tokens. However, the model's "
+            "context length is only 8192 tokens, resulting in a maximum input length of 0 tokens.",
+            None,
+        ),
+        ("No room for 32000 tokens after 5000 prompt tokens: 3192 are left.", 3192),
+        ("No room for 32000 tokens after the prompt (5,000 tokens): 3192 are left.", 3192),
+    ],
+)
+def test_the_prompts_count_is_not_taken_for_a_cap(said, limit):
+    remote = Remote(lambda body: body.get("max_tokens") == 32000 and said)
+    assert remote.ask(AGENTS).get("max_tokens") == limit
+
+
+PASSING = [
+    {"messages": [HI], "max_tokens": 50, "temperature": 1},
+    {"messages": [HI], "stream_options": {"include_usage": True}},
+    {"messages": [HI, {"role": "assistant", "content": "So.", "reasoning_content": "Hm."}, HI]},
+]
+
+
+@pytest.mark.parametrize("body", PASSING)
+def test_a_passing_refusal_teaches_nothing_though_several_requests_met_it(body):
+    dialect = Dialect.of(HERE, "m")
+    together = [Negotiation(dialect, urls.CHAT, body) for _ in range(3)]
+    for negotiation in together:
+        assert negotiation.retry_after(read_error(400, b"Model is unloaded.", Secrets()))
+        dialect = negotiation.learnt(dialect)
+    assert dialect.spell(urls.CHAT, body) == body
+
+
+@pytest.mark.parametrize("said", ["No.", "The reasoning_content must be passed back."])
+@pytest.mark.parametrize("beside", [{}, {"prompt_cache_key": "k"}])
+def test_a_change_that_is_itself_refused_is_unlearnt(said, beside):
+    body, no_key = PASSING[2], refusing("prompt_cache_key", "No prompt_cache_key.")
+    thought = refusing("reasoning_content", "No reasoning_content.")
+    remote = Remote(lambda sent: no_key(sent) or thought(sent))
+    assert remote.ask(body | beside) != body
+    remote.rule = lambda sent: no_key(sent) or (not thought(sent) and said)
+    assert remote.ask(body | beside) == body
+    assert (remote.ask(body | beside), remote.tries) == (body, 1)
+
+
+def test_a_try_without_what_was_learnt_neither_unlearns_it_nor_gives_the_error():
+    remote = Remote(lambda b: "No prompt_cache_key." if "prompt_cache_key" in b else b.get("top_k"))
+    remote.ask(AGENTS)
+    assert remote.ask(AGENTS | {"top_k": "Mine."}).message == "Mine."
+    assert remote.dialect.needed == {"prompt_cache_key"}
+
+
+@pytest.mark.parametrize(("said", "kept"), [("No.", True), ("Use max_completion_tokens.", False)])
+def test_neutral_values_are_left_out_only_if_a_refusal_names_the_newer_limit(said, kept):
+    remote = Remote(lambda body: "max_tokens" in body and said)
+    assert ["temperature" in remote.ask(PASSING[0]) for _ in range(3)] == [kept] * 3
+    assert remote.tries == 1
 
 
 def test_a_cap_that_is_not_told_is_found_and_later_tried_first():
@@ -261,6 +332,7 @@ def test_an_effort_gives_way_to_tools_only_if_it_is_a_preference(said):
 
 def test_what_was_learnt_can_be_stored_and_told():
     remote = Remote(refusing("prompt_cache_key", "No."), "gpt-6")
+    remote.ask(AGENTS)
     remote.ask(AGENTS)
     stored = msgspec.json.decode(msgspec.json.encode(remote.dialect), type=Dialect)
     assert stored.spell(urls.CHAT, AGENTS) == remote.ask(AGENTS)

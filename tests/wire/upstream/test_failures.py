@@ -89,6 +89,14 @@ def test_no_part_of_a_key_is_repeated():
         "Range of input length should be [1, 30720]",
         "invalid params, context window exceeds limit",
         "`inputs` tokens + `max_new_tokens` must be <= 512. Given: 900 `inputs` tokens",
+        "You passed 700 input tokens and requested 32000 output tokens. However, the model's "
+        "context length is only 8192 tokens, resulting in a maximum input length of 0 tokens.",
+        "Please reduce the length of the input prompt.",
+        "Input length 9000 exceeds the maximum allowed input length of 4096 tokens",
+        "Input length 9000 exceeds maximum allowed token size 512",
+        "Cannot truncate prompt with n_keep (9000) >= n_ctx (4096)",
+        "Messages have 39388 tokens, which exceeds the max limit of 16384 tokens",
+        "prompt has 9,000 tokens, but the configured context size is 4,096 tokens",
     ],
 )
 @pytest.mark.parametrize("status", [400, 422, 500, None])
@@ -104,6 +112,8 @@ def test_a_prompt_that_is_too_long_gets_the_code_that_agents_look_for(said, stat
         (413, "Request too large on tokens per minute (TPM): Limit 6000, Requested 9000"),
         (400, "max_tokens exceeds the limit of 8192"),
         (400, "Invalid: {'role': 'usr', 'content': 'What is your maximum context length?'}"),
+        (400, "Input length 300 exceeds the maximum batch size of 256"),
+        (400, "The prompt has 9000 tokens, which exceeds your 6000 tokens per minute"),
         (500, "Context size has been exceeded."),
     ],
 )

@@ -79,7 +79,7 @@ class RemoteEngine:
             body[NEWER_LIMIT] = body.pop(OLDER_LIMIT)
         negotiation = await self._negotiation(route, body, request.preferences)
         with self._posting(route, negotiation, request.trace) as exchange:
-            stream = RemoteStream(exchange, request, self.link, lambda: self._learn(negotiation))
+            stream = RemoteStream(exchange, request, self.link, negotiation, self._learn)
             await stream.start()
         return stream
 

@@ -8,6 +8,7 @@ from tokenrig.core.requests import Generation
 from tokenrig.engines.remote.exchange import Exchange
 from tokenrig.engines.remote.link import Link
 from tokenrig.engines.stream import Head
+from tokenrig.wire.upstream.dialect import Negotiation
 from tokenrig.wire.upstream.reader import ReplyReader
 
 _STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
@@ -19,10 +20,16 @@ class RemoteStream:
     _reader: ReplyReader
 
     def __init__(
-        self, exchange: Exchange, request: Generation, link: Link, on_taken: Callable[[], None]
+        self,
+        exchange: Exchange,
+        request: Generation,
+        link: Link,
+        negotiation: Negotiation,
+        on_taken: Callable[[Negotiation], None],
     ) -> None:
         """`on_taken` is called at the first events, since a refusal may follow a status of 200."""
         self._on_taken = on_taken
+        self._negotiation = negotiation
         self._exchange = exchange
         self._request = request
         self._link = link
@@ -31,7 +38,7 @@ class RemoteStream:
 
     @property
     def head(self) -> Head:
-        return Head(headers=self._exchange.headers)
+        return Head(headers=self._exchange.headers, unmet=self._negotiation.unmet)
 
     async def start(self) -> None:
         """A reply that comes whole is read here, so that an error in it still has its status."""
@@ -57,7 +64,7 @@ class RemoteStream:
                     self._exchange.release()
                     if not self._begun:
                         self._begun = True
-                        self._on_taken()
+                        self._on_taken(self._negotiation)
                     if reader.ended:
                         self.close()
                     return events

@@ -51,6 +51,12 @@ _NUMBER = re.compile(r"(?<![\w.-])(\d{1,3}(?:,\d{3}){1,2}|\d{1,9})(?![\w-]|\.\d)
 _LEAST_CAP = 512
 _NOT_STORED = "store=False"
 _OF_TOKENS = re.compile(r"tokens|(output|completion).?length", re.I)
+_PROMPTS_COUNT = re.compile(
+    r"\b(input|prompt|messages)(\W{1,3}(has|have|contains?|is|of|length|count|tokens)){0,3}"
+    r"[ :=(]{1,3}\d[\d,]{0,12}"
+    r"|\d[\d,]{0,12} (tokens )?((in|from|of) (the |your )?)?(input|prompt|messages)\b",
+    re.I,
+)
 
 
 class Dialect(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -66,9 +72,11 @@ class Dialect(msgspec.Struct, frozen=True, omit_defaults=True):
     needless: frozenset[str] = frozenset()
     # Changes that have saved a request without proving anything for others. They are tried first.
     suspected: frozenset[str] = frozenset()
-    # The highest limit on tokens that it allows, and the highest that it has been seen to take.
-    cap: int | None = None
-    highest_limit: int = 0
+    # Cases that have saved a request although no refusal named them. The refusal may have been a
+    # passing one, so such a case is needed only once it has saved a later request too.
+    guessed: frozenset[str] = frozenset()
+    # The part of `needed` that comes from refusals, and so may prove wrong.
+    inferred: frozenset[str] = frozenset()
 
     @classmethod
     def of(
@@ -106,13 +114,14 @@ class _Spelling(NamedTuple):
     body: Fields
     words: list[str]
     options: list[_Option]
+    made: list[_Option]
 
 
 def _spell(
     dialect: Dialect, route: str, body: Fields, preferences: Collection[str], *, look: bool = False
 ) -> _Spelling:
     """With `look`, it also finds the changes that are left to make."""
-    words, options = [], []
+    words, options, made = [], [], []
     needed_names = {case.partition("=")[0] for case in dialect.needed}
     for change in CHANGES:
         if (
@@ -127,16 +136,15 @@ def _spell(
         if change.name in dialect.needed or case in dialect.needed:
             body = changed
             words.append(change.words)
+            made.append(_Option(change, change.name if change.name in dialect.needed else case))
         else:
             options.append(_Option(change, case))
-    if route == urls.CHAT and OLDER_LIMIT in dialect.needed:
+    # A refusal that names the limit's newer name is the mark of a reasoning model. A guess is not.
+    if route == urls.CHAT and OLDER_LIMIT in dialect.needed - dialect.guessed:
         neutral = [name for name, value in _NEUTRAL.items() if body.get(name) == value]
         body = without(neutral, body)
         words += [f"{name} is left out where it asks for nothing" for name in neutral]
-    if dialect.cap is not None and (cut := with_limit(dialect.cap, body)) is not body:
-        body = cut
-        words.append(f"the limit on tokens is cut to {dialect.cap}")
-    return _Spelling(body, words, options)
+    return _Spelling(body, words, options, made)
 
 
 class _Step(NamedTuple):
@@ -146,12 +154,23 @@ class _Step(NamedTuple):
     said: str
 
 
+class _Doubt(NamedTuple):
+    """A try without some inferred changes, and the refusal that led to it."""
+
+    options: list[_Option]
+    named: bool
+    refusal: TokenrigError
+
+
 class Negotiation:
     """One request's search for a spelling that the remote takes. It sends nothing itself.
 
     Each retry adds one change: one that the refusal points at, or else the cheapest that is left.
     So the first success shows that its last change was needed, and only what has been shown is
     kept for other requests. A request that fails in the end teaches nothing.
+
+    A cap on tokens is never kept. It may hold only for requests that are unstreamed, or have
+    images, or are like this one in some other way, and would silently shorten the others' replies.
     """
 
     # What to tell the caller once there is nothing left to try.
@@ -166,7 +185,10 @@ class Negotiation:
         self._tried: set[str] = set()
         self.retries = 0
         self._has_guessed = False
-        self._cap = dialect.cap
+        self._doubt: _Doubt | None = None
+        self._doubted: list[list[_Option]] = []
+        self._undone: set[str | None] = set()
+        self._cap: int | None = None
         self._cap_said: str | None = None
         self._limitless = False
         self._respell()
@@ -181,24 +203,29 @@ class Negotiation:
         """How `body` differs from the one that was given, as a clause for each change."""
         return self._spelling.words
 
+    @property
+    def unmet(self) -> tuple[str, ...]:
+        """The preferences that `body` no longer asks for."""
+        given, body = self._given, self.body
+        return tuple(p for p in self._preferences if p in given and body.get(p) != given[p])
+
     def retry_after(self, refusal: TokenrigError) -> bool:
         """Takes the failure of `body`, and says whether there is now another body to send."""
         if refusal.status not in (400, 422):
             self.error = refusal
             return False
+        refusal = self._settle_doubt(refusal)
         too_long = refusal.code == TOO_LONG
         # A guess can cause a refusal of its own, which would only mislead the caller.
         if not (self._has_guessed or self._limitless) or (too_long and not self._limitless):
             self.error = refusal
         if self.retries == MOST_RETRIES or _NOT_OF_SPELLING.search(refusal.code or ""):
             return False
-        said = refusal.param or ""
-        if not quotes_request(refusal.message):
-            said = f"{said} {refusal.message}"
+        said = _said(refusal)
         if too_long:
             found = self._leave_room(said)
         else:
-            found = self._lower_cap(said) or self._change(said, refusal.param)
+            found = self._lower_cap(said) or self._change(refusal)
         if found:
             self.retries += 1
             self._respell()
@@ -208,7 +235,8 @@ class Negotiation:
         """Adds to `dialect` what the success of `body` proves for other requests."""
         taken = {case or change.name for change, case in self._spelling.options}
         needless = dialect.needless | taken
-        needed, suspected = set(dialect.needed), set(dialect.suspected)
+        suspected, guessed = set(dialect.suspected), set(dialect.guessed)
+        proved: set[str] = set()
         for step, following in zip(self._steps, [*self._steps[1:], None], strict=False):
             helped = following is None or (step.named and following.said != step.said)
             if not helped or len(step.options) > 1:
@@ -219,30 +247,40 @@ class Negotiation:
             # If the remote has taken the same from another request, the fault was this one's.
             if case is None or case in needless or (change.lossy and not step.named):
                 suspected.add(change.name)
+            elif step.named:
+                proved.add(case)
+                guessed.discard(case)
+            # Requests that were under way together may all have met the same passing refusal, so
+            # only one that began after the first guess can confirm it.
+            elif case in self._dialect.guessed:
+                proved.add(case)
             else:
-                needed.add(case)
-        limit, cap = limit_of(self.body) or 0, dialect.cap
-        if limit == self._cap and limit >= dialect.highest_limit and _is_round(limit):
-            cap = limit
+                suspected.add(change.name)
+                guessed.add(case)
         return replace(
             dialect,
-            needed=frozenset(needed),
+            needed=(dialect.needed - self._undone) | proved,
             needless=needless,
             suspected=frozenset(suspected),
-            cap=cap,
-            highest_limit=max(limit, dialect.highest_limit),
+            guessed=frozenset(guessed),
+            inferred=(dialect.inferred - self._undone) | proved,
         )
 
     def as_sent(self) -> Dialect:
         """A dialect with every change of `body`, proved or not, for requests that are all alike."""
         names = {change.name for step in self._steps for change, _ in step.options}
-        return replace(self._dialect, needed=self._dialect.needed | names, cap=self._cap)
+        named = {step.options[0].change.name for step in self._steps if step.named}
+        needed, guessed = self._dialect.needed - self._undone, self._dialect.guessed
+        return replace(self._dialect, needed=needed | names, guessed=(guessed | names) - named)
 
     def _respell(self) -> None:
         spelt = _spell(self.as_sent(), self._route, self._given, self._preferences, look=True)
         if self._limitless:
             words = [*spelt.words, "the limit on tokens is left to the room in the context"]
-            spelt = _Spelling(without(LIMITS, spelt.body), words, [])
+            spelt = _Spelling(without(LIMITS, spelt.body), words, [], spelt.made)
+        elif self._cap and (cut := with_limit(self._cap, spelt.body)) is not spelt.body:
+            words = [*spelt.words, f"the limit on tokens is cut to {self._cap}"]
+            spelt = spelt._replace(body=cut, words=words)
         self._spelling = spelt
 
     def _leave_room(self, said: str) -> bool:
@@ -257,27 +295,59 @@ class Negotiation:
         """The highest number that a refusal of tokens gives below the limit is taken for a cap."""
         if said == self._cap_said:
             # It was about something else.
-            self._cap = self._dialect.cap
+            self._cap = None
             self._respell()
             return False
         limit = limit_of(self.body) or 0
-        lower = [number for number in _numbers(said) if _LEAST_CAP <= number < limit]
+        numbers = _numbers(_PROMPTS_COUNT.sub(" ", said))
+        lower = [number for number in numbers if _LEAST_CAP <= number < limit]
         if not (lower and _OF_TOKENS.search(said)):
             return False
         self._cap, self._cap_said = max(lower), said
         return True
 
-    def _change(self, said: str, param: str | None) -> bool:
+    def _change(self, refusal: TokenrigError) -> bool:
+        said = _said(refusal)
         left = [option for option in self._spelling.options if self._may_try(option.change, said)]
-        named = [o for o in left if re.search(o.change.named_by, said, re.I | re.S)]
-        if not named and (last := self._steps[-1:]) and _is_added_guess(last[0]):
+        if named := _named(left, said):
+            return self._add(named[:1], said, named=True)
+        inferred = [o for o in self._spelling.made if o.case in self._dialect.inferred]
+        if any(self._undo([one], refusal, named=True) for one in _named(inferred, said)):
+            return True
+        if (last := self._steps[-1:]) and _is_added_guess(last[0]):
             self._steps.pop()
-        chosen = named[:1] or ([] if self._blames_the_caller(param) else self._guess(left))
-        if chosen:
+        if self._blames_the_caller(refusal.param):
+            return False
+        return (
+            self._undo(inferred, refusal)
+            or self._add(self._guess(left), said)
+            or any(self._undo([one], refusal) for one in inferred)
+        )
+
+    def _add(self, options: list[_Option], said: str, *, named: bool = False) -> bool:
+        if options:
             self._has_guessed |= not named
-            self._tried.update(change.name for change, _ in chosen)
-            self._steps.append(_Step(chosen, bool(named), said))
-        return bool(chosen)
+            self._tried.update(change.name for change, _ in options)
+            self._steps.append(_Step(options, named, said))
+        return bool(options)
+
+    def _undo(self, options: list[_Option], refusal: TokenrigError, *, named: bool = False) -> bool:
+        """What was inferred from other requests may be the very thing that is refused."""
+        if not options or options in self._doubted:
+            return False
+        self._doubted.append(options)
+        self._doubt = _Doubt(options, named, refusal)
+        self._undone.update(case for _, case in options)
+        return True
+
+    def _settle_doubt(self, refusal: TokenrigError) -> TokenrigError:
+        """Makes the undone changes again unless undoing them helped. Gives the refusal to meet."""
+        doubt, self._doubt = self._doubt, None
+        if doubt is None or (doubt.named and not _named(doubt.options, _said(refusal))):
+            return refusal
+        self._undone.difference_update(case for _, case in doubt.options)
+        self._respell()
+        return doubt.refusal
 
     def _may_try(self, change: Change, said: str) -> bool:
         if change.name in (OLDER_LIMIT, NEWER_LIMIT):
@@ -304,14 +374,18 @@ class Negotiation:
         return [option for option in left if not (option.change.lossy or option.change.adds)]
 
 
+def _said(refusal: TokenrigError) -> str:
+    param = refusal.param or ""
+    return param if quotes_request(refusal.message) else f"{param} {refusal.message}"
+
+
+def _named(options: list[_Option], said: str) -> list[_Option]:
+    return [option for option in options if re.search(option.change.named_by, said, re.I | re.S)]
+
+
 def _is_added_guess(step: _Step) -> bool:
     return not step.named and step.options[0].change.adds
 
 
 def _numbers(text: str) -> list[int]:
     return [int(found[1].replace(",", "")) - bool(found[2]) for found in _NUMBER.finditer(text)]
-
-
-def _is_round(limit: int) -> bool:
-    """A model's own cap is a round number. What one prompt left of the context hardly ever is."""
-    return limit % 1000 == 0 or limit % 512 == 0 or (limit + 1) % 4096 == 0

@@ -33,11 +33,15 @@ _TOO_LONG = re.compile(
             # llama-server, LM Studio, SGLang, Together, and vLLM's engine.
             r"(exceed(s|ed)?|(longer|greater|larger) than) (the |this )?(model.{0,2} )?"
             r"(available |max(imum)? )?(context (length|window|limit|size)|model length)",
-            r"context length of only|maximum allowed (input )?length \(\d+ tokens",
+            r"context (length|window|size) (of|is) only|maximum allowed (input )?length \(\d+ tok",
+            r"cannot truncate prompt|n_keep.{0,20}>.{0,3}n_ctx",
+            # Servers that give the prompt's count and then the limit. A quota is no such limit.
+            r"((input|prompt) length( of)?|(input|prompt|messages?) (has|have|contains?)) \(?\d"
+            r"(?=.{0,80}token)(?!.{0,120}\bper (min|hour|day)).{0,60}(exceed|context|maximum)",
             # Gemini and Copilot.
             r"(input|prompt) token count.{0,40} exceeds",
-            # Groq and Cerebras.
-            r"reduce the length of the (messages|prompt)",
+            # Groq, Cerebras and vLLM.
+            r"reduce the length of the (input|messages|prompt)",
             # Moonshot, Alibaba, Cohere and TGI.
             r"exceeded model token limit|range of input length|too many tokens: ",
             r"inputs. tokens \+ .max_new_tokens|inputs. must have less than \d+ tokens",
