@@ -35,6 +35,14 @@ from tokenrig.loadtest.rows import Row, Turn
         ("time", "2024年1月31日 23:59:59", "2024年2月1日 0:00:00.5"),
         ("time", "0 days 23:59:59", "1 days 00:00:00.500000"),
         ("time", "1,114", "2,6140"),
+        ("time", "2024-01-31 14.05.59", "2024-01-31 14.06.00,5"),
+        ("time", "2024-01-31T14-05-59Z", "2024-01-31T14-06-00-500Z"),
+        ("time", "2024-01-31T14-05-59-05-00", "2024-01-31T20-06-00.5+0100"),
+        ("time", "2024-01-31-14-05-59", "2024-01-31-14.06.00.500000"),
+        ("time", "2024_01_31_14_05_59", "2024_01_31_14_06_00_500"),
+        ("time", "20240131-14-05-59", "20240131-14-06-00.5"),
+        ("time", "31.1.2024 14.05", "31.1.2024 14.05.01.5"),
+        ("time", "31-JAN-24 11.59.59.000000 AM", "31-JAN-24 12.00.00.500000 PM"),
     ],
 )
 def test_times_are_read_as_seconds(files, name, first, second):
@@ -49,6 +57,8 @@ def test_times_are_read_as_seconds(files, name, first, second):
         "2024-01-31 00:00:00,23:59:59\n2024-02-01 00:00:00,00:00:01",
         "1/31/2024,11:59:59 PM\n2/1/2024,12:00:01 AM",
         "45322,23:59:59\n45323,00:00:01",
+        "2024-01-31,23.59.59\n2024-02-01,00.00.01",
+        "01/31/2024,23-59-59\n02/01/2024,00-00-01",
         "45322,0.999988426\n45323,0.000011574",
     ],
 )
@@ -60,7 +70,9 @@ def test_a_date_column_completes_a_time_of_day(files, rows):
 @given(
     st.datetimes(datetime(2020, 1, 1), datetime(2030, 1, 1)),
     st.sampled_from(["%d/%m/%Y", "%m/%d/%Y", "%d-%m-%y", "%d.%m.%Y", "%b %d, %Y", "%d-%b-%y"]),
-    st.sampled_from(["%H:%M:%S.%f", "%I:%M:%S.%f %p", "%H:%M:%S,%f UTC"]),
+    st.sampled_from(
+        ["%H:%M:%S.%f", "%I:%M:%S.%f %p", "%H:%M:%S,%f UTC", "%H.%M.%S.%f", "%H-%M-%S-%f"]
+    ),
 )
 def test_any_row_may_settle_the_order_of_day_and_month(files, start, day, time):
     gaps = [timedelta(days=2, minutes=101, seconds=1.25) * number for number in range(9)]
@@ -148,6 +160,17 @@ def test_a_name_or_the_span_tells_days_from_seconds(files, name, last, gap_s):
         ("time\n45322.58691\n45330.1\n", "timestamp_s or timestamp_days"),
         ("time\n0.58691\n0.58703\n", "timestamp_s or timestamp_days"),
         ("timestamp,hash_ids\n0,[1]\n0.5,[1]\n", "timestamp_ms or timestamp_s"),
+        ("time\n45322\n45322\n45323\n", "timestamp_s or timestamp_days"),
+        ("time\n45005.5\n45006.25\n", "timestamp_s or timestamp_days"),
+        ("date\n45322\n45322\n45323\n", "without seconds"),
+        ("timestamp,input_length\n0,9\n0,9\n3052,9\n", "timestamp_s or timestamp_ms"),
+        ("time\n2024-01-31 14.05\n2024-01-31 14.05\n", "without seconds"),
+        ("time\n14.05.09\n14.05.10\n", "a date or a time of day"),
+        ("start_time,time\n0,0.8\n600,1.2\n", "'time' and 'start_time' disagree"),
+        ("date,time\n2024-01-31,0.8\n2024-02-01,1.2\n", "disagree"),
+        ("date,time_ms\n2024-01-31,812\n2024-01-31,640\n", "disagree"),
+        ("created_at,time\n2024-01-31,9:00:00\n2024-02-01,9:00:01\n", "disagree"),
+        ("offset,created_at\n7,2024-01-31T09:00:00\n8,2024-01-31T09:10:00\n", "disagree"),
         ("time\n17:03.9\n", "like 2024-01-31"),
         ("time\n20241331140509\n", "like 2024-01-31"),
         ("time\n1.7E+12\n", "all digits"),
@@ -160,3 +183,49 @@ def test_a_name_or_the_span_tells_days_from_seconds(files, name, last, gap_s):
 )
 def test_a_time_in_doubt_is_refused(files, content, cause):
     assert cause in files.refusal(content, "a.csv", timed=True)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("2024-01-31T14-05", "2024-01-31 14-05-09-05", "2024-01-31 14:05.09", "2024-01-31 14.5"),
+        *("2024-01-31 14:05:09-1234", "2024-01-31 14:05:09-123", "2024-01-31 14.05-09"),
+        *("31 Jan 2024 14-05", "2024-01-31 14 05 09", "2024-01-31 14:05 09", "240131140509"),
+        *("14-05-09 2024-01-31", "2024-01-31 25.05.09", "2024-01-31 14.05.61"),
+    ],
+)
+def test_no_part_of_a_clock_is_taken_for_something_else(files, text):
+    assert "not a whole time" in files.refusal([{"time": text}], timed=True)
+
+
+@pytest.mark.parametrize(
+    ("header", "first", "second", "gap_s"),
+    [
+        ("created_at,time", "2024-01-31 14:05:09,0.8", "2024-01-31 14:15:09,1.2", 600),
+        ("start_time,time", "1706709909,0:00:01", "1706710509,0:00:02", 600),
+        ("date,time_ms", "31/01/2024 14:05:09,812", "31/01/2024 14:15:09,640", 600),
+        ("created_at,time", "2024-01-31 14:05:09,0.25", "2024-01-31 14:05:10,1.75", 1.5),
+        ("start_time,offset", "2024-01-31 14:05:09,0", "2024-01-31 14:05:09,7", 7),
+        ("created_at,timestamp", "2023-01-31 14:05:09,0", "2024-01-31 14:05:09,7", 7),
+        ("date,time", "2024-01-31,2024-01-31 23:59:59", "2024-02-01,2024-02-01 00:00:01", 2),
+    ],
+)
+def test_arrivals_are_told_from_other_times(files, header, first, second, gap_s):
+    start, end = files.times(f"{header}\n{first}\n{second}\n")
+    assert end - start == gap_s
+
+
+@pytest.mark.parametrize(
+    ("column", "times"),
+    [
+        ("Request tokens", [45005.5, 45006.25]),
+        ("Request tokens", [45005, 45005, 45006]),
+        ("Request tokens", [0.12345, 0.23456]),
+        ("input_length", [0, 0, 1, 30, 60]),
+        ("input_length", [0.25, 300.5]),
+        ("input_length", range(0, 7200, 5)),
+    ],
+)
+def test_ordinary_seconds_stay_seconds(files, column, times):
+    content = f"Timestamp,{column}\n" + "".join(f"{at},9\n" for at in times)
+    assert files.times(content) == list(times)

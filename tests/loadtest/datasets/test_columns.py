@@ -38,6 +38,19 @@ def test_a_context_is_sent_with_its_prompt(files, record, prompt):
         ({"prompt": "Reply", "body": "Dear Ines"}, "body"),
         ({"instruction": "Translate", "source": "The cat sat."}, "source"),
         ({"prompt": "Rate it", "comment": "Too long. " * 30}, "comment"),
+        ({"instruction": "Grade it", "student_answer": "Four"}, "student_answer"),
+        ({"question": "Why?", "tool_output": "Failed"}, "tool_output"),
+        ({"question": "Why?", "references": ["Ines left."]}, "references"),
+        ({"instruction": "Expand it", "summary": "Ines left."}, "summary"),
+        ({"prompt": "Why?", "metadata": {"doc": "word " * 500}}, "metadata"),
+        ({"prompt": "Why?", "metadata": [{"line": "Ines left us."}] * 100}, "metadata"),
+        ({"question": "Which?", "choices": ["0", "4", "2", "6"]}, "choices"),
+        ({"question": "Which?", "choices": [0, 4, 2, 6]}, "choices"),
+        ({"question": "Which?", "endings": ["True", "False"]}, "endings"),
+        ({"question": "Which?", "endings": "['0' '4']"}, "endings"),
+        ({"question": "Sum it", "table": "1, 2\n3, 4"}, "table"),
+        ({"prompt": "Review it", "code": "x = 1"}, "code"),
+        ({"instruction": "Be brief", "user": "Who left us?"}, "user"),
         ({"messages": HI, "context": "Ines left."}, "context"),
         ({"messages": [{"role": "system", "content": "A"}, *HI], "system": "Be brief"}, "system"),
         ({"input_tokens": 9, "system": "Be brief"}, "system"),
@@ -100,3 +113,27 @@ def test_a_chosen_column_may_hold_token_ids(files):
 )
 def test_a_choice_that_cannot_be_met_is_refused(files, columns, cause):
     assert cause in files.refusal([{"prompt": "a", "messages": HI}], columns=columns)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"entry_point": "f", "canonical_solution": "return 1", "test": "assert f() == 1"},
+        {"code": "def f(): pass", "test_list": ["assert f()"], "test_setup_code": "import os"},
+        {"instruction_id_list": ["punctuation:no_comma"], "kwargs": [{"relation": "at least"}]},
+        {"state": "New South Wales", "hashed_ip": "2f" * 32, "header": {"user-agent": "A b " * 99}},
+        {"source": "LMSys Chatbot Arena"},
+        {"Source": "https://example.org/a; " * 20},
+        {
+            "Best Answer": "No",
+            "Incorrect Answers": "Yes",
+            "Source": "a saying, and a book of 1890.",
+        },
+        {"user": "bob", "session": "s1", "tenant": "Acme Ltd"},
+        {"title": "How do I sort?", "response": "Use the sorted function."},
+        {f"label_{number}_name": "a" for number in range(20)},
+    ],
+)
+def test_what_datasets_keep_beside_a_prompt_is_left_out_and_named(files, more):
+    assert files.prompts([{"prompt": "Hi there"} | more]) == ["Hi there"]
+    assert all(files.noted(repr(key)) for key in more)

@@ -46,3 +46,11 @@ def test_a_later_file_may_settle_the_order_of_day_and_month(files, folder):
 )
 def test_a_fault_names_its_file(files, folder, contents, cause):
     assert cause in files.refusal(None, folder(contents))
+
+
+def test_no_data_file_is_passed_over_in_silence(files, folder):
+    read = ["_part1.jsonl", "license/a.jsonl", "license.jsonl", "notice-letters.jsonl", "~a.jsonl"]
+    passed_over = [".cache/a.jsonl", ".old.jsonl", "README.txt", "state.json", "~$a.csv"]
+    path = folder({name: f'"{name}"' for name in (*read, *passed_over)})
+    assert sorted(files.prompts(None, path)) == sorted(read)
+    assert files.noted("over: '.cache/', '.old.jsonl', 'README.txt', 'state.json', '~$a.csv'.")

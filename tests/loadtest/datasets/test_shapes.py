@@ -160,3 +160,23 @@ def test_a_bad_row_is_refused_by_its_line(files, record, cause):
     message = files.refusal(["fine", record])
     assert message.startswith("data.jsonl, line 2: ")
     assert cause in message
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"question_id": "f3", "turns": [{"content": "a"}, {"content": "b"}]},
+        {"prompt_id": 81, "prompt": ["a", "b"], "reference": []},
+        {"prompt_id": 81, "prompt": "['a' 'b']", "reference": "[]"},
+        {"id": "0", "data": ["a", "reply", "b", "reply"]},
+        {"data": [said("a"), said("reply", "assistant"), said("b")]},
+    ],
+)
+def test_published_conversations_are_read_as_such(files, record):
+    expected = [Row((Turn([said("a")]), Turn([said("b")])))] * 2
+    assert files.rows([record] * 2) == files.rows([[record] * 2]) == expected
+
+
+@pytest.mark.parametrize("records", [[{"id": 1, "data": ["a", "b"]}], [{"data": ["a", "b"]}] * 2])
+def test_a_list_that_may_be_a_conversation_or_prompts_is_refused(files, records):
+    assert "one conversation or separate prompts" in files.refusal(records)

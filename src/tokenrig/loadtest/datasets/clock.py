@@ -6,18 +6,22 @@ from typing import Any
 
 from tokenrig.loadtest.datasets.columns import TIMES, Layout
 from tokenrig.loadtest.datasets.conventions import DAY_S, SPREADSHEET_DAYS, Conventions
-from tokenrig.loadtest.datasets.dates import expand_compact, lacks_seconds, read_moment
+from tokenrig.loadtest.datasets.dates import (
+    bare_clock,
+    elapsed_seconds,
+    expand_compact,
+    lacks_seconds,
+    read_moment,
+    since_1970_unit,
+)
 from tokenrig.loadtest.datasets.findings import Flaw, Notes, listed, shown
 from tokenrig.loadtest.datasets.numerals import Numerals, is_missing
 
-# The days are how Python and pandas write a length of time.
-_ELAPSED = re.compile(r"(?:(\d{1,4}) days?,? )?(\d{1,9}):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
 _STARTS_WITH_CLOCK = re.compile(r"\d\d?:\d\d")
 _MIDNIGHT = re.compile(r"[ T]+0?0:00(?::00(?:\.0+)?)?$")
 _ROUNDED = re.compile(r"\d[.,]?\d{0,6}E\+(09|1\d)")
 _SPREADSHEET_ORIGIN = date(1899, 12, 30)
-# Since 1970, seconds have 10 digits, milliseconds 13, and so on.
-_EPOCH_UNITS = (1, 10**3, 10**6, 10**9)
+_SHORT_COMPACT = re.compile(r"[12]\d(0[1-9]|1[0-2])[0-3]\d[0-2]\d[0-5]\d[0-5]\d")
 
 
 class Clock:
@@ -36,7 +40,7 @@ class Clock:
                 f"the row has no time (found {listed(record) or 'nothing'}). Add timestamp "
                 "(seconds, or a date and time) or timestamp_ms, or pass the file as --dataset."
             )
-        key = layout.times[0]
+        key = layout.keys.get(self._conventions.time_name, layout.times[0])
         value = record[key]
         if is_missing(value):
             raise Flaw(f"{key!r} is empty. Give every row of a trace a time.")
@@ -71,45 +75,49 @@ class Clock:
         if per_s is None and number >= 10**11 and expand_compact(str(number)):
             return self._from_text(key, str(number), record, layout)
         if per_s in (None, 1) and number >= 10**9:
-            per_s = next((unit for unit in _EPOCH_UNITS if 0.1 <= number / unit / 1e9 < 10), None)
-            if per_s is None:
+            per_s = since_1970_unit(number)
+            # As milliseconds, 240131140509 would be in 1977.
+            if per_s is None or _SHORT_COMPACT.fullmatch(str(number)):
                 raise _unreadable(key, value)
         per_s = per_s or self._unnamed_unit(key, layout)
         if per_s < 1 / 3600:
             day = self._day(key, record, layout) if number < 1 else None
             start = self._moment(key, day)[1] if day else 0
-            return "days", round(start + number * DAY_S, 3)
+            seconds = round(start + number * DAY_S, 3)
+            if not (day or number % 1) and ("days", seconds) == (self._kind, self._last_s):
+                raise _without_seconds(key, value)
+            return "days", seconds
         seconds = number / per_s
         return "dates" if seconds >= 10**8 else "offsets", seconds
 
     def _unnamed_unit(self, key: str, layout: Layout) -> float:
         per_s = self._conventions.per_s
-        if per_s == 1 and layout.names[key] == "timestamp" and "parentchatid" not in layout.keys:
-            if "hashids" in layout.keys:
-                raise Flaw(
-                    f"hash_ids suggests that {key!r} is in milliseconds, but the first row has "
-                    "none. Name it timestamp_ms or timestamp_s."
-                )
-            if "inputlength" in layout.keys:
-                self._notes.of_file(
-                    f"{key!r} was read as seconds. Name it timestamp_ms if it holds milliseconds"
-                )
+        like_mooncake = "hashids" in layout.keys and "parentchatid" not in layout.keys
+        if per_s == 1 and layout.names[key] == "timestamp" and like_mooncake:
+            raise Flaw(
+                f"hash_ids suggests that {key!r} is in milliseconds, but the first row has "
+                "none. Name it timestamp_ms or timestamp_s."
+            )
         return per_s
 
     def _from_text(
         self, key: str, text: str, record: dict[str, Any], layout: Layout
     ) -> tuple[str, float]:
-        if _STARTS_WITH_CLOCK.match(text) and (day := self._day(key, record, layout)):
+        day = self._day(key, record, layout)
+        if (clock := bare_clock(text)) and layout.names[key] != "date":
+            if not day:
+                raise Flaw(
+                    f"{key!r} is {shown(text)}, which may be a date or a time of day. "
+                    "Write 14:05:09, or 2024-01-31 14:05:09."
+                )
+            text = clock
+        if day and _STARTS_WITH_CLOCK.match(text):
             text = f"{day} {text}"
-        elif elapsed := _ELAPSED.fullmatch(text):
-            minutes = (int(elapsed[1] or 0) * 24 + int(elapsed[2])) * 60 + int(elapsed[3])
-            return "times of day", minutes * 60 + float(elapsed[4].replace(",", "."))
+        elif (elapsed := elapsed_seconds(text)) is not None:
+            return "times of day", elapsed
         kind, seconds = self._moment(key, text)
         if (kind, seconds) == (self._kind, self._last_s) and lacks_seconds(text):
-            raise Flaw(
-                f"{key!r} is {shown(text)} again, without seconds, so these requests would all be "
-                "sent at once. Save the times in full, such as yyyy-mm-dd hh:mm:ss.000."
-            )
+            raise _without_seconds(key, text)
         return kind, seconds
 
     def _day(self, key: str, record: dict[str, Any], layout: Layout) -> str | None:
@@ -126,6 +134,13 @@ class Clock:
         if moment := read_moment(text, self._conventions.date_order):
             return moment
         raise _unreadable(key, text)
+
+
+def _without_seconds(key: str, value: Any) -> Flaw:
+    return Flaw(
+        f"{key!r} is {shown(value)} again, without seconds, so these requests would all be "
+        "sent at once. Save the times in full, such as yyyy-mm-dd hh:mm:ss.000."
+    )
 
 
 def _unreadable(key: str, value: Any) -> Flaw:

@@ -40,6 +40,8 @@ _UNITS: dict[str, float | None] = {
 }
 # How many of the column's units make a second, where its name says.
 TIMES = {moment + unit: per_s for moment in _MOMENTS for unit, per_s in _UNITS.items()}
+# A column of these names may hold something other than arrivals.
+VAGUE_TIMES = {moment + unit for moment in ("time", "t", "offset") for unit in _UNITS} - {"ts"}
 
 # Request fields, by what a table's cell has to be turned into.
 FIELDS: dict[str, type] = {
@@ -53,7 +55,7 @@ FIELDS: dict[str, type] = {
     **dict.fromkeys(("tool_choice", "function_call", "stop", "reasoning_effort"), str),
     **dict.fromkeys(("encoding_format", "suffix", "prompt_cache_key"), str),
 }
-# Labels and reference answers, which nobody expects to be sent.
+# Labels, which nobody expects to be sent.
 _LABELS = {
     *("", "id", "idx", "index", "unnamed0", "indexlevel0", "customid", "questionid", "promptid"),
     *("requestid", "method", "url", "name", "title", "category", "source", "language", "label"),
@@ -67,15 +69,41 @@ _LIKELY_LABELS = {
     *("domain", "subdomain", "dataset", "datasource", "subset", "split", "origin", "difficulty"),
     *("level", "length", "grade", "rating", "score", "sentiment", "intent", "status", "author"),
     *("generator", "license", "version", "finishreason", "endtime", "updatedat", "country"),
-    *("region", "priority", "entrypoint"),
+    *("region", "priority", "entrypoint", "act", "avatarurl", "useragent", "servicetier"),
+}
+# These are labels in some datasets, and the text to work on or the instruction in others.
+LABELS_IF_TERSE = {
+    *("task", "user", "session", "tenant", "org", "organization", "team", "project", "app"),
+    *("account", "customer", "client", "ip", "hashedip", "state", "env", "environment"),
+    *("provider", "endpoint", "route", "host"),
 }
 _LABEL_ENDINGS = ("id", "ids", "label", "type", "category", "name", "language", "hash")
+# Only whole names count, since a `student_answer` or a `tool_output` is what the prompt is about.
+_PLAIN_ANSWERS = {"output", "answer", "response", "completion", "reference"}
 _ANSWERS = {
-    *("output", "outputs", "target", "targets", "reference", "references", "reply", "chosen"),
-    *("rejected", "gold", "ideal", "expected", "groundtruth", "groundtruths", "rationale"),
-    *("explanation", "outputtext", "responsetext", "answertext", "answerkey", "summary"),
+    *_PLAIN_ANSWERS,
+    *("outputs", "answers", "responses", "completions", "solution", "solutions", "target"),
+    *("targets", "reply", "chosen", "rejected", "gold", "ideal", "expected", "groundtruth"),
+    *("groundtruths", "rationale", "explanation", "outputtext", "responsetext", "answertext"),
+    *("answerkey", "bestanswer", "correctanswer", "correctanswers", "incorrectanswers"),
+    *("bestincorrectanswer", "finalanswer", "longanswer", "goldanswer", "goldanswers"),
+    *("idealanswer", "expectedanswer", "expectedoutput", "expectedresponse", "referenceanswer"),
+    *("referenceoutput", "referenceresponse", "referencesolution", "canonicalsolution"),
 }
-_ANSWER_ENDINGS = ("answer", "answers", "response", "responses", "completion", "solution", "output")
+_UNREMARKABLE = _LABELS | _PLAIN_ANSWERS
+# What well-known datasets keep for grading or as labels, by a column that marks each of them:
+# HumanEval, MBPP, IFEval, WildChat, TruthfulQA and BillSum. Elsewhere these names may be input.
+_NOT_INPUT_BESIDE = {
+    "entrypoint": ("test",),
+    "testlist": (
+        *("code", "test", "testlist", "testsetupcode", "testimports", "challengetestlist"),
+        "sourcefile",
+    ),
+    "instructionidlist": ("instructionidlist", "kwargs"),
+    "hashedip": ("header", "state"),
+    "bestanswer": ("source",),
+    "text": ("summary",),
+}
 EXPECTED = "prompt, text, question, input, instruction, messages, conversations, turns or body"
 
 
@@ -95,11 +123,12 @@ _KNOWN = {*_SETTINGS, *PROMPTS, *CONTEXTS, "body"}
 
 
 def is_label(name: str) -> bool:
-    return name in _LABELS or name in _LIKELY_LABELS or name.endswith(_LABEL_ENDINGS)
+    listed = name in _LABELS or name in _LIKELY_LABELS or name in LABELS_IF_TERSE
+    return listed or name.endswith(_LABEL_ENDINGS)
 
 
 def is_answer(name: str) -> bool:
-    return name in _ANSWERS or name.endswith(_ANSWER_ENDINGS)
+    return name in _ANSWERS
 
 
 class Layout(msgspec.Struct, frozen=True):
@@ -120,8 +149,9 @@ class Layout(msgspec.Struct, frozen=True):
     fields: dict[str, str]
     # Those that are neither read, nor surely labels or reference answers.
     unknown: list[str]
-    # Those that no request ever holds, but for reference answers.
+    # Those that no request ever holds, and of them, those that may be meant as input.
     unread: list[str]
+    maybe_input: list[str]
     repeated: list[str]
 
     @staticmethod
@@ -137,7 +167,8 @@ class Layout(msgspec.Struct, frozen=True):
 
         chosen = among(columns)
         known = {*_KNOWN, *columns} if columns else _KNOWN
-        unread = [key for key, name in names.items() if name not in known and not is_answer(name)]
+        unread = [key for key, name in names.items() if name not in known]
+        exempt = _ANSWERS.union(*(each for mark, each in _NOT_INPUT_BESIDE.items() if mark in keys))
         return Layout(
             keys,
             names,
@@ -149,8 +180,9 @@ class Layout(msgspec.Struct, frozen=True):
             among(INPUT_LENGTHS),
             among(TIMES),
             {keys[name]: field for name, field in _FIELD_NAMES.items() if name in keys},
-            [key for key in unread if names[key] not in _LABELS],
+            [key for key in unread if names[key] not in _UNREMARKABLE],
             unread,
+            [key for key in unread if names[key] not in exempt],
             [key for key, name in names.items() if name in known and counts[name] > 1],
         )
 

@@ -4,6 +4,7 @@ They are found in a pass of their own before the rows are read, which ends as so
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +14,7 @@ from tokenrig.loadtest.datasets.columns import TIMES, Layout
 from tokenrig.loadtest.datasets.dates import (
     ORDERS,
     Order,
+    bare_clock,
     choose_order,
     possible_orders,
     unordered_date,
@@ -20,6 +22,7 @@ from tokenrig.loadtest.datasets.dates import (
 from tokenrig.loadtest.datasets.fields import unpacked
 from tokenrig.loadtest.datasets.findings import Flaw, Notes
 from tokenrig.loadtest.datasets.numerals import Numerals, is_missing
+from tokenrig.loadtest.datasets.time_columns import TimeColumns
 from tokenrig.loadtest.rows import BLOCK_TOKENS
 
 DAY_S = 24 * 3600
@@ -28,6 +31,7 @@ SPREADSHEET_DAYS = range(40_000, 55_000)
 _BAILIAN_BLOCK_TOKENS = 16
 _SAMPLE_ROWS = 1000
 _MOST_DATES = 1000
+_BURSTGPT = ("requesttokens", "responsetokens", "logtype")
 
 
 class Conventions(msgspec.Struct, frozen=True):
@@ -35,24 +39,34 @@ class Conventions(msgspec.Struct, frozen=True):
     # How many of a column's units make a second, where its name doesn't say.
     per_s: float = 1
     block_tokens: int = BLOCK_TOKENS
+    # The plain name of the column that holds the arrivals.
+    time_name: str = ""
 
 
 def find_conventions(
     records: Iterable[Any], timed: bool, numerals: Numerals, notes: Notes
 ) -> Conventions:
     """It also teaches `numerals` the decimal mark, if the times leave that in doubt at first."""
-    blocks, dates, numbers = _Blocks(numerals), _Dates(), _Numbers(numerals)
+    blocks, columns = _Blocks(numerals), TimeColumns(numerals)
+    dates = defaultdict[str, _Dates](_Dates)
+    numbers = defaultdict[str, _Numbers](lambda: _Numbers(numerals))
     for count, value in enumerate(records, 1):
         record = value if isinstance(value, dict) else {"timestamp": value}
         layout = Layout.of(tuple(record))
         blocks.see(record, layout)
         in_doubt = blocks.seen and count < _SAMPLE_ROWS
         if timed and layout.times:
-            in_doubt |= dates.see(record, layout) | numbers.see(record, layout)
+            in_doubt |= columns.see(record, layout)
+            for key in layout.times:
+                name = layout.names[key]
+                in_doubt |= dates[name].see(key, record, layout)
+                in_doubt |= numbers[name].see(key, record, layout)
         if not in_doubt:
             break
     notes.file = notes.place = ""
-    return Conventions(dates.order(), numbers.per_s(blocks, notes), blocks.tokens())
+    name = columns.choose({name: each.any_order() for name, each in dates.items()})
+    per_s = numbers[name].per_s(blocks, notes)
+    return Conventions(dates[name].order(), per_s, blocks.tokens(), name)
 
 
 def ids_fit(count: int, length: float, block_tokens: int) -> bool:
@@ -95,15 +109,23 @@ class _Dates:
         self._dates: dict[str, None] = {}
         self._key = ""
 
-    def see(self, record: dict[str, Any], layout: Layout) -> bool:
+    def see(self, column: str, record: dict[str, Any], layout: Layout) -> bool:
         """Whether later rows may still tell more."""
-        for key in (layout.times[0], layout.keys.get("date")):
-            if key and isinstance(record[key], str) and (text := unordered_date(record[key])):
+        day = layout.keys.get("date")
+        for key in (column, day):
+            if not (key and isinstance(record[key], str)) or (
+                key != day and bare_clock(record[key])
+            ):
+                continue
+            if text := unordered_date(record[key]):
                 # A date that fits no order that is left is refused later, by its line.
                 if text not in self._dates and (left := self._possible & possible_orders(text)):
                     self._key, self._possible, self._dates[text] = key, left, None
                 return len(self._possible) > 1 and len(self._dates) < _MOST_DATES
         return False
+
+    def any_order(self) -> Order:
+        return next(filter(self._possible.__contains__, ORDERS))
 
     def order(self) -> Order:
         order = choose_order(self._dates, self._possible) if self._dates else "dmy"
@@ -122,10 +144,11 @@ class _Numbers:
         self._key = self._name = ""
         self._least, self._most = math.inf, -math.inf
         self._fractions = self._long_fractions = self._beside_dates = False
+        self._burstgpt = self._like_mooncake = False
+        self._last, self._gaps = math.nan, -1
 
-    def see(self, record: dict[str, Any], layout: Layout) -> bool:
+    def see(self, key: str, record: dict[str, Any], layout: Layout) -> bool:
         """Whether later rows may still tell more."""
-        key = layout.times[0]
         try:
             number = self._numerals.parse(key, record[key])
         except Flaw:
@@ -137,7 +160,13 @@ class _Numbers:
         self._fractions |= bool(number % 1)
         self._long_fractions |= round(number, 4) != number
         self._beside_dates = self._name != "date" and "date" in layout.keys
-        return self._like_days or (self._least >= 0 and self._most < 1)
+        self._gaps += number != self._last
+        self._last = number
+        usual_name = self._name == "timestamp"
+        self._burstgpt = usual_name and any(name in layout.keys for name in _BURSTGPT)
+        whole = not self._fractions and number < 10**9 and "hashids" not in layout.keys
+        self._like_mooncake = usual_name and whole and "inputlength" in layout.keys
+        return self._like_days or self._like_mooncake or (self._least >= 0 and self._most < 1)
 
     @property
     def _like_days(self) -> bool:
@@ -146,14 +175,16 @@ class _Numbers:
 
     def per_s(self, blocks: _Blocks, notes: Notes) -> float:
         key = self._key
-        if not key or self._least >= 10**9 or blocks.bailian:
+        if not key or self._least >= 10**9 or blocks.bailian or self._burstgpt:
             return 1
-        if self._counts_days():
+        if not (blocks.seen and self._name == "timestamp") and self._counts_days():
             notes.of_file(
                 f"{key!r} was read as a spreadsheet's count of days. "
                 "Name it timestamp_s if it holds seconds"
             )
             return 1 / DAY_S
+        if self._like_mooncake and not blocks.seen:
+            self._check_seconds(notes)
         if not blocks.seen or self._name != "timestamp":
             return 1
         if self._fractions:
@@ -167,12 +198,29 @@ class _Numbers:
         )
         return 1000
 
+    def _check_seconds(self, notes: Notes) -> None:
+        """Milliseconds that are taken for seconds make a load too thin or too long to be meant."""
+        span = self._most - self._least
+        gap = span / max(1, self._gaps)
+        if gap > 60 or (gap > 10 and span > 3600) or span > 2 * DAY_S:
+            raise Flaw(
+                f"{self._key!r} runs from {self._least} to {self._most}, which may be seconds or, "
+                "as in Mooncake's traces, milliseconds. Name it timestamp_s or timestamp_ms."
+            )
+        notes.of_file(
+            f"{self._key!r} was read as seconds. Name it timestamp_ms if it holds milliseconds"
+        )
+
     def _counts_days(self) -> bool:
         """Read as seconds, days would be replayed 86,400 times too fast."""
+        span = self._most - self._least
+        if self._like_days and not self._fractions and self._gaps < 1:
+            return False
         if self._like_days and self._name.startswith("date"):
             return True
-        if self._like_days and self._fractions:
-            if self._most - self._least <= 2:
+        if self._like_days:
+            # A day needs five decimals to show its seconds.
+            if span <= 2 and self._long_fractions and self._numerals.in_table:
                 return True
         elif self._least > 0 and self._most < 1 and self._long_fractions:
             if self._beside_dates:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tokenrig.loadtest.datasets.columns import Layout
 from tokenrig.loadtest.datasets.findings import Flaw, Notes, listed, shown
 
 Message = dict[str, Any]
@@ -21,6 +22,19 @@ def is_message(value: Any) -> bool:
         return False
     keys = {key.strip().lower() for key in value}
     return keys >= {"role", "content"} or keys >= {"from", "value"}
+
+
+def with_named_conversation(record: dict[str, Any], chosen: tuple[str, ...]) -> dict[str, Any]:
+    """UltraChat's rows have an `id`, and under `data` what the two sides say in turn."""
+    said = record.get("data")
+    if chosen or not (isinstance(said, list) and said) or Layout.of(tuple(record)).prompts:
+        return record
+    if "id" in record and all(isinstance(text, str) for text in said):
+        roles = ("user", "assistant")
+        said = [{"role": roles[number % 2], "content": text} for number, text in enumerate(said)]
+    elif not is_message(said[0]):
+        return record
+    return {key: value for key, value in record.items() if key != "data"} | {"conversation": said}
 
 
 def as_messages(items: list[Any]) -> list[Message]:

@@ -15,6 +15,21 @@ _UNORDERED = re.compile(r"(?<![\d:./-])(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{4}|\d\d)(?
 # The lengths leave out times since 1970, which have 10, 13, 16 or 19 digits.
 _COMPACT = re.compile(r"((?:19|20)\d{6})[-_ T]?(\d{4})(?:(\d\d)(?:[.,](\d+)|(\d{3}|\d{6}))?)?")
 _CLOCK = re.compile(r"(?<!\d)(\d\d?):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?(?![\d:]|[.,]\d)")
+_MONTH = r"[^\W\d_]{3,9}"
+_DAY = (
+    rf"(?:{_MONTH},? )?(?:\d{{8}}|\d{{4}}[-/._ 年](?:\d\d?|{_MONTH})[-/._ 月]\d\d?日?"
+    rf"|(?:\d\d?[-/. ]+(?:\d\d?|{_MONTH})|{_MONTH}[-/. ]+\d\d?)[-/., ]+(?:\d{{4}}|\d\d))"
+)
+# File names, some databases and some countries put other marks than colons in a clock. After a
+# dash, two or four digits may be a zone, so only three, six or nine are a fraction.
+_OTHER_CLOCK = re.compile(
+    rf"(?P<day>{_DAY})[-_T, ]+(?P<hour>\d\d?)(?P<mark>[-._])(?P<minute>\d\d)"
+    r"(?:(?P=mark)(?P<second>\d\d)(?:[.,](?P<part>\d+)|[-_](?P<thousandths>(?:\d{3}){1,3}))?)?"
+    r"(?P<words>(?: ?[A-Za-z][A-Za-z.]*){0,2})(?:(?P<zone> ?[+-]\d\d)[-:._]?(?P<rest>\d\d))?"
+)
+_BARE_CLOCK = re.compile(r"([01]?\d|2[0-3])([-._])([0-5]\d)\2([0-5]\d(?:[.,]\d+)?(?: ?[AP]M)?)")
+# Python would take the 05 of 14-05 for a zone, and the 09 of 14:05.09 for part of a second.
+_NOT_QUITE_ISO = re.compile(r"\d{4}-?\d\d-?\d\d\D\d\d(?:[-.,]|:?\d\d[.,]|\d\d-\d\d$)")
 # dateutil reads GMT+1 as POSIX does, as an hour behind, and knows no zone's name in brackets.
 _ZONE_WORDS = re.compile(r"(?:GMT|UTC)(?=[+-])|[(\[].*[)\]]$")
 _DOTTED_HALF = re.compile(r"\b([ap])\. ?m\b\.?", re.IGNORECASE)
@@ -22,11 +37,18 @@ _EAST_ASIAN = str.maketrans("年月日", "-- ")
 # Two days with nothing in common. What a text leaves out is taken from them, and so differs.
 _DEFAULTS = (_EPOCH, datetime(1972, 3, 3))
 _LONGER_THAN_A_TRACE = timedelta(days=300)
+# The days are how Python and pandas write a length of time.
+_ELAPSED = re.compile(r"(?:(\d{1,4}) days?,? )?(\d{1,9}):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
+# Since 1970, seconds have 10 digits, milliseconds 13, and so on.
+_EPOCH_UNITS = (1, 10**3, 10**6, 10**9)
 
 
 def read_moment(text: str, order: Order) -> tuple[str, float] | None:
     """The kind of time, and the seconds from that kind's origin. None for what is not a time."""
     if len(text) > _LONGEST:
+        return None
+    text = _with_colons(text)
+    if _NOT_QUITE_ISO.match(text):
         return None
     try:
         return _since_1970(datetime.fromisoformat(expand_compact(text) or text))
@@ -44,6 +66,36 @@ def read_moment(text: str, order: Order) -> tuple[str, float] | None:
     return hour and (hour[0], hour[1] + seconds)
 
 
+def elapsed_seconds(text: str) -> float | None:
+    if not (match := _ELAPSED.fullmatch(text)):
+        return None
+    minutes = (int(match[1] or 0) * 24 + int(match[2])) * 60 + int(match[3])
+    return minutes * 60 + float(match[4].replace(",", "."))
+
+
+def since_1970_unit(number: float) -> int | None:
+    """How many of the number's units make a second."""
+    return next((unit for unit in _EPOCH_UNITS if 0.1 <= number / unit / 1e9 < 10), None)
+
+
+def _with_colons(text: str) -> str:
+    """Turns 2024-01-31T14-05-09 into 2024-01-31 14:05:09, and leaves other text as it is."""
+    match = _OTHER_CLOCK.fullmatch(text[:_LONGEST].strip())
+    if not match or (match["mark"] == "-" and not match["second"]):
+        return text
+    part = match["part"] or match["thousandths"]
+    clock = ":".join(filter(None, match.group("hour", "minute", "second")))
+    zone = f"{match['zone']}:{match['rest']}" if match["zone"] else ""
+    day = match["day"].replace("_", "-")
+    return f"{day} {clock}{f'.{part}' if part else ''}{match['words']}{zone}"
+
+
+def bare_clock(text: str) -> str | None:
+    """Turns 14.05.09 into 14:05:09. With nothing beside it, it may as well be a date."""
+    match = _BARE_CLOCK.fullmatch(text.strip())
+    return ":".join(match.group(1, 3, 4)) if match else None
+
+
 def expand_compact(text: str) -> str | None:
     """Turns 20240131140559 into ISO 8601."""
     if match := _COMPACT.fullmatch(text):
@@ -52,14 +104,14 @@ def expand_compact(text: str) -> str | None:
 
 
 def lacks_seconds(text: str) -> bool:
-    if clock := _CLOCK.search(text):
+    if clock := _CLOCK.search(_with_colons(text)):
         return clock[3] is None
     return not re.search(r"\d{6}T?\d{6}|[-_ T]\d{6}", text)
 
 
 def unordered_date(text: str) -> str | None:
     """A date such as 01/02/2024, whose meaning depends on the country."""
-    match = _UNORDERED.search(text[:_LONGEST])
+    match = _UNORDERED.search(_with_colons(text)[:_LONGEST])
     return match[0] if match else None
 
 
@@ -117,14 +169,22 @@ def _read_hour(day: str, hour: str, order: Order) -> tuple[str, float] | None:
         moment, other = (parse(text, default=default, tzinfos=zone) for default in _DEFAULTS)
     except (ValueError, ArithmeticError):
         return None
-    kind, seconds = _since_1970(moment)
+    # dateutil was given a whole hour or none, so anything more was made of some other number.
+    stray = moment.minute or moment.second or moment.microsecond
+    if stray or (not hour and (moment.hour or moment.tzinfo)) or not (read := _since_1970(moment)):
+        return None
+    kind, seconds = read
     if moment == other:
         return f"dates in {names[0]}" if names else kind, seconds
     dateless = (moment.date(), other.date()) == tuple(default.date() for default in _DEFAULTS)
     return ("times of day", seconds) if dateless and hour else None
 
 
-def _since_1970(moment: datetime) -> tuple[str, float]:
+def _since_1970(moment: datetime) -> tuple[str, float] | None:
+    """None for an offset that no zone has, which is some other number after a dash."""
     if moment.tzinfo:
+        offset = moment.tzinfo.utcoffset(moment) or timedelta()
+        if offset % timedelta(minutes=15) or abs(offset) > timedelta(hours=14):
+            return None
         return "dates", (moment - _EPOCH.replace(tzinfo=UTC)).total_seconds()
     return "dates with no time zone", (moment - _EPOCH).total_seconds()

@@ -65,6 +65,7 @@ def shown(value: object) -> str:
     return text if len(text) <= 50 else f"{text[:47]}..."
 
 
-def listed(names: Iterable[str]) -> str:
+def listed(names: Iterable[str], most: int = 12) -> str:
     quoted = [shown(name) for name in names]
-    return ", ".join(quoted[:12]) + (", ..." if len(quoted) > 12 else "")
+    rest = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + rest

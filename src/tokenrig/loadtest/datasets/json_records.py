@@ -8,21 +8,26 @@ from itertools import islice
 from typing import IO, Any
 
 from tokenrig.loadtest.datasets.columns import CONTEXTS, SYSTEM, Layout, is_read, plain
-from tokenrig.loadtest.datasets.conversations import is_message
+from tokenrig.loadtest.datasets.conversations import is_message, with_named_conversation
 from tokenrig.loadtest.datasets.findings import Flaw, Notes, Record, listed, too_large
 from tokenrig.loadtest.datasets.json_scanner import Scanner, TooLong
 
 _WRAPPERS = {"data", "rows", "records", "items", "examples", "prompts", "questions", "requests"}
 _MOST_COLUMNS = 1000
+_CHAT_OR_PROMPTS = (
+    "'data' may be one conversation or separate prompts. Name it 'prompts', "
+    "or list only what the user says under 'turns'."
+)
 
 
 def json_records(pieces: Iterator[str], chosen: tuple[str, ...], notes: Notes) -> Iterator[Record]:
     scanner = Scanner(pieces)
+    count = lists_of_text = 0
     while opening := scanner.peek():
         if opening == "[":
             yield from _array(scanner)
             continue
-        place = f"line {scanner.line}"
+        place, count = f"line {scanner.line}", count + 1
         try:
             value = scanner.value()
         except TooLong:
@@ -32,6 +37,18 @@ def json_records(pieces: Iterator[str], chosen: tuple[str, ...], notes: Notes) -
             if not _holds_rows(value, chosen):
                 yield place, value
                 continue
+            texts = (
+                isinstance(said := value.get("data"), list) and said and isinstance(said[0], str)
+            )
+            lists_of_text += bool(texts)
+            if with_named_conversation(value, chosen) is not value:
+                # An object that is the whole file may have an id for its list of prompts.
+                if texts and count == 1 and not scanner.peek():
+                    raise Flaw(_CHAT_OR_PROMPTS, place)
+                yield place, value
+                continue
+            if lists_of_text > 1:
+                raise Flaw(_CHAT_OR_PROMPTS, place)
             scanner.back()
         yield from _object(scanner, chosen, notes)
 

@@ -22,6 +22,7 @@ from tokenrig.loadtest.rows import CONVERSING, Endpoint
 _NOT_TEXT_FIELD = {"completions": "prompt", "embeddings": "input"}
 _LISTS = ("messages", "turns", *CONVERSATIONS)
 _LIKE_MESSAGES = re.compile(r"""\[\s*\{\s*["'](?:role|content|from|value)["']""")
+_LIKE_TEXTS = re.compile(r"""\[["'].*["']\]""", re.DOTALL)
 
 
 class Prompts:
@@ -42,6 +43,8 @@ class Prompts:
             return [], [*unsent, *layout.systems]
         key, name = keys[0], layout.names[keys[0]]
         value = _messages_if_any(record[key])
+        if self._endpoint in CONVERSING and len(keys) == 1 and _is_mt_bench(name, value, layout):
+            name, value = "turns", unpacked(key, value, list)
         # Under any name, a list of messages, parts or token ids is sent as such.
         structured = isinstance(value, list) and not _is_text(value)
         if len(keys) > 1 or not (name in PROMPTS or structured):
@@ -62,7 +65,7 @@ class Prompts:
         self, name: str, items: list[Any], fields: dict[str, Any]
     ) -> list[list[Message]]:
         if name == "turns":
-            items = [{"role": "user", "content": i} if isinstance(i, str) else i for i in items]
+            items = list(map(_from_the_user, items))
         messages = as_messages(items)
         if name != "messages":
             # Dumps of chats annotate each message, and strict servers refuse unknown keys.
@@ -104,6 +107,22 @@ class Prompts:
             f"the row has {what}, and {self._endpoint} takes only text. "
             "Use --endpoint chat, or rows of plain prompts."
         )
+
+
+def _is_mt_bench(name: str, value: Any, layout: Layout) -> bool:
+    """On Hugging Face its `prompt` lists the turns. Elsewhere a list may be separate prompts."""
+    if name != "prompt" or "promptid" not in layout.keys:
+        return False
+    if isinstance(value, str):
+        return "reference" in layout.keys and bool(_LIKE_TEXTS.fullmatch(value))
+    return isinstance(value, list) and _is_text(value)
+
+
+def _from_the_user(turn: Any) -> Any:
+    """MT-Bench's turns are text, and Arena-Hard's are messages with no role."""
+    if isinstance(turn, dict) and set(turn) == {"content"}:
+        return {"role": "user", **turn}
+    return {"role": "user", "content": turn} if isinstance(turn, str) else turn
 
 
 def _parts(record: dict[str, Any], layout: Layout) -> tuple[list[str], list[str]]:

@@ -6,14 +6,16 @@ from tokenrig.loadtest.datasets.batch import unwrapped
 from tokenrig.loadtest.datasets.clock import Clock
 from tokenrig.loadtest.datasets.columns import EXPECTED, LIMITS, PROMPTS, Layout, plain
 from tokenrig.loadtest.datasets.conventions import Conventions, ids_fit
+from tokenrig.loadtest.datasets.conversations import with_named_conversation
 from tokenrig.loadtest.datasets.fields import field_value, unpacked
 from tokenrig.loadtest.datasets.findings import Flaw, Notes, listed, shown
-from tokenrig.loadtest.datasets.left_out import check_left_out
+from tokenrig.loadtest.datasets.left_out import check_left_out, is_wordy
 from tokenrig.loadtest.datasets.numerals import Numerals, is_missing
 from tokenrig.loadtest.datasets.prompts import Prompts
 from tokenrig.loadtest.rows import Endpoint, Row, Turn
 
 _MOST_TOKENS = 10**7
+_MOST_NAMED = 100
 _SET_BY_THE_RUN = ("model", "stream", "streamoptions")
 
 
@@ -39,11 +41,13 @@ class RowShaper:
         self._clock = Clock(conventions, numerals, notes) if timed else None
         self._last_layout: Layout | None = None
         self._spare: list[str] = []
+        self._unremarkable: list[str] = []
         self._ignored: dict[str, None] = {}
 
     def row(self, value: Any) -> Row | None:
         """None for a row that is skipped."""
         record = value if isinstance(value, dict) else self._as_record(value)
+        record = with_named_conversation(record, self._columns)
         layout = self._layout(record, self._columns)
         fields: dict[str, Any] = {}
         unsent = []
@@ -73,13 +77,16 @@ class RowShaper:
         if not self._columns and (unsent or self._spare):
             check_left_out(record, layout, [*unsent, *self._spare], [said, fields])
         self._ignored.update((key, None) for key in unsent if not is_missing(record[key]))
+        for key in self._unremarkable:
+            if key not in self._ignored and is_wordy(record[key]):
+                self._ignored[key] = None
         return Row(turns, fields, at_s)
 
     def finish(self) -> None:
         if self._unseen and self._last_layout:
             raise self._no_column(self._last_layout.names)
         if self._ignored:
-            self._notes.of_file(f"these columns were ignored: {listed(self._ignored)}")
+            self._notes.of_file(f"these columns were ignored: {listed(self._ignored, _MOST_NAMED)}")
 
     def _no_column(self, found: dict[str, Any]) -> Flaw:
         wanted = listed(self._unseen.values() or self._columns)
@@ -129,11 +136,15 @@ class RowShaper:
             raise Flaw(f"{listed(layout.repeated)} mean the same. Remove one.")
         for key in layout.chosen:
             self._unseen.pop(layout.names[key], None)
-        self._spare = [key for key in layout.unread if layout.names[key] not in _SET_BY_THE_RUN]
+        self._spare = [
+            key for key in layout.maybe_input if layout.names[key] not in _SET_BY_THE_RUN
+        ]
+        unknown = set(layout.unknown)
+        self._unremarkable = [key for key in layout.unread if key not in unknown]
         for key in layout.unknown:
             if layout.names[key] in _SET_BY_THE_RUN:
                 self._notes.of_file(f"the rows' {key!r} was replaced by the run's")
-            elif len(self._ignored) < 100:
+            elif len(self._ignored) < _MOST_NAMED:
                 self._ignored[key] = None
         if layout.times and not self._clock:
             self._notes.of_file(f"{layout.times[0]!r} was ignored. Use --trace to replay the times")
