@@ -31,6 +31,8 @@ SHAPES = ("small", "large", "items", "choices")
 # Requests that are on their way and have no answer yet.
 _AT_ONCE = 200
 _PIECE = 2**18
+# Long enough for the server and the worker to give freed memory back.
+_QUIET_S = 5
 
 
 def bodies(shape: str, size: int) -> dict[str, bytes]:
@@ -129,7 +131,7 @@ async def _read_on(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -
 
 
 def overload(server: Server, shape: str, capacity: int, size: int) -> dict:
-    """Freed memory may stay with the allocator, so afterwards it is reported and not judged."""
+    """Memory goes back only after a quiet spell, so it is not judged here."""
     before, worker, flood = Holdings.at_rest(server), server.worker, Flood(server)
     asyncio.run(flood.run(bodies(shape, size), 10 * capacity))
     after = Holdings.at_rest(server)
@@ -143,7 +145,6 @@ def overload(server: Server, shape: str, capacity: int, size: int) -> dict:
         "refusal_ms": _spread(flood.refusal_s),
         "health_ms": _spread(flood.health_s),
         "peak_mib": flood.peak_mib,
-        "after_mib": {"server": after.server_mib, "worker": after.worker_mib},
     }
 
 
@@ -170,6 +171,9 @@ def main() -> None:
                 cap_memory(server, 2048)
                 capacity, size = given.slots + given.waiting, int(given.mib * 2**20)
                 result = overload(server, shape, capacity, size)
+                time.sleep(_QUIET_S)
+                after = Holdings.at_rest(server)
+                result["after_mib"] = {"server": after.server_mib, "worker": after.worker_mib}
         faults += len(result["faults"])
         print(shape, json.dumps(result), flush=True)
     raise SystemExit(bool(faults))

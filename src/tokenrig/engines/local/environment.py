@@ -18,6 +18,8 @@ _DEFAULTS = {
     "TOKENIZERS_PARALLELISM": "false",
     # Makes glibc ask for huge pages for large allocations.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    # With Python's own allocator, one small object that outlives a burst keeps a whole megabyte.
+    "PYTHONMALLOC": "malloc",
 }
 # A model's files are on disk before its worker loads them.
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
