@@ -31,7 +31,7 @@ check-wheel: $(VENV)/has-tokenrig
 	rm -rf build/wheel && $(PYTHON) -m venv --without-pip build/wheel
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir build/wheel .
 	$(BIN)/python -m pip --python build/wheel install --quiet -c constraints.txt build/wheel/*.whl
-	cd build/wheel && bin/python -c 'import tokenrig.cli.conversation'
+	cd build/wheel && bin/python -c 'import tokenrig.cli.terminal_chat'
 	cd build/wheel && bin/python ../../build-support/try_base_install.py
 
 install: $(VENV)/has-tokenrig $(if $(C_COMPILER),,$(VENV)/has-compiler)

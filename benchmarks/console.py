@@ -25,8 +25,8 @@ from benchmarks.paced import paced_server
 from benchmarks.servers import Server
 from benchmarks.testers import count
 from benchmarks.turns import TOKENRIG
-from tokenrig.console.runs.requests import RequestsQuery
-from tokenrig.loadtest.digests import Digests
+from tokenrig.console.runs.request_list import RequestsQuery
+from tokenrig.loadtest.metrics.digests import Digests
 from tokenrig.loadtest.result import Result
 from tokenrig.store.database import Database
 from tokenrig.store.runs import RunStore

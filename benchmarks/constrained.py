@@ -17,9 +17,9 @@ import openai
 from benchmarks.servers import Server
 from benchmarks.serving import table
 from benchmarks.turns import TOKENRIG, Load, run_round
+from tokenrig.chat_format.tool_prompt import describe_response_format
 from tokenrig.config.machine import usable_cores
 from tokenrig.core.requests import Generation
-from tokenrig.dialects.teaching import describe_response_format
 
 CONSTRAINED, FREE = "constrained", "free"
 _PORT = {

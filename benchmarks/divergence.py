@@ -20,11 +20,11 @@ import transformers
 
 from benchmarks.native_steps import load
 from tokenrig.backends.backend import Backend, Slice
+from tokenrig.backends.llamacpp.backend import LlamaBackend, LlamaModel
 from tokenrig.config.machine import usable_cores
 from tokenrig.config.settings import ModelSettings
-from tokenrig.engines.local.llamacpp.native import LlamaBackend, LlamaModel
 from tokenrig.models.prepare import prepare
-from tokenrig.tuning.passages import PASSAGES
+from tokenrig.tuning.agreement_passages import PASSAGES
 
 TOKENS_EACH, SLICE = 250, 125
 

@@ -32,17 +32,17 @@ from benchmarks.valid_bodies import BODIES
 from benchmarks.valid_replies import REPLIES
 from tests.loadtest.test_apis import exchange
 from tests.support.replies import parse_pieces
+from tokenrig.chat_format.expected_reply import Expected
+from tokenrig.chat_format.tool_formats import VERSIONS, any_version
+from tokenrig.chat_format.tool_prompt_writer import write_calls
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.requests import Generation, RawText, Tool
-from tokenrig.dialects.expected import Expected
-from tokenrig.dialects.formats import VERSIONS, any_version
-from tokenrig.dialects.writer import write_calls
 from tokenrig.loadtest.datasets.reader import read_rows
 from tokenrig.loadtest.exchange import Sent
 from tokenrig.loadtest.recording.measurement import Yardstick
 from tokenrig.loadtest.rows import Endpoint
-from tokenrig.wire.secrets import Secrets
-from tokenrig.wire.upstream.reader import ReplyReader
+from tokenrig.protocol.secrets import Secrets
+from tokenrig.protocol.upstream.reader import ReplyReader
 
 # The last argument of each is its input.
 Cases = Iterator[partial[None]]

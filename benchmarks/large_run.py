@@ -12,10 +12,10 @@ from collections.abc import Iterator
 
 import numpy
 
-from tokenrig.loadtest.digests import Digests
-from tokenrig.loadtest.figures.ledger import closed, with_level
-from tokenrig.loadtest.figures.level import Effort
-from tokenrig.loadtest.keeper import now
+from tokenrig.loadtest.metrics.digests import Digests
+from tokenrig.loadtest.metrics.level import Effort
+from tokenrig.loadtest.metrics.result_builder import closed, with_level
+from tokenrig.loadtest.recording.result_writer import now
 from tokenrig.loadtest.result import Result, Settings
 from tokenrig.store.database import Database
 from tokenrig.store.records import Chunks, Record, Transcript

@@ -23,11 +23,11 @@ from tokenrig.backends.native.backend import NativeBackend, map_weights
 from tokenrig.backends.native.compiler import find_compiler
 from tokenrig.backends.native.packing import WEIGHTS, layout_of
 from tokenrig.backends.native.prepare import prepare_native
+from tokenrig.backends.sizing_budget import Budget
 from tokenrig.config.machine import usable_cores
 from tokenrig.config.settings import ModelSettings
-from tokenrig.engines.local.budget import Budget
-from tokenrig.engines.local.messages import Load
-from tokenrig.engines.local.native.worker import load_backend
+from tokenrig.engines.local.native_worker import load_backend
+from tokenrig.inference.messages import Load
 from tokenrig.models.gguf_file import read_gguf
 
 # The middle of a reply of 128 tokens to a prompt of 108.

@@ -10,13 +10,13 @@ import json
 import statistics
 import time
 
+from tokenrig.chat_format.expected_reply import Expected
+from tokenrig.chat_format.parsing.reply import ReplyParser
+from tokenrig.chat_format.tool_formats import VERSIONS
+from tokenrig.chat_format.tool_formats.syntax import Format
+from tokenrig.chat_format.tool_prompt_writer import write_calls
 from tokenrig.core.events import ToolCallArguments
 from tokenrig.core.requests import Tool
-from tokenrig.dialects.expected import Expected
-from tokenrig.dialects.formats import VERSIONS
-from tokenrig.dialects.formats.syntax import Format
-from tokenrig.dialects.parsing.reply import ReplyParser
-from tokenrig.dialects.writer import write_calls
 
 LINE = "    if depth[i] < 3: print(\"shallow\", {i}, '\\t')  # 水深\n"
 TOOL = Tool("save", parameters={"properties": {"text": {"type": "string"}}})

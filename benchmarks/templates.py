@@ -14,12 +14,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from tokenrig.chat_format.expected_reply import expect
+from tokenrig.chat_format.parsing.reply import ReplyParser
+from tokenrig.chat_format.prompt import Dialect
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.reply import Reply
 from tokenrig.core.requests import Conversation, Generation, Message, Tool, ToolCall
-from tokenrig.dialects.dialect import Dialect
-from tokenrig.dialects.expected import expect
-from tokenrig.dialects.parsing.reply import ReplyParser
 
 # What a file's name says of its format. The first that fits counts.
 FAMILIES = {

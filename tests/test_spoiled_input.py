@@ -12,11 +12,11 @@ from benchmarks.mutants import field_by_field
 from benchmarks.valid_bodies import BODIES
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.limits import Limits
-from tokenrig.wire.anthropic.request import MessagesRequest
-from tokenrig.wire.body import BodyDecoder
-from tokenrig.wire.chat import ChatRequest
-from tokenrig.wire.completions import CompletionRequest
-from tokenrig.wire.responses.request import ResponseRequest
+from tokenrig.protocol.anthropic.request import MessagesRequest
+from tokenrig.protocol.body import BodyDecoder
+from tokenrig.protocol.chat import ChatRequest
+from tokenrig.protocol.completions import CompletionRequest
+from tokenrig.protocol.responses.request import ResponseRequest
 
 SHAPES = {
     "/v1/chat/completions": ChatRequest,

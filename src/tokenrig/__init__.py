@@ -22,15 +22,19 @@ from tokenrig.core.version import __version__
 
 if typing.TYPE_CHECKING:
     from tokenrig.client.clients import AsyncClient, Client, chat, chat_batch, embed, stream
-    from tokenrig.client.partial import partial_results
+    from tokenrig.client.get_response import get_response
+    from tokenrig.client.partial_results import partial_results
     from tokenrig.client.reply import Reply
-    from tokenrig.client.research import get_response
 else:
     # Every worker and every command imports this package, and few of them need the library.
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'tokenrig' has no attribute {name!r}")
-        modules = {"Reply": "reply", "get_response": "research", "partial_results": "partial"}
+        modules = {
+            "Reply": "reply",
+            "get_response": "get_response",
+            "partial_results": "partial_results",
+        }
         module = modules.get(name, "clients")
         return getattr(importlib.import_module(f"tokenrig.client.{module}"), name)
 

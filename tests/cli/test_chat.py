@@ -7,8 +7,8 @@ from tests.support.server import Server, run_tokenrig
 from tests.support.smol import SMOL
 from tests.support.terminal import Terminal
 from tokenrig import Reasoning, Text
-from tokenrig.cli.conversation import show
-from tokenrig.cli.terminal import printable
+from tokenrig.cli.render.text import printable
+from tokenrig.cli.terminal_chat import show
 
 QUESTION = "What is the capital of France?"
 BRIEF = ["--temperature", "0", "--max-tokens", "20"]

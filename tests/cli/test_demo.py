@@ -11,7 +11,7 @@ import pytest
 from tests.support.server import run_tokenrig, wait_until
 from tests.support.smol import SMOL
 from tests.support.terminal import Terminal
-from tokenrig.cli import demo
+from tokenrig.cli.commands import demo
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ def test_the_public_names_are_these():
     [
         "tokenrig.cli.main",
         "tokenrig.server.lifecycle, tokenrig.server.app",
-        "tokenrig.loadtest.sending.process",
+        "tokenrig.loadtest.sender.process",
     ],
 )
 def test_heavy_libraries_stay_out_of_the_command_the_server_and_the_sender(module):

@@ -13,8 +13,8 @@ from tests.support.fake_hub import FakeHub
 from tests.support.server import TOKENRIG, Server, environment, run_tokenrig
 from tests.support.terminal import Terminal
 from tests.support.tiny_gguf import write_tiny_gguf
-from tokenrig.cli import models_places
-from tokenrig.cli.models import models
+from tokenrig.cli import model_admin
+from tokenrig.cli.commands.models import models
 from tokenrig.cli.settings import gather_settings
 from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.models.cache import making
@@ -43,7 +43,7 @@ def nobody(monkeypatch):
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{reserved.getsockname()[1]}"
-        monkeypatch.setattr(models_places, "USUAL_URL", url)
+        monkeypatch.setattr(model_admin, "USUAL_URL", url)
         yield url
 
 
@@ -70,7 +70,7 @@ def test_with_no_server_models_are_added_listed_and_removed(tmp_path):
 def test_a_running_server_is_used_with_its_admin_key(monkeypatch):
     keys = {"TOKENRIG_API_KEY": "user-secret", "TOKENRIG_ADMIN_KEY": "admin-secret"}
     with Server(config='[models.broken]\nsource = "absent.gguf"', **keys) as server:
-        monkeypatch.setattr(models_places, "USUAL_URL", server.url)
+        monkeypatch.setattr(model_admin, "USUAL_URL", server.url)
         with pytest.raises(InvalidInput, match="--api-key-env"):
             run("list")
         for name, key in keys.items():

@@ -108,7 +108,7 @@ def test_a_killed_search_keeps_its_findings_and_takes_even_frozen_servers_along(
         for child in children:
             with contextlib.suppress(psutil.NoSuchProcess):
                 # Not a group's keeper, which looks like the search until it has become a shell.
-                if {"serve", "tokenrig.cluster.entry"} & set(child.cmdline()):
+                if {"serve", "tokenrig.process.entry"} & set(child.cmdline()):
                     child.suspend()
                     frozen.append(child)
         assert frozen

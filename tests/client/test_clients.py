@@ -15,9 +15,9 @@ from tests.client.rig import GREEDY, completion, echo
 from tests.support.scripted_server import refuse
 from tests.support.server import wait_until
 from tokenrig import TokenrigError
-from tokenrig.client.options import ChatOptions
-from tokenrig.runtime.added import AddedFile, AddedModel
-from tokenrig.wire.chat import ChatRequest
+from tokenrig.client.requests_options import ChatOptions
+from tokenrig.protocol.chat import ChatRequest
+from tokenrig.runtime.models_file import AddedFile, AddedModel
 
 TOOL = {"type": "function", "function": {"name": "add"}}
 

@@ -16,9 +16,9 @@ from tests.support.simulator import Simulator
 from tests.support.users import PASSWORD, add_user, bearer, sign_in
 from tokenrig.config.settings import ConsoleSettings
 from tokenrig.console.app import route_table
-from tokenrig.console.site import Site
+from tokenrig.console.context import Site
 from tokenrig.core.limits import Limits
-from tokenrig.server.handover import Setup
+from tokenrig.server.console_messages import Setup
 from tokenrig.store.database import Database
 
 MARK = "private-to-ann"

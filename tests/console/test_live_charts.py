@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from tests.support.stored_runs import failure, record
-from tokenrig.console.runs import live
+from tokenrig.console.runs import live_charts
 from tokenrig.loadtest.result import Result, Settings
 from tokenrig.store.database import Database
 from tokenrig.store.requests import RequestStore
@@ -18,18 +18,18 @@ class Counting(RequestStore):
 
 
 def test_a_look_reads_the_newest_requests_and_still_finds_a_straggler(home, monkeypatch):
-    monkeypatch.setattr(live, "_FRESH_S", -1)
+    monkeypatch.setattr(live_charts, "_FRESH_S", -1)
     settings = Settings(url="http://host", model="m", concurrency=(2,))
     result = Result(id="r", status="running", started_at="", settings=settings)
     with contextlib.closing(Database(home)) as database:
         runs, requests = RunStore(database), Counting(database)
         runs.create("r", result.to_json())
-        watched = live.LiveCharts(requests)
+        watched = live_charts.LiveCharts(requests)
 
         def look_after(*records):
             runs.add_requests("r", records, "{}")
             charts = watched.charts(result)
-            assert charts == live.LiveCharts(RequestStore(database)).charts(result)
+            assert charts == live_charts.LiveCharts(RequestStore(database)).charts(result)
             return {chart.id: chart.series for chart in charts}
 
         assert look_after(record(0, 0, warmup=True))["live-tokens"][0].y == []

@@ -11,10 +11,10 @@ from tests.support.queue import Queue, two_then_hang
 from tests.support.scripted_server import HANG, ScriptedServer, delta, stream
 from tests.support.server import TOKENRIG, Server, environment, run_tokenrig, wait_until
 from tokenrig.config.settings import ConsoleSettings
-from tokenrig.console.person import Person
-from tokenrig.console.queue.board import Board
+from tokenrig.console.context import Site
+from tokenrig.console.context_person import Person
 from tokenrig.console.queue.routes import MOST_QUEUED
-from tokenrig.console.site import Site
+from tokenrig.console.queue.visible_runs import Board
 from tokenrig.store.database import Database
 
 ADMIN = Person(id=None, name="admin", admin=True)

@@ -15,9 +15,9 @@ from tests.support.tiny_gguf import write_tiny_gguf
 from tests.support.tiny_transformers import SHAPE, edit_json, save_model, save_network
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import CannotRun
-from tokenrig.engines.prepare import attempt
-from tokenrig.engines.preparing import prepare_in_child
-from tokenrig.engines.readiness import check_description
+from tokenrig.engines.prepare import prepare_in_child
+from tokenrig.engines.prepare_worker import attempt
+from tokenrig.engines.prepare_worker_readiness import check_description
 from tokenrig.engines.registry import first_to_succeed
 
 WHISPER = {

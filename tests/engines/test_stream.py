@@ -1,8 +1,8 @@
 import asyncio
 import contextvars
 
-from tokenrig.core.allowance import CURRENT, Allowance, Pool
 from tokenrig.core.events import Finish, Text, Usage
+from tokenrig.core.request_memory import CURRENT, Allowance, Pool
 from tokenrig.engines.stream import BufferedStream
 
 

@@ -13,20 +13,20 @@ import pytest
 
 import tokenrig
 from tests.support.simulator import Simulator
-from tokenrig.console.runs import sent
+from tokenrig.console.runs import request_detail_sent
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.limits import Limits
 from tokenrig.loadtest.datasets.reader import read_rows
 from tokenrig.loadtest.exchange import Exchange
-from tokenrig.loadtest.reply import Reply, call_text
-from tokenrig.loadtest.sending.budget import Budget
-from tokenrig.loadtest.sending.connection import _has_last_event
-from tokenrig.loadtest.sending.pending import pending
+from tokenrig.loadtest.recording.reply_reader import Reply, call_text
+from tokenrig.loadtest.sender.connection import _has_last_event
+from tokenrig.loadtest.sender.sender_pending import pending
+from tokenrig.loadtest.sender.token_budget import Budget
 from tokenrig.loadtest.target import Target
-from tokenrig.loadtest.translation.table import TRANSLATIONS
-from tokenrig.wire.anthropic.request import MessagesRequest
-from tokenrig.wire.chunks import ReportedUsage
-from tokenrig.wire.responses.request import ResponseRequest
+from tokenrig.loadtest.workload.translation import TRANSLATIONS
+from tokenrig.protocol.anthropic.request import MessagesRequest
+from tokenrig.protocol.chunks import ReportedUsage
+from tokenrig.protocol.responses.request import ResponseRequest
 
 both = pytest.mark.parametrize("endpoint", ["responses", "messages"])
 HI = [{"role": "user", "content": "a b c"}]
@@ -256,7 +256,7 @@ def test_a_search_sees_a_request_as_waiting_until_its_first_token(endpoint):
 def test_the_console_shows_the_conversation_that_was_sent(endpoint):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,iVBORw0KGgo="}}
     said = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": ["Look", image]}]
-    assert sent.messages(json.dumps(TRANSLATIONS[endpoint](said, {}))) == [
-        sent.Message("system", "Be brief", []),
-        sent.Message("user", "Look", [image["image_url"]["url"]]),
+    assert request_detail_sent.messages(json.dumps(TRANSLATIONS[endpoint](said, {}))) == [
+        request_detail_sent.Message("system", "Be brief", []),
+        request_detail_sent.Message("user", "Look", [image["image_url"]["url"]]),
     ]

@@ -7,9 +7,9 @@ import pytest
 from tests.support.scripted_server import ScriptedServer, answer, refuse
 from tests.support.stored_runs import failure, record, store_run
 from tokenrig import bench
-from tokenrig.loadtest.digests import Digests
-from tokenrig.loadtest.figures.level import Effort, summarize
-from tokenrig.loadtest.figures.samples import Samples
+from tokenrig.loadtest.metrics.digests import Digests
+from tokenrig.loadtest.metrics.level import Effort, summarize
+from tokenrig.loadtest.metrics.samples import Samples
 from tokenrig.store.database import Database, StoreError
 from tokenrig.store.digests import DigestStore
 

@@ -5,9 +5,9 @@ import pytest
 
 from tests.support.scripted_server import delta, event
 from tokenrig.loadtest.exchange import Exchange
-from tokenrig.wire.chunks import read_chunk
-from tokenrig.wire.secrets import Secrets
-from tokenrig.wire.sse import EventDecoder
+from tokenrig.protocol.chunks import read_chunk
+from tokenrig.protocol.secrets import Secrets
+from tokenrig.protocol.sse import EventDecoder
 
 
 def hidden(secrets, body, status=200):

@@ -9,8 +9,8 @@ from tokenizers import pre_tokenizers
 
 from tests.support import tiny_gguf
 from tests.support.tiny_transformers import loaded
+from tokenrig.backends.llamacpp.backend import LlamaVocabulary
 from tokenrig.core.errors import CannotRun, InvalidInput
-from tokenrig.engines.local.llamacpp.native import LlamaVocabulary
 from tokenrig.models.gguf_file import GgufFile, Tensor, read_gguf
 from tokenrig.models.gguf_vocabulary import write_tokenizer
 from tokenrig.models.huggingface_vocabulary import HuggingFaceVocabulary

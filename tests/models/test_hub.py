@@ -12,7 +12,7 @@ from tests.support.tiny_gguf import write_tiny_gguf
 from tests.support.tiny_transformers import edit_json, llamacpp_logits, split_gguf
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput, ModelNotFound, Unavailable
-from tokenrig.engines.preparing import prepare_in_child, run_in_child
+from tokenrig.engines.prepare import prepare_in_child, run_in_child
 from tokenrig.models.prepare import prepare
 from tokenrig.models.progress import Progress
 

@@ -1,8 +1,8 @@
 from pathlib import Path
 
 from tokenrig.models.cache import entry, making
+from tokenrig.models.conversions import discard
 from tokenrig.models.leftovers import sweep
-from tokenrig.models.made import discard
 from tokenrig.models.prepare import prepare
 
 

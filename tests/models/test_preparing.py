@@ -8,7 +8,7 @@ import pytest
 from tests.support.server import wait_until
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput, ModelNotFound
-from tokenrig.engines.preparing import prepare_in_child
+from tokenrig.engines.prepare import prepare_in_child
 from tokenrig.models.cache import making
 from tokenrig.models.prepare import prepare
 

@@ -3,7 +3,7 @@
 import os
 import time
 
-from tokenrig.cluster.channel import FrameReader
+from tokenrig.process.channel import FrameReader
 
 
 def echo(channel):

@@ -9,11 +9,11 @@ import pytest
 
 from tests.on_ray.entries import few
 from tests.support.server import wait_until
-from tokenrig.cluster.channel import FrameReader
-from tokenrig.cluster.child import Child
-from tokenrig.cluster.placement import Placement
-from tokenrig.cluster.ray.bridge import Bridge
 from tokenrig.core.errors import Unavailable
+from tokenrig.process.channel import FrameReader
+from tokenrig.process.child import Child
+from tokenrig.process.placement import Placement
+from tokenrig.process.ray.bridge import Bridge
 
 ECHO = "tests.on_ray.entries:echo"
 

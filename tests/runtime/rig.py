@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 
+from tokenrig.backends.engine_info import EngineInfo
 from tokenrig.config.settings import ModelSettings, ServerSettings, Settings
 from tokenrig.core.errors import Unavailable
 from tokenrig.core.events import Finish, Text, Usage, Vectors
 from tokenrig.core.limits import Limits
 from tokenrig.core.requests import Generation, RawText
-from tokenrig.engines.engine import EngineInfo, load_or_close
+from tokenrig.engines.engine import load_or_close
 from tokenrig.engines.stream import BufferedStream
 from tokenrig.runtime.runtime import Runtime
 

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.runtime.rig import CLOSE_S, LOAD_S
+from tokenrig.backends.engine_info import EngineInfo
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput, Overloaded, Unavailable, error_with_status
 from tokenrig.core.events import Text
@@ -14,8 +15,7 @@ from tokenrig.core.requests import (
     TokenIds,
     Tool,
 )
-from tokenrig.engines.engine import EngineInfo
-from tokenrig.runtime.catalogue import Catalogue
+from tokenrig.runtime.model_registry import Catalogue
 
 WITH_FALLBACK = {"a": ModelSettings("10", fallback=("b",)), "b": 10}
 EMBEDDING = Embedding((RawText("a"),))

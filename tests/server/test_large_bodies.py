@@ -14,10 +14,10 @@ from tests.support.scripted_server import ScriptedServer, refuse
 from tests.support.server import Server
 from tokenrig.config.settings import ModelSettings, Settings
 from tokenrig.engines.remote import engine
+from tokenrig.protocol.body import BodyDecoder
 from tokenrig.runtime import runtime
-from tokenrig.server import lifecycle, reader, routes
+from tokenrig.server import body_reader, inference_routes, lifecycle
 from tokenrig.server.listener import listen, url_of
-from tokenrig.wire.body import BodyDecoder
 
 LARGE, MEDIUM = "a" * 2**20, "a" * 2**17
 CHAT = {"messages": [{"role": "user", "content": LARGE}]}
@@ -53,19 +53,19 @@ def in_this_process():
 @pytest.mark.parametrize(
     ("path", "body", "owner", "step"),
     [
-        (PATHS["chat"], CHAT, reader, "count_items"),
+        (PATHS["chat"], CHAT, body_reader, "count_items"),
         (PATHS["chat"], CHAT, BodyDecoder, "decode"),
-        (PATHS["chat"], CHAT, routes.ChatRequest, "generation"),
+        (PATHS["chat"], CHAT, inference_routes.ChatRequest, "generation"),
         (PATHS["chat"], CHAT, runtime, "check_capabilities"),
         (PATHS["chat"], CHAT, engine, "generation_body"),
         (PATHS["chat"], CHAT, engine.Negotiation, "__init__"),
         (PATHS["chat"], CHAT, engine.Negotiation, "retry_after"),
-        (PATHS["completions"], {"prompt": LARGE}, routes.CompletionRequest, "generation"),
-        (PATHS["responses"], {"input": LARGE}, routes.ResponseRequest, "generation"),
-        (PATHS["messages"], CHAT, routes.MessagesRequest, "generation"),
-        ("/v1/messages/count_tokens", CHAT, routes.MessagesRequest, "counted"),
-        ("/v1/embeddings", {"input": LARGE}, routes.EmbeddingRequest, "embedding"),
-        ("/tokenize", CHAT, routes.TokenizeRequest, "generation"),
+        (PATHS["completions"], {"prompt": LARGE}, inference_routes.CompletionRequest, "generation"),
+        (PATHS["responses"], {"input": LARGE}, inference_routes.ResponseRequest, "generation"),
+        (PATHS["messages"], CHAT, inference_routes.MessagesRequest, "generation"),
+        ("/v1/messages/count_tokens", CHAT, inference_routes.MessagesRequest, "counted"),
+        ("/v1/embeddings", {"input": LARGE}, inference_routes.EmbeddingRequest, "embedding"),
+        ("/tokenize", CHAT, inference_routes.TokenizeRequest, "generation"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

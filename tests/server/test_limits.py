@@ -16,7 +16,7 @@ from tests.support.scripted_server import DONE, ScriptedServer, delta, stream
 from tests.support.server import Server, answer_on
 from tests.support.tiny_gguf import CONTEXT, write_tiny_encoder, write_tiny_gguf
 from tokenrig.core.limits import Limits
-from tokenrig.wire.sse import MAX_EVENT_BYTES
+from tokenrig.protocol.sse import MAX_EVENT_BYTES
 
 SMALL = {"body_bytes": 2**21, "json_items": 2**17, "tokenize_length": 2**17}
 CHANGED = {} if os.environ.get("FULL_LIMITS") else SMALL

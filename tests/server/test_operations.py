@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 
 from tests.support.server import TOKENRIG, Server, environment, wait_until
 from tests.support.smol import SMOL
-from tokenrig.server.record import Record
+from tokenrig.server.request_record import Record
 
 CONFIG = f"""
 [server]

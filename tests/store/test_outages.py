@@ -13,10 +13,10 @@ from tests.support.bench import stored
 from tests.support.scripted_server import ScriptedServer, answer
 from tests.support.server import wait_until
 from tests.support.stored_runs import record
+from tokenrig.console.context import Site
 from tokenrig.console.queue.dispatcher import Dispatcher
-from tokenrig.console.site import Site
-from tokenrig.loadtest.recording.outage import Outage
 from tokenrig.loadtest.recording.recorder import Recorder
+from tokenrig.loadtest.recording.recorder_outage import Outage
 from tokenrig.loadtest.recording.recovery import recover
 from tokenrig.loadtest.result import Result, Settings
 from tokenrig.store.database import Database, StoreAway
@@ -68,7 +68,7 @@ def test_a_run_outlasts_a_crash_that_spans_the_end_of_a_level(postgres, postgres
 
 
 def test_a_run_that_gives_up_waiting_is_stored_later(postgres, postgres_url, monkeypatch):
-    monkeypatch.setattr("tokenrig.loadtest.keeper._OUTAGE_S", 0.1)
+    monkeypatch.setattr("tokenrig.loadtest.recording.result_writer._OUTAGE_S", 0.1)
     with paused_bench(3, concurrency=[1, 2], requests=10) as (run, go_on), postgres.away():
         go_on.set()
         with pytest.raises(StoreAway, match="until it can be stored"):

@@ -9,8 +9,8 @@ import pytest
 from tests.support.postgres import PASSWORD
 from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.store.database import Database, StoreAway, StoreBusy
-from tokenrig.store.glance import Glance, Glancer
 from tokenrig.store.runs import RunStore
+from tokenrig.store.store_probe import Glance, Glancer
 from tokenrig.store.users import UserStore
 
 

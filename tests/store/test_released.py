@@ -18,13 +18,13 @@ import msgspec
 import pytest
 
 from tests.support.server import run_tokenrig
-from tokenrig.console.definitions.catalog import Catalog
-from tokenrig.console.definitions.launch import prepare_launch
-from tokenrig.console.definitions.test import Test as SavedTest
-from tokenrig.console.person import Person
-from tokenrig.console.site import Site
-from tokenrig.console.vault import Vault
-from tokenrig.console.webhooks.directory import Directory
+from tokenrig.console.context import Site
+from tokenrig.console.context_person import Person
+from tokenrig.console.saved_tests.document import Test as SavedTest
+from tokenrig.console.saved_tests.launch import prepare_launch
+from tokenrig.console.saved_tests.test_store import Catalog
+from tokenrig.console.secret_store import Vault
+from tokenrig.console.webhooks.webhook_store import Directory
 from tokenrig.loadtest.history import History
 from tokenrig.store import tables
 from tokenrig.store.database import Database

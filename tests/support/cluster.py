@@ -128,7 +128,7 @@ class RayNode:
         for process in self.processes():
             with contextlib.suppress(psutil.Error):
                 command = process.cmdline()
-                if "tokenrig.cluster.entry" in command and entry in command[-2]:
+                if "tokenrig.process.entry" in command and entry in command[-2]:
                     found.append(process)
         return found
 

@@ -3,12 +3,12 @@
 import functools
 import random
 
+from tokenrig.chat_format.expected_reply import expect
+from tokenrig.chat_format.grammar.reply import rules_for
 from tokenrig.core.requests import Generation
-from tokenrig.dialects.expected import expect
-from tokenrig.dialects.grammar.reply import rules_for
-from tokenrig.engines.local.constraint.compiler import compile_rules
-from tokenrig.engines.local.constraint.guide import Guide
-from tokenrig.engines.local.constraint.lexicon import Lexicon
+from tokenrig.inference.structured_output import compile_rules
+from tokenrig.inference.structured_output_guide import Guide
+from tokenrig.inference.structured_output_lexicon import Lexicon
 
 END = 256
 _CLOSERS = [bytes([byte]) for byte in b"\"'}]),\n"]

@@ -4,9 +4,9 @@ import json
 from itertools import pairwise
 from typing import NamedTuple
 
+from tokenrig.chat_format.parsing.reply import ReplyParser
 from tokenrig.core.events import Finish, ToolCallStart
 from tokenrig.core.reply import Reply
-from tokenrig.dialects.parsing.reply import ReplyParser
 
 
 class Parsed(NamedTuple):

@@ -4,8 +4,8 @@ import contextlib
 import itertools
 
 from tokenrig.config.machine import home_folder
-from tokenrig.loadtest.figures.level import Effort, summarize
-from tokenrig.loadtest.figures.samples import Samples
+from tokenrig.loadtest.metrics.level import Effort, summarize
+from tokenrig.loadtest.metrics.samples import Samples
 from tokenrig.loadtest.result import Result, Settings
 from tokenrig.store.database import Database
 from tokenrig.store.records import Chunks, Record, Transcript

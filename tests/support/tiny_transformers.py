@@ -11,8 +11,8 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, processo
 from tokenizers import pre_tokenizers as pre
 
 from tokenrig.backends.backend import Slice
+from tokenrig.backends.llamacpp.backend import LlamaBackend, LlamaModel
 from tokenrig.config.settings import ModelSettings
-from tokenrig.engines.local.llamacpp.native import LlamaBackend, LlamaModel
 
 torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from tokenrig.loadtest.result import Verdict
+from tokenrig.tuning.candidates_space import Space
 from tokenrig.tuning.findings import Candidate, Row, Trial
 from tokenrig.tuning.ranking import rank
 from tokenrig.tuning.search import Clock, next_turn, untried
-from tokenrig.tuning.space import Space
 
 PRESENT = Candidate("a", "q8_0", "f16", 32, 512, 4, False)
 OTHER = replace(PRESENT, engine="b")

@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenrig.config.settings import ModelSettings
+
 Logits = NDArray[np.float32]
 
 
@@ -111,3 +113,17 @@ class Backend(Protocol):
 
     def use_threads(self, count: int) -> None:
         """Never more than it was made with."""
+
+
+# The rows that one pass may compute for this. Each is as long as the vocabulary.
+MOST_SCORED = 128
+
+
+# In one pass, and of one sequence.
+MOST_GUESSES = 32
+
+
+def step_limits(settings: ModelSettings, lanes: int) -> tuple[int, int]:
+    """The most tokens in one of the scheduler's steps, and the most of them that want logits."""
+    tokens = max(settings.batch_tokens, lanes + 1)
+    return tokens, min(tokens, lanes + max(MOST_GUESSES, MOST_SCORED))

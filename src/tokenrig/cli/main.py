@@ -11,19 +11,19 @@ from typing import Annotated
 
 import typer
 
-from tokenrig.cli.bench import bench
-from tokenrig.cli.capacity import capacity
-from tokenrig.cli.chat import chat
-from tokenrig.cli.demo import demo
-from tokenrig.cli.kernels import kernels
-from tokenrig.cli.models import models
-from tokenrig.cli.repeated_options import NoRepeatsGroup
-from tokenrig.cli.runs import runs
-from tokenrig.cli.serve import serve
-from tokenrig.cli.simulate import simulate
-from tokenrig.cli.terminal import printable
-from tokenrig.cli.tune import tune
-from tokenrig.cli.users import users
+from tokenrig.cli.commands.bench import bench
+from tokenrig.cli.commands.capacity import capacity
+from tokenrig.cli.commands.chat import chat
+from tokenrig.cli.commands.demo import demo
+from tokenrig.cli.commands.kernels import kernels
+from tokenrig.cli.commands.models import models
+from tokenrig.cli.commands.runs import runs
+from tokenrig.cli.commands.serve import serve
+from tokenrig.cli.commands.simulate import simulate
+from tokenrig.cli.commands.tune import tune
+from tokenrig.cli.commands.users import users
+from tokenrig.cli.main_repeated_options import NoRepeatsGroup
+from tokenrig.cli.render.text import printable
 from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.core.version import __version__
 

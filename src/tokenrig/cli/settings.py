@@ -11,8 +11,8 @@ from tokenrig.config.file import checked, load_settings
 from tokenrig.config.settings import ModelSettings, Settings
 from tokenrig.core.errors import InvalidInput
 from tokenrig.engines.registry import kind_of
-from tokenrig.runtime.added import added_models
-from tokenrig.runtime.catalogue import Catalogue
+from tokenrig.runtime.model_registry import Catalogue
+from tokenrig.runtime.models_file import added_models
 
 log = logging.getLogger("tokenrig")
 

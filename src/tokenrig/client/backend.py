@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from tokenrig.client.memory import reply_allowance
+from tokenrig.backends.engine_info import EngineInfo
+from tokenrig.client.backend_memory import reply_allowance
 from tokenrig.client.reply import Reply, reply_of
 from tokenrig.core import reply as fold
 from tokenrig.core.events import Vectors
 from tokenrig.core.limits import Limits
 from tokenrig.core.requests import Embedding, Generation
-from tokenrig.engines.engine import EngineInfo, EventStream
+from tokenrig.engines.engine import EventStream
 
 # Requests that a batch keeps open where the slots are not known: twice a server's usual number.
 USUAL_CONCURRENCY = 64

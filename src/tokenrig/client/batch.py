@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from tokenrig.client.backend import Backend, whole_reply
-from tokenrig.client.journal import Journal, open_journal
-from tokenrig.client.partial import Result
-from tokenrig.client.progress import Progress
+from tokenrig.client.batch_progress import Progress
+from tokenrig.client.batch_throttle import Throttle, is_spent
+from tokenrig.client.partial_results import Result
 from tokenrig.client.reply import Reply
 from tokenrig.client.requests import chat_request
-from tokenrig.client.throttle import Throttle, is_spent
+from tokenrig.client.resume_file import Journal, open_journal
 from tokenrig.config.machine import raise_open_file_limit
 from tokenrig.core.errors import OF_THE_REQUEST, TokenrigError
 

@@ -17,9 +17,9 @@ def bench(url: str, **options: Any) -> "Result":
     """
     from tokenrig.loadtest.options import read_options
     from tokenrig.loadtest.plan import make_plan
-    from tokenrig.loadtest.preparation import prepare_run
-    from tokenrig.loadtest.signals import stopping_on
-    from tokenrig.loadtest.watcher import Watcher
+    from tokenrig.loadtest.runner.preparation import prepare_run
+    from tokenrig.loadtest.runner.signals import stopping_on
+    from tokenrig.loadtest.runner.watcher import Watcher
 
     plan = make_plan(read_options({"url": url, **options}), os.environ)
     with prepare_run(plan, Watcher()) as run, stopping_on([signal.SIGINT], run.stop) as came:

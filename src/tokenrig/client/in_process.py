@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from tokenrig.backends.engine_info import EngineInfo
 from tokenrig.client.backend import USUAL_CONCURRENCY, Model
 from tokenrig.config.file import checked, load_settings
 from tokenrig.config.settings import ModelSettings, Settings
@@ -14,12 +15,12 @@ from tokenrig.config.values import typed_path
 from tokenrig.core.errors import InvalidInput, ModelNotFound, TokenrigError
 from tokenrig.core.events import Vectors
 from tokenrig.core.requests import Embedding, Generation
-from tokenrig.engines.engine import EngineInfo, EventStream
+from tokenrig.engines.engine import EventStream
 from tokenrig.engines.registry import kind_of
-from tokenrig.runtime.added import added_models
-from tokenrig.runtime.catalogue import Catalogue
+from tokenrig.protocol.chat import ChatRequest
+from tokenrig.runtime.model_registry import Catalogue
+from tokenrig.runtime.models_file import added_models
 from tokenrig.runtime.runtime import Runtime
-from tokenrig.wire.chat import ChatRequest
 
 log = logging.getLogger("tokenrig")
 

@@ -15,11 +15,11 @@ from tokenrig.core.events import Vectors
 from tokenrig.core.limits import Limits
 from tokenrig.core.requests import Embedding, Generation
 from tokenrig.engines.engine import EventStream
+from tokenrig.engines.remote.connection_upstream import Upstream
 from tokenrig.engines.remote.engine import RemoteEngine
-from tokenrig.engines.remote.providers import configured
-from tokenrig.engines.remote.upstream import Upstream
-from tokenrig.wire.upstream.failures import bad_reply
-from tokenrig.wire.urls import MODELS, parse_address
+from tokenrig.engines.remote.settings import configured
+from tokenrig.protocol.upstream.failures import bad_reply
+from tokenrig.protocol.urls import MODELS, parse_address
 
 _KEY = "API_KEY"
 

@@ -9,7 +9,7 @@ import msgspec
 from tokenrig.core import reply as fold
 from tokenrig.core.events import Logprobs, Timings, TokenLogprob, Usage
 from tokenrig.core.requests import ToolCall
-from tokenrig.wire.tools import RepliedCall
+from tokenrig.protocol.tools import RepliedCall
 
 
 class Candidate(dict[str, Any]):

@@ -8,13 +8,13 @@ from typing import Any
 
 import msgspec
 
-from tokenrig.client.options import ChatOptions
+from tokenrig.client.requests_options import ChatOptions
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.limits import Limits
 from tokenrig.core.requests import Embedding, Generation, RawText
-from tokenrig.wire.body import B, BodyDecoder
-from tokenrig.wire.chat import ChatRequest
-from tokenrig.wire.embeddings import EmbeddingRequest
+from tokenrig.protocol.body import B, BodyDecoder
+from tokenrig.protocol.chat import ChatRequest
+from tokenrig.protocol.embeddings import EmbeddingRequest
 
 # Providers also limit the tokens in one request: OpenAI to 300,000.
 _EMBEDDING_BYTES = 250_000

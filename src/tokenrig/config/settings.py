@@ -11,7 +11,7 @@ from tokenrig.config.values import read_duration, read_size
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.limits import Limits
 from tokenrig.core.requests import Sampling
-from tokenrig.wire.sse import MAX_EVENT_BYTES
+from tokenrig.protocol.sse import MAX_EVENT_BYTES
 
 EngineName = Literal[
     "auto",

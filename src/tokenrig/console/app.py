@@ -6,27 +6,27 @@ from collections.abc import AsyncIterator
 from starlette.types import ASGIApp
 
 from tokenrig.config.machine import home_folder
-from tokenrig.console.assets import asset_routes
-from tokenrig.console.compare.routes import Compare
-from tokenrig.console.definitions.api import TestApi
-from tokenrig.console.definitions.pages import TestPages
-from tokenrig.console.models.routes import Models
-from tokenrig.console.openapi import description_route
+from tokenrig.console.app_openapi import description_route
+from tokenrig.console.compare import Compare
+from tokenrig.console.context import Site
+from tokenrig.console.models import Models
 from tokenrig.console.queue.dispatcher import Dispatcher
 from tokenrig.console.queue.routes import QueueApi
+from tokenrig.console.rendering_assets import asset_routes
 from tokenrig.console.route import Route
 from tokenrig.console.router import Router
-from tokenrig.console.runs.backfill import Backfill
+from tokenrig.console.runs.digest_backfill import Backfill
 from tokenrig.console.runs.routes import run_routes
-from tokenrig.console.site import Site
+from tokenrig.console.saved_tests.pages import TestPages
+from tokenrig.console.saved_tests.routes import TestApi
 from tokenrig.console.targets.routes import TargetRoutes
 from tokenrig.console.uploads.routes import UploadRoutes
-from tokenrig.console.users.admin import UserAdmin
-from tokenrig.console.users.login import Login
+from tokenrig.console.users.routes import Login
+from tokenrig.console.users.routes_admin import UserAdmin
 from tokenrig.console.users.sessions import Sessions
 from tokenrig.console.webhooks.routes import webhook_routes
-from tokenrig.loadtest.digests import Digests
-from tokenrig.server.handover import Setup
+from tokenrig.loadtest.metrics.digests import Digests
+from tokenrig.server.console_messages import Setup
 from tokenrig.store.database import Database
 
 

@@ -11,11 +11,11 @@ import msgspec
 import uvloop
 from starlette.types import ASGIApp, Message
 
-from tokenrig.cluster.channel import Channel, FrameReader, frame
 from tokenrig.console.app import running_console
-from tokenrig.console.priority import lower_session
+from tokenrig.console.router_priority import lower_session
 from tokenrig.core.errors import Failure, TokenrigError
-from tokenrig.server.handover import Arrival, Logged, Setup, Started
+from tokenrig.process.channel import Channel, FrameReader, frame
+from tokenrig.server.console_messages import Arrival, Logged, Setup, Started
 
 log = logging.getLogger("tokenrig")
 

@@ -14,14 +14,14 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp
 
-from tokenrig.console.arguments import read_arguments
-from tokenrig.console.pages import Page, Renderer
-from tokenrig.console.person import Person
-from tokenrig.console.priority import in_lowered_thread
+from tokenrig.console.context_person import Person
+from tokenrig.console.rendering import Page, Renderer
 from tokenrig.console.route import Route
+from tokenrig.console.router_arguments import read_arguments
+from tokenrig.console.router_priority import in_lowered_thread
 from tokenrig.core.errors import Forbidden, NotFound, TokenrigError, Unauthorized
 from tokenrig.core.limits import Limits
-from tokenrig.server.reader import BodyReader
+from tokenrig.server.body_reader import BodyReader
 from tokenrig.server.responses import json_response, refusal
 
 log = logging.getLogger("tokenrig")

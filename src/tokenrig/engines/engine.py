@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
-from tokenrig.config.settings import ModelSettings, Task
+from tokenrig.backends.engine_info import Activity, EngineInfo
+from tokenrig.config.settings import ModelSettings
 from tokenrig.core.events import Event, Vectors
-from tokenrig.core.requests import Embedding, Generation, Prompt, Sampling
-from tokenrig.engines.preparing import prepare_in_child
+from tokenrig.core.requests import Embedding, Generation, Prompt
+from tokenrig.engines.prepare import prepare_in_child
 from tokenrig.models.files import ModelFiles
 
 
@@ -37,37 +38,6 @@ class Launch:
     ray_address: str | None = None
     # Gets a local engine its files on this machine.
     prepare: Callable[[ModelSettings], Awaitable[ModelFiles]] = prepare_in_child
-
-
-@dataclass(frozen=True)
-class EngineInfo:
-    name: str
-    # None if only a request can tell, as with a remote.
-    task: Task | None = None
-    context: int | None = None
-    # The most requests that it works on at once, if it knows.
-    slots: int | None = None
-    weight_bytes: int = 0
-    on_gpu: bool = False
-    cache_tokens: int | None = None
-    # Whether it is known to have no chat template, and so joins a chat's messages.
-    lacks_template: bool = False
-    # What the model itself allows, for an engine that fits `context` to the free memory.
-    model_context: int | None = None
-    # From the model's own files: the sampling that they advise, and the rest that we can't use.
-    advised_sampling: Sampling = field(default_factory=Sampling)
-    skipped_sampling: tuple[str, ...] = ()
-
-
-class Activity(NamedTuple):
-    """Of a local engine, at its last step."""
-
-    running: int = 0
-    waiting: int = 0
-    cached_tokens: int = 0
-    # Tokens guessed ahead since it was loaded, and those of them that were right.
-    drafted: int = 0
-    accepted: int = 0
 
 
 class EventStream(Protocol):

@@ -1,77 +1,81 @@
-"""Makes a model's files ready for its engine. It runs in a process of its own."""
+"""Runs `prepare` in a process of its own, which can be interrupted and keeps no memory."""
 
-import contextlib
-import functools
-import signal
-import sys
+import asyncio
+import logging
+import os
+from typing import Literal
 
-from tokenrig.backends.native.prepare import prepare_native
-from tokenrig.cluster.channel import Channel, FrameReader
+import msgspec
+
 from tokenrig.config.settings import ModelSettings
-from tokenrig.core.errors import Failure, InvalidInput, TokenrigError
-from tokenrig.engines import readiness
-from tokenrig.engines.preparing import Order, Prepared, Purpose
+from tokenrig.core.errors import Failure, Unavailable
 from tokenrig.models import usage
 from tokenrig.models.files import ModelFiles
-from tokenrig.models.ir.prepare import prepare_graph
 from tokenrig.models.leftovers import sweep
-from tokenrig.models.locate import Check, Form, locate, updating
-from tokenrig.models.prepare import prepare
-from tokenrig.models.progress import Progress, Report
+from tokenrig.models.progress import Progress, Report, by_quarters
+from tokenrig.process.channel import FrameReader
+from tokenrig.process.child import Child
+
+log = logging.getLogger("tokenrig")
+
+# A pull also checks that the model would load. An update is a pull of the newest revision.
+Purpose = Literal["load", "pull", "update"]
 
 
-def prepare_for(settings: ModelSettings, report: Report = None) -> ModelFiles:
-    form = _form_for(settings)
-    if settings.engine == "native":
-        return prepare_native(settings, report)
-    if form == "openvino":
-        return prepare_graph(settings.source, settings.weights, report)
-    if form == "gguf":
-        return prepare(settings.source, settings.weights, report)
-    located = locate(settings.source, form, report, _check_for(settings))
-    return ModelFiles(None, located.folder, weight_bytes=located.weight_bytes)
+class Order(msgspec.Struct):
+    settings: ModelSettings
+    reporting: bool
+    purpose: Purpose = "load"
 
 
-def attempt(settings: ModelSettings, report: Report, purpose: Purpose = "load") -> Prepared:
-    revision: contextlib.AbstractContextManager[bool] = contextlib.nullcontext(False)
-    if purpose == "update":
-        revision = updating(settings.source, _form_for(settings), report, _check_for(settings))
+class Prepared(msgspec.Struct):
+    files: ModelFiles | None = None
+    failure: Failure | None = None
+    progress: Progress | None = None
+    # Whether an update found a newer revision.
+    updated: bool = False
+
+
+async def prepare_in_child(settings: ModelSettings, report: Report = None) -> ModelFiles:
+    if report is None and log.isEnabledFor(logging.INFO) and not os.isatty(2):
+        # The child's own lines would not be in the log's format.
+        report = by_quarters(log.info, settings.source)
+    while True:
+        files = (await run_in_child(settings, report, "load")).files
+        assert files is not None
+        conversions = usage.conversions_in(files)
+        # A replica or a managed program that restarts opens them again, at any later time.
+        model = (settings.source, settings.engine, settings.weights)
+        await asyncio.to_thread(usage.hold, model, conversions)
+        # Since the child's end nobody has held them, and they may have been pruned.
+        if all(path.exists() for path in conversions):
+            return files
+
+
+async def run_in_child(settings: ModelSettings, report: Report, purpose: Purpose) -> Prepared:
+    """The result has `files`."""
+    results: list[Prepared] = []
+
+    def receive(message: Prepared) -> None:
+        if message.progress is None:
+            results.append(message)
+        elif report is not None:
+            report(message.progress)
+
+    reader = FrameReader[Prepared](Prepared)
+    child = Child("tokenrig.engines.prepare_worker:run", reader, receive, os.environ)
     try:
-        sweep()
-        with revision as updated:
-            files = prepare_for(settings, report)
-            # In a load, the engine is about to find out the same for itself.
-            if purpose != "load":
-                readiness.check_files(settings, files)
-        usage.record(settings, files)
-        return Prepared(files=files, updated=updated)
-    except TokenrigError as error:
-        return Prepared(failure=Failure.of(error))
-    except OSError as error:
-        cause = InvalidInput(f"Cannot read {error.filename or settings.source}: {error.strerror}.")
-        return Prepared(failure=Failure.of(cause))
-
-
-def run(channel: Channel) -> None:
-    """Entry point."""
-    # Unwinding removes half-written files, and gives a terminal its cursor back.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    order = next(channel.receive(FrameReader[Order](Order)))
-
-    def report(progress: Progress) -> None:
-        channel.send(Prepared(progress=progress))
-
-    channel.send(attempt(order.settings, report if order.reporting else None, order.purpose))
-
-
-def _form_for(settings: ModelSettings) -> Form:
-    if settings.engine in ("transformers", "vllm"):
-        return "safetensors and code" if settings.trust_remote_code else "safetensors"
-    return "openvino" if settings.engine == "openvino" else "gguf"
-
-
-def _check_for(settings: ModelSettings) -> Check:
-    """A model that is to be converted is checked by its converter."""
-    if _form_for(settings) in ("gguf", "openvino"):
-        return None
-    return functools.partial(readiness.check_description, settings)
+        await child.connect()
+        child.send(Order(settings, report is not None, purpose))
+        how = await child.ended()
+    finally:
+        await child.close(grace_s=2)
+        if not results:
+            # It may have been killed before it could clean up.
+            await asyncio.to_thread(sweep)
+    for result in results:
+        if result.failure is not None:
+            raise result.failure.to_error()
+        if result.files is not None:
+            return result
+    raise Unavailable(f"The process that fetches and converts {settings.source} {how}.")

@@ -20,7 +20,7 @@ from tokenrig.engines.engine import Engine, Launch
 from tokenrig.engines.local import gpu
 from tokenrig.engines.replicas import engine as replicas
 from tokenrig.models.locate import is_local, is_local_export, locate, receipts_of, split_source
-from tokenrig.models.purpose import NO_LANGUAGE_MODEL
+from tokenrig.models.model_kind import NO_LANGUAGE_MODEL
 
 log = logging.getLogger("tokenrig")
 

@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from tokenrig.core.allowance import CURRENT
 from tokenrig.core.errors import TokenrigError
 from tokenrig.core.events import Event, Usage
+from tokenrig.core.request_memory import CURRENT
 
 # A reader that is behind catches up in reads of about this many events, so that others get turns.
 _MOST_AT_ONCE = 1024

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from tokenrig.config.machine import home_folder
 from tokenrig.core.errors import InvalidInput, TokenrigError
-from tokenrig.loadtest.ending import ask_to_stop, remove
+from tokenrig.loadtest.history_ending import ask_to_stop, remove
 from tokenrig.loadtest.result import Result
-from tokenrig.loadtest.stored_result import DAMAGED, Summary, read_result, read_summary
+from tokenrig.loadtest.result_stored_result import DAMAGED, Summary, read_result, read_summary
 from tokenrig.store.database import Database, StoreBusy, StoreError
 from tokenrig.store.records import Record
 from tokenrig.store.runs import QUEUED, RUNNING, RunStore, StoredRun

@@ -5,9 +5,9 @@ import re
 from collections import Counter
 
 from tokenrig.loadtest.exchange import Exchange
-from tokenrig.loadtest.reply import Failed
+from tokenrig.loadtest.recording.reply_reader import Failed
 from tokenrig.loadtest.result import Result
-from tokenrig.wire.reading import FALLBACK_HEADER
+from tokenrig.protocol.chunks_reading import FALLBACK_HEADER
 
 # What servers add to a model's name, or leave out of it, while they mean the same model.
 _DECORATION = re.compile(

@@ -7,20 +7,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tokenrig.cluster.placement import check_address
 from tokenrig.config import values
 from tokenrig.config.machine import usable_cores
 from tokenrig.core.errors import InvalidInput
+from tokenrig.loadtest.capacity.bisection import FIRST_LOAD, LEAST_RATE
 from tokenrig.loadtest.capacity.document import Capacity
-from tokenrig.loadtest.capacity.ladder import FIRST_LOAD, LEAST_RATE
-from tokenrig.loadtest.conflicts import check_conflicts
 from tokenrig.loadtest.options import Options
+from tokenrig.loadtest.plan_conflicts import check_conflicts
 from tokenrig.loadtest.result import Settings
 from tokenrig.loadtest.rows import Endpoint
 from tokenrig.loadtest.slo import ERRORS, read_slos
 from tokenrig.loadtest.target import Target
-from tokenrig.loadtest.workload.prompts import DEFAULT_INPUT_TOKENS, MIN_OWN_TOKENS
-from tokenrig.wire.secrets import Secrets
+from tokenrig.loadtest.workload.synthetic import DEFAULT_INPUT_TOKENS, MIN_OWN_TOKENS
+from tokenrig.process.placement import check_address
+from tokenrig.protocol.secrets import Secrets
 
 _N = TypeVar("_N", bound=float | None)
 

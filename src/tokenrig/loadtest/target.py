@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.version import __version__
-from tokenrig.loadtest.route import find_route
+from tokenrig.loadtest.network import find_route
 from tokenrig.loadtest.rows import Endpoint
-from tokenrig.wire import urls
-from tokenrig.wire.keys import HEADER_NAME, KEY_HEADERS, key_header, usual_variable
-from tokenrig.wire.upstream.providers import api_address
+from tokenrig.protocol import urls
+from tokenrig.protocol.keys import HEADER_NAME, KEY_HEADERS, key_header, usual_variable
+from tokenrig.protocol.upstream.providers import api_address
 
 ROUTES: dict[Endpoint, str] = {
     "chat": urls.CHAT,

@@ -9,7 +9,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
 
 from tokenrig.core.errors import InvalidInput, ModelNotFound, TokenrigError, Unavailable
-from tokenrig.models.download import Advance, counting, download_blob
+from tokenrig.models.hub_download import Advance, counting, download_blob
 from tokenrig.models.integrity import is_intact_download, record_download
 from tokenrig.models.progress import Progress, Report, display
 from tokenrig.models.selection import is_weights

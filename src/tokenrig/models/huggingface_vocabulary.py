@@ -13,9 +13,9 @@ import tokenizers
 
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.textfile import read_text
-from tokenrig.models.description import Description, read_description
 from tokenrig.models.gguf_file import GgufFile
 from tokenrig.models.gguf_vocabulary import write_tokenizer
+from tokenrig.models.tokenizer_config import Description, read_description
 from tokenrig.models.vocabulary import AddedToken
 
 # A token that no text holds. What follows it is tokenized as if in the middle of a prompt.

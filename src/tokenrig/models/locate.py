@@ -14,8 +14,8 @@ from tokenrig.core.errors import CannotRun, InvalidInput, ModelNotFound
 from tokenrig.core.textfile import read_json_object
 from tokenrig.models import cache, selection
 from tokenrig.models.integrity import is_intact_download
+from tokenrig.models.model_kind import check_config
 from tokenrig.models.progress import Report, on_standard_error
-from tokenrig.models.purpose import check_config
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _OR_GGUF = "or run GGUF on the llamacpp engine."

@@ -6,13 +6,13 @@ from pathlib import Path
 from tokenrig.config.settings import Weights
 from tokenrig.core.errors import InvalidInput
 from tokenrig.models import cache
+from tokenrig.models.conversions import ensure_conversion
 from tokenrig.models.convert.architecture import read_architecture
 from tokenrig.models.files import ModelFiles
 from tokenrig.models.gguf_file import read_gguf
 from tokenrig.models.locate import locate
-from tokenrig.models.made import ensure_conversion
+from tokenrig.models.model_kind import check_gguf
 from tokenrig.models.progress import Report
-from tokenrig.models.purpose import check_gguf
 
 DEFAULT_WEIGHTS: Weights = "q8_0"
 # Raise it when the converter's output changes, so that older files are not reused.

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from tokenrig.models import cache, leftovers, made, usage
+from tokenrig.models import cache, leftovers, usage
+from tokenrig.models import conversions as conversions_module
 from tokenrig.models.locate import anchored
 
 Kind = Literal["conversion", "packed copy", "unfinished conversion", "unfinished download"]
@@ -37,7 +38,7 @@ def prune(models: Collection[Needed], *, dry_run: bool) -> Iterator[Pruned]:
         try:
             with usage.unheld(path):
                 if not dry_run:
-                    made.remove_conversion(path)
+                    conversions_module.remove_conversion(path)
         except OSError as error:
             obstacle = _obstacle(error)
         yield Pruned(path, kind, size, obstacle)
@@ -60,7 +61,7 @@ def _obstacle(error: OSError) -> str:
 
 
 def _unneeded(models: Collection[Needed]) -> list[Path]:
-    conversions, uses = made.conversions(), list(usage.recorded().values())
+    conversions, uses = conversions_module.conversions(), list(usage.recorded().values())
     kept: set[str] = set()
     for model in models:
         source = anchored(model.source)

@@ -4,9 +4,9 @@ import logging
 
 import msgspec
 
+from tokenrig.backends.engine_info import EngineInfo
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.requests import Conversation, Generation, Sampling
-from tokenrig.engines.engine import EngineInfo
 from tokenrig.engines.registry import ENGINES, kind_of
 
 log = logging.getLogger("tokenrig")

@@ -6,6 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import TypeVar
 
+from tokenrig.backends.engine_info import EngineInfo
 from tokenrig.config.settings import ModelSettings, Settings, Task
 from tokenrig.core.capabilities import check_capabilities
 from tokenrig.core.errors import (
@@ -19,18 +20,18 @@ from tokenrig.core.events import Vectors
 from tokenrig.core.large_requests import off_loop_if_large
 from tokenrig.core.requests import Embedding, Generation, Prompt, TokenIds
 from tokenrig.core.validation import check_numbers
-from tokenrig.engines.engine import Engine, EngineInfo
+from tokenrig.engines.engine import Engine
 from tokenrig.engines.registry import kind_of, start_engine
-from tokenrig.runtime.answer import Answer
-from tokenrig.runtime.catalogue import Catalogue
-from tokenrig.runtime.defaults import with_defaults
-from tokenrig.runtime.residents import Residents, Start
-from tokenrig.runtime.stay import Status, Stay
-from tokenrig.wire.extensions import (
+from tokenrig.protocol.extensions import (
     check_embedding_extensions,
     check_normalization,
     with_extensions,
 )
+from tokenrig.runtime.defaults import with_defaults
+from tokenrig.runtime.loaded_model import Status, Stay
+from tokenrig.runtime.model_pool import Residents, Start
+from tokenrig.runtime.model_registry import Catalogue
+from tokenrig.runtime.runtime_answer import Answer
 
 log = logging.getLogger("tokenrig")
 

@@ -12,24 +12,24 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from tokenrig.config.settings import Settings
-from tokenrig.core.allowance import Pool
 from tokenrig.core.errors import InvalidInput, TokenrigError, error_with_status
-from tokenrig.runtime.roster import Roster
-from tokenrig.server.adding import Adding
+from tokenrig.core.request_memory import Pool
+from tokenrig.runtime.model_admin import Roster
+from tokenrig.server.access_log import Journal
+from tokenrig.server.auth import Guard, check_admin, cors_origins
+from tokenrig.server.body_reader import BodyReader
+from tokenrig.server.console_proxy import Relay
 from tokenrig.server.endpoint import Endpoint, for_inference
-from tokenrig.server.guards import Guard, check_admin, cors_origins
-from tokenrig.server.journal import Journal
-from tokenrig.server.loading import Loading
+from tokenrig.server.inference_routes import Inference
 from tokenrig.server.metrics import Metrics
-from tokenrig.server.models import Models
-from tokenrig.server.monitoring import Monitoring
+from tokenrig.server.metrics_monitoring import Monitoring
+from tokenrig.server.model_add_routes import Adding
+from tokenrig.server.model_load_routes import Loading
+from tokenrig.server.model_routes import Models
 from tokenrig.server.openapi import add_console, openapi_document
-from tokenrig.server.reader import BodyReader
-from tokenrig.server.record import CLIENT_LEFT
-from tokenrig.server.relay import Relay
+from tokenrig.server.request_record import CLIENT_LEFT
 from tokenrig.server.responses import error_response, json_response
-from tokenrig.server.routes import Inference
-from tokenrig.server.watch import StoreWatch
+from tokenrig.server.store_watch import StoreWatch
 
 _IN_CORTEX = {
     "/v1/chat/completions": "/inferences/server/chat_completion",

@@ -12,9 +12,9 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
 from tokenrig.core.errors import error_with_status
 from tokenrig.core.limits import Limits
+from tokenrig.protocol.errors import encode_error
+from tokenrig.server.connection_protocol import DecliningProtocol
 from tokenrig.server.open_files import OpenFileWatch
-from tokenrig.server.protocol import DecliningProtocol
-from tokenrig.wire.errors import encode_error
 
 # Looks at a connection in `client_seconds`. Time is counted in these, so that a server that was
 # suspended or busy doesn't blame its clients.

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tokenrig.wire.body import Body
-from tokenrig.wire.errors import ErrorReply
+from tokenrig.protocol.body import Body
+from tokenrig.protocol.errors import ErrorReply
 
 
 @dataclass(frozen=True)

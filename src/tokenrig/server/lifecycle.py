@@ -8,12 +8,12 @@ import socket
 import sys
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 
-from tokenrig.cluster.heap import Heap
 from tokenrig.config.machine import home_folder, raise_open_file_limit
 from tokenrig.config.settings import Settings, seconds
 from tokenrig.models.leftovers import sweep
-from tokenrig.runtime.added import AddedFile
-from tokenrig.runtime.roster import Roster
+from tokenrig.process.memory_heap import Heap
+from tokenrig.runtime.model_admin import Roster
+from tokenrig.runtime.models_file import AddedFile
 from tokenrig.runtime.runtime import Runtime
 from tokenrig.server.keys import ADMIN_VARIABLE
 from tokenrig.server.listener import BACKLOG, is_exposed, local_url
@@ -74,9 +74,9 @@ async def _http(
 
     from tokenrig.server.app import create_app
     from tokenrig.server.connection import bounded_protocol
-    from tokenrig.server.handover import Setup
-    from tokenrig.server.relay import Relay
-    from tokenrig.server.watch import StoreWatch
+    from tokenrig.server.console_messages import Setup
+    from tokenrig.server.console_proxy import Relay
+    from tokenrig.server.store_watch import StoreWatch
 
     class Server(uvicorn.Server):
         @contextlib.contextmanager

@@ -7,7 +7,7 @@ import socket
 
 from tokenrig.config.machine import home_folder
 from tokenrig.core.errors import InvalidInput, TokenrigError
-from tokenrig.store.glance import Glance, Glancer
+from tokenrig.store.store_probe import Glance, Glancer
 
 BACKLOG = 4096
 

@@ -14,9 +14,9 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from tokenrig.runtime.loaded_model import Status
 from tokenrig.runtime.runtime import Runtime
-from tokenrig.runtime.stay import Status
-from tokenrig.server.record import Record
+from tokenrig.server.request_record import Record
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 _GAUGES = {

@@ -8,11 +8,11 @@ import msgspec
 
 from tokenrig.core.errors import TokenrigError
 from tokenrig.core.version import __version__
+from tokenrig.protocol.errors import ErrorReply
+from tokenrig.server.auth import OPEN_PATHS
+from tokenrig.server.console_messages import DESCRIPTION_PATH, Arrival
+from tokenrig.server.console_proxy import Relay
 from tokenrig.server.endpoint import Endpoint
-from tokenrig.server.guards import OPEN_PATHS
-from tokenrig.server.handover import DESCRIPTION_PATH, Arrival
-from tokenrig.server.relay import Relay
-from tokenrig.wire.errors import ErrorReply
 
 _KEY_SCHEMES = {
     "bearer": {"type": "http", "scheme": "bearer"},

@@ -11,13 +11,13 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tokenrig.core.allowance import CURRENT
 from tokenrig.core.errors import TokenrigError
-from tokenrig.runtime.answer import Answer
-from tokenrig.server.record import record_of
-from tokenrig.wire.anthropic.errors import MessagesError
-from tokenrig.wire.errors import encode_error
-from tokenrig.wire.replies import Encoder
+from tokenrig.core.request_memory import CURRENT
+from tokenrig.protocol.anthropic.reply_errors import MessagesError
+from tokenrig.protocol.errors import encode_error
+from tokenrig.protocol.replies import Encoder
+from tokenrig.runtime.runtime_answer import Answer
+from tokenrig.server.request_record import record_of
 
 MESSAGES_PATH = "/v1/messages"
 _JSON = "application/json"

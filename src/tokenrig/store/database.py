@@ -12,8 +12,8 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from tokenrig.core.errors import TokenrigError
-from tokenrig.store import postgres
-from tokenrig.store.address import URL_VARIABLE, database_url, malformed
+from tokenrig.store import database_postgres
+from tokenrig.store.database_address import URL_VARIABLE, database_url, malformed
 from tokenrig.store.schema import bring_up_to_date, is_up_to_date
 
 _PATIENCE_S = 8
@@ -43,7 +43,7 @@ class Database:
         """
         url = database_url(home)
         self._is_file = url.get_backend_name() == "sqlite"
-        self._shown = url.database if self._is_file else postgres.shown(url)
+        self._shown = url.database if self._is_file else database_postgres.shown(url)
         # Of SQLite's file.
         self.folder = Path(str(url.database)).resolve().parent if self._is_file else None
         # When this process last found it away, in seconds since 1970.
@@ -53,7 +53,7 @@ class Database:
             self._engine = (
                 _file_engine(url, alone)
                 if self._is_file
-                else postgres.create_engine(url, _PATIENCE_S)
+                else database_postgres.create_engine(url, _PATIENCE_S)
             )
         except (sa.exc.ArgumentError, ValueError, ImportError):
             raise malformed() from None
@@ -123,7 +123,7 @@ class Database:
         cause = str(error.orig).partition("\n")[0].rstrip(".")
         said = f"Cannot use the database {self._shown}: {cause}."
         name = getattr(error.orig, "sqlite_errorname", "")
-        if name.startswith("SQLITE_BUSY") or postgres.is_busy(error):
+        if name.startswith("SQLITE_BUSY") or database_postgres.is_busy(error):
             return StoreBusy(f"{said} Close the program that is writing to it.")
         if self._is_file:
             remedy = "Check the disk's free space"
@@ -137,7 +137,7 @@ class Database:
             if name == "SQLITE_FULL":
                 failure.status = INSUFFICIENT_STORAGE
             return failure
-        if postgres.is_away(error):
+        if database_postgres.is_away(error):
             self.away_at = time.time()
             return StoreAway(f"{said} Check that PostgreSQL is running, and {URL_VARIABLE}.")
         return StoreError(

@@ -10,7 +10,7 @@ from tokenrig.store.database import Database
 from tokenrig.store.runs import QUEUED, REMOVED, RUNNING, StoredRun, paged
 from tokenrig.store.schema import take_turn
 from tokenrig.store.tables import jobs, runs, users
-from tokenrig.store.text import text_in
+from tokenrig.store.tables_text import text_in
 
 _RUN = [runs.c[name] for name in StoredRun._fields]
 _SEARCHED = (

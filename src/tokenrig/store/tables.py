@@ -13,7 +13,7 @@ from sqlalchemy import (
     Table,
 )
 
-from tokenrig.store.text import AnyText
+from tokenrig.store.tables_text import AnyText
 
 REVISION = "0002"
 

@@ -12,8 +12,8 @@ import sqlalchemy as sa
 
 from tokenrig.core.errors import Conflict
 from tokenrig.store.database import Database
-from tokenrig.store.glance import CLOSED_MARK, users_signal
 from tokenrig.store.schema import take_turn
+from tokenrig.store.store_probe import CLOSED_MARK, users_signal
 from tokenrig.store.tables import sessions, users
 
 _ACTIVE_ADMIN = sa.and_(users.c.admin, ~users.c.disabled)

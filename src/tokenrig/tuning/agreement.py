@@ -14,10 +14,10 @@ from tokenrig.core.errors import TokenrigError
 from tokenrig.core.version import __version__
 from tokenrig.engines.registry import ENGINES
 from tokenrig.models import cache
-from tokenrig.tuning.contender import Contender
+from tokenrig.tuning.agreement_passages import PASSAGES
+from tokenrig.tuning.candidate_server import Contender
 from tokenrig.tuning.findings import Candidate
-from tokenrig.tuning.passages import PASSAGES
-from tokenrig.tuning.subject import Subject
+from tokenrig.tuning.model_under_test import Subject
 
 T = TypeVar("T")
 

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator, Sequence
 from statistics import median
 from typing import NamedTuple
 
+from tokenrig.tuning.candidates_space import Space, is_coarse, neighbours
 from tokenrig.tuning.findings import Candidate, Row
 from tokenrig.tuning.ranking import by_merit, meets, ratios, speed, strain
-from tokenrig.tuning.space import Space, is_coarse, neighbours
 
 MOST_FINALISTS = 4
 _USUAL_ROUNDS, _MOST_ROUNDS = 3, 7

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.tuning.agreement import Reference, find_agreement, make_reference, stored_reference
+from tokenrig.tuning.candidates_space import Space, is_coarse
 from tokenrig.tuning.findings import Candidate, Row, State, Trial
+from tokenrig.tuning.model_under_test import Subject
 from tokenrig.tuning.ranking import by_merit, meets
 from tokenrig.tuning.search import Clock, Turn, finalists, next_turn
-from tokenrig.tuning.space import Space, is_coarse
-from tokenrig.tuning.stable import Stable
-from tokenrig.tuning.subject import Subject
+from tokenrig.tuning.server_pool import Stable
 from tokenrig.tuning.workload import Workload
 
 # Shares of the budget: how long the first trial starts requests, and the most for the reference.

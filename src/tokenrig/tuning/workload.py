@@ -9,15 +9,15 @@ from typing import Any
 import msgspec
 
 from tokenrig.core.errors import InvalidInput, TokenrigError
-from tokenrig.loadtest.material import gather
 from tokenrig.loadtest.options import read_options
 from tokenrig.loadtest.plan import Plan, make_plan
-from tokenrig.loadtest.preparation import prepare_run
 from tokenrig.loadtest.result import Level, Result
-from tokenrig.loadtest.run import Run
+from tokenrig.loadtest.runner.preparation import prepare_run
+from tokenrig.loadtest.runner.run import Run
+from tokenrig.loadtest.runner.watcher import Watcher
 from tokenrig.loadtest.slo import read_slos
-from tokenrig.loadtest.watcher import Watcher
-from tokenrig.tuning.contender import MODEL, Contender
+from tokenrig.loadtest.workload.prompt_source import gather
+from tokenrig.tuning.candidate_server import MODEL, Contender
 from tokenrig.tuning.findings import Trial
 
 _KEY = "CANDIDATE_KEY"

@@ -9,10 +9,10 @@ import numpy as np
 from tokenrig.backends.backend import Slice
 from tokenrig.backends.native.abi import Library
 from tokenrig.backends.native.prepare import prepare_native
+from tokenrig.backends.sizing_budget import Budget
 from tokenrig.config.settings import ModelSettings
-from tokenrig.engines.local.budget import Budget
-from tokenrig.engines.local.messages import Load
-from tokenrig.engines.local.native.worker import load_backend
+from tokenrig.engines.local.native_worker import load_backend
+from tokenrig.inference.messages import Load
 
 Type = gguf.GGMLQuantizationType
 VOCABULARY = 75

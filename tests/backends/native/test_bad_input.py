@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 from tests.backends.native.models import VOCABULARY, all_logits, native, same_bits, write_model
-from tests.engines.local.rig import Rig
+from tests.inference.rig import Rig
 from tokenrig.backends.backend import Slice
 from tokenrig.backends.native.prepare import prepare_native
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import CannotRun, InvalidInput
-from tokenrig.models.made import discard
+from tokenrig.models.conversions import discard
 
 
 def prepared(path, **options):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.backends.native.models import SHAPES, all_logits, native, same_bits
-from tests.engines.local.rig import Rig, words
+from tests.inference.rig import Rig, words
 from tests.support.smol import SMOL
 from tokenrig.backends.backend import Slice
 

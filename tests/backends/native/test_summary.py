@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from tests.backends.native.models import native
-from tests.engines.local.test_sampling import naive_summary
+from tests.inference.test_sampling import naive_summary
 from tests.support.smol import SMOL
 from tokenrig.backends.backend import Slice, SummaryRequest
-from tokenrig.engines.local.sampling import logprobs
+from tokenrig.inference.sampling import logprobs
 
 REQUESTS = [
     SummaryRequest(1),

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from tests.support.scripted_server import answer
-from tokenrig.loadtest.crew import LocalCrew
-from tokenrig.loadtest.sending.messages import Prepare
+from tokenrig.loadtest.runner.worker_pool import LocalCrew
+from tokenrig.loadtest.sender.messages import Prepare
 
 
 @pytest.mark.parametrize("address", ["local", "ray://127.0.0.1:10001", "127.0.0.1", "h:70000"])

@@ -4,7 +4,7 @@ import pytest
 
 import tokenrig
 from tokenrig.loadtest.rows import Row, Turn
-from tokenrig.loadtest.workload.deck import write_deck
+from tokenrig.loadtest.workload.dataset_cache import write_deck
 
 
 def sent(server):

@@ -13,8 +13,8 @@ import pytest
 from tests.support.bench import finished, started, stored
 from tests.support.scripted_server import DONE, HANG, answer, delta, refuse, stream
 from tests.support.server import TOKENRIG, environment, wait_until
-from tokenrig.loadtest.folder import RunFolder
-from tokenrig.loadtest.spool import read_spool
+from tokenrig.loadtest.recording.spool import read_spool
+from tokenrig.loadtest.run_folder import RunFolder
 
 
 def test_ctrl_c_cancels_what_is_in_flight_and_keeps_what_was_measured(serve, tmp_path):

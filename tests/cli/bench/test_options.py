@@ -50,7 +50,9 @@ from tokenrig.loadtest.history import History
     ],
 )
 def test_bad_options_are_explained_before_any_request(bench, serve, monkeypatch, options, named):
-    monkeypatch.setattr("tokenrig.loadtest.preparation.raise_open_file_limit", lambda wanted: 1024)
+    monkeypatch.setattr(
+        "tokenrig.loadtest.runner.preparation.raise_open_file_limit", lambda wanted: 1024
+    )
     server = serve()
     ran = bench(f"{server.url}/v1/chat/completions", options, to=None)
     assert (ran.code, ran.out, server.requests) == (2, "", [])

@@ -13,9 +13,9 @@ from tests.support.bench import finished, started, stored
 from tests.support.disks import needs_mounts, with_mounts
 from tests.support.scripted_server import HANG, answer, delta, stream
 from tests.support.server import wait_until
-from tokenrig.loadtest.crew import Crew, LocalCrew, Lost
-from tokenrig.loadtest.disk_guard import floor_for
-from tokenrig.loadtest.sending import messages
+from tokenrig.loadtest.recording.disk_guard import floor_for
+from tokenrig.loadtest.runner.worker_pool import Crew, LocalCrew, Lost
+from tokenrig.loadtest.sender import messages
 
 MIB, GIB = 2**20, 2**30
 
@@ -70,7 +70,7 @@ def test_time_spent_suspended_with_its_senders_is_not_held_against_them(monkeypa
         # An hour passes between any two looks at the clock, as it may after Ctrl-Z.
         hours = iter(range(0, 10**6, 3600))
         clock = type("Clock", (), {"monotonic": lambda: next(hours)})
-        monkeypatch.setattr("tokenrig.loadtest.crew.time", clock)
+        monkeypatch.setattr("tokenrig.loadtest.runner.worker_pool.time", clock)
         assert [crew.listen(0.1) for _ in range(10)] == [[]] * 10
     finally:
         crew.close()

@@ -9,13 +9,13 @@ import pytest
 
 from tests.support.server import Server, wait_until
 from tests.support.tiny_gguf import write_tiny_gguf
-from tokenrig.cluster.spawn import describe_exit, signal_in
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import Unavailable
 from tokenrig.engines.engine import Launch, load_or_close
-from tokenrig.engines.local.crashes import remedy_for
 from tokenrig.engines.local.engine import LocalEngine
+from tokenrig.engines.local.engine_crashes import remedy_for
 from tokenrig.models.files import ModelFiles
+from tokenrig.process.spawn import describe_exit, signal_in
 
 DYING = """
 import os, resource

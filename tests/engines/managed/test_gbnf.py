@@ -7,16 +7,16 @@ import random
 import pytest
 
 from tests.support.tiny_gguf import TOKENS, write_tiny_gguf
+from tokenrig.chat_format.expected_reply import expect
+from tokenrig.chat_format.grammar.reply import rules_for
+from tokenrig.chat_format.tool_formats import VERSIONS, any_version
+from tokenrig.chat_format.tool_prompt_writer import write_calls
 from tokenrig.core.errors import TokenrigError
 from tokenrig.core.requests import Generation, Tool
-from tokenrig.dialects.expected import expect
-from tokenrig.dialects.formats import VERSIONS, any_version
-from tokenrig.dialects.grammar.reply import rules_for
-from tokenrig.dialects.writer import write_calls
 from tokenrig.engines.managed.gbnf import gbnf
-from tokenrig.engines.managed.gbnf_remainder import remainder
+from tokenrig.engines.managed.gbnf_gbnf_remainder import remainder
+from tokenrig.engines.managed.grammar_outline import Json, outline_of
 from tokenrig.engines.managed.llama_server import LlamaServer
-from tokenrig.engines.managed.outline import Json, outline_of
 
 llama = pytest.importorskip("llama_cpp")
 

@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
-from tests.engines.managed.test_chats import CHAT, PLAIN, SEEING, folded, prompt
+from tests.engines.managed.test_chat_prompts import CHAT, PLAIN, SEEING, folded, prompt
 from tests.support.managed import answer, asking, until
 from tokenrig.core.errors import Overloaded
 from tokenrig.core.events import Finish, Logprobs
-from tokenrig.engines.managed.room import Room
+from tokenrig.engines.managed.request_room import Room
 
 LETTERS = list("ABCDEFGHIJKLMNOPQRST")
 

@@ -6,17 +6,17 @@ from pathlib import Path
 
 import tokenizers
 
-from tests.engines.managed.test_chats import BOTH, IMAGE, folded, serving
+from tests.engines.managed.test_chat_prompts import BOTH, IMAGE, folded, serving
 from tests.support.managed import answer, asking
+from tokenrig.chat_format.prompt import Dialect
 from tokenrig.core.requests import Conversation, Generation, Message, Tool, ToolCall
-from tokenrig.dialects.dialect import Dialect
 from tokenrig.engines.managed.special_tokens import (
     AddedTokens,
     SpecialTokens,
     without_separators,
 )
-from tokenrig.models.codec import TokenCodec
 from tokenrig.models.huggingface_vocabulary import HuggingFaceVocabulary
+from tokenrig.models.tokenizer import TokenCodec
 
 # The tiny GGUF file has this token. The stand-in gives it this id.
 END, END_ID = "</s>", 2

@@ -5,13 +5,14 @@ import contextlib
 import pytest
 
 from tests.runtime.rig import CLOSE_S, DRAIN_S, LOAD_S, MIB, REQUEST, FakeEngine, Rig
+from tokenrig.backends.engine_info import Activity, EngineInfo
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import CannotRun, Overloaded, Unavailable
 from tokenrig.core.events import Finish, Text, Usage
 from tokenrig.core.requests import Generation, RawText
-from tokenrig.engines.engine import Activity, EngineInfo, load_or_close
+from tokenrig.engines.engine import load_or_close
 from tokenrig.engines.replicas import engine as replicas
-from tokenrig.runtime import residents
+from tokenrig.runtime import model_pool
 
 ONE, TWO = "m (replica 1)", "m (replica 2)"
 
@@ -46,7 +47,7 @@ class Fleet(Rig):
 
 @pytest.fixture
 def make(monkeypatch):
-    monkeypatch.setattr(residents, "usable_cores", lambda: 12)
+    monkeypatch.setattr(model_pool, "usable_cores", lambda: 12)
     with contextlib.ExitStack() as stack:
 
         def make(replicas=2, *, load=True, limit=None, waiting=9, others=(), **settings):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.loadtest.recording.test_measurement import exchange, record_of, words
 from tests.support.scripted_server import DONE, event, usage
-from tokenrig.loadtest.reply import Reply
+from tokenrig.loadtest.recording.reply_reader import Reply
 
 
 def streamed(lengths, *, together, ending):

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from tests.support.scripted_server import DONE, delta, event, usage
 from tokenrig.loadtest.exchange import MS, Exchange, Fault, Sent
-from tokenrig.loadtest.figures.level import Effort, summarize
-from tokenrig.loadtest.figures.samples import Samples
+from tokenrig.loadtest.metrics.level import Effort, summarize
+from tokenrig.loadtest.metrics.samples import Samples
 from tokenrig.loadtest.recording.measurement import Yardstick
 from tokenrig.loadtest.result import Counts, Settings
 from tokenrig.store.records import Chunks

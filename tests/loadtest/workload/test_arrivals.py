@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenrig.loadtest.sending.messages import Share
-from tokenrig.loadtest.workload.arrivals import arrivals
+from tokenrig.loadtest.sender.load_loops_arrivals import arrivals
+from tokenrig.loadtest.sender.messages import Share
 
 
 def first(count, arrival, burstiness=None, seed="1"):

@@ -7,7 +7,7 @@ import pytest
 from tokenrig.loadtest.result import Settings
 from tokenrig.loadtest.rows import Row, Turn
 from tokenrig.loadtest.workload.bodies import Bodies, is_reasoning_model
-from tokenrig.wire.urls import parse_address
+from tokenrig.protocol.urls import parse_address
 
 
 def make(host="localhost", fields=None, **settings):

@@ -4,8 +4,8 @@ import pytest
 from tokenizers import processors
 
 from tests.support import tiny_transformers as tiny
+from tokenrig.backends.llamacpp.backend import LlamaVocabulary
 from tokenrig.core.errors import InvalidInput
-from tokenrig.engines.local.llamacpp.native import LlamaVocabulary
 from tokenrig.models.prepare import prepare
 
 TEXT = "<|turn|>user\nthen 12345 more,  the other's 满 hello\n\n</s> said"

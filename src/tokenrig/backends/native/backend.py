@@ -18,8 +18,8 @@ from tokenrig.backends.backend import (
 )
 from tokenrig.backends.native import abi, packing
 from tokenrig.backends.native.abi import Bytes, Kernels
+from tokenrig.backends.native.backend_page_table import PageTable, pages_for, pool_pages
 from tokenrig.backends.native.graph import Graph
-from tokenrig.backends.native.page_table import PageTable, pages_for, pool_pages
 from tokenrig.backends.native.program import Limits, Program, working_bytes
 from tokenrig.core.errors import Unavailable
 

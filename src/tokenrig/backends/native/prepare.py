@@ -10,9 +10,9 @@ from tokenrig.backends.native.compiler import Choice, choose_kernels
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import CannotRun, Unavailable
 from tokenrig.models import cache
+from tokenrig.models.conversions import ensure_conversion
 from tokenrig.models.files import ModelFiles
 from tokenrig.models.locate import locate
-from tokenrig.models.made import ensure_conversion
 from tokenrig.models.prepare import prepare
 from tokenrig.models.progress import Progress, Report, on_standard_error
 

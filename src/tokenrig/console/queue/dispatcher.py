@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from tokenrig.console.host import Host
-from tokenrig.console.queue.announcer import Announcer
-from tokenrig.console.queue.execution import Execution
-from tokenrig.console.site import Site
-from tokenrig.console.webhooks.directory import Directory
+from tokenrig.console.context import Site
+from tokenrig.console.queue.notifier import Announcer
+from tokenrig.console.queue.run_process import Execution
+from tokenrig.console.server_client import Host
+from tokenrig.console.webhooks.webhook_store import Directory
 from tokenrig.core.errors import TokenrigError
-from tokenrig.loadtest.ending import remove, unstarted
-from tokenrig.loadtest.folder import RunFolder
-from tokenrig.loadtest.keeper import now
+from tokenrig.loadtest.history_ending import remove, unstarted
 from tokenrig.loadtest.recording.recovery import recover
+from tokenrig.loadtest.recording.result_writer import now
 from tokenrig.loadtest.result import Result
+from tokenrig.loadtest.run_folder import RunFolder
 from tokenrig.store.database import StoreAway
 from tokenrig.store.jobs import Among, Job, JobStore
 from tokenrig.store.runs import REMOVED, RUNNING, RunStore

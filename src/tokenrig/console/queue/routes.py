@@ -5,19 +5,19 @@ import time
 
 import msgspec
 
-from tokenrig.console.definitions.catalog import Catalog
-from tokenrig.console.definitions.launch import plan_test, planned_settings
-from tokenrig.console.definitions.test import Test
-from tokenrig.console.person import Person
-from tokenrig.console.queue.board import Board
+from tokenrig.console.context import Site
+from tokenrig.console.context_person import Person
 from tokenrig.console.queue.dispatcher import Dispatcher
+from tokenrig.console.queue.visible_runs import Board
 from tokenrig.console.route import Route
-from tokenrig.console.site import Site
+from tokenrig.console.saved_tests.document import Test
+from tokenrig.console.saved_tests.launch import plan_test, planned_settings
+from tokenrig.console.saved_tests.test_store import Catalog
 from tokenrig.core.errors import Conflict
-from tokenrig.loadtest.ending import ask_to_stop, remove
-from tokenrig.loadtest.keeper import now
-from tokenrig.loadtest.preparation import new_run_id
+from tokenrig.loadtest.history_ending import ask_to_stop, remove
+from tokenrig.loadtest.recording.result_writer import now
 from tokenrig.loadtest.result import Result
+from tokenrig.loadtest.runner.preparation import new_run_id
 from tokenrig.store.jobs import JobStore
 from tokenrig.store.runs import RunStore
 

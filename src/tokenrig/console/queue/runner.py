@@ -4,18 +4,18 @@ import contextlib
 
 import msgspec
 
-from tokenrig.cluster.channel import Channel
 from tokenrig.config.machine import home_folder
-from tokenrig.console.definitions.fields import reworded
-from tokenrig.console.definitions.launch import prepare_launch
-from tokenrig.console.definitions.test import Test
-from tokenrig.console.site import Site
+from tokenrig.console.context import Site
+from tokenrig.console.saved_tests.document import Test
+from tokenrig.console.saved_tests.field_labels import reworded
+from tokenrig.console.saved_tests.launch import prepare_launch
 from tokenrig.core.errors import TokenrigError
-from tokenrig.loadtest.folder import RunFolder
 from tokenrig.loadtest.plan import Plan, make_plan
-from tokenrig.loadtest.preparation import prepare_run
-from tokenrig.loadtest.watcher import Watcher
-from tokenrig.server.handover import Setup
+from tokenrig.loadtest.run_folder import RunFolder
+from tokenrig.loadtest.runner.preparation import prepare_run
+from tokenrig.loadtest.runner.watcher import Watcher
+from tokenrig.process.channel import Channel
+from tokenrig.server.console_messages import Setup
 from tokenrig.store.database import Database
 from tokenrig.store.jobs import Job
 

@@ -7,10 +7,10 @@ from typing import Literal
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from tokenrig.console.person import Person
-from tokenrig.console.queue.board import Board
+from tokenrig.console.context_person import Person
+from tokenrig.console.queue.visible_runs import Board
 from tokenrig.console.route import Shape
-from tokenrig.console.runs.chores import Chore, Worker
+from tokenrig.console.runs.export_worker import Chore, Worker
 from tokenrig.core.errors import InvalidInput, Unavailable
 from tokenrig.loadtest.result import Result
 

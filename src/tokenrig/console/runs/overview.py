@@ -4,21 +4,21 @@ import importlib.util
 
 import msgspec
 
-from tokenrig.console.pages import Page
-from tokenrig.console.person import Person
-from tokenrig.console.queue.board import Board, Entry
-from tokenrig.console.runs.backfill import Backfill
+from tokenrig.console.context_person import Person
+from tokenrig.console.queue.visible_runs import Board, Entry
+from tokenrig.console.rendering import Page
+from tokenrig.console.runs.digest_backfill import Backfill
 from tokenrig.console.runs.exports import FORMATS
-from tokenrig.console.runs.listing import summary
-from tokenrig.console.runs.live import LiveCharts, live_charts
-from tokenrig.console.runs.notices import with_the_forms_words
+from tokenrig.console.runs.live_charts import LiveCharts, live_charts
+from tokenrig.console.runs.overview_notices import with_the_forms_words
 from tokenrig.console.runs.paging import LevelIndex, Query
-from tokenrig.console.runs.standing import Standing, standing
+from tokenrig.console.runs.progress import Standing, standing
+from tokenrig.console.runs.run_list import summary
 from tokenrig.core.errors import NotFound
-from tokenrig.loadtest.digests import Digests
-from tokenrig.loadtest.reports.page.chart import Chart
-from tokenrig.loadtest.reports.page.levels import Cause, LevelView, causes, level_view
-from tokenrig.loadtest.reports.page.trends import trend_charts, ttft_parts_chart
+from tokenrig.loadtest.metrics.digests import Digests
+from tokenrig.loadtest.report.page.chart import Chart
+from tokenrig.loadtest.report.page.levels import Cause, LevelView, causes, level_view
+from tokenrig.loadtest.report.page.trends import trend_charts, ttft_parts_chart
 from tokenrig.loadtest.result import Result
 
 

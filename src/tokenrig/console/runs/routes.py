@@ -1,16 +1,16 @@
 """The routes that read runs. Those that start, stop and delete them are the queue's."""
 
-from tokenrig.console.queue.board import Board
+from tokenrig.console.context import Site
+from tokenrig.console.queue.visible_runs import Board
 from tokenrig.console.route import Route
-from tokenrig.console.runs.backfill import Backfill
+from tokenrig.console.runs.digest_backfill import Backfill
 from tokenrig.console.runs.exports import MEDIA_TYPES, Exports
-from tokenrig.console.runs.listing import Listing
-from tokenrig.console.runs.live import LiveCharts
+from tokenrig.console.runs.live_charts import LiveCharts
 from tokenrig.console.runs.overview import Overview
-from tokenrig.console.runs.request import OneRequest
-from tokenrig.console.runs.requests import Requests
-from tokenrig.console.site import Site
-from tokenrig.loadtest.digests import Digests
+from tokenrig.console.runs.request_detail import OneRequest
+from tokenrig.console.runs.request_list import Requests
+from tokenrig.console.runs.run_list import Listing
+from tokenrig.loadtest.metrics.digests import Digests
 from tokenrig.store.requests import RequestStore
 
 

@@ -5,16 +5,16 @@ from collections import Counter
 import msgspec
 from starlette.concurrency import run_in_threadpool
 
-from tokenrig.console.definitions.catalog import Catalog
-from tokenrig.console.definitions.fields import on_its_field
-from tokenrig.console.pages import Page
-from tokenrig.console.person import Person
+from tokenrig.console.context import Site
+from tokenrig.console.context_person import Person
+from tokenrig.console.rendering import Page
 from tokenrig.console.route import Route, Shape
-from tokenrig.console.site import Site
-from tokenrig.console.targets.book import TargetBook
-from tokenrig.console.targets.draft import Secret, TargetDraft
+from tokenrig.console.saved_tests.field_labels import on_its_field
+from tokenrig.console.saved_tests.test_store import Catalog
+from tokenrig.console.targets.connection_test import Trial, plan_trial, try_once
+from tokenrig.console.targets.form import Secret, TargetDraft
 from tokenrig.console.targets.target import Access, Target
-from tokenrig.console.targets.trial import Trial, plan_trial, try_once
+from tokenrig.console.targets.target_store import TargetBook
 
 
 class TargetList(msgspec.Struct, frozen=True):

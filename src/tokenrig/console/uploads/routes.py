@@ -9,14 +9,14 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from tokenrig.config.values import read_size
-from tokenrig.console.definitions.checks import MOST_IMAGE_BYTES
-from tokenrig.console.person import Person
+from tokenrig.console.context import Site
+from tokenrig.console.context_person import Person
 from tokenrig.console.route import Route
-from tokenrig.console.site import Site
-from tokenrig.console.uploads.inspection import IMAGE_TYPES, Declaration, file_name, inspect
-from tokenrig.console.uploads.shelf import Shelf, Upload
+from tokenrig.console.saved_tests.validation import MOST_IMAGE_BYTES
+from tokenrig.console.uploads.routes_inspection import IMAGE_TYPES, Declaration, file_name, inspect
+from tokenrig.console.uploads.upload_store import Shelf, Upload
 from tokenrig.core.errors import TokenrigError, TooLarge
-from tokenrig.server.reader import arriving
+from tokenrig.server.body_reader import arriving
 from tokenrig.store.documents import Kept
 
 _BYTES = "application/octet-stream"

@@ -10,12 +10,12 @@ from urllib.parse import urlsplit
 from starlette.requests import Request
 
 from tokenrig.config.settings import seconds
-from tokenrig.console.person import Person
-from tokenrig.console.site import Site
+from tokenrig.console.context import Site
+from tokenrig.console.context_person import Person
 from tokenrig.console.users.credentials import is_password, plain_name
-from tokenrig.console.users.throttle import Attempt, Throttle
+from tokenrig.console.users.sessions_throttle import Attempt, Throttle
 from tokenrig.core.errors import Forbidden, Unauthorized
-from tokenrig.server.handover import COOKIE, TOKEN_PREFIX
+from tokenrig.server.console_messages import COOKIE, TOKEN_PREFIX
 from tokenrig.server.keys import ADMIN_VARIABLE, offered_keys
 from tokenrig.store.users import User, UserStore
 

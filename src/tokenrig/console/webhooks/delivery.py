@@ -5,9 +5,9 @@ import time
 import urllib.request
 from urllib.parse import urlsplit
 
-from tokenrig.console.webhooks import services
+from tokenrig.console.webhooks import delivery_services
 from tokenrig.console.webhooks.message import Message
-from tokenrig.wire.secrets import Secrets
+from tokenrig.protocol.secrets import Secrets
 
 PATIENCE_S = 10
 _LONGEST_REPLY = 2**14
@@ -15,7 +15,9 @@ _LONGEST_REPLY = 2**14
 _SHORTEST_TOKEN = 9
 
 
-async def post(kind: services.Kind, url: str, secret: str | None, message: Message) -> str | None:
+async def post(
+    kind: delivery_services.Kind, url: str, secret: str | None, message: Message
+) -> str | None:
     import aiohttp
 
     parts = urlsplit(url)
@@ -25,7 +27,7 @@ async def post(kind: services.Kind, url: str, secret: str | None, message: Messa
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(PATIENCE_S)) as session,
             session.post(
                 url,
-                data=services.body(kind, message, secret, int(time.time())),
+                data=delivery_services.body(kind, message, secret, int(time.time())),
                 headers={"content-type": "application/json", "user-agent": "tokenrig"},
                 allow_redirects=False,
                 proxy=proxies.get(parts.scheme),
@@ -44,7 +46,7 @@ async def post(kind: services.Kind, url: str, secret: str | None, message: Messa
         return f"It could not be reached. {why}."
     except (aiohttp.ClientError, ValueError) as error:
         return f"It gave no usable answer ({type(error).__name__})."
-    refusal = services.refusal(kind, response.status, reply)
+    refusal = delivery_services.refusal(kind, response.status, reply)
     *folders, last = parts.path.rstrip("/").split("/")
     tokens = [last, *(part for part in folders if len(part) >= _SHORTEST_TOKEN)]
     hidden = Secrets.of([*tokens, secret or "", parts.password or ""], parts.query)

@@ -5,10 +5,10 @@ from typing import Literal
 import msgspec
 
 from tokenrig.loadtest.capacity.document import Capacity
-from tokenrig.loadtest.capacity.wording import headline
+from tokenrig.loadtest.capacity.summary_text import headline
 from tokenrig.loadtest.model_names import measured_model
 from tokenrig.loadtest.result import Counts, Distribution, Level, Result, Status
-from tokenrig.wire.secrets import one_line
+from tokenrig.protocol.secrets import one_line
 
 Event = Literal["start", "end", "test"]
 

@@ -6,13 +6,13 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from tokenrig.console.pages import Page
-from tokenrig.console.person import Person
+from tokenrig.console.context import Site
+from tokenrig.console.context_person import Person
+from tokenrig.console.rendering import Page
 from tokenrig.console.route import Route, Shape
-from tokenrig.console.site import Site
-from tokenrig.console.webhooks.directory import Delivery, Directory, Webhook
+from tokenrig.console.webhooks.delivery_services import TITLES, Kind
 from tokenrig.console.webhooks.message import TRIAL
-from tokenrig.console.webhooks.services import TITLES, Kind
+from tokenrig.console.webhooks.webhook_store import Delivery, Directory, Webhook
 from tokenrig.core.errors import InvalidInput
 from tokenrig.store.documents import Kept
 

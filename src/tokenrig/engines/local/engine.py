@@ -10,30 +10,31 @@ from typing import TypeVar
 
 import msgspec
 
-from tokenrig.cluster.affinity import CORES, keep_off
-from tokenrig.cluster.channel import FrameReader
-from tokenrig.cluster.child import Child
-from tokenrig.cluster.placement import Node, Placement
-from tokenrig.cluster.spawn import signal_in
+from tokenrig.backends.engine_info import Activity, EngineInfo
 from tokenrig.config.settings import seconds
 from tokenrig.core.errors import Failure, InvalidInput, Unavailable
 from tokenrig.core.events import Vectors
 from tokenrig.core.requests import Embedding, Generation, Prompt
 from tokenrig.core.textfile import read_text
-from tokenrig.engines.engine import Activity, EngineInfo, EventStream, Launch, load_or_close
-from tokenrig.engines.local import messages
-from tokenrig.engines.local.crashes import remedy_for
+from tokenrig.engines.engine import EventStream, Launch, load_or_close
+from tokenrig.engines.local.engine_crashes import remedy_for
 from tokenrig.engines.local.environment import worker_environment
-from tokenrig.engines.local.messages import Answer, Broken, Claim, Failed, Loaded, Progress, Report
 from tokenrig.engines.stream import BufferedStream, Head
+from tokenrig.inference import messages
+from tokenrig.inference.messages import Answer, Broken, Claim, Failed, Loaded, Progress, Report
 from tokenrig.models.locate import anchored
+from tokenrig.process.affinity import CORES, keep_off
+from tokenrig.process.channel import FrameReader
+from tokenrig.process.child import Child
+from tokenrig.process.placement import Node, Placement
+from tokenrig.process.spawn import signal_in
 
 log = logging.getLogger("tokenrig")
 
 T = TypeVar("T")
 
 _CHECKS = 20
-_ON_A_NODE = "tokenrig.engines.local.node:run"
+_ON_A_NODE = "tokenrig.engines.local.ray_node:run"
 
 
 async def start(launch: Launch) -> "LocalEngine":
@@ -62,7 +63,7 @@ class LocalEngine:
         # Threads are bound through OpenMP, and native has a thread pool of its own instead.
         uses_openmp = launch.settings.engine != "native"
         self._bound = uses_openmp and alone and 1 < self._threads == len(CORES)
-        self._entry = worker or f"tokenrig.engines.local.{launch.settings.engine}.worker:run"
+        self._entry = worker or f"tokenrig.engines.local.{launch.settings.engine}_worker:run"
         reader = FrameReader[Report](Report)
         if launch.ray_address is None:
             environment = worker_environment(os.environ, every_core=self._bound)

@@ -9,11 +9,11 @@ import os
 import sys
 from pathlib import Path
 
-from tokenrig.cluster.channel import Channel, FrameReader
-from tokenrig.cluster.child import Child
 from tokenrig.config.machine import has_gpu
 from tokenrig.config.settings import ModelSettings
 from tokenrig.engines.local.environment import worker_environment
+from tokenrig.process.channel import Channel, FrameReader
+from tokenrig.process.child import Child
 
 # By engine: its package, and words in the names of the libraries that a GPU build adds to it.
 _GPU_BUILDS = {
@@ -64,10 +64,10 @@ async def _ask(engine: str) -> bool:
 def run(channel: Channel) -> None:
     """Entry point."""
     if channel.receive_one(str) == "llamacpp":
-        from tokenrig.engines.local.llamacpp import native
+        from tokenrig.backends.llamacpp import backend
 
-        channel.send(native.has_gpu())
+        channel.send(backend.has_gpu())
     else:
-        from tokenrig.engines.local.transformers.device import choose_device
+        from tokenrig.backends.transformers.device import choose_device
 
         channel.send(choose_device(ModelSettings("any")).type != "cpu")

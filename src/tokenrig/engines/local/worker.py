@@ -13,25 +13,25 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tokenrig.backends.backend import Backend
-from tokenrig.cluster.affinity import Bindings
-from tokenrig.cluster.channel import Channel, FrameReader
-from tokenrig.cluster.heap import Heap
+from tokenrig.backends.encoder import Encoder
+from tokenrig.backends.engine_info import EngineInfo
+from tokenrig.backends.sizing_budget import Budget
 from tokenrig.config.applicability import unused_by_task
 from tokenrig.core.errors import Failure, TokenrigError
 from tokenrig.core.textfile import read_text
-from tokenrig.engines.engine import EngineInfo
-from tokenrig.engines.local import messages
-from tokenrig.engines.local.budget import Budget
-from tokenrig.engines.local.cache import PrefixCache
-from tokenrig.engines.local.embedding.batcher import Batcher
-from tokenrig.engines.local.embedding.encoder import Encoder
-from tokenrig.engines.local.embedding.inputs import Reader
-from tokenrig.engines.local.intake import Intake
-from tokenrig.engines.local.messages import Answer, Cancel, Failed, Load, Loaded, Progress, Threads
-from tokenrig.engines.local.scheduler import Scheduler
-from tokenrig.models.codec import TokenCodec
+from tokenrig.inference import messages
+from tokenrig.inference.input_processor import Intake
+from tokenrig.inference.kv_cache import PrefixCache
+from tokenrig.inference.messages import Answer, Cancel, Failed, Load, Loaded, Progress, Threads
+from tokenrig.inference.pooling import Batcher
+from tokenrig.inference.pooling_inputs import Reader
+from tokenrig.inference.scheduler import Scheduler
 from tokenrig.models.sampling_defaults import read_advice
+from tokenrig.models.tokenizer import TokenCodec
 from tokenrig.models.vocabulary import Vocabulary
+from tokenrig.process.affinity import Bindings
+from tokenrig.process.channel import Channel, FrameReader
+from tokenrig.process.memory_heap import Heap
 
 
 class Generator(NamedTuple):

@@ -8,13 +8,13 @@ import aiohttp
 import msgspec
 
 from tokenrig.core.errors import TokenrigError
+from tokenrig.engines.remote.connection import Link
+from tokenrig.engines.remote.connection_upstream import Upstream
 from tokenrig.engines.remote.engine import RemoteEngine
-from tokenrig.engines.remote.exchange import Exchange
-from tokenrig.engines.remote.link import Link
-from tokenrig.engines.remote.upstream import Upstream
-from tokenrig.wire.sse import EventDecoder
-from tokenrig.wire.upstream.bodies import Fields
-from tokenrig.wire.upstream.failures import bad_reply
+from tokenrig.engines.remote.request import Exchange
+from tokenrig.protocol.sse import EventDecoder
+from tokenrig.protocol.upstream.bodies import Fields
+from tokenrig.protocol.upstream.failures import bad_reply
 
 NO_ROUTE = "missing_route"
 OTHER_VERSION = "Install a recent version, or start it yourself and use the openai engine."

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from tokenrig.cluster.environment import inherited
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput
+from tokenrig.process.spawn_environment import inherited
 
 # What locates libraries, compilers, caches and devices. The programs' own variables are settings,
 # and come from the configuration alone.

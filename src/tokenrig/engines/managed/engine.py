@@ -9,33 +9,34 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from tokenrig.backends.engine_info import Activity, EngineInfo
 from tokenrig.config.machine import has_gpu
 from tokenrig.core.errors import TokenrigError
 from tokenrig.core.events import Vectors
 from tokenrig.core.requests import Conversation, Embedding, Generation, Prompt, RawText, TokenIds
-from tokenrig.engines.engine import Activity, EngineInfo, EventStream, Launch, load_or_close
-from tokenrig.engines.managed import vectors
-from tokenrig.engines.managed.chats import Brief, Chats
+from tokenrig.engines.engine import EventStream, Launch, load_or_close
+from tokenrig.engines.managed import engine_vectors
+from tokenrig.engines.managed.chat_prompts import Brief, Chats
 from tokenrig.engines.managed.client import OTHER_VERSION, Client
 from tokenrig.engines.managed.command import (
     check_passed,
     find_program,
     inherited_environment,
 )
-from tokenrig.engines.managed.job import Job, Order
+from tokenrig.engines.managed.grammar_outline import choices_outline
 from tokenrig.engines.managed.llama_server import LlamaServer
-from tokenrig.engines.managed.outline import choices_outline
 from tokenrig.engines.managed.program import Facts, Plan, Program
-from tokenrig.engines.managed.room import Room
-from tokenrig.engines.managed.run import Recipe
+from tokenrig.engines.managed.program_process import Recipe
+from tokenrig.engines.managed.request import Job, Order
+from tokenrig.engines.managed.request_room import Room
 from tokenrig.engines.managed.special_tokens import without_separators
 from tokenrig.engines.managed.supervisor import Supervisor
 from tokenrig.engines.managed.vllm import Vllm
-from tokenrig.engines.preparing import prepare_in_child
-from tokenrig.models.codec import MOST_CHARACTERS_A_TOKEN, check_ids, empty_prompt, too_long
+from tokenrig.engines.prepare import prepare_in_child
 from tokenrig.models.sampling_defaults import read_advice
-from tokenrig.wire.upstream.bodies import Fields
-from tokenrig.wire.upstream.failures import bad_reply
+from tokenrig.models.tokenizer import MOST_CHARACTERS_A_TOKEN, check_ids, empty_prompt, too_long
+from tokenrig.protocol.upstream.bodies import Fields
+from tokenrig.protocol.upstream.failures import bad_reply
 
 log = logging.getLogger("tokenrig")
 
@@ -143,9 +144,9 @@ class ManagedEngine:
                 try:
                     answer = await run.client.embed(batch)
                 except TokenrigError as error:
-                    raise vectors.explained(error, self._facts.context) from None
+                    raise engine_vectors.explained(error, self._facts.context) from None
                 run.note_progress()
-            rows += (vectors.shortened(row, request.dimensions) for row in answer.rows)
+            rows += (engine_vectors.shortened(row, request.dimensions) for row in answer.rows)
             tokens += answer.input_tokens or 0
         return Vectors(rows, tokens or None)
 

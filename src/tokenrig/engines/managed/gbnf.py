@@ -5,12 +5,12 @@ import json
 import re
 from collections.abc import Callable
 
+from tokenrig.chat_format.grammar.schema import Demand, Node, nodes_in
 from tokenrig.core.errors import TokenrigError
-from tokenrig.dialects.grammar.schema import Demand, Node, nodes_in
 from tokenrig.engines.managed.client import OTHER_VERSION
-from tokenrig.engines.managed.outline import Either, Free, Json, Maybe, Outline, schemas_in
+from tokenrig.engines.managed.grammar_outline import Either, Free, Json, Maybe, Outline, schemas_in
 from tokenrig.engines.managed.program import Ask
-from tokenrig.wire.upstream.failures import bad_reply
+from tokenrig.protocol.upstream.failures import bad_reply
 
 _KEPT = 512
 _FIELD = "generation_settings/grammar"

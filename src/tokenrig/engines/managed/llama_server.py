@@ -11,24 +11,24 @@ from typing import Any
 
 import msgspec
 
+from tokenrig.backends.sizing import fit_gguf_cache, gpu_share, spare_across
+from tokenrig.chat_format.tool_formats.syntax import Format
 from tokenrig.config.machine import available_memory
 from tokenrig.config.settings import Task
 from tokenrig.core.errors import CannotRun, InvalidInput, TokenrigError, unsupported
 from tokenrig.core.requests import Generation, NamedTool
 from tokenrig.core.textfile import read_text
-from tokenrig.dialects.formats.syntax import Format
-from tokenrig.engines.local.sizing import fit_gguf_cache, gpu_share, spare_across
 from tokenrig.engines.managed.client import Client
 from tokenrig.engines.managed.command import Reserved, inherited_environment
 from tokenrig.engines.managed.gbnf import Grammars
-from tokenrig.engines.managed.outline import Outline
+from tokenrig.engines.managed.grammar_outline import Outline
 from tokenrig.engines.managed.program import Ask, Facts, Plan, Program, Templates, template_fields
 from tokenrig.engines.managed.replies import Reply, ReplyInParts
-from tokenrig.engines.managed.schemas import Enforcer
+from tokenrig.engines.managed.schema_support import Enforcer
 from tokenrig.engines.managed.special_tokens import AddedTokens
 from tokenrig.models.gguf_cache import CacheShape, cache_shape
 from tokenrig.models.gguf_file import Array, read_gguf
-from tokenrig.wire.upstream.bodies import Fields
+from tokenrig.protocol.upstream.bodies import Fields
 
 _OWN_MEMORY = 128 * 2**20
 # An input to embed must fit in one batch, whose buffers grow with its square.

@@ -7,20 +7,20 @@ from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
+from tokenrig.chat_format.tool_formats.syntax import Format
 from tokenrig.config.machine import available_memory
 from tokenrig.config.settings import Task
 from tokenrig.core.requests import Generation
-from tokenrig.dialects.formats.syntax import Format
 from tokenrig.engines.engine import Launch
 from tokenrig.engines.managed.client import Client
 from tokenrig.engines.managed.command import Reserved
-from tokenrig.engines.managed.outline import Outline
+from tokenrig.engines.managed.grammar_outline import Outline
 from tokenrig.engines.managed.replies import Reply
-from tokenrig.engines.managed.schemas import Enforcer
+from tokenrig.engines.managed.schema_support import Enforcer
 from tokenrig.engines.managed.special_tokens import AddedTokens
 from tokenrig.models.files import ModelFiles
 from tokenrig.models.vocabulary import Vocabulary
-from tokenrig.wire.upstream.bodies import Fields, generation_body
+from tokenrig.protocol.upstream.bodies import Fields, generation_body
 
 # What the program calls its model. A user's name for it may hold anything.
 MODEL = "model"

@@ -9,10 +9,10 @@ import msgspec
 
 from tokenrig.core.errors import Overloaded, TokenrigError
 from tokenrig.engines.managed.client import OTHER_VERSION, Client
-from tokenrig.engines.managed.gbnf_remainder import remainder
-from tokenrig.wire import sse
-from tokenrig.wire.upstream.bodies import Fields
-from tokenrig.wire.upstream.failures import bad_reply, read_error
+from tokenrig.engines.managed.gbnf_gbnf_remainder import remainder
+from tokenrig.protocol import sse
+from tokenrig.protocol.upstream.bodies import Fields
+from tokenrig.protocol.upstream.failures import bad_reply, read_error
 
 # Gives the tokens of a text that stands in the middle of a prompt.
 Encode = Callable[[Client, str], Awaitable[list[int]]]

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import asdict, replace
 
+from tokenrig.chat_format.prompt import Dialect
+from tokenrig.chat_format.special_token_escape import Defuser
+from tokenrig.chat_format.special_token_escape_markers import MARK, Markers, PartialMarkers
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.requests import Conversation, Generation, Message
-from tokenrig.dialects.defuser import Defuser
-from tokenrig.dialects.dialect import Dialect
-from tokenrig.dialects.markers import MARK, Markers, PartialMarkers
 
 # The last plane for private use. No vocabulary joins these characters to their neighbours.
 _SEPARATORS = range(0x10FFFD, 0xFFFFF, -1)

@@ -10,7 +10,7 @@ from typing import TypeVar
 from tokenrig.config.settings import seconds
 from tokenrig.core.errors import TokenrigError, Unavailable
 from tokenrig.engines.managed.client import Client
-from tokenrig.engines.managed.run import Recipe, Run
+from tokenrig.engines.managed.program_process import Recipe, Run
 
 log = logging.getLogger("tokenrig")
 

@@ -8,16 +8,16 @@ from typing import Any
 
 import msgspec
 
+from tokenrig.backends.sizing import MODEST_CACHE
+from tokenrig.chat_format.tool_formats.syntax import Format
 from tokenrig.config.settings import Task
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.requests import Generation
 from tokenrig.core.textfile import read_json_object, read_text
 from tokenrig.core.validation import shaped
-from tokenrig.dialects.formats.syntax import Format
-from tokenrig.engines.local.sizing import MODEST_CACHE
 from tokenrig.engines.managed.client import Client
 from tokenrig.engines.managed.command import Reserved
-from tokenrig.engines.managed.outline import Outline
+from tokenrig.engines.managed.grammar_outline import Outline
 from tokenrig.engines.managed.program import (
     MODEL,
     Ask,
@@ -27,12 +27,12 @@ from tokenrig.engines.managed.program import (
     Templates,
     template_fields,
 )
-from tokenrig.engines.managed.schemas import Enforcer
+from tokenrig.engines.managed.schema_support import Enforcer
 from tokenrig.engines.managed.special_tokens import AddedTokens
-from tokenrig.engines.managed.structural_tag import structural_tag
-from tokenrig.models.description import ListedToken, read_description
+from tokenrig.engines.managed.vllm_structural_tag import structural_tag
 from tokenrig.models.selection import MODULES
-from tokenrig.wire.upstream.bodies import Fields
+from tokenrig.models.tokenizer_config import ListedToken, read_description
+from tokenrig.protocol.upstream.bodies import Fields
 
 _GIB = 2**30
 # Three Python processes, each with PyTorch.

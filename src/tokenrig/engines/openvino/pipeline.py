@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenrig.cluster.affinity import CORES
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import CannotRun, TokenrigError
 from tokenrig.core.requests import Sampling
-from tokenrig.models.ir.library import cause_of, imported, ov
-from tokenrig.models.ir.shape import read_shape
+from tokenrig.models.openvino.library import cause_of, imported, ov
+from tokenrig.models.openvino.shape import read_shape
+from tokenrig.process.affinity import CORES
 
 genai = imported("openvino_genai")
 

@@ -6,21 +6,21 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from tokenrig.cluster.channel import Channel
-from tokenrig.cluster.heap import Heap
+from tokenrig.backends.engine_info import EngineInfo
+from tokenrig.backends.sizing import choose_sizes
+from tokenrig.backends.sizing_budget import Budget
 from tokenrig.core.errors import Failure, TokenrigError
-from tokenrig.engines.engine import EngineInfo
-from tokenrig.engines.local import messages
-from tokenrig.engines.local.budget import Budget
-from tokenrig.engines.local.intake import Intake
-from tokenrig.engines.local.messages import Cancel, Load, Loaded, Progress
-from tokenrig.engines.local.sizing import choose_sizes
 from tokenrig.engines.local.worker import open_codec, receive_load
-from tokenrig.engines.openvino.feeder import Feeder
 from tokenrig.engines.openvino.pipeline import CACHE_TYPES, Pipeline
-from tokenrig.models.codec import TokenCodec
+from tokenrig.engines.openvino.scheduler import Feeder
+from tokenrig.inference import messages
+from tokenrig.inference.input_processor import Intake
+from tokenrig.inference.messages import Cancel, Load, Loaded, Progress
 from tokenrig.models.huggingface_vocabulary import HuggingFaceVocabulary
-from tokenrig.models.ir.shape import read_shape
+from tokenrig.models.openvino.shape import read_shape
+from tokenrig.models.tokenizer import TokenCodec
+from tokenrig.process.channel import Channel
+from tokenrig.process.memory_heap import Heap
 
 # A step holds the GIL, so prompts are prepared between steps. Decoding waits this long for that.
 _INTAKE_S = 0.02

@@ -9,25 +9,26 @@ from typing import Any
 
 import msgspec
 
+from tokenrig.backends.engine_info import EngineInfo
+from tokenrig.chat_format.tool_formats import any_version
 from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.core.events import Vectors
 from tokenrig.core.large_requests import off_loop_if_large
 from tokenrig.core.requests import Conversation, Embedding, Generation, Prompt
-from tokenrig.dialects.formats import any_version
-from tokenrig.engines.engine import EngineInfo, EventStream, Launch
-from tokenrig.engines.parsed import ParsedStream
-from tokenrig.engines.remote.exchange import Exchange
-from tokenrig.engines.remote.link import Link
-from tokenrig.engines.remote.providers import configured
-from tokenrig.engines.remote.stream import RemoteStream
-from tokenrig.engines.remote.taught import Teacher
-from tokenrig.engines.remote.upstream import Upstream
-from tokenrig.wire import urls
-from tokenrig.wire.upstream.bodies import Fields, embedding_body, generation_body
-from tokenrig.wire.upstream.changes import NEWER_LIMIT, OLDER_LIMIT
-from tokenrig.wire.upstream.dialect import Dialect, Negotiation
-from tokenrig.wire.upstream.failures import bad_reply
-from tokenrig.wire.upstream.vectors import read_vectors
+from tokenrig.engines.engine import EventStream, Launch
+from tokenrig.engines.remote.connection import Link
+from tokenrig.engines.remote.connection_upstream import Upstream
+from tokenrig.engines.remote.engine_stream import RemoteStream
+from tokenrig.engines.remote.request import Exchange
+from tokenrig.engines.remote.settings import configured
+from tokenrig.engines.remote.tool_prompt import Teacher
+from tokenrig.engines.remote.tool_prompt_parsed import ParsedStream
+from tokenrig.protocol import urls
+from tokenrig.protocol.upstream.bodies import Fields, embedding_body, generation_body
+from tokenrig.protocol.upstream.changes import NEWER_LIMIT, OLDER_LIMIT
+from tokenrig.protocol.upstream.embeddings import read_vectors
+from tokenrig.protocol.upstream.failures import bad_reply
+from tokenrig.protocol.upstream.negotiation import Dialect, Negotiation
 
 log = logging.getLogger("tokenrig")
 

@@ -7,24 +7,18 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tokenrig.cluster.placement import Node
+from tokenrig.backends.engine_info import Activity, EngineInfo
 from tokenrig.config.machine import available_memory
 from tokenrig.core.errors import Unavailable
 from tokenrig.core.events import Vectors
 from tokenrig.core.requests import Embedding, Generation, Prompt
-from tokenrig.engines.engine import (
-    Activity,
-    Engine,
-    EngineInfo,
-    EventStream,
-    Launch,
-    load_or_close,
-)
-from tokenrig.engines.replicas import errand
-from tokenrig.engines.replicas.policy import Offer, choose
-from tokenrig.engines.replicas.prefixes import Block, blocks_of
-from tokenrig.engines.replicas.provisions import Provisions
+from tokenrig.engines.engine import Engine, EventStream, Launch, load_or_close
+from tokenrig.engines.replicas import failover
+from tokenrig.engines.replicas.engine_provisions import Provisions
 from tokenrig.engines.replicas.replica import Replica, Start, Tally, cause_of, total
+from tokenrig.engines.replicas.routing import Offer, choose
+from tokenrig.engines.replicas.routing_prefixes import Block, blocks_of
+from tokenrig.process.placement import Node
 
 log = logging.getLogger("tokenrig")
 
@@ -105,20 +99,20 @@ class Replicas:
     async def generate(self, request: Generation) -> EventStream:
         reuses = self._launch.settings.prefix_cache and request.reuse_prefix
         pick = functools.partial(self._pick, blocks=blocks_of(request) if reuses else ())
-        return await errand.generate(pick, request)
+        return await failover.generate(pick, request)
 
     async def embed(self, request: Embedding) -> Vectors:
-        return await errand.run(self._pick, len(request.inputs), lambda one: one.embed(request))
+        return await failover.run(self._pick, len(request.inputs), lambda one: one.embed(request))
 
     async def tokenize(
         self, prompt: Prompt, *, add_start: bool, request: Generation | None = None
     ) -> list[int]:
-        return await errand.run(
+        return await failover.run(
             self._pick, 1, lambda one: one.tokenize(prompt, add_start=add_start, request=request)
         )
 
     async def detokenize(self, tokens: tuple[int, ...]) -> str:
-        return await errand.run(self._pick, 1, lambda one: one.detokenize(tokens))
+        return await failover.run(self._pick, 1, lambda one: one.detokenize(tokens))
 
     async def close(self) -> None:
         self._ended = self._ended or f"{self._launch.name} was unloaded."

@@ -6,11 +6,12 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
+from tokenrig.backends.engine_info import Activity, EngineInfo
 from tokenrig.core.errors import TokenrigError
-from tokenrig.engines.engine import Activity, EngineInfo, Launch
+from tokenrig.engines.engine import Launch
 from tokenrig.engines.local.engine import LocalEngine
-from tokenrig.engines.replicas.policy import pause_s
-from tokenrig.engines.replicas.prefixes import CHARACTERS_A_TOKEN, Prefixes
+from tokenrig.engines.replicas.routing import pause_s
+from tokenrig.engines.replicas.routing_prefixes import CHARACTERS_A_TOKEN, Prefixes
 
 log = logging.getLogger("tokenrig")
 

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from tokenrig.loadtest.capacity import pacing, quota
-from tokenrig.loadtest.capacity.answer import conclude, described, doubts
+from tokenrig.loadtest.capacity import quota, search_pacing
+from tokenrig.loadtest.capacity.bisection import MOST_LEVELS, next_load
 from tokenrig.loadtest.capacity.document import Capacity, Probe, Quota
-from tokenrig.loadtest.capacity.judgement import assess, demand
-from tokenrig.loadtest.capacity.ladder import MOST_LEVELS, next_load
-from tokenrig.loadtest.capacity.referee import Referee
-from tokenrig.loadtest.capacity.wording import verdict
-from tokenrig.loadtest.figures.samples import Samples
+from tokenrig.loadtest.capacity.early_stop import Referee
+from tokenrig.loadtest.capacity.search_answer import conclude, described, doubts
+from tokenrig.loadtest.capacity.summary_text import verdict
+from tokenrig.loadtest.capacity.verdict import assess, demand
+from tokenrig.loadtest.metrics.samples import Samples
 from tokenrig.loadtest.result import Level, Status, Verdict
-from tokenrig.loadtest.run import Run
+from tokenrig.loadtest.runner.run import Run
 
 _LONGEST_REST_S = 1.0
 # Requests that ended so may still be going on at the server.
@@ -42,8 +42,8 @@ class Search(Run):
         capacity, levels = self._capacity, self._result.levels
         served = (level for level in reversed(levels) if level.requests.ok)
         like = next(served, None) if capacity.level is None else levels[capacity.level]
-        asked = pacing.expected(self._settings, load, like)
-        self._for_quota = pacing.may_meet(capacity.quota, asked)
+        asked = search_pacing.expected(self._settings, load, like)
+        self._for_quota = search_pacing.may_meet(capacity.quota, asked)
         self._rest(cool_down=self._for_quota or self._spent)
         if not self._may_go_on():
             return
@@ -51,7 +51,7 @@ class Search(Run):
         # Stored first, so that the level's requests can be read even if the tester is killed.
         self._result = replace(self._result, settings=replace(self._result.settings, **loads))
         self._keeper.save(self._result)
-        duration_s = pacing.duration_s(
+        duration_s = search_pacing.duration_s(
             self._settings, load, like, repeat=load == capacity.load, for_quota=self._for_quota
         )
         # A server that goes on with abandoned requests answers a new one only after them.
@@ -74,7 +74,9 @@ class Search(Run):
         level, probes = self._result.levels[index], capacity.probes
         limits = referee.quota or capacity.quota or (Quota() if referee.refusals else None)
         probe = assess(settings, level, samples, self._after_burst(index), referee, limits)
-        self._spent = bool(referee.refusals) or pacing.may_meet(limits, demand(settings, level))
+        self._spent = bool(referee.refusals) or search_pacing.may_meet(
+            limits, demand(settings, level)
+        )
         if self._stages.lost_load or not (self._stages.may_go_on or probe.left_early):
             probe = Probe(load=probe.load, passed=None)
         elif limits == Quota() and capacity.quota is None:
@@ -100,7 +102,7 @@ class Search(Run):
         levels, since = self._result.levels, self._ends[-1] - quota.WINDOW_S
         recent = [each for each, end in zip(levels, self._ends, strict=True) if end > since]
         like = next((each for each in reversed(levels) if each.requests.ok), level)
-        unit = pacing.expected(self._settings, 1, like)
+        unit = search_pacing.expected(self._settings, 1, like)
         accepted = sum(each.requests.ok for each in recent)
         return accepted / quota.WINDOW_S / unit.requests_per_s if unit else None
 

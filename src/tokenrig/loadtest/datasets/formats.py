@@ -6,13 +6,18 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
-from tokenrig.loadtest.datasets import source
+from tokenrig.loadtest.datasets import text_source
 from tokenrig.loadtest.datasets.columns import Layout, is_read
+from tokenrig.loadtest.datasets.csv_table import table_records
+from tokenrig.loadtest.datasets.csv_table_header import (
+    Header,
+    declared_delimiter,
+    find_header,
+    no_header,
+)
 from tokenrig.loadtest.datasets.findings import Flaw, Notes, Record
-from tokenrig.loadtest.datasets.header import Header, declared_delimiter, find_header, no_header
 from tokenrig.loadtest.datasets.json_records import json_records
 from tokenrig.loadtest.datasets.parquet import parquet_records
-from tokenrig.loadtest.datasets.table import table_records
 
 _OPENING_LINES = 50
 _OPENING_CHARS = 2**18
@@ -37,12 +42,12 @@ def records(
 ) -> tuple[Iterator[Record], str | None]:
     """The file's records and, for a table, its delimiter."""
     suffix = suffix_of(path)
-    start = source.head(file)
+    start = text_source.head(file)
     if start.startswith(b"PAR1") and (suffix == ".parquet" or b"\0" in start):
         return parquet_records(file, chosen), None
-    if encoding and not encoding.lower().startswith("utf") and source.reads_as_utf8(start):
+    if encoding and not encoding.lower().startswith("utf") and text_source.reads_as_utf8(start):
         notes.of_file(f"it looks like UTF-8, but was read as {encoding}, as --encoding asks")
-    rest = source.pieces(file, encoding)
+    rest = text_source.pieces(file, encoding)
     opening = _opening(rest)
     lines = chain(opening, rest)
     text = "".join(opening)
@@ -62,7 +67,7 @@ def records(
             notes.of_file(f"it was read as a table, with its header on line {header.line}")
         # A table of one column shows no delimiter.
         tabs = header.delimiter == "\t" if len(header.names) > 1 else suffix == ".tsv"
-        return table_records(source.numbered(lines), header, tabs, notes), header.delimiter
+        return table_records(text_source.numbered(lines), header, tabs, notes), header.delimiter
     if suffix in _TABLE_SUFFIXES:
         raise no_header(opening)
     if suffix not in ("", ".txt") or (header and _comes_first(header, opening)):
@@ -103,6 +108,6 @@ def _plainly_heads(header: Header, opening: list[str]) -> bool:
 
 
 def _text_records(lines: Iterator[str]) -> Iterator[Record]:
-    for number, line in source.numbered(lines):
+    for number, line in text_source.numbered(lines):
         if line.strip():
             yield f"line {number}", line.removesuffix("\n")

@@ -10,7 +10,7 @@ from typing import IO, Any
 from tokenrig.loadtest.datasets.columns import CONTEXTS, SYSTEM, Layout, is_read, plain
 from tokenrig.loadtest.datasets.conversations import is_message, with_named_conversation
 from tokenrig.loadtest.datasets.findings import Flaw, Notes, Record, listed, too_large
-from tokenrig.loadtest.datasets.json_scanner import Scanner, TooLong
+from tokenrig.loadtest.datasets.json_records_json_scanner import Scanner, TooLong
 
 _WRAPPERS = {"data", "rows", "records", "items", "examples", "prompts", "questions", "requests"}
 _MOST_COLUMNS = 1000

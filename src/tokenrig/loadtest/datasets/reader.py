@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import msgspec
 
 from tokenrig.core.errors import InvalidInput
-from tokenrig.loadtest.datasets import source
+from tokenrig.loadtest.datasets import text_source
 from tokenrig.loadtest.datasets.columns import plain
 from tokenrig.loadtest.datasets.conventions import find_conventions
 from tokenrig.loadtest.datasets.findings import (
@@ -21,13 +21,13 @@ from tokenrig.loadtest.datasets.findings import (
     most_row_bytes,
     too_large,
 )
-from tokenrig.loadtest.datasets.folder import files_in
 from tokenrig.loadtest.datasets.formats import records
 from tokenrig.loadtest.datasets.numerals import Numerals
-from tokenrig.loadtest.datasets.shapes import RowShaper
+from tokenrig.loadtest.datasets.reader_folder import files_in
+from tokenrig.loadtest.datasets.row_shapes import RowShaper
 from tokenrig.loadtest.rows import Endpoint, Row
-from tokenrig.loadtest.translation.table import TRANSLATIONS
-from tokenrig.wire.body import nests_deeper
+from tokenrig.loadtest.workload.translation import TRANSLATIONS
+from tokenrig.protocol.body import nests_deeper
 
 # How to open each file, by its name inside the folder. A lone file's name is empty.
 _Files = dict[str, Callable[[], BinaryIO]]
@@ -53,7 +53,7 @@ def read_rows(
     def each_record(files: _Files, remarks: Notes) -> Generator[Any]:
         for notes.file, open_file in files.items():
             remarks.file, notes.place = notes.file, ""
-            with source.unpacked(open_file()) as file:
+            with text_source.unpacked(open_file()) as file:
                 found, delimiter = records(
                     path / notes.file, file, encoding, timed, chosen, remarks
                 )
@@ -64,7 +64,7 @@ def read_rows(
 
     try:
         if encoding is not None:
-            source.check_encoding(encoding)
+            text_source.check_encoding(encoding)
         with _files(path, notes) as files:
             # What the format has to remark is counted only in the second pass.
             with contextlib.closing(each_record(files, Notes())) as first_pass:
@@ -105,7 +105,7 @@ def _files(path: Path, notes: Notes) -> Iterator[_Files]:
     if path.is_dir():
         yield {str(name): partial(_open, path / name) for name in files_in(path, notes)}
     else:
-        with source.rereadable(path) as open_file:
+        with text_source.rereadable(path) as open_file:
             yield {"": open_file}
 
 

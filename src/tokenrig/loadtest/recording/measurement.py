@@ -10,11 +10,11 @@ import msgspec
 
 from tokenrig.loadtest.exchange import MS, SECOND, Exchange, Sent
 from tokenrig.loadtest.model_names import declared_fallback, is_same_model
-from tokenrig.loadtest.recording.tpot import tpot_ms
-from tokenrig.loadtest.reply import Reply, call_text
+from tokenrig.loadtest.recording.measurement_tpot import tpot_ms
+from tokenrig.loadtest.recording.reply_reader import Reply, call_text
 from tokenrig.loadtest.result import Settings, TokenSource
+from tokenrig.protocol.secrets import one_line
 from tokenrig.store.records import OK, Chunks, Record, Transcript
-from tokenrig.wire.secrets import one_line
 
 _REQUEST_IDS = ("x-request-id", "request-id", "apim-request-id", "x-amzn-requestid")
 _CREDENTIALS = (b"set-cookie", b"authorization", b"api-key", b"x-api-key")

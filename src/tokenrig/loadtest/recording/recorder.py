@@ -9,8 +9,8 @@ import msgspec
 
 from tokenrig.loadtest.exchange import SECOND
 from tokenrig.loadtest.recording.measurement import Yardstick
-from tokenrig.loadtest.recording.outage import Outage
-from tokenrig.loadtest.spool import Cursor, discard_before, read_spool
+from tokenrig.loadtest.recording.recorder_outage import Outage
+from tokenrig.loadtest.recording.spool import Cursor, discard_before, read_spool
 from tokenrig.store.database import StoreAway
 from tokenrig.store.records import CANCELLED, OK, Record
 from tokenrig.store.requests import Key

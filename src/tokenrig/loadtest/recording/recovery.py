@@ -10,14 +10,20 @@ from pathlib import Path
 import msgspec
 
 from tokenrig.core.errors import TokenrigError
-from tokenrig.loadtest.figures.ledger import closed, warned, with_level
-from tokenrig.loadtest.figures.level import Effort, summarize
-from tokenrig.loadtest.figures.samples import Samples
-from tokenrig.loadtest.folder import CAUSE_NOTE, RESULT_NOTE, STOP_NOTE, TOKENIZER_NOTE, RunFolder
+from tokenrig.loadtest.metrics.level import Effort, summarize
+from tokenrig.loadtest.metrics.result_builder import closed, warned, with_level
+from tokenrig.loadtest.metrics.samples import Samples
 from tokenrig.loadtest.recording.measurement import Yardstick
 from tokenrig.loadtest.recording.recorder import Recorder
 from tokenrig.loadtest.result import Result
-from tokenrig.loadtest.stored_result import damaged_result
+from tokenrig.loadtest.result_stored_result import damaged_result
+from tokenrig.loadtest.run_folder import (
+    CAUSE_NOTE,
+    RESULT_NOTE,
+    STOP_NOTE,
+    TOKENIZER_NOTE,
+    RunFolder,
+)
 from tokenrig.loadtest.tokenizer import Tokenizer
 from tokenrig.store.database import StoreError
 from tokenrig.store.records import CANCELLED, Chunks, Record

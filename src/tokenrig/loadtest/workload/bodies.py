@@ -7,11 +7,11 @@ import msgspec
 from tokenrig.loadtest.result import Settings
 from tokenrig.loadtest.rows import Row, Turn
 from tokenrig.loadtest.target import ROUTES
-from tokenrig.loadtest.translation.table import TRANSLATIONS
-from tokenrig.wire.upstream import providers
-from tokenrig.wire.upstream.changes import NEWER_LIMIT, OLDER_LIMIT, Fields, without
-from tokenrig.wire.upstream.dialect import Dialect
-from tokenrig.wire.urls import ApiAddress
+from tokenrig.loadtest.workload.translation import TRANSLATIONS
+from tokenrig.protocol.upstream import providers
+from tokenrig.protocol.upstream.changes import NEWER_LIMIT, OLDER_LIMIT, Fields, without
+from tokenrig.protocol.upstream.negotiation import Dialect
+from tokenrig.protocol.urls import ApiAddress
 
 
 def is_reasoning_model(settings: Settings) -> bool:

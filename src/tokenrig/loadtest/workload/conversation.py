@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Iterator
 
 from tokenrig.loadtest.exchange import Exchange
-from tokenrig.loadtest.reply import Reply
+from tokenrig.loadtest.recording.reply_reader import Reply
 from tokenrig.loadtest.rows import Row
 from tokenrig.loadtest.workload.bodies import Bodies
-from tokenrig.loadtest.workload.script import Script
+from tokenrig.loadtest.workload.conversation_script import Script
 
 _PREPARED_BYTES = 32 * 2**20
 

@@ -16,7 +16,7 @@ from rich.progress import Progress as Bar
 
 from tokenrig.config.settings import Weights
 from tokenrig.core.errors import InvalidInput
-from tokenrig.models.convert import metadata
+from tokenrig.models.convert import writer_metadata
 from tokenrig.models.convert.architecture import Architecture
 from tokenrig.models.convert.layout import Placement, lay_out
 from tokenrig.models.convert.safetensors import StoredTensor, read_index
@@ -47,9 +47,9 @@ def convert(
     writer = gguf.GGUFWriter(target, architecture.family.gguf_name)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{weights.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    metadata.add_hyperparameters(writer, architecture)
-    metadata.add_vocabulary(writer, folder, architecture.config.vocab_size)
-    divisors = metadata.rope_divisors(architecture)
+    writer_metadata.add_hyperparameters(writer, architecture)
+    writer_metadata.add_vocabulary(writer, folder, architecture.config.vocab_size)
+    divisors = writer_metadata.rope_divisors(architecture)
     if divisors is not None:
         writer.add_tensor_info("rope_freqs.weight", divisors.shape, divisors.dtype, divisors.nbytes)
     for placement in placements:

@@ -1,0 +1,79 @@
+"""The backend that batches: every lane's tokens go through the model in one row."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from tokenrig.backends.backend import GPU_COST, CacheFull, Cost, Logits, Slice
+from tokenrig.backends.sizing import Sizes
+from tokenrig.backends.transformers import attention, attention_layout, device
+from tokenrig.backends.transformers.network import Network, running
+from tokenrig.backends.transformers.packed_cells import Cells
+
+# Gathered at once. A CPU wants them to stay in its cache, and a GPU wants few calls.
+_MOST_CELLS = {"cpu": 2048, "gpu": 32768}
+# Measured in float32 with AVX2.
+_CPU_COST = Cost(24, 13)
+
+
+class PackedBackend:
+    """The model's attention must have been set to `attention.IMPLEMENTATION`."""
+
+    # Layers with a sliding window keep every token too.
+    rewinds = True
+    mixes = True
+
+    def __init__(self, network: Network, sizes: Sizes) -> None:
+        self._network = network
+        self.vocabulary_size = network.vocabulary_size
+        self.context, self.capacity, self.lanes = sizes
+        self._cells = Cells(self.lanes, self.context, self.capacity)
+        self._most_cells = _MOST_CELLS["gpu" if network.on_gpu else "cpu"]
+        self.cost = GPU_COST if network.on_gpu else _CPU_COST
+        self.pool = attention.Pool(self.capacity)
+
+    def forward(self, batch: Sequence[Slice]) -> list[Logits]:
+        row, vacant = attention_layout.in_row_order(batch), self._cells.vacant()
+        if len(vacant) < sum(len(piece.tokens) for piece in row):
+            raise CacheFull
+        tokens: list[int] = []
+        positions: list[int] = []
+        last: dict[int, int] = {}
+        for lane, start, more, *_ in row:
+            self._cells.append(lane, vacant[len(tokens) : len(tokens) + len(more)])
+            tokens += more
+            positions += range(start, start + len(more))
+            last[lane] = len(tokens) - 1
+        wanted = [
+            last[piece.lane] - back
+            for piece in batch
+            if piece.wants_logits
+            for back in range(piece.earlier, -1, -1)
+        ]
+        groups = attention_layout.group(row, self._most_cells)
+        with running():
+            numbers = np.array([tokens, positions, vacant[: len(tokens)]], dtype=np.int64)
+            ids, places, cells = torch.from_numpy(numbers).to(self._network.device)
+            mark = attention.current.set(
+                attention.Pass(self.pool, self._cells.table, groups, cells)
+            )
+            try:
+                return list(self._network.row_logits(ids, places, wanted))
+            finally:
+                attention.current.reset(mark)
+
+    def shortest(self, lane: int, length: int) -> int:
+        return 0
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        self._cells.append(target, self._cells.table[source, :length])
+
+    def truncate(self, lane: int, length: int) -> None:
+        self._cells.truncate(lane, length)
+
+    def wipe(self) -> None:
+        """A lane reads only cells that were written for it, so what is left does no harm."""
+
+    def use_threads(self, count: int) -> None:
+        device.use_threads(count)

@@ -1,0 +1,163 @@
+"""A run of calls, in any syntax."""
+
+import functools
+
+from tokenrig.chat_format.expected_reply import Expected
+from tokenrig.chat_format.parsing.calls_envelope import read_envelope
+from tokenrig.chat_format.parsing.event_builder import Transcript
+from tokenrig.chat_format.parsing.literals import JSON, read_value
+from tokenrig.chat_format.parsing.markup import (
+    Names,
+    name_place,
+    read_or_leave,
+    read_pattern,
+    skip_closers,
+)
+from tokenrig.chat_format.parsing.tagged import CallEnds, TaggedReader
+from tokenrig.chat_format.parsing.text_stream import Source, Waits, drop
+from tokenrig.chat_format.tool_formats.syntax import (
+    Envelope,
+    Filler,
+    Pattern,
+    Syntax,
+    Tagged,
+    Value,
+    markers_in,
+)
+
+
+class Calls:
+    """A call commits at the character that completes its name. After that it stays a call."""
+
+    def __init__(self, source: Source, expected: Expected, out: Transcript) -> None:
+        self._source = source
+        self._parameters = {tool.name: tool.parameters for tool in expected.tools}
+        self._names = Names(self._parameters)
+        # The arguments of these must be read just as the grammar that checked them does.
+        self._exact = {tool.name for tool in expected.tools if tool.strict and expected.constrained}
+        self._heads = tuple(s.head for s in expected.format.calls if isinstance(s.body, Tagged))
+        self._out = out
+        self._framing = expected.format.framing
+        # Closing markers that were not in their place. Stray text may have come before them.
+        self.owed: frozenset[str] = frozenset()
+
+    def read(self, syntax: Syntax) -> Waits[bool]:
+        """The source must be held. False if the first call fails before it commits."""
+        source = self._source
+        if (yield from read_pattern(source, syntax.open)) is None:
+            return False
+        if not (yield from self._call(syntax)):
+            return False
+        while True:
+            start = source.hold()
+            if (yield from read_pattern(source, syntax.between)) is None:
+                break
+            item = source.place
+            if (yield from self._call(syntax)):
+                continue
+            source.back_to(item)
+            if not ("," in syntax.between and (other := (yield from self._other_item(syntax)))):
+                break
+            self._out.text(other)
+        source.back_to(start)
+        yield from self._close(syntax.close)
+        source.release()
+        return True
+
+    def _call(self, syntax: Syntax) -> Waits[bool]:
+        source, stops = self._source, _stops(syntax) + self._framing
+        if isinstance(syntax.body, Envelope):
+            if (yield from read_pattern(source, syntax.head)) is None:
+                return False
+            if not (yield from self._envelopes(syntax, stops)):
+                return False
+        elif not (yield from self._named(syntax, stops)):
+            return False
+        self._out.end_call()
+        yield from self._close(syntax.tail)
+        return True
+
+    def _envelopes(self, syntax: Syntax, stops: tuple[str, ...]) -> Waits[bool]:
+        """Where one object belongs, models also write a list of them, or several in a row."""
+        source, out = self._source, self._out
+        yield from source.spaces()
+        listed = not syntax.first and (yield from source.takes("["))
+        in_list = bool(listed) or "," in syntax.between
+        # What is no call is passed on once the list has proved to be one of calls.
+        others: list[str] = []
+        item = source.place
+        while not (yield from read_envelope(source, self._names, out, stops)):
+            source.back_to(item)
+            if syntax.unmarked or not (
+                in_list and (other := (yield from self._other_item(syntax)))
+            ):
+                return False
+            others.append(other)
+            yield from read_pattern(source, (",",))
+            item = source.place
+        out.end_call()
+        out.text(", ".join(others))
+        while in_list or syntax.tail:
+            start = source.hold()
+            yield from read_pattern(source, (",",))
+            item = source.place
+            if (yield from read_envelope(source, self._names, out, stops)):
+                out.end_call()
+                continue
+            source.back_to(item)
+            if not (other := (yield from self._other_item(syntax))):
+                source.back_to(start)
+                break
+            out.text(other)
+        if listed and (yield from read_or_leave(source, (",", "]"))) is None:
+            yield from self._close(("]",))
+        return True
+
+    def _other_item(self, syntax: Syntax) -> Waits[str]:
+        """The text of a list's next item, if that has a call's shape. The source must be held."""
+        source, body = self._source, syntax.body
+        yield from source.spaces()
+        first = source.place
+        if isinstance(body, Value) and not (yield from Names(()).read_in(source, syntax.head)):
+            return ""
+        style = body if isinstance(body, Value) else JSON
+        if (yield from source.peek()) != style.opener:
+            return ""
+        yield from read_value(source, drop, _stops(syntax) + self._framing, style)
+        size = source.place - first
+        source.back_to(first)
+        return source.take(size)
+
+    def _close(self, closers: Pattern) -> Waits[None]:
+        missing = yield from skip_closers(self._source, closers)
+        # Brackets and fences are ordinary text too.
+        self.owed |= {marker for marker in missing if any(map(str.isalpha, marker))}
+
+    def _named(self, syntax: Syntax, stops: tuple[str, ...]) -> Waits[bool]:
+        source, out, head, body = self._source, self._out, syntax.head, syntax.body
+        if not (name := (yield from self._names.read_in(source, head))):
+            return False
+        words = yield from read_or_leave(source, head[name_place(head) + 1 :])
+        id = syntax.id.format(name=name, filler=words[Filler]) if syntax.id and words else None
+        out.start_call(name, id)
+        assert not isinstance(body, Envelope)
+        if isinstance(body, Tagged):
+            parameters = self._parameters.get(name)
+            ends = None if name in self._exact else CallEnds(stops, self._heads, self._names)
+            yield from TaggedReader(source, body, parameters, ends, out).read()
+            return True
+        start = source.hold()
+        yield from source.spaces()
+        if (yield from source.peek()) == body.opener:
+            source.release()
+            yield from read_value(source, out.arguments, stops, body)
+        else:
+            source.back_to(start)
+        return True
+
+
+@functools.cache
+def _stops(syntax: Syntax) -> tuple[str, ...]:
+    """Markers that end arguments whose brackets were never closed."""
+    around = (*markers_in(syntax.tail + syntax.close + syntax.between), syntax.trigger)
+    return tuple(marker for marker in around if len(marker) > 1)

@@ -1,0 +1,155 @@
+"""A value in JSON, in Python's spelling or in Gemma's, turned into JSON as it comes.
+
+Valid JSON passes unchanged. Nothing is completed, so a broken value stays broken.
+"""
+
+import json
+import math
+import re
+from json.encoder import encode_basestring
+
+from tokenrig.chat_format.parsing.text_stream import Sink, Source, Waits, needles
+from tokenrig.chat_format.tool_formats.syntax import Value
+
+JSON = Value()
+_QUOTES = ('"', "'", '"""', "'''")
+_RAW_QUOTES = tuple(f"r{quote}" for quote in _QUOTES)
+_PUNCTUATION = tuple("{}[](),:=")
+_WORDS = {"True": "true", "False": "false", "None": "null"}
+_JSON_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?", re.ASCII)
+_PYTHON_FLOAT = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?", re.ASCII)
+_PYTHON_ESCAPES = {"'": "'", "a": r"\u0007", "v": r"\u000b", "\n": ""}
+_HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
+
+
+def escaped(text: str) -> str:
+    return encode_basestring(text)[1:-1]
+
+
+def read_value(source: Source, emit: Sink, stops: tuple[str, ...], style: Value) -> Waits[None]:
+    """Ends with the value, or before one of `stops` that is outside a string."""
+    quotes = (*_QUOTES, style.quote) if style.quote else (*_QUOTES, *_RAW_QUOTES)
+    tokens = needles(*stops, *quotes, *_PUNCTUATION)
+    word_ends = needles(*stops, *_PUNCTUATION, *" \t\r\n")
+    # What would close each open container, in JSON.
+    closers: list[str] = []
+    # A comma waits for the next token, since JSON allows none before a closing bracket.
+    comma, wants_key = "", False
+    while True:
+        space = yield from source.spaces()
+        token = yield from source.sees(tokens)
+        if token in stops or source.exhausted or (not closers and token in tuple("}]),:=")):
+            emit(comma + space if source.exhausted else comma)
+            return
+        emit(space if token in ("}", "]", ")") else comma + space)
+        source.take(len(token or ""))
+        comma, is_key, wants_key = "", wants_key, False
+        if token is None and is_key:
+            emit(encode_basestring((yield from _bare_key(source, stops, style))))
+        elif token is None:
+            pieces: list[str] = []
+            yield from source.until(word_ends, pieces.append)
+            emit(_scalar("".join(pieces)))
+        elif token in quotes:
+            emit('"')
+            if (yield from read_string(source, token, emit, style)):
+                emit('"')
+        elif token in "{[(":
+            wants_key = token == "{" or (not closers and token == style.opener)
+            closers.append("}" if wants_key else "]")
+            emit("{" if wants_key else "[")
+        elif token in "}])":
+            closer = closers.pop()
+            emit(closer if token == ")" else token)
+        elif token == ",":
+            comma, wants_key = token, closers[-1] == "}"
+        else:
+            emit(": " if token == "=" and style.style == "python" else token)
+        if not closers:
+            return
+
+
+def read_string(source: Source, quote: str, emit: Sink, style: Value) -> Waits[bool]:
+    """From after its first quote. Each piece is escaped for JSON. False if it never closes."""
+    raw, quote = quote in _RAW_QUOTES, quote.removeprefix("r")
+    ends = needles(quote) if quote == style.quote else needles(quote, "\\")
+    while found := (yield from source.until(ends, lambda text: emit(escaped(text)))):
+        if source.take(len(found)) == quote:
+            return True
+        if raw:
+            yield from source.peek()
+            emit(escaped(found + source.take(1)))
+        else:
+            emit((yield from _escape(source, python=style.style == "python" or quote != '"')))
+    return False
+
+
+def to_json(text: str) -> tuple[str, object] | None:
+    """A whole text as JSON, and its value, if it is one literal. Its numbers are floats."""
+    source, pieces = Source(), list[str]()
+    source.feed(text.strip())
+    source.end(cut=False)
+    next(read_value(source, pieces.append, (), JSON), None)
+    try:
+        written = "".join(pieces)
+        # `int` refuses NaN, as JSON does, but also a long row of digits.
+        value = json.loads(written, parse_constant=int, parse_int=float)
+    except (ValueError, RecursionError):
+        return None
+    return (written, value) if source.exhausted else None
+
+
+def _bare_key(source: Source, stops: tuple[str, ...], style: Value) -> Waits[str]:
+    """Gemma writes every key so, and one such as og:title ends only at its last colon."""
+    pieces: list[str] = []
+    yield from source.until(needles(*stops, *(":,}" if style.quote else ":,}=)")), pieces.append)
+    while style.quote:
+        start, more = source.hold(), [":"]
+        ends = needles(*stops, *_QUOTES, style.quote, *_PUNCTUATION)
+        if not (
+            (yield from source.takes(":")) and (yield from source.until(ends, more.append)) == ":"
+        ):
+            source.back_to(start)
+            source.release()
+            break
+        pieces += more
+    return "".join(pieces).rstrip()
+
+
+def _scalar(word: str) -> str:
+    if len(word) > 64 or _JSON_NUMBER.fullmatch(word):
+        return word
+    try:
+        return str(int(word, 0))
+    except ValueError:
+        if _PYTHON_FLOAT.fullmatch(word) and not word.isdigit():
+            number = float(word.replace("_", ""))
+            return repr(number) if math.isfinite(number) else word
+    return _WORDS.get(word, word)
+
+
+def _escape(source: Source, *, python: bool) -> Waits[str]:
+    """From after the backslash. One that escapes nothing is itself, as in Python."""
+    letter = yield from source.peek()
+    if not letter or letter in '"\\bfnrt' or (letter == "/" and not python):
+        return "\\" + source.take(1)
+    if letter in _PYTHON_ESCAPES:
+        return _PYTHON_ESCAPES[source.take(1)]
+    if letter in "01234567":
+        return json.dumps(chr(int((yield from _digits(source, 3, "01234567")), 8)))[1:-1]
+    if letter not in _HEX_DIGITS:
+        return "\\\\"
+    count = _HEX_DIGITS[source.take(1)]
+    digits = yield from _digits(source, count, "0123456789abcdefABCDEF")
+    if letter == "u" and (len(digits) == count or source.exhausted):
+        return f"\\u{digits}"
+    if len(digits) < count or int(digits, 16) > 0x10FFFF:
+        return f"\\\\{letter}{digits}"
+    return json.dumps(chr(int(digits, 16)))[1:-1]
+
+
+def _digits(source: Source, most: int, allowed: str) -> Waits[str]:
+    digits = ""
+    while len(digits) < most and (digit := (yield from source.peek())) and digit in allowed:
+        digits += source.take(1)
+    return digits

@@ -1,0 +1,111 @@
+"""Reads a format's patterns: markers, and the names and words between them."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterable
+
+from tokenrig.chat_format.parsing.text_stream import Source, Waits, needles
+from tokenrig.chat_format.tool_formats.syntax import (
+    LONGEST_NAME,
+    NAME_CHARACTER,
+    Filler,
+    Key,
+    Kind,
+    Name,
+    Pattern,
+    markers_in,
+)
+
+_IN_NAME = re.compile(NAME_CHARACTER).match
+_LONGEST_WORD = 256
+
+Words = dict[type[Key | Kind | Filler], str]
+
+
+class Names:
+    """The names that may be called. Without any, all may."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = sorted(names)
+
+    def read(self, source: Source, ends: str) -> Waits[str | None]:
+        """Gives up at the first character that rules a call out. The end is left unread."""
+        name = ""
+        while _IN_NAME(character := (yield from source.peek())):
+            name += source.take(1)
+            if len(name) > LONGEST_NAME or not self._nearest(name).startswith(name):
+                return None
+        complete = name and character and character in ends
+        return name if complete and self._nearest(name) == name else None
+
+    def read_in(self, source: Source, head: Pattern) -> Waits[str | None]:
+        """Reads a call's head up to the end of its name."""
+        slot = head[place := name_place(head)]
+        assert isinstance(slot, Name)
+        if (yield from read_pattern(source, head[:place])) is None:
+            return None
+        yield from source.spaces()
+        return (yield from self.read(source, slot.ends))
+
+    def _nearest(self, name: str) -> str:
+        if not self._names:
+            return name
+        return self._names[min(bisect_left(self._names, name), len(self._names) - 1)]
+
+
+def name_place(head: Pattern) -> int:
+    return next(place for place, piece in enumerate(head) if isinstance(piece, Name))
+
+
+def read_pattern(source: Source, pattern: Pattern) -> Waits[Words | None]:
+    """The words in it, or None if the text differs. It must hold no name."""
+    words: Words = {}
+    for place, piece in enumerate(pattern):
+        if isinstance(piece, Key | Kind | Filler):
+            word = yield from _word(source, next(markers_in(pattern[place:])), piece)
+            if word is None:
+                return None
+            words[type(piece)] = word
+        elif isinstance(piece, str) and not piece.isspace():
+            yield from source.spaces()
+            if not (yield from source.takes(piece)):
+                return None
+    return words
+
+
+def read_or_leave(source: Source, pattern: Pattern) -> Waits[Words | None]:
+    """Within a call. What differs is left unread, unless the text ends inside the markup."""
+    start = source.hold()
+    words = yield from read_pattern(source, pattern)
+    if words is None:
+        began = source.exhausted or any(map(source.ends_within, markers_in(pattern)))
+        if not (began and (source.cut or all(isinstance(piece, str) for piece in pattern))):
+            source.back_to(start)
+    source.release()
+    return words
+
+
+def skip_closers(source: Source, pattern: Pattern) -> Waits[list[str]]:
+    """Models leave some of them out. Gives those that did not come."""
+    missing = []
+    for marker in markers_in(pattern):
+        if (yield from read_or_leave(source, (marker,))) is None:
+            missing.append(marker)
+    return missing
+
+
+def _word(source: Source, end: str, piece: Key | Kind | Filler) -> Waits[str | None]:
+    word, ends = "", "\n{" if isinstance(piece, Filler) else "\n"
+    while not (yield from source.sees(needles(end))):
+        character = yield from source.peek()
+        if not character or character in ends or len(word) == _LONGEST_WORD:
+            return None
+        word += source.take(1)
+    if isinstance(piece, Filler):
+        return word.rstrip() if re.fullmatch(piece.regex, word.rstrip()) else None
+    if isinstance(piece, Kind):
+        # It is not passed on, so it must not swallow a value whose markup is broken.
+        return word if re.fullmatch("[A-Za-z]{0,8}", word) else None
+    if isinstance(piece, Key) and piece.escaped:
+        return word.replace("&quot;", '"').replace("&amp;", "&")
+    return word

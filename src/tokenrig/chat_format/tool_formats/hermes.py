@@ -1,0 +1,9 @@
+"""Hermes, Qwen2.5 and Qwen3. Also what a model with no format of its own is taught."""
+
+from tokenrig.chat_format.tool_formats.syntax import Envelope, Format, Syntax
+
+_CALL = Syntax(
+    ("<tool_call>", "\n"), Envelope(), ("\n", "</tool_call>"), between=("\n",), lead="\n"
+)
+
+VERSIONS = (Format("hermes", (_CALL,)),)

@@ -1,0 +1,152 @@
+"""Tools, calls and results said in plain messages, for a model that is given them no other way."""
+
+import functools
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from tokenrig.chat_format.expected_reply import callable_tools
+from tokenrig.chat_format.message_order import instructed, joined
+from tokenrig.chat_format.tool_declarations import as_json, json_lines, typescript
+from tokenrig.chat_format.tool_formats.syntax import Format
+from tokenrig.chat_format.tool_history import arguments_of, exchanges
+from tokenrig.chat_format.tool_prompt_writer import write_calls
+from tokenrig.core.requests import Generation, Message, NamedTool, Tool, ToolCall
+
+_EXAMPLE = ("tool_name", {"argument_name": "value"})
+_OBSERVES = "rubra"
+# A small model that has never seen a result answered repeats its call for ever. Telling it to
+# answer also keeps it from making a second call that its task needs, which examples do not. Each
+# is a question, its calls with their results, and the answer. Small changes of wording matter, so
+# measure them with benchmarks/agent_loop.py.
+_EXAMPLE_LOOPS = (
+    (
+        "Find my dentist's name, then get her phone number.",
+        (
+            ("find_dentist", "{}", '{"name": "Dr Rao"}'),
+            ("get_phone", '{"name": "Dr Rao"}', '{"phone": "555 0142"}'),
+        ),
+        "Your dentist is Dr Rao, and her number is 555 0142.",
+    ),
+    ("What time is it?", (("get_time", "{}", "09:15"),), "It is 09:15."),
+)
+_AFTER_REPEATED_RESULTS = "If you have everything now, sum it up for me in a sentence."
+
+
+def teach(
+    messages: Sequence[Message], format: Format, request: Generation, *, enforced: bool = False
+) -> tuple[Message, ...]:
+    """No message that it gives has calls, or the role of a tool.
+
+    A demand for a call comes last, since it changes from one request to the next, and whatever
+    follows a change can't be taken from a cache. A call that is `enforced` needs none.
+    """
+    told = retold(messages, format)
+    if not (tools := callable_tools(request)):
+        return tuple(told)
+    told = instructed(told, lesson(tools, format, single=request.parallel_tool_calls is False))
+    if format.name != _OBSERVES:
+        told = instructed(told, _examples(format))
+    if enforced or (choice := request.tool_choice) in (None, "auto"):
+        return tuple(told)
+    wanted = f"the tool {choice.name}" if isinstance(choice, NamedTool) else "one of the tools"
+    demand = f"Reply with a call to {wanted}."
+    # Rubra's models know an observation only in its exact form.
+    if told[-1].role != "user" or (format.name == _OBSERVES and messages[-1].role == "tool"):
+        return tuple(instructed(told, demand))
+    return (*told[:-1], joined(told[-1], Message("user", demand)))
+
+
+def lesson(tools: Sequence[Tool], format: Format, *, single: bool = False) -> str:
+    """The tools, and how to call one."""
+    listed = typescript(tools) if format.name == _OBSERVES else json_lines(tools)
+    count = "You may make several calls in one reply."
+    if single or not format.parallel:
+        count = "Make at most one call in a reply."
+    return (
+        f"You can call these tools:\n\n{listed}\n\n"
+        "To call a tool, write its name and its arguments in exactly this form:\n\n"
+        f"{write_calls(format.calls[0], [_EXAMPLE])}\n\n"
+        f"{count} Then stop: the result comes in the next message. "
+        "When you need no tool, answer in plain words."
+    )
+
+
+def _examples(format: Format) -> str:
+    paragraphs = ["Examples, with other tools:"]
+    for question, steps, answer in _EXAMPLE_LOOPS:
+        lines = [f"User: {question}"]
+        for name, arguments, result in steps:
+            call = Message("assistant", "", tool_calls=(ToolCall("", name, arguments),))
+            lines.append(f"You: {spoken(call, format).content}")
+            lines.append(f"User: {reported([Message('tool', result)], format).content}")
+        paragraphs.append("\n".join([*lines, f"You: {answer}"]))
+    return "\n\n".join(paragraphs)
+
+
+def describe_response_format(request: Generation) -> str:
+    """What the answer must be, in words for a system message. Empty for plain text."""
+    if (wanted := request.json_format()) is None:
+        return ""
+    if wanted.schema in ({}, {"type": "object"}):
+        return "Give your answer as one JSON object, with no other text."
+    named = (request.response_format or {}).get("json_schema") or {}
+    purpose = f"\nIts purpose: {named['description']}" if named.get("description") else ""
+    return (
+        "Give your answer as JSON that fits this schema, with no other text:\n"
+        f"{as_json(wanted.schema)}{purpose}"
+    )
+
+
+def retold(messages: Sequence[Message], format: Format) -> list[Message]:
+    """What follows a result depends only on earlier messages, so each prompt extends the last."""
+    told: list[Message] = []
+    after_results = False
+    # The calls since the user last spoke, with their results.
+    steps: set[tuple[str, str]] = set()
+    for message, results in exchanges(messages):
+        stray = message.role == "tool"
+        said = reported([message], format) if stray else spoken(message, format)
+        # Many templates refuse two turns of the user's in a row.
+        if after_results and said.role == "user" and format.name != _OBSERVES:
+            said = joined(told.pop(), said)
+        told.append(said)
+        if message.role == "user":
+            steps.clear()
+        if results:
+            report = reported(results, format)
+            step = (spoken(replace(message, content=""), format).content, report.content)
+            if step in steps and format.name != _OBSERVES:
+                report = joined(report, Message("user", _AFTER_REPEATED_RESULTS))
+            told.append(report)
+            steps.add(step)
+        after_results = stray or bool(results)
+    return told
+
+
+def without_strays(messages: Sequence[Message], format: Format) -> list[Message]:
+    """A result that answers no call comes from the user: templates refuse it, or drop it."""
+    told: list[Message] = []
+    for message, results in exchanges(messages):
+        told += [reported([message], format)] if message.role == "tool" else [message, *results]
+    return told
+
+
+def spoken(message: Message, format: Format) -> Message:
+    """With its calls in its text, as the model would have written them."""
+    if not message.tool_calls:
+        return message
+    syntax = format.calls[0]
+    calls = write_calls(syntax, [(call.name, arguments_of(call)) for call in message.tool_calls])
+    return joined(replace(message, tool_calls=()), Message("assistant", calls), syntax.lead)
+
+
+def reported(results: Sequence[Message], format: Format) -> Message:
+    """One message from the user. Parts that aren't text follow the results."""
+    if format.name == _OBSERVES:
+        text = f"start observation {as_json([r.content for r in results])} end observation"
+    else:
+        text = "\n".join(f"<tool_response>\n{r.content}\n</tool_response>" for r in results)
+    media = (part for r in results for part in r.parts if part.get("type") != "text")
+    attached = (Message("user", "", parts=(part,)) for part in media)
+    return functools.reduce(lambda a, b: joined(a, b, ""), attached, Message("user", text))

@@ -1,0 +1,1 @@
+"""Tables and progress, as text for a terminal."""

@@ -1,0 +1,145 @@
+"""A result as plain text, the same on a terminal as in a log."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from tokenrig.cli.render.text import printable
+from tokenrig.loadtest.capacity import summary_text
+from tokenrig.loadtest.capacity.document import Capacity
+from tokenrig.loadtest.model_names import measured_model
+from tokenrig.loadtest.result import Distribution, Level, Result
+
+_WIDTH = 80
+_SINGLE = ("OK", "Failed", "Req/s", "Tok/s")
+_PAIRED = ("TTFT ms", "TPOT ms", "Latency ms")
+_LIMITED = "*"
+_ENDINGS = {
+    "queued": "Waiting in the console's queue",
+    "running": "Still running",
+    "stopped": "Stopped early",
+    "interrupted": "Interrupted",
+}
+
+
+def render(result: Result) -> str:
+    settings = result.settings
+    title = f"{result.name}: " if result.name else ""
+    lines = ["", *_wrap(f"{title}{measured_model(result) or 'A model'} at {settings.url}")]
+    lines.append(f"Run {result.id}")
+    if any(level.requests.total for level in result.levels):
+        lines += ["", *_table(_in_reading_order(result)), ""]
+    for note in (*_notes(result), *_objectives(result)):
+        lines += _wrap(note)
+    for warning in result.warnings:
+        lines += _wrap(f"Warning: {warning}")
+    if result.search:
+        lines += _search(result.search, result.levels)
+    return "\n".join(lines)
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    if 0 < value < 0.01:
+        return "<0.01"
+    return f"{value:.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
+
+
+def _in_reading_order(result: Result) -> list[Level]:
+    if result.search is None:
+        return result.levels
+    return sorted(result.levels, key=lambda level: level.concurrency or level.rate or 0)
+
+
+def _search(capacity: Capacity, levels: Sequence[Level]) -> Iterator[str]:
+    if levels:
+        yield from ("", "The search, in order:")
+    width = max((len(level.label) for level in levels), default=0)
+    for index, level in enumerate(levels):
+        yield from _wrap(f"  {level.label:>{width}}  {summary_text.verdict(capacity.probe(index))}")
+    yield from ("", f"Capacity: {summary_text.headline(capacity)}", *_wrap(capacity.summary))
+
+
+def _table(levels: Sequence[Level]) -> list[str]:
+    single = ["Users" if levels[0].concurrency else "Rate", *_SINGLE]
+    rows = [[*single, *["p50", "p95"] * len(_PAIRED)], *map(_row, levels)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    pairs = range(len(single), len(widths), 2)
+    for title, first in zip(_PAIRED, pairs, strict=True):
+        widths[first] = max(widths[first], len(title) - widths[first + 1] - 1)
+    gap = " " * min(3, max(1, (_WIDTH - sum(widths)) // (len(widths) - 1)))
+    titles = [" " * width for width in widths[: len(single)]]
+    for title, first in zip(_PAIRED, pairs, strict=True):
+        titles.append(title.rjust(widths[first] + len(gap) + widths[first + 1]))
+    return [gap.join(titles), *(gap.join(map(str.rjust, row, widths)) for row in rows)]
+
+
+def _row(level: Level) -> list[str]:
+    load = level.concurrency or (f"{level.rate:g}" if level.rate else "trace")
+    return [
+        f"{_LIMITED if level.client.limited else ''}{load}",
+        str(level.requests.ok),
+        str(level.requests.failed),
+        number(level.requests_per_s),
+        number(level.output_tokens_per_s),
+        *_middle_and_tail(level.ttft_ms),
+        *_middle_and_tail(level.tpot_ms),
+        *_middle_and_tail(level.latency_ms),
+    ]
+
+
+def _middle_and_tail(times: Distribution | None) -> tuple[str, str]:
+    return (number(times.p50), number(times.p95)) if times else ("-", "-")
+
+
+def _notes(result: Result) -> Iterator[str]:
+    levels = result.levels
+    if any(level.client.limited for level in levels):
+        yield f"{_LIMITED} THE TESTER ITSELF WAS A LIMIT at this level. See the warning below."
+    if ok := sum(level.requests.ok for level in levels):
+        yield "TTFT: time to the first token. TPOT: time per token after it."
+        sums = {
+            "in": [level.input_tokens for level in levels],
+            "cached": [level.cached_tokens for level in levels],
+            "out": [level.output_tokens for level in levels],
+        }
+        known = {name: [n for n in counts if n is not None] for name, counts in sums.items()}
+        means = [f"{sum(counts) / ok:.0f} {name}" for name, counts in known.items() if any(counts)]
+        if means:
+            yield f"Tokens per request: {', '.join(means)}. Tok/s counts those out."
+    search = result.search
+    for level in (each for i, each in enumerate(levels) if not search or i == search.level):
+        parts = {"queue": level.queue_ms, "prefill": level.prefill_ms, "rest": level.ttft_rest_ms}
+        if level.ttft_rest_ms:
+            split = " + ".join(f"{number(ms.mean)} {name}" for name, ms in parts.items() if ms)
+            yield f"Mean TTFT at {level.label}, in ms: {split}."
+    if ending := _ENDINGS.get(result.status):
+        cancelled = sum(lv.requests.cancelled + lv.warmup_requests.cancelled for lv in levels)
+        yield f"{ending}. Requests cancelled: {cancelled}." if cancelled else f"{ending}."
+
+
+def _objectives(result: Result) -> Iterator[str]:
+    if result.search:
+        return
+    for level in result.levels:
+        if not level.slos:
+            continue
+        missed = [
+            f"{verdict.slo} (was {_observed(verdict.slo, verdict.value)})"
+            for verdict in level.slos
+            if not verdict.met
+        ]
+        outcome = f"MISSED {', '.join(missed)}" if missed else "met"
+        yield f"SLOs at {level.label}: {outcome}. Goodput: {number(level.goodput_per_s)} req/s."
+    if result.settings.slo and result.levels and result.has_ended and result.slo_met is None:
+        missing = ", ".join(result.unmeasured_loads())
+        why = f"nothing was measured at {missing}" if missing else "it did not go as asked"
+        yield f"SLOs of the run: NOT SHOWN TO BE MET, since {why}."
+
+
+def _observed(slo: str, value: float | None) -> str:
+    return "undefined" if value is None else number(value) + ("%" if slo.endswith("%") else "ms")
+
+
+def _wrap(text: str) -> list[str]:
+    return textwrap.wrap(printable(text), _WIDTH, subsequent_indent="  ", break_on_hyphens=False)

@@ -1,1 +1,0 @@
-"""The served models, and a chat with them."""

@@ -1,0 +1,98 @@
+"""Tells a test's webhooks of its runs' starts and ends: in order, and never twice.
+
+It goes by the store, so an end is told whoever brought it about, and no run waits for it.
+"""
+
+import asyncio
+import logging
+import time
+
+import msgspec
+
+from tokenrig.console.context import Site
+from tokenrig.console.webhooks.delivery import PATIENCE_S
+from tokenrig.console.webhooks.message import Event, Message, about
+from tokenrig.console.webhooks.webhook_store import Directory, Webhook
+from tokenrig.loadtest.result import Result
+from tokenrig.store.database import StoreError
+from tokenrig.store.documents import Kept
+from tokenrig.store.jobs import JobStore
+
+log = logging.getLogger("tokenrig")
+
+# By then, the console that took a run has told of its start or has died.
+_LEFT_TO_ITS_CONSOLE_S = PATIENCE_S + 5
+_CLOSING_PATIENCE_S = 1.5
+
+
+class _Chosen(msgspec.Struct):
+    """Of a test."""
+
+    webhooks: list[str] = []
+
+
+class Announcer:
+    def __init__(self, site: Site, directory: Directory, console: str) -> None:
+        self._directory, self._console = directory, console
+        self._jobs, self._url = JobStore(site.database), site.setup.settings.url
+        self._looking = asyncio.Lock()
+        # Each delivery under way, oldest first, with its run's and its webhook's ids.
+        self._sending: dict[asyncio.Task[None], tuple[str, str]] = {}
+
+    async def catch_up(self) -> None:
+        """Starts the deliveries that are due."""
+        async with self._looking:
+            due: list[tuple[str, Kept[Webhook], Message]] = []
+            try:
+                await asyncio.to_thread(self._take_due, due)
+            finally:
+                for run_id, webhook, message in due:
+                    ids = (run_id, webhook.id)
+                    earlier = [task for task, its in self._sending.items() if its == ids]
+                    task = asyncio.create_task(self._send(earlier, run_id, webhook, message))
+                    self._sending[task] = ids
+                    task.add_done_callback(self._sending.pop)
+
+    async def close(self) -> None:
+        await self.catch_up()
+        if self._sending:
+            await asyncio.wait(self._sending, timeout=_CLOSING_PATIENCE_S)
+        for task in self._sending:
+            task.cancel()
+        await asyncio.gather(*self._sending, return_exceptions=True)
+
+    def _take_due(self, due: list[tuple[str, Kept[Webhook], Message]]) -> None:
+        """Adds to `due` as it marks them, so that a failing store loses none that it marked."""
+        for run, job in self._jobs.unannounced(self._console, time.time() - _LEFT_TO_ITS_CONSOLE_S):
+            result = Result.from_json(run.document)
+            events: list[Event] = ["start"] if job.claimed_at and not job.announced else []
+            if result.has_ended:
+                events.append("end")
+            chosen = dict.fromkeys(msgspec.json.decode(job.document, type=_Chosen).webhooks)
+            webhooks = list(filter(None, map(self._directory.find, chosen)))
+            if self._jobs.mark_announced(job, events[-1]):
+                due += [(run.id, w, about(e, result, self._url)) for e in events for w in webhooks]
+
+    async def _send(
+        self,
+        earlier: list[asyncio.Task[None]],
+        run_id: str,
+        webhook: Kept[Webhook],
+        message: Message,
+    ) -> None:
+        error: str | None = "The server was stopped first."
+        try:
+            if earlier:
+                await asyncio.wait(earlier)
+            error = (await self._directory.deliver(webhook, message)).error
+        finally:
+            if error:
+                line = f"The webhook '{webhook.value.name}' missed the {message.event}. {error}"
+                await asyncio.to_thread(self._note, run_id, line)
+
+    def _note(self, run_id: str, line: str) -> None:
+        log.warning("Run %s: %s", run_id, line)
+        try:
+            self._jobs.add_undelivered(run_id, line)
+        except StoreError as error:
+            log.error("%s", error)

@@ -1,0 +1,62 @@
+"""How a run that has not ended stands, in figures and in words."""
+
+import msgspec
+
+from tokenrig.console.queue.visible_runs import Board, Entry, Place
+from tokenrig.loadtest.report.page.formatting import span
+from tokenrig.loadtest.result import Result, Status
+from tokenrig.loadtest.runner.progress_file import Bulletin
+
+
+class Standing(msgspec.Struct, frozen=True):
+    status: Status
+    levels_ended: int
+    place: Place | None
+    # None also for a run that goes on on another machine.
+    progress: Bulletin | None
+    # Of the current level or warm-up, from 0 to 1, where its length is known.
+    share: float | None
+    heading: str
+    remark: str
+
+
+def standing(board: Board, entry: Entry) -> Standing:
+    result = entry.result
+    place, progress = board.place(entry), board.progress(result)
+    share, heading, remark = None, result.status.capitalize(), ""
+    if place:
+        heading = "Next in the queue" if place.number == 1 else f"Number {place.number} in line"
+        remark = place.reason
+    elif progress:
+        heading, (share, remark) = _heading(result, progress), _extent(progress)
+    return Standing(result.status, len(result.levels), place, progress, share, heading, remark)
+
+
+def _heading(result: Result, progress: Bulletin) -> str:
+    levels = len(result.settings.loads())
+    which = f", level {min(progress.level + 1, levels)} of {levels}" if levels > 1 else ""
+    if result.search:
+        which = f", level {progress.level + 1} of the search"
+    why = " for the endpoint's rate limit" if result.search else ", as the endpoint asked"
+    return {
+        "preparing": "Getting ready",
+        "waiting": f"Waiting {span(progress.duration_s)}{why}",
+        "warmup": f"Warming up at {progress.label}{which}",
+        "measuring": f"Measuring at {progress.label}{which}",
+        "storing": f"Working out the figures at {progress.label}{which}",
+    }[progress.stage]
+
+
+def _extent(progress: Bulletin) -> tuple[float | None, str]:
+    if progress.stage not in ("warmup", "measuring"):
+        return None, ""
+    shares, parts = [], []
+    if progress.requests:
+        ended = max(0, progress.started - progress.in_flight)
+        shares.append(ended / progress.requests)
+        parts.append(f"{ended:,} of {progress.requests:,} requests")
+    parts.append(span(int(progress.elapsed_s)))
+    if progress.duration_s:
+        shares.append(progress.elapsed_s / progress.duration_s)
+        parts[-1] += f" of {span(progress.duration_s)}"
+    return min(1, max(shares)) if shares else None, " · ".join(parts)

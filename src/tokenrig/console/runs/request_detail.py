@@ -1,0 +1,107 @@
+"""One request: what was sent, what came back, and when."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+import msgspec
+import numpy
+
+from tokenrig.console.context_person import Person
+from tokenrig.console.queue.visible_runs import Board
+from tokenrig.console.rendering import Page
+from tokenrig.console.runs import request_detail_sent
+from tokenrig.console.runs.paging import (
+    LevelIndex,
+    PageNumber,
+    PageSize,
+    Paging,
+    Query,
+    RequestNumber,
+)
+from tokenrig.console.runs.run_list import summary
+from tokenrig.core.errors import NotFound
+from tokenrig.loadtest.report.export_rows import ChunkRow, RequestRow, chunk_rows, request_row
+from tokenrig.loadtest.report.page.chart import THIS_RUN, Chart, Series, rounded
+from tokenrig.loadtest.report.page.timelines import thinned_places
+from tokenrig.loadtest.result import Result, describe_load
+from tokenrig.store.records import Record
+from tokenrig.store.requests import Key, RequestStore
+
+
+class RequestQuery(Query, frozen=True):
+    level: LevelIndex = 0
+    warmup: bool = False
+    number: RequestNumber = 0
+    # Of its chunks.
+    page: PageNumber = 1
+    size: PageSize = 100
+
+
+class RequestDetail(msgspec.Struct, frozen=True, kw_only=True):
+    request: RequestRow
+    chunks: list[ChunkRow]
+    paging: Paging
+    charts: list[Chart]
+    # The numbers of its neighbours in the same level or warm-up.
+    previous: int | None
+    next: int | None
+
+
+class OneRequest:
+    def __init__(self, board: Board, store: RequestStore) -> None:
+        self._board, self._store = board, store
+
+    def detail(self, person: Person, run_id: str, query: RequestQuery) -> RequestDetail:
+        """Get one request of a run: its body, its reply, its log, and a page of its chunks."""
+        return self._detail(self._board.visible(person, run_id).result, query)
+
+    def page(self, person: Person, run_id: str, query: RequestQuery) -> Page:
+        entry = self._board.visible(person, run_id)
+        detail = self._detail(entry.result, query)
+        row = detail.request
+        context = {
+            "run": summary(entry),
+            "query": query,
+            "detail": detail,
+            "load": describe_load(row.concurrency, row.rate),
+            "messages": request_detail_sent.messages(row.request_body),
+            "body": request_detail_sent.abridged(row.request_body),
+        }
+        return Page("runs/request.html", context)
+
+    def _detail(self, result: Result, query: RequestQuery) -> RequestDetail:
+        key = Key(query.level, query.warmup, query.number)
+        if (record := self._store.one(result.id, key)) is None:
+            raise NotFound("This run has no such request. Levels and requests count from 0.")
+        paging = Paging.of(query.page, query.size, len(record.chunks.times_us))
+        before, after = self._store.neighbours(result.id, key)
+        return RequestDetail(
+            request=request_row(result, record),
+            chunks=list(islice(chunk_rows(result, record), paging.skip, paging.skip + paging.size)),
+            paging=paging,
+            charts=list(_charts(record)),
+            previous=before.number if before else None,
+            next=after.number if after else None,
+        )
+
+
+def _charts(record: Record) -> Iterator[Chart]:
+    if not record.chunk_count:
+        return
+    times = numpy.array(record.chunks.times_us) / 1000
+    gaps = numpy.diff(times)
+    kept, axis = thinned_places(gaps), "ms since the request was sent"
+    note = None
+    if len(kept) < len(gaps):
+        note = (
+            f"{len(kept):,} of {len(gaps):,} gaps, with the longest and shortest of each stretch."
+        )
+    amounts = record.chunks.tokens or list(map(len, record.chunks.pieces()))
+    unit = "tokens" if record.chunks.tokens else "characters"
+    shown = numpy.union1d([0, len(times) - 1], numpy.append(kept, kept + 1))
+    edges = rounded([0, *times[shown], max(times[-1], record.elapsed_ms)])
+    so_far = Series(THIS_RUN, "steps", edges, rounded([0, *numpy.cumsum(amounts)[shown]]))
+    yield Chart("arrival", "The reply as it came", axis, f"{unit} so far", [so_far])
+    if len(gaps):
+        points = Series(THIS_RUN, "points", rounded(times[kept + 1]), rounded(gaps[kept].round(3)))
+        yield Chart("gaps", "Gap before each chunk", axis, "ms", [points], note)

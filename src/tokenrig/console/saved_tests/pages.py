@@ -1,0 +1,114 @@
+"""The pages of tests."""
+
+from contextlib import suppress
+
+from tokenrig.console.context import Site
+from tokenrig.console.context_person import Person
+from tokenrig.console.queue.visible_runs import Board
+from tokenrig.console.rendering import Page
+from tokenrig.console.route import Route, Shape
+from tokenrig.console.saved_tests.command import as_typed, command_for
+from tokenrig.console.saved_tests.document import Test, TestOptions
+from tokenrig.console.saved_tests.field_labels import LABELS
+from tokenrig.console.saved_tests.launch import file_names, planned_settings
+from tokenrig.console.saved_tests.pages_summary import describe_load, describe_prompts
+from tokenrig.console.saved_tests.test_store import Catalog
+from tokenrig.console.targets.target_store import TargetBook
+from tokenrig.console.uploads.upload_store import Shelf
+from tokenrig.core.errors import InvalidInput, NotFound
+
+_RUNS_SHOWN = 20
+_TO_BEGIN_WITH = TestOptions(concurrency=4, requests_per_user=5)
+
+
+class _Start(Shape, frozen=True):
+    target: str = ""
+
+
+class TestPages:
+    def __init__(self, site: Site) -> None:
+        self._site, self._catalog, self._board = site, Catalog(site), Board(site)
+        self._targets, self._shelf = TargetBook(site), Shelf(site)
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("GET", "/console/tests", self.list_page, "user"),
+            Route("GET", "/console/tests/new", self.new_page, "user"),
+            Route("GET", "/console/tests/{test_id}", self.one_page, "user"),
+            Route("GET", "/console/tests/{test_id}/edit", self.edit_page, "user"),
+        ]
+
+    def list_page(self, person: Person) -> Page:
+        targets = {target.id: target for target in self._targets.all()}
+        rows = []
+        for kept in self._catalog.all(person):
+            last, count = self._board.listing(person, test_id=kept.id, limit=1)
+            rows.append(
+                {
+                    "id": kept.id,
+                    "test": kept.value,
+                    "target": targets.get(kept.value.target),
+                    "load": describe_load(kept.value),
+                    "last": last[0].result if last else None,
+                    "runs": count,
+                }
+            )
+        return Page("definitions/list.html", {"rows": rows, "has_targets": bool(targets)})
+
+    def new_page(self, query: _Start) -> Page:
+        return self._form(None, Test(name="", target=query.target, options=_TO_BEGIN_WITH))
+
+    def edit_page(self, person: Person, test_id: str) -> Page:
+        return self._form(test_id, self._catalog.visible(person, test_id).value)
+
+    def one_page(self, person: Person, test_id: str) -> Page:
+        test = self._catalog.visible(person, test_id).value
+        target = command = problem = None
+        with suppress(NotFound):
+            target = self._targets.get(test.target)
+        try:
+            planned_settings(test, self._site)
+            command = target and command_for(test, target, self._site)
+        except InvalidInput as error:
+            problem = error.message
+        runs, count = self._board.listing(person, test_id=test_id, limit=_RUNS_SHOWN)
+        webhooks = self._catalog.webhook_names()
+        context = {
+            "id": test_id,
+            "test": test,
+            "target": target,
+            "problem": problem,
+            "command": command,
+            "load": describe_load(test),
+            "prompts": describe_prompts(test, file_names(test, self._shelf)),
+            "values": _values(test.options),
+            "labels": LABELS,
+            "webhooks": [webhooks[each] for each in test.webhooks if each in webhooks],
+            "runs": [entry.result for entry in runs],
+            "run_count": count,
+        }
+        return Page("definitions/test.html", context)
+
+    def _form(self, test_id: str | None, test: Test) -> Page:
+        context = {
+            "id": test_id,
+            "test": test,
+            "values": _values(test.options),
+            "labels": LABELS,
+            "targets": self._targets.all(),
+            "webhooks": self._catalog.webhook_names(),
+            "files": file_names(test, self._shelf),
+        }
+        return Page("definitions/form.html", context)
+
+
+def _values(options: TestOptions) -> dict[str, str | bool]:
+    """Those that were given, as the form's fields hold them."""
+    values: dict[str, str | bool] = {}
+    for name in LABELS:
+        value = getattr(options, name)
+        if value is True:
+            values[name] = True
+        elif value is not None and value is not False:
+            values[name] = "\n".join(value) if name == "slo" else as_typed(value)
+    return values

@@ -1,0 +1,110 @@
+"""`/api/tests`."""
+
+import msgspec
+from starlette.responses import Response
+
+from tokenrig.console.context import Site
+from tokenrig.console.context_person import Person
+from tokenrig.console.route import Route
+from tokenrig.console.saved_tests.command import Command, command_for
+from tokenrig.console.saved_tests.document import Test
+from tokenrig.console.saved_tests.launch import MESSAGES_FILE, messages_file
+from tokenrig.console.saved_tests.test_store import Catalog
+from tokenrig.console.saved_tests.validation import check_fields
+from tokenrig.console.targets.target_store import TargetBook
+from tokenrig.console.uploads.upload_store import Shelf
+from tokenrig.core.errors import NotFound
+from tokenrig.store.documents import Kept
+
+
+class SavedTest(Test, frozen=True, kw_only=True):
+    id: str
+    owner_id: str | None
+    created_at: float
+    updated_at: float
+
+
+class TestList(msgspec.Struct, frozen=True):
+    data: list[SavedTest]
+
+
+class TestApi:
+    def __init__(self, site: Site) -> None:
+        self._site, self._catalog = site, Catalog(site)
+        self._targets, self._shelf = TargetBook(site), Shelf(site)
+
+    def routes(self) -> list[Route]:
+        one = "/api/tests/{test_id}"
+        return [
+            Route("GET", "/api/tests", self.list_tests, "user"),
+            Route("POST", "/api/tests", self.add_test, "user"),
+            Route("POST", "/api/tests/command", self.command_of_draft, "user"),
+            Route("GET", one, self.show_test, "user"),
+            Route("PUT", one, self.change_test, "user"),
+            Route("DELETE", one, self.delete_test, "user"),
+            Route("POST", f"{one}/copies", self.duplicate_test, "user"),
+            Route("GET", f"{one}/command", self.command_of_test, "user"),
+            Route("POST", f"{one}/command", self.command_of_change, "user"),
+            Route("GET", f"{one}/messages", self.messages, "user", gives=("application/jsonl",)),
+        ]
+
+    def list_tests(self, person: Person) -> TestList:
+        """List your tests, the last changed first. An admin sees everyone's."""
+        return TestList(list(map(_saved, self._catalog.all(person))))
+
+    def add_test(self, person: Person, body: Test) -> SavedTest:
+        """Check a test and save it."""
+        return _saved(self._catalog.add(person, body))
+
+    def show_test(self, person: Person, test_id: str) -> SavedTest:
+        """Show a test."""
+        return _saved(self._catalog.visible(person, test_id))
+
+    def change_test(self, person: Person, test_id: str, body: Test) -> SavedTest:
+        """Replace a test. Runs that are queued already keep it as it was."""
+        return _saved(self._catalog.change(person, test_id, body))
+
+    def delete_test(self, person: Person, test_id: str) -> SavedTest:
+        """Delete a test. Its runs are kept."""
+        kept = self._catalog.visible(person, test_id)
+        self._catalog.remove(person, test_id)
+        return _saved(kept)
+
+    def duplicate_test(self, person: Person, test_id: str) -> SavedTest:
+        """Save a copy of a test as your own."""
+        return _saved(self._catalog.duplicate(person, test_id))
+
+    def command_of_test(self, person: Person, test_id: str) -> Command:
+        """Give the `tokenrig bench` command that does the same as a test."""
+        return self._command(self._catalog.visible(person, test_id).value)
+
+    def command_of_draft(self, person: Person, body: Test) -> Command:
+        """Check the fields of a new test and give its command, without saving it."""
+        check_fields(body, self._site, person, None)
+        return self._command(body)
+
+    def command_of_change(self, person: Person, test_id: str, body: Test) -> Command:
+        """Check the fields of a changed test and give its command, without saving it."""
+        check_fields(body, self._site, person, self._catalog.visible(person, test_id).value)
+        return self._command(body)
+
+    def messages(self, person: Person, test_id: str) -> Response:
+        """Download a test's messages and images, as the dataset that its command reads."""
+        test = self._catalog.visible(person, test_id).value
+        if not test.messages:
+            raise NotFound("This test has no messages.")
+        headers = {"content-disposition": f'attachment; filename="{MESSAGES_FILE}"'}
+        return Response(messages_file(test, self._shelf), 200, headers, "application/jsonl")
+
+    def _command(self, test: Test) -> Command:
+        return command_for(test, self._targets.get(test.target), self._site)
+
+
+def _saved(kept: Kept[Test]) -> SavedTest:
+    return SavedTest(
+        id=kept.id,
+        owner_id=kept.owner_id,
+        created_at=kept.created_at,
+        updated_at=kept.updated_at,
+        **msgspec.structs.asdict(kept.value),
+    )

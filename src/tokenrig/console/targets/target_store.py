@@ -1,0 +1,128 @@
+"""All the targets: the served models, and those that admins added."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from tokenrig.console.context import Site
+from tokenrig.console.secret_store import Vault
+from tokenrig.console.targets.form import (
+    Secret,
+    TargetDraft,
+    check_access,
+    endpoint_of,
+    read_draft,
+    same_origin,
+)
+from tokenrig.console.targets.target import Access, StoredTarget, Target
+from tokenrig.console.targets.target_store_served import PREFIX, served_targets
+from tokenrig.core.errors import Conflict, NotFound
+from tokenrig.store import tables
+from tokenrig.store.documents import Documents
+
+
+class TargetBook:
+    def __init__(self, site: Site) -> None:
+        self._setup, self._vault = site.setup, Vault(site.home)
+        self._documents = Documents(site.database, tables.targets, StoredTarget)
+
+    def all(self) -> list[Target]:
+        added = (_shown(kept.id, kept.value) for kept in self._documents.all())
+        return [*served_targets(self._setup), *sorted(added, key=lambda t: t.name.casefold())]
+
+    def get(self, target_id: str) -> Target:
+        if not target_id.startswith(PREFIX):
+            return self.get_added(target_id)
+        for target in served_targets(self._setup):
+            if target.id == target_id:
+                return target
+        raise NotFound("This server does not serve that model. Choose another target.")
+
+    def get_added(self, target_id: str) -> Target:
+        return _shown(target_id, self._stored(target_id))
+
+    def open(self, target_id: str) -> Access:
+        if target_id.startswith(PREFIX):
+            return Access(self.get(target_id), self._setup.inference_key)
+        stored = self._stored(target_id)
+        return self._with_secrets(Access(_shown(target_id, stored)), stored.name, _sealed(stored))
+
+    def preview(self, draft: TargetDraft, target_id: str | None) -> tuple[Access, list[Secret]]:
+        """What saving would give, and the secrets that a new origin would cost."""
+        access = read_draft(draft)
+        dropped: list[Secret] = []
+        if target_id is not None:
+            old = self._stored(target_id)
+            left = {
+                name: sealed
+                for name, sealed in _sealed(old).items()
+                if name not in draft.remove and not getattr(access, name)
+            }
+            if same_origin(old.url, access.target.url):
+                access = self._with_secrets(access, old.name, left)
+            else:
+                dropped = list(left)
+        check_access(access)
+        return access, dropped
+
+    def save(self, access: Access, target_id: str | None) -> Target:
+        target, seal = access.target, self._vault.seal
+        stored = StoredTarget(
+            name=target.name,
+            url=target.url,
+            model=target.model,
+            reasoning_model=target.reasoning_model,
+            ca_file=target.ca_file,
+            header_names=list(access.headers),
+            key=access.key and seal(access.key),
+            headers=seal(msgspec.json.encode(access.headers).decode()) if access.headers else None,
+            query=access.query and seal(access.query),
+        )
+        if target_id is None:
+            return _shown(self._documents.add(stored, None).id, stored)
+        self._documents.replace(target_id, stored)
+        return _shown(target_id, stored)
+
+    def remove(self, target_id: str) -> None:
+        self._stored(target_id)
+        self._documents.remove(target_id)
+
+    def _stored(self, target_id: str) -> StoredTarget:
+        if target_id.startswith(PREFIX):
+            raise Conflict("This target is a served model. Change it on the Models page.")
+        if kept := self._documents.get(target_id):
+            return kept.value
+        raise NotFound("There is no such target. It may have been deleted: choose another.")
+
+    def _with_secrets(self, access: Access, name: str, sealed: Mapping[Secret, str]) -> Access:
+        clear = {
+            secret: self._vault.open(text, f"A secret of the target '{name}' (its {secret})")
+            for secret, text in sealed.items()
+        }
+        headers = msgspec.json.decode(clear["headers"]) if "headers" in clear else access.headers
+        key, query = clear.get("key", access.key), clear.get("query", access.query)
+        return Access(access.target, key, headers, query)
+
+
+def _sealed(stored: StoredTarget) -> dict[Secret, str]:
+    secrets: dict[Secret, str | None] = {
+        "key": stored.key,
+        "headers": stored.headers,
+        "query": stored.query,
+    }
+    return {name: sealed for name, sealed in secrets.items() if sealed}
+
+
+def _shown(target_id: str, stored: StoredTarget) -> Target:
+    return Target(
+        id=target_id,
+        name=stored.name,
+        url=stored.url,
+        model=stored.model,
+        endpoint=endpoint_of(stored.url),
+        reasoning_model=stored.reasoning_model,
+        ca_file=stored.ca_file,
+        has_key=stored.key is not None,
+        has_secret_query=stored.query is not None,
+        header_names=stored.header_names,
+    )

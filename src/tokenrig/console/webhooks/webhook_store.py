@@ -1,0 +1,129 @@
+"""The webhooks that admins have added. Their URLs and secrets leave it only to be posted to."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenrig.console.context import Site
+from tokenrig.console.secret_store import Vault
+from tokenrig.console.webhooks.delivery import post
+from tokenrig.console.webhooks.delivery_services import Kind
+from tokenrig.console.webhooks.message import Message
+from tokenrig.core.errors import InvalidInput, NotFound, TokenrigError
+from tokenrig.store import tables
+from tokenrig.store.database import StoreError
+from tokenrig.store.documents import Documents, Kept
+
+
+class Delivery(msgspec.Struct, frozen=True):
+    # Seconds since 1970.
+    at: float
+    # None if it arrived.
+    error: str | None
+
+
+class Webhook(msgspec.Struct, frozen=True, kw_only=True):
+    """A stored format."""
+
+    name: str
+    kind: Kind
+    host: str
+    sealed_url: str
+    sealed_secret: str | None = None
+    last_delivery: Delivery | None = None
+
+
+class Directory:
+    def __init__(self, site: Site) -> None:
+        self._documents = Documents(site.database, tables.webhooks, Webhook)
+        self._vault = Vault(site.home)
+        self._changing = threading.Lock()
+
+    def all(self) -> list[Kept[Webhook]]:
+        return sorted(self._documents.all(), key=lambda kept: (kept.value.name.casefold(), kept.id))
+
+    def find(self, webhook_id: str) -> Kept[Webhook] | None:
+        return self._documents.get(webhook_id)
+
+    def get(self, webhook_id: str) -> Kept[Webhook]:
+        if (kept := self.find(webhook_id)) is None:
+            raise NotFound("There is no such webhook. It may have been deleted.")
+        return kept
+
+    def add(self, name: str, kind: Kind, url: str, secret: str | None) -> Kept[Webhook]:
+        return self._documents.add(self._sealed(name, kind, url, secret), None)
+
+    def change(
+        self, webhook_id: str, name: str, kind: Kind, url: str | None, secret: str | None
+    ) -> Kept[Webhook]:
+        """A secret goes with its URL: it is kept unless the URL is replaced."""
+        with self._changing:
+            old = self.get(webhook_id).value
+            if url is not None:
+                new = self._sealed(name, kind, url, secret)
+            else:
+                kept = old.sealed_secret if kind == "feishu" else None
+                sealed = self._sealed_secret(kind, secret) or kept
+                new = replace(old, name=_name(name), kind=kind, sealed_secret=sealed)
+            self._documents.replace(webhook_id, new)
+        return self.get(webhook_id)
+
+    def remove(self, webhook_id: str) -> None:
+        self._documents.remove(self.get(webhook_id).id)
+
+    async def deliver(self, kept: Kept[Webhook], message: Message) -> Delivery:
+        webhook, sealed = kept.value, kept.value.sealed_secret
+        try:
+            url = self._vault.open(webhook.sealed_url, "Its URL")
+            secret = self._vault.open(sealed, "Its secret") if sealed else None
+            error = await post(webhook.kind, url, secret, message)
+        except TokenrigError as failure:
+            error = failure.message
+        delivery = Delivery(time.time(), error)
+        await asyncio.to_thread(self._note, kept.id, delivery)
+        return delivery
+
+    def _note(self, webhook_id: str, delivery: Delivery) -> None:
+        with self._changing, contextlib.suppress(StoreError):
+            if kept := self.find(webhook_id):
+                self._documents.replace(webhook_id, replace(kept.value, last_delivery=delivery))
+
+    def _sealed(self, name: str, kind: Kind, url: str, secret: str | None) -> Webhook:
+        return Webhook(
+            name=_name(name),
+            kind=kind,
+            host=_host(url.strip()),
+            sealed_url=self._vault.seal(url.strip()),
+            sealed_secret=self._sealed_secret(kind, secret),
+        )
+
+    def _sealed_secret(self, kind: Kind, secret: str | None) -> str | None:
+        if not (secret := (secret or "").strip()):
+            return None
+        if kind != "feishu":
+            raise InvalidInput("Only Feishu takes a secret. Leave it empty.", param="secret")
+        return self._vault.seal(secret)
+
+
+def _name(name: str) -> str:
+    if not name.strip():
+        raise InvalidInput("Give the webhook a name, such as its group's.", param="name")
+    return " ".join(name.split())
+
+
+def _host(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        plain = url.isprintable() and " " not in url and parts.port != 0
+        if plain and parts.scheme in ("http", "https") and parts.hostname:
+            return parts.hostname
+    except ValueError:
+        pass
+    raise InvalidInput(
+        "This is not a webhook's URL. Paste all of it, from https:// or http:// on.", param="url"
+    )

@@ -1,1 +1,0 @@
-"""Holds replies to their grammars, with llguidance."""

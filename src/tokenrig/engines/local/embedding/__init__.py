@@ -1,1 +1,0 @@
-"""Turns texts into vectors, whichever library runs the model."""

@@ -1,1 +1,0 @@
-"""The worker of the native engine. Its forward pass is in backends/native."""

@@ -1,0 +1,203 @@
+"""Who writes a chat's prompt and reads its reply: the model's dialect here, or the program."""
+
+import asyncio
+import dataclasses
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from tokenrig.chat_format import message_order
+from tokenrig.chat_format.expected_reply import Expected, callable_tools
+from tokenrig.chat_format.grammar.reply import rules_for
+from tokenrig.chat_format.prompt import Dialect
+from tokenrig.chat_format.tool_formats import VERSIONS
+from tokenrig.chat_format.tool_history import has_calls
+from tokenrig.chat_format.tool_prompt import describe_response_format, teach
+from tokenrig.core.errors import InvalidInput, unsupported
+from tokenrig.core.requests import Conversation, Generation, Message, RawText
+from tokenrig.engines.managed.choice_stream import Reading
+from tokenrig.engines.managed.client import Client
+from tokenrig.engines.managed.grammar_outline import Outline, choices_outline, outline_of
+from tokenrig.engines.managed.program import Program
+from tokenrig.engines.managed.special_tokens import SpecialTokens
+from tokenrig.protocol.upstream.bodies import Fields
+
+# A model that has these as tokens uses them, whatever its template shows.
+_TELLING = {
+    marker
+    for versions in VERSIONS.values()
+    for version in versions
+    for thought in version.thoughts
+    for marker in (thought.open, thought.close, version.calls[0].trigger)
+    if len(marker) > 1
+}
+_PROBE = Message("user", "a probe of the template")
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What the program is asked in place of a request."""
+
+    request: Generation
+    # Whether its prompt is a chat that was rendered here, with the start token that it needs.
+    rendered: bool = False
+    # Whether the program may find reasoning in the reply.
+    reasons: bool = False
+    reading: Reading | None = None
+    outline: Outline | None = None
+    fields: Fields = field(default_factory=dict)
+    # What was put inside typed special tokens, if there are any. See special_tokens.py.
+    separator: str = ""
+    joiner: str = ""
+
+
+class Chats:
+    def __init__(self, program: Program, dialect: Dialect, markup: Fields, renders: bool) -> None:
+        """`renders`: whether a prompt that is rendered here would reach the model intact."""
+        self._program = program
+        self._dialect = dialect
+        self._markup = markup
+        self._special = SpecialTokens(dialect, program.added_tokens)
+        strays = map(re.escape, filter(None, program.stray_tokens(dialect.format)))
+        self._strays = re.compile("|".join(strays) or "(?!)")
+        self._chosen = program.launch.settings.tool_format != "auto"
+        # llama-server knows formats that we don't.
+        foreign = program.has_parsers and program.parses_calls() and not dialect.native
+        self._left_to_program = not renders or (
+            not self._chosen and (foreign or program.was_given(*program.chat_flags))
+        )
+
+    @classmethod
+    async def open(cls, program: Program, client: Client) -> "Chats":
+        single = [m for m in _TELLING if len(await program.encode_text(client, m, False)) == 1]
+        chat, for_tools, named = program.templates
+        chosen = program.launch.settings.tool_format
+        try:
+            dialect = Dialect(chat, named, chosen, tool_source=for_tools, tokens=single)
+        except InvalidInput:
+            # The program's Jinja may take what ours doesn't.
+            dialect = Dialect(None, named, chosen, tokens=single)
+        format = await asyncio.to_thread(lambda: dialect.format)
+        markup = await program.keep_markup(client, format)
+        renders = await _can_render(program, client, dialect)
+        return await asyncio.to_thread(cls, program, dialect, markup, renders)
+
+    def brief(self, request: Generation) -> Brief:
+        """For a request of one chat. It renders templates, so it runs on a thread."""
+        chat, dialect = request.prompts[0], self._dialect
+        assert isinstance(chat, Conversation)
+        media = any(p["type"] not in ("text", "refusal") for m in chat.messages for p in m.parts)
+        kind = (request.response_format or {}).get("type")
+        foreign = self._left_to_program or kind not in (None, "json_object", "json_schema")
+        if media or foreign:
+            sent, joiner = self._special.for_chat_route(request, chat)
+            return dataclasses.replace(self._as_chat(sent), joiner=joiner)
+        text, separator = self._special.render(request, chat)
+        expected = None if request.verbatim else dialect.expected(request, text)
+        return Brief(
+            replace(_plain(request), prompts=(RawText(text),)),
+            rendered=True,
+            reading=Reading(expected, self._strays, counts_reasoning=True) if expected else None,
+            outline=self._outline(request, expected, text, reasons=dialect.reasons),
+            fields=self._markup if expected else {},
+            separator=separator,
+        )
+
+    def _as_chat(self, request: Generation) -> Brief:
+        """Through the program's chat route, with its parser for calls if it has one."""
+        program, dialect, chat = self._program, self._dialect, request.prompts[0]
+        assert isinstance(chat, Conversation)
+        has_tools = bool(request.tools or has_calls(chat.messages))
+        theirs = program.parses_calls() and (
+            not self._chosen or (program.has_parsers and dialect.native)
+        )
+        their_thoughts = program.has_parsers or program.was_given("--reasoning-parser")
+        ours = not theirs and (
+            has_tools or self._chosen or (dialect.reasons and not their_thoughts)
+        )
+        # The format is then written by the template, and only read here.
+        listed = dialect.native and not program.has_parsers
+        messages: Sequence[Message] = chat.messages
+        if (request.response_format or {}).get("type") == "json_schema":
+            messages = message_order.instructed(messages, describe_response_format(request))
+        if ours and not listed:
+            messages = teach(messages, dialect.format, request)
+        sent = replace(request, prompts=(self._fitted(request, messages, chat),))
+        if not ours:
+            self._check_strict(request)
+            if request.allowed_replies and dialect.reasons:
+                raise unsupported("guided_choice", "Use response_format, with an enum.")
+            return Brief(sent, reasons=dialect.reasons, outline=choices_outline(request))
+
+        text = dialect.render(request, chat) if dialect.template else ""
+        expected = dialect.expected(request, text)
+        sent = _plain(sent)
+        if listed and callable_tools(request):
+            sent = replace(sent, tools=request.tools, tool_choice="none")
+        after = expected and dataclasses.replace(expected, opened=None)
+        # vLLM holds a grammar back until its own parser has seen the reasoning end.
+        waits = their_thoughts and not program.has_parsers
+        reasons = dialect.reasons and not waits
+        outline = self._outline(request, after if waits else expected, text, reasons=reasons)
+        read = after if their_thoughts else expected
+        reading = Reading(read, self._strays, not their_thoughts) if read else None
+        return Brief(sent, False, dialect.reasons, reading, outline, self._markup)
+
+    def _fitted(
+        self, request: Generation, messages: Sequence[Message], chat: Conversation
+    ) -> Conversation:
+        """With the roles and the switches that the template takes."""
+        template, effort = self._dialect.template, request.reasoning_effort
+        if template is None:
+            given = {} if effort is None else {"reasoning_effort": effort}
+            return Conversation(tuple(messages), given | chat.template_options)
+        options = self._dialect.template_options(effort, chat.template_options)
+        if not message_order.is_usual(messages):
+            count = message_order.folds_needed(
+                messages, lambda tried: template.render(tried, options)
+            )
+            messages = message_order.folded(messages, count or int(not template.knows_developer))
+        return Conversation(tuple(messages), options)
+
+    def _check_strict(self, request: Generation) -> None:
+        """Refuses the strict schemas that the program would pass over parts of."""
+        if (request.response_format or {}).get("type") not in (None, "json_object", "json_schema"):
+            return
+        narrowed, expected = self._program.enforcer.narrowed, self._dialect.expected(request, "")
+        if (rules := rules_for(request, expected, "", reasons=False)) is not None:
+            for demand in (*rules.tools.values(), rules.content):
+                if demand is not None and demand.strict:
+                    narrowed(demand)
+
+    def _outline(
+        self, request: Generation, expected: Expected | None, text: str, *, reasons: bool
+    ) -> Outline | None:
+        rules = rules_for(request, expected, text, reasons=reasons)
+        return outline_of(rules, self._program.enforcer.narrowed) if rules else None
+
+
+async def _can_render(program: Program, client: Client, dialect: Dialect) -> bool:
+    if (template := dialect.template) is None:
+        return False
+    # Some vision models' templates read content in a form that only their programs make for them.
+    prompt = await asyncio.to_thread(template.probe, [_PROBE], {})
+    if prompt is None or _PROBE.content not in prompt:
+        return False
+    # With Mistral's own tokenizer, vLLM finds no special token in a text.
+    written = [text for text in program.added_tokens.special if text in prompt]
+    counts = [len(await program.encode_text(client, text, False)) for text in written]
+    return not counts or 1 in counts
+
+
+def _plain(request: Generation) -> Generation:
+    """Without what is seen to here."""
+    return replace(
+        request,
+        tools=(),
+        tool_choice=None,
+        parallel_tool_calls=None,
+        response_format=None,
+        reasoning_effort=None,
+    )

@@ -1,0 +1,154 @@
+"""One choice of a request, from a program's chunks to the events that a local engine gives."""
+
+import re
+from typing import NamedTuple
+
+import msgspec
+
+from tokenrig.chat_format.expected_reply import Expected
+from tokenrig.chat_format.parsing.reply import ReplyParser
+from tokenrig.chat_format.stop_strings import StopStrings
+from tokenrig.core.events import (
+    IMPOSSIBLE,
+    Event,
+    Finish,
+    Logprobs,
+    Reasoning,
+    Text,
+    TokenLogprob,
+    Usage,
+)
+
+_STOPPED = re.compile(rb'"finish_reason": ?"stop"')
+_BY_STRING = re.compile(rb'"stop_reason": ?"')
+
+
+class Reading(NamedTuple):
+    """How the program's text is parsed here."""
+
+    expected: Expected
+    # Special tokens that are no part of it.
+    strays: re.Pattern[str]
+    # Whether all of the reasoning is in that text.
+    counts_reasoning: bool
+
+
+class _Counts(msgspec.Struct):
+    cache_n: int | None = None
+    predicted_n: int | None = None
+    completion_tokens: int | None = None
+
+
+class _Chunk(msgspec.Struct):
+    timings: _Counts | None = None
+    usage: _Counts | None = None
+
+
+class Choice:
+    """The end token is not counted here and has no logprobs, unless the prompt is echoed."""
+
+    def __init__(
+        self,
+        index: int,
+        stops: tuple[str, ...],
+        prompt_tokens: int,
+        reading: Reading | None,
+        *,
+        echo: bool = False,
+    ) -> None:
+        self._echo = echo
+        self._index = index
+        self._stops = StopStrings(() if reading else stops)
+        self._reading = reading
+        self._parser = reading and ReplyParser(index, reading.expected, stops)
+        self._prompt_tokens = prompt_tokens
+        # Tokens that have released no text yet. The last may be the end token.
+        self._held: list[Event] = []
+        self._by_end_token = False
+        # The tokens so far, and those of them that were reasoning. None once that can't be known.
+        self._tokens = 0
+        self._reasoned = 0 if reading and reading.counts_reasoning else None
+        # Set when it has finished.
+        self.usage: Usage | None = None
+
+    def take(self, chunk: bytes, given: list[Event]) -> list[Event]:
+        events, self._held = self._held, []
+        for event in given:
+            if isinstance(event, Usage):
+                self._count(event)
+            elif isinstance(event, Finish):
+                self._by_end_token = event.reason != "length" and event.stop_reason is None
+                events += self._finish(event)
+            elif isinstance(event, Text) and not event.refusal:
+                events += self._read(event.text, chunk)
+                if self._stops.matched is not None or (self._parser and self._parser.stopped):
+                    self.usage = Usage(self._prompt_tokens, *_counts(chunk), None, self._reasoned)
+                    return events + self._finish(Finish(self._index, "stop", self._stops.matched))
+            elif isinstance(event, Logprobs):
+                chosen, *top = map(_finite, (event.chosen, *event.top))
+                events.append(Logprobs(self._index, chosen, tuple(top), event.offset))
+            else:
+                events.append(msgspec.structs.replace(event, choice=self._index))
+        if self._echo:
+            return events
+        tokens = [place for place, event in enumerate(events) if isinstance(event, Logprobs)]
+        if tokens and _STOPPED.search(chunk) and not _BY_STRING.search(chunk):
+            del events[tokens[-1]]
+        elif tokens and all(isinstance(event, Logprobs) for event in given):
+            self._held.append(events.pop())
+        return events
+
+    def _read(self, text: str, chunk: bytes) -> list[Event]:
+        if self._reading is None or self._parser is None:
+            return self._text(self._stops.feed(text))
+        parser, text = self._parser, self._reading.strays.sub("", text)
+        before, events = parser.thinking, parser.feed(text)
+        if self._reasoned is not None:
+            states = {before, parser.thinking}
+            states |= {True for event in events if isinstance(event, Reasoning)}
+            self._count_reasoning(_counts(chunk)[0], states)
+        return events
+
+    def _count_reasoning(self, tokens: int | None, states: set[bool]) -> None:
+        """A chunk may hold several tokens, and doesn't tell at which the reasoning ended."""
+        if tokens is None or (len(states) > 1 and tokens - self._tokens > 1):
+            self._reasoned = None
+        elif self._reasoned is not None:
+            self._reasoned += (tokens - self._tokens) * (True in states)
+            self._tokens = tokens
+
+    def _finish(self, given: Finish) -> list[Event]:
+        if self._parser is not None:
+            return self._parser.end(given.reason)
+        finish = Finish(self._index, given.reason, given.stop_reason)
+        return [*self._text(self._stops.flush()), finish]
+
+    def _text(self, text: str) -> list[Event]:
+        return [Text(self._index, text)] if text else []
+
+    def _count(self, usage: Usage) -> None:
+        written, reasoned = usage.output_tokens, usage.reasoning_tokens
+        if self._by_end_token and written and not self._echo:
+            written -= 1
+        if self._parser is not None and self._parser.thinking:
+            self._count_reasoning(written, {True})
+        if self._reading is not None and self._reading.counts_reasoning:
+            reasoned = self._reasoned
+        # vLLM leaves a count of no cached tokens out.
+        self.usage = Usage(usage.input_tokens, written, usage.cached_tokens or 0, None, reasoned)
+
+
+def _counts(chunk: bytes) -> tuple[int | None, int | None]:
+    """The tokens written so far, and those of the prompt that were cached."""
+    try:
+        given = msgspec.json.decode(chunk, type=_Chunk)
+    except ValueError:
+        return None, None
+    if given.timings is not None:
+        return given.timings.predicted_n, given.timings.cache_n
+    return (given.usage or _Counts()).completion_tokens, None
+
+
+def _finite(token: TokenLogprob) -> TokenLogprob:
+    """For an impossible token, llama-server sends the lowest float."""
+    return TokenLogprob(token.piece, IMPOSSIBLE) if token.logprob < IMPOSSIBLE else token

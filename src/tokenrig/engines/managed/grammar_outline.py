@@ -1,0 +1,178 @@
+"""What a reply may be, in terms that the grammars of both programs have.
+
+Neither takes the grammar that the local engines use: llama-server is seldom built with llguidance,
+and vLLM keeps one grammar library for all requests, which by default is XGrammar.
+"""
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from tokenrig.chat_format.argument_types import argument_kinds
+from tokenrig.chat_format.grammar.reply import Rules
+from tokenrig.chat_format.grammar.schema import Definitions, Demand
+from tokenrig.chat_format.tool_formats.syntax import (
+    Envelope,
+    Filler,
+    Key,
+    Kind,
+    Name,
+    Pattern,
+    Syntax,
+    Tagged,
+    Value,
+)
+from tokenrig.core.requests import Generation
+
+
+@dataclass(frozen=True)
+class Json:
+    demand: Demand
+
+
+@dataclass(frozen=True)
+class Free:
+    """Any text that doesn't hold this marker."""
+
+    without: str = ""
+
+
+@dataclass(frozen=True)
+class Either:
+    options: tuple["Outline", ...]
+
+
+@dataclass(frozen=True)
+class Maybe:
+    inner: "Outline"
+    # Whether it may come more than once.
+    again: bool = False
+
+
+# A string stands for itself, and a tuple for its parts in a row.
+Outline = str | Json | Free | Either | Maybe | tuple["Outline", ...]
+
+_GAP = Maybe(Either(("\n", "\n\n", " ")))
+_NAMING = '{"name": "'
+_DIGIT = Either(tuple("0123456789"))
+
+
+def outline_of(rules: Rules, narrowed: Callable[[Demand], Demand]) -> Outline | None:
+    """None if any text will do."""
+    format, opened = rules.format, rules.opened
+    tools = {name: narrowed(demand) for name, demand in rules.tools.items()}
+    calls = _calls(format.calls[0], tools, rules.many) if tools else None
+    free = not rules.must_call and rules.content is None and not rules.choices
+    body: Outline
+    after: Outline
+    if free:
+        trigger = _trigger(format.calls[0], any(demand.strict for demand in tools.values()))
+        if calls is None or trigger is None:
+            return None
+        text = Free(trigger)
+        after = body = (text, Maybe((calls, text if rules.many else format.closing), rules.many))
+    else:
+        opens, closes = format.answer
+        options: list[Outline] = [] if calls is None else [(closes * rules.answering, calls)]
+        if rules.content is not None and not rules.must_call:
+            options.append(
+                ("" if rules.answering else opens, Json(narrowed(rules.content)), closes)
+            )
+        if rules.choices:
+            options.append(("" if rules.answering else opens, Either(rules.choices), closes))
+        body = (Either(tuple(options)), format.closing)
+        after = (format.next_section or _GAP, body)
+    if opened is not None:
+        closed = (opened.close, after)
+        return (Free(opened.close), Maybe(closed) if free else closed)
+    return Either((body, *((t.open, Free(t.close), t.close, after) for t in rules.thoughts)))
+
+
+def choices_outline(request: Generation) -> Outline | None:
+    """For a reply that has no markup."""
+    return Either(request.allowed_replies) if request.allowed_replies else None
+
+
+def schemas_in(outline: Outline) -> Iterator[Json]:
+    match outline:
+        case Json():
+            yield outline
+        case Maybe(inner):
+            yield from schemas_in(inner)
+        case Either(parts) | tuple(parts):
+            for part in parts:
+                yield from schemas_in(part)
+
+
+def _trigger(syntax: Syntax, strict: bool) -> str | None:
+    """Ordinary JSON may begin as an unmarked call does, and is given up only for a strict tool."""
+    if not syntax.unmarked:
+        return syntax.trigger
+    return _NAMING if strict and isinstance(syntax.body, Envelope) else None
+
+
+def _calls(syntax: Syntax, tools: dict[str, Demand], several: bool) -> Outline:
+    call = Either(tuple(_call(syntax, name, demand) for name, demand in tools.items()))
+    if isinstance(syntax.body, Value) and syntax.body.style != "json":
+        # No grammar here tells where such arguments end, so the rest is the model's.
+        return (_markup(syntax.open), call)
+    more = Maybe((_markup(syntax.between), call), again=True) if several else ""
+    return (_markup(syntax.open), call, more, _markup(syntax.close))
+
+
+def _call(syntax: Syntax, name: str, demand: Demand) -> Outline:
+    head, tail = _markup(syntax.head, name), _markup(syntax.tail)
+    match syntax.body:
+        case Envelope(key):
+            return (head, f'{_NAMING}{name}", "{key}": ', Json(demand), "}", tail)
+        case Tagged() as body:
+            return (head, *_tagged(body, demand), tail)
+        case Value(style="json"):
+            return (head, Json(demand), tail)
+        case Value() as value:
+            return (head, value.opener, Free())
+
+
+def _tagged(body: Tagged, demand: Demand) -> Iterator[Outline]:
+    """The keys are the schema's, in its order."""
+    schema = demand.schema
+    named, required = schema.get("properties"), schema.get("required")
+    if not (isinstance(named, dict) and named):
+        if any(map(schema.get, ("additionalProperties", "$ref", "anyOf", "oneOf", "allOf"))):
+            start = body.key[: next(i for i, p in enumerate(body.key) if isinstance(p, Key))]
+            yield Maybe((_markup(start), Free(body.end), body.end), again=True)
+        return
+    pad, definitions = "\n" * body.padded, Definitions(schema.get("$defs", {}))
+    for key in named:
+        kinds = argument_kinds(schema, key)
+        heads = sorted({_markup(body.key, key, kind) for kind in kinds}, key=repr)
+        value: Outline = Free(body.end)
+        inner = named[key] if isinstance(named[key], dict) else {}
+        if "string" not in kinds:
+            needed = definitions.nearest(inner, sys.maxsize).definitions
+            shared = {"$defs": needed} if needed else {}
+            value = (Json(replace(demand, schema=inner | shared)), pad)
+        elif kinds == {"string"} and "enum" in inner:
+            value = (Either(tuple(map(str, inner["enum"]))), pad)
+        argument = (Either(tuple(heads)), pad, value, body.end)
+        yield argument if isinstance(required, list) and key in required else Maybe(argument)
+
+
+def _markup(pattern: Pattern, name: str = "", kind: str = "") -> Outline:
+    parts: list[Outline] = []
+    for piece in pattern:
+        match piece:
+            case Key(escaped=True):
+                parts.append(name.replace("&", "&amp;").replace('"', "&quot;"))
+            case Name() | Key():
+                parts.append(name)
+            case Kind():
+                parts.append(piece.string if kind == "string" else piece.other or kind)
+            case Filler():
+                first, *others = re.split(r"\{\w+\}", piece.usual)
+                parts += [first, *((_DIGIT, Maybe(_DIGIT), other) for other in others)]
+            case _:
+                # The versions of a format differ in their gaps.
+                parts.append(Maybe(piece) if piece.isspace() else piece)
+    return tuple(parts)

@@ -1,0 +1,181 @@
+"""A request in a program: a reply of its own for each choice, joined into one stream.
+
+llama-server takes no more choices than it has slots, and gives them all the same seed.
+"""
+
+import asyncio
+import contextlib
+import logging
+import random
+import time
+from collections.abc import AsyncGenerator, Iterable
+from typing import NamedTuple
+
+import msgspec
+
+from tokenrig.core.errors import TokenrigError
+from tokenrig.core.events import Event, Finish, Timings, ToolCallStart, Usage
+from tokenrig.core.requests import Generation
+from tokenrig.engines.managed.choice_stream import Choice, Reading
+from tokenrig.engines.managed.program import Program
+from tokenrig.engines.managed.replies import Reply, explained
+from tokenrig.engines.managed.request_room import Room
+from tokenrig.engines.managed.supervisor import Supervisor
+from tokenrig.engines.stream import BufferedStream, Head
+from tokenrig.protocol.secrets import Secrets
+from tokenrig.protocol.upstream.bodies import Fields
+from tokenrig.protocol.upstream.failures import bad_reply
+from tokenrig.protocol.upstream.reader import ReplyReader
+
+log = logging.getLogger("tokenrig")
+
+
+class Order(NamedTuple):
+    """One prompt, ready to send."""
+
+    route: str
+    body: Fields
+    prompt_tokens: int
+    # The stop strings that the program was not given.
+    stops: tuple[str, ...]
+    reading: Reading | None
+    # The character that was put inside typed special tokens, and that the model may copy.
+    joiner: str
+    # Whether the program itself was told to require a call.
+    must_call: bool
+
+
+class Job:
+    """Starts at once, and runs until it is done or its stream is closed."""
+
+    def __init__(
+        self,
+        request: Generation,
+        orders: list[Order],
+        program: Program,
+        supervisor: Supervisor,
+        room: Room,
+    ) -> None:
+        self._request = request
+        self._one = msgspec.structs.replace(request, prompts=request.prompts[:1], n=1)
+        self._program = program
+        self._supervisor = supervisor
+        self._room = room
+        # When it arrived, was first sent, and had its first token.
+        self._marks = [time.monotonic()]
+        self._usages: dict[int, Usage] = {}
+        self.stream = BufferedStream(self._cancel)
+        self.stream.head = Head(sum(order.prompt_tokens for order in orders))
+        # Set at the first token, or when there is an `error`.
+        self.answered = asyncio.Event()
+        self.error: TokenrigError | None = None
+        self.is_queued = not room.is_free_for(self._reply(0, orders[0]).cache_tokens)
+        self._tasks = [
+            asyncio.create_task(self._run(index, orders[index // request.n]))
+            for index in range(request.choices)
+        ]
+
+    async def _run(self, index: int, order: Order) -> None:
+        try:
+            await self._generate(index, order)
+        except TokenrigError as error:
+            self._fail(error)
+        except Exception as error:  # The reader would otherwise wait for ever.
+            log.exception("Reading a program's reply failed unexpectedly.")
+            self._fail(TokenrigError(f"Reading the reply failed unexpectedly: {error!r}"))
+
+    def _reply(self, index: int, order: Order) -> Reply:
+        request, body = self._request, order.body
+        if request.seed is not None:
+            chance = random.Random(f"{request.seed}/{index % request.n}")
+            body = body | {"seed": chance.getrandbits(31)}
+        open_ended = request.sampling.max_tokens is None
+        return self._program.reply(order.route, body, order.prompt_tokens, open_ended=open_ended)
+
+    async def _generate(self, index: int, order: Order) -> None:
+        request, called = self._request, False
+        choice = Choice(index, order.stops, order.prompt_tokens, order.reading, echo=request.echo)
+        async with contextlib.aclosing(self._chunks(self._reply(index, order), order)) as chunks:
+            async for chunk, given in chunks:
+                if given:
+                    self.answered.set()
+                    self._mark(2)
+                if order.must_call:
+                    called = called or any(isinstance(event, ToolCallStart) for event in given)
+                    if not called and any(map(_is_natural_end, given)):
+                        raise self._no_call()
+                events = choice.take(chunk, given)
+                if choice.usage is not None:
+                    self._usages[index] = choice.usage
+                    events += [self._usage()] if len(self._usages) == request.choices else []
+                if events:
+                    self.stream.put(events)
+                if choice.usage is not None:
+                    return
+
+    async def _chunks(
+        self, reply: Reply, order: Order
+    ) -> AsyncGenerator[tuple[bytes, list[Event]]]:
+        """Each chunk with its events, so that a reply can be cut at an exact token."""
+        reader = ReplyReader(self._one, Secrets.of([]), streamed=True)
+        joiner = order.joiner.encode()
+        async with self._room.place(reply.cache_tokens) as trade:
+            while True:
+                async with self._supervisor.using(computing=True) as run:
+                    self._mark(1)
+                    chunks = reply.chunks(run.client, self._one.trace)
+                    try:
+                        async with contextlib.aclosing(chunks):
+                            async for given in chunks:
+                                run.note_progress()
+                                chunk = given.replace(joiner, b"") if joiner else given
+                                yield chunk, reader.feed(chunk and b"data: %b\n\n" % chunk)
+                                if reader.error is not None:
+                                    raise reader.error
+                    except TokenrigError as error:
+                        raise explained(error) from None
+                await trade(reply.cache_tokens)
+
+    def _no_call(self) -> TokenrigError:
+        return bad_reply(
+            f"A call was required, and {self._program.name} ended the reply without one: it does "
+            "not enforce tool_choice for this template. Set the model's tool_format, and "
+            "tokenrig will.",
+            "missing_tool_call",
+        )
+
+    def _mark(self, place: int) -> None:
+        if len(self._marks) == place:
+            self._marks.append(time.monotonic())
+
+    def _usage(self) -> Usage:
+        """A prompt is counted once, whatever `n` is."""
+        every = self._usages.values()
+        firsts = [usage for index, usage in self._usages.items() if index % self._request.n == 0]
+        return Usage(
+            _total(usage.input_tokens for usage in firsts),
+            _total(usage.output_tokens for usage in every),
+            _total(usage.cached_tokens for usage in firsts),
+            Timings.between(*self._marks, time.monotonic()),
+            _total(usage.reasoning_tokens for usage in every),
+        )
+
+    def _fail(self, error: TokenrigError) -> None:
+        if self.error is None:
+            self.error = error
+            self.stream.fail(error)
+            self.answered.set()
+            self._cancel()
+
+    def _cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+
+def _total(counts: Iterable[int | None]) -> int | None:
+    given = list(counts)
+    return None if None in given else sum(count or 0 for count in given)
+
+
+def _is_natural_end(event: Event) -> bool:
+    return isinstance(event, Finish) and event.reason == "stop" and event.stop_reason is None

@@ -1,0 +1,1 @@
+"""What a worker does around its model: scheduling, the KV cache, sampling and grammars."""

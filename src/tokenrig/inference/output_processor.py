@@ -1,0 +1,105 @@
+"""Turns one choice's tokens into events, and decides when the choice is over."""
+
+import codecs
+
+from tokenrig.backends.backend import Logits
+from tokenrig.chat_format.expected_reply import Expected
+from tokenrig.chat_format.parsing.reply import ReplyParser
+from tokenrig.chat_format.stop_strings import StopStrings
+from tokenrig.core.events import Event, Finish, FinishReason, Text
+from tokenrig.core.requests import Generation
+from tokenrig.inference.output_processor_echo import Echo, scored
+from tokenrig.inference.sampling import logprobs
+from tokenrig.models.tokenizer import TokenCodec
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Output:
+    def __init__(
+        self,
+        choice: int,
+        request: Generation,
+        codec: TokenCodec,
+        *,
+        limit: int,
+        new_text: bool,
+        expected: Expected | None = None,
+        echo: Echo | None = None,
+    ) -> None:
+        """With `new_text`, the reply doesn't continue the prompt's text, as in a chat."""
+        self._choice = choice
+        self._codec = codec
+        self._top_logprobs = request.top_logprobs
+        self._parser = None if expected is None else ReplyParser(choice, expected, request.stop)
+        # A grammar reads the same text as a parser.
+        self._markup = expected is not None or request.constrains_content
+        end_ids = codec.reply_end_ids if self._markup else codec.end_ids
+        self._end_ids = frozenset() if request.ignore_eos else end_ids
+        self._stops = StopStrings(request.stop)
+        self._utf8 = _Utf8Decoder(errors="replace")
+        self._drops_space = new_text and codec.prefixes_space
+        self._echo = echo
+        self._characters = len(echo.text) if echo else 0
+        self.limit = limit
+        # The end token is not counted: it is not part of the reply, and has no logprobs entry.
+        # But after an echo it is, since harnesses take the last entry for the generated one.
+        self.count = 0
+        self.reasoning_count = None if expected is None else 0
+        self.finished = False
+
+    def add(self, token: int, logits: Logits | float, *, last: bool = False) -> list[Event]:
+        """With `last`, the reply is whole after this token. In place of logits, an engine that has
+        none gives the token's logprob."""
+        ends = token in self._end_ids
+        if ends and self._echo is None:
+            return self._end("stop", "")
+        events = self._opening()
+        self.count += 1
+        if self._top_logprobs is not None:
+            if isinstance(logits, float):
+                scores = [(token, logits)]
+            else:
+                scores = logprobs(logits, token, self._top_logprobs)
+            events.append(scored(self._choice, scores, self._characters, self._codec))
+        if ends:
+            return events + self._end("stop", "")
+        text = self._utf8.decode(self._codec.visible_piece(token, self._markup))
+        if self._drops_space and text:
+            text, self._drops_space = text.removeprefix(" "), False
+        self._characters += len(text)
+        if (parser := self._parser) is None:
+            text = self._stops.feed(text)
+            last |= self._stops.matched is not None
+        else:
+            was_thinking = parser.thinking
+            events += parser.feed(text)
+            if self.reasoning_count is not None and (was_thinking or parser.thinking):
+                self.reasoning_count += 1
+            text, last = "", last or parser.stopped
+        if last or self.count >= self.limit:
+            events += self._end("stop" if last else "length", text)
+        elif text:
+            events.append(Text(self._choice, text))
+        return events
+
+    def would_end(self, token: int) -> bool:
+        """Whether `token` would end the reply, as an end token or at the limit."""
+        return token in self._end_ids or self.count + 1 >= self.limit
+
+    def add_nothing(self) -> list[Event]:
+        """For a limit of 0."""
+        return self._opening() + self._end("length", "")
+
+    def _opening(self) -> list[Event]:
+        return [] if self._echo is None or self.count else self._echo.events(self._choice)
+
+    def _end(self, reason: FinishReason, text: str) -> list[Event]:
+        # The bytes of a character that was cut off are dropped, not shown as U+FFFD.
+        self.finished = True
+        if self._parser is not None:
+            return self._parser.end(reason)
+        text += self._stops.flush()
+        stop = self._stops.matched
+        finish = Finish(self._choice, reason if stop is None else "stop", stop)
+        return [Text(self._choice, text), finish] if text else [finish]

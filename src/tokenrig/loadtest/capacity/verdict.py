@@ -1,0 +1,117 @@
+"""Whether a level passed, why not, and what it suggests of where the limit lies."""
+
+from collections.abc import Sequence
+
+import numpy
+from msgspec.structs import replace
+
+from tokenrig.loadtest.capacity import quota
+from tokenrig.loadtest.capacity.document import Cause, Probe, Quota
+from tokenrig.loadtest.capacity.early_stop import Referee
+from tokenrig.loadtest.capacity.quota import Demand
+from tokenrig.loadtest.capacity.verdict_queueing import keeps_growing, served_at_once
+from tokenrig.loadtest.metrics.client_saturation import fell_short
+from tokenrig.loadtest.metrics.samples import Samples
+from tokenrig.loadtest.metrics.slo_check import judge
+from tokenrig.loadtest.result import Level, Settings, Verdict
+from tokenrig.loadtest.slo import ERRORS, Slo, read_slos
+
+_OVER_THE_QUOTA = 1.02
+
+
+def demand(settings: Settings, level: Level) -> Demand | None:
+    if level.latency_ms is None:
+        return None
+    tokens = ((level.input_tokens or 0) + (level.output_tokens or 0)) / level.requests.ok
+    if level.rate:
+        return Demand(level.rate * (settings.turns or 1), tokens)
+    cycle_s = level.latency_ms.mean / 1000 + sum(settings.think_time_s or ()) / 2
+    return Demand((level.concurrency or 1) / cycle_s, tokens)
+
+
+def assess(
+    settings: Settings,
+    level: Level,
+    samples: Samples,
+    after_burst: Samples | None,
+    referee: Referee,
+    limits: Quota | None,
+) -> Probe:
+    """`after_burst` is given if it holds enough requests to judge times by."""
+    slos, load = read_slos(settings.slo), level.concurrency or level.rate or 0
+    verdicts = [
+        judge(slo, settings, after_burst) if after_burst and slo.metric != ERRORS else verdict
+        for slo, verdict in zip(slos, level.slos, strict=True)
+    ]
+    judged = list(zip(slos, verdicts, strict=True))
+    missed = [(slo, verdict) for slo, verdict in judged if not verdict.met]
+    cause: Cause | None = None
+    slo = None
+    if referee.left_for:
+        cause, slo = referee.left_for
+    elif missed:
+        # With no success, times are undefined, and errors are the reason.
+        cause, slo = "slo", max(missed, key=lambda pair: _used(*pair))[0].text
+    elif level.rate and _queue_grew(settings, samples):
+        cause = "queue"
+    taken = quota.share(limits, demand(settings, level))
+    errors = next(each for each in slos if each.metric == ERRORS)
+    if referee.refusals and (level.concurrency or slo == errors.text):
+        blamed = referee.refusals.most_common(1)[0][0]
+        cause = taken[1] if taken and blamed == "quota" else blamed
+    elif not cause and taken and taken[0] > _OVER_THE_QUOTA + errors.bound / 100:
+        # A quota that refills as it is spent lets this through for a while, but not for long.
+        cause = taken[1]
+    elif _was_the_tester(level, missed if cause == "slo" else []):
+        cause = "tester"
+    probe = Probe(
+        load=load,
+        passed=cause is None,
+        cause=cause,
+        slo=slo,
+        left_early=referee.left_for is not None,
+        burst_excused=cause is None and not all(verdict.met for verdict in level.slos),
+        alone=cause == "slo" and level.client.peak_in_flight <= 1,
+        used=max((_used(*pair) for pair in judged if pair[0].metric != ERRORS), default=None),
+    )
+    knees = [load / taken[0] if taken else None, _knee(level, referee) if cause else None]
+    return replace(probe, knee=min(filter(None, knees), default=None))
+
+
+def _used(slo: Slo, verdict: Verdict) -> float:
+    return (verdict.value or 0) / max(slo.bound, 1e-3)
+
+
+def _queue_grew(settings: Settings, samples: Samples) -> bool:
+    ok = samples.ok
+    steady = ok["start_s"] >= ok["start_s"].min(initial=numpy.inf) + (settings.ramp_s or 0)
+    if not steady.any():
+        return False
+    # Random arrivals raise a queue about this much by chance, and it falls again.
+    by_chance_s = 0 if settings.arrival == "constant" else ok["latency_ms"].min() / 1000
+    delays = numpy.nan_to_num(ok["start_delay_ms"])
+    return any(
+        keeps_growing(ok["start_s"][steady], (ok[name] + delays)[steady] / 1000, by_chance_s)
+        for name in ("ttft_ms", "latency_ms")
+    )
+
+
+def _was_the_tester(level: Level, missed: Sequence[tuple[Slo, Verdict]]) -> bool:
+    """A late tester makes times longer, so a pass stands. So does a miss by more than its lag."""
+    client = level.client
+    if not client.limited:
+        return False
+    if "client_resources" in level.errors or fell_short(client):
+        return True
+    lag_ms = sum(times.max for times in (client.lag_ms, level.start_delay_ms) if times)
+    return bool(missed) and all(
+        slo.metric != ERRORS and verdict.value is not None and verdict.value - slo.bound < lag_ms
+        for slo, verdict in missed
+    )
+
+
+def _knee(level: Level, referee: Referee) -> float | None:
+    slots, answer_s = served_at_once(referee.spans)
+    if not 0 < slots < level.client.peak_in_flight or level.requests.failed:
+        return None
+    return slots if level.concurrency else answer_s and slots / answer_s

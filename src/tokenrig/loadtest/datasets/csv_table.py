@@ -1,0 +1,164 @@
+"""CSV and TSV, as spreadsheets and people write them."""
+
+import csv
+import re
+from collections.abc import Iterator
+
+from tokenrig.loadtest.datasets.csv_table_header import DELIMITERS, Header, declared_delimiter
+from tokenrig.loadtest.datasets.findings import (
+    Flaw,
+    Notes,
+    Record,
+    listed,
+    most_row_bytes,
+    too_large,
+)
+
+_FOOTER = re.compile(r"```|(?:grand )?totals?:?", re.IGNORECASE)
+_QUOTED = re.compile(r'(?:[^"]++|"")*+')
+_UNPAIRED = (
+    "a quote is not closed at the end of its cell. "
+    'Put the cell in double quotes, and double any quote inside it ("").'
+)
+
+
+def table_records(
+    lines: Iterator[tuple[int, str]], header: Header, tabs: bool, notes: Notes
+) -> Iterator[Record]:
+    """With `tabs` it is TSV, in which some programs quote cells and others never do."""
+    for number, line in lines:
+        if number == header.line:
+            break
+        if line.strip(DELIMITERS + ' "\n') and not declared_delimiter(line):
+            notes.of_row("text above the header was taken for a title", f"line {number}")
+    names = list(header.names)
+    if repeated := header.layout.repeated:
+        raise Flaw(f"there are two columns {listed(repeated)}. Remove one.", f"line {header.line}")
+    rest = _Lines(lines)
+    rows = _split(rest, header, tabs, notes) if len(names) > 1 else _whole(rest, tabs)
+    while not names[-1]:
+        names.pop()
+    for number, cells in rows:
+        if not "".join(cells).strip():
+            continue
+        place = f"line {number}"
+        if cells[0].strip() == names[0] and [c.strip() for c in cells[: len(names)]] == names:
+            notes.of_row("a repeat of the header was skipped", place)
+            continue
+        first = next(filter(None, cells))
+        if _FOOTER.fullmatch(first) and (len(names) > 1 or first == "```"):
+            notes.of_row(f"{first!r} was taken for the table's footer, and skipped", place)
+            continue
+        if len(cells) < len(names):
+            notes.of_row("a row has fewer cells than the header, and was read as it is", place)
+        elif len(cells) > len(names) and _was_cut(cells, len(names), header):
+            raise Flaw(
+                f"the row has {len(cells)} cells and the header {len(names)}. "
+                f"Put any cell that holds {header.delimiter!r} in double quotes.",
+                place,
+            )
+        yield place, dict(zip(names, cells + [""] * (len(names) - len(cells)), strict=False))
+
+
+def _was_cut(cells: list[str], named: int, header: Header) -> bool:
+    """Spare empty cells are harmless, unless a comma in a sentence pushed them there."""
+    # The last column may be pandas' index, which has no name.
+    if len(cells) == len(header.names) == named + 1 > 2 and cells[-1].isdecimal():
+        return False
+    pushed = len(cells) > len(header.names) and any(cell[:1] == " " for cell in cells[1:named])
+    return pushed or bool("".join(cells[named:]).strip())
+
+
+class _Lines:
+    """Keeps the lines of the row being read, in case a quote proves not to have opened a cell."""
+
+    def __init__(self, lines: Iterator[tuple[int, str]]) -> None:
+        self._lines = lines
+        self._returned: list[tuple[int, str]] = []
+        self.taken: list[tuple[int, str]] = []
+
+    def __iter__(self) -> "_Lines":
+        return self
+
+    def __next__(self) -> str:
+        self.taken.append(self._returned.pop() if self._returned else next(self._lines))
+        return self.taken[-1][1]
+
+    def keep_first(self) -> str:
+        """The other lines will be read again."""
+        self._returned += reversed(self.taken[1:])
+        del self.taken[1:]
+        return self.taken[0][1].removesuffix("\n")
+
+    def end_row(self) -> int:
+        """The number of its first line."""
+        number = self.taken[0][0]
+        self.taken.clear()
+        return number
+
+
+def _split(
+    lines: _Lines, header: Header, tabs: bool, notes: Notes
+) -> Iterator[tuple[int, list[str]]]:
+    csv.field_size_limit(max(csv.field_size_limit(), most_row_bytes()))
+    reader = csv.reader(
+        lines, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True
+    )
+    while True:
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            filled = [line for _, line in lines.taken if line.strip()]
+            # A quoted cell of several lines that is cut short goes on with a line that is no row.
+            if not (tabs and all(line.count("\t") == len(header.names) - 1 for line in filled[:2])):
+                problem = too_large() if "limit" in str(error) else _UNPAIRED
+                raise Flaw(problem, f"line {lines.end_row()}") from None
+            cells = lines.keep_first().split("\t")
+        if tabs and len(lines.taken) > 1:
+            shapes = {_shape(line) for _, line in lines.taken if line != "\n"}
+            place = f"line {lines.taken[0][0]}"
+            whole_rows = set(map(len, shapes)) == {len(header.names)}
+            if whole_rows and len(shapes) == 1:
+                notes.of_row("a stray quote was kept as text, as its pair is in another row", place)
+                cells = lines.keep_first().split("\t")
+            elif whole_rows:
+                notes.of_row(
+                    "a quoted cell holds tabs and lines: a stray quote may join rows", place
+                )
+        yield lines.end_row(), cells
+
+
+def _shape(line: str) -> tuple[str, ...]:
+    """Lines of the same shape are rows, not parts of one cell that happens to hold tabs."""
+    cells = (cell.strip(' "\n') for cell in line.split("\t"))
+    return tuple("number" if cell.replace(".", "").isdigit() else cell and "text" for cell in cells)
+
+
+def _whole(lines: _Lines, tabs: bool) -> Iterator[tuple[int, list[str]]]:
+    """With one column there is nothing to separate, so commas are part of the text."""
+    for line in lines:
+        text = _unquoted(line, lines, tabs) if line.startswith('"') else line.removesuffix("\n")
+        number = lines.end_row()
+        if line.strip(",;\n"):
+            yield number, [text]
+
+
+def _unquoted(first: str, lines: _Lines, tabs: bool) -> str:
+    parts: list[str] = []
+    line, size = first[1:], 0
+    while (inside := _QUOTED.match(line)) and size <= most_row_bytes():
+        parts.append(inside[0])
+        size += inside.end()
+        if rest := line[inside.end() :]:
+            if not rest[1:].strip():
+                return "".join(parts).replace('""', '"')
+            if len(parts) == 1:
+                return lines.keep_first()  # A sentence that opens with a quotation.
+            break
+        if not (line := next(lines, "")):
+            break
+    if tabs:
+        return lines.keep_first()
+    raise Flaw(too_large() if size > most_row_bytes() else _UNPAIRED, f"line {lines.end_row()}")

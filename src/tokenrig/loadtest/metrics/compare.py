@@ -1,0 +1,229 @@
+"""Compares two runs: what changed, and whether by more than noise."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from string import ascii_uppercase
+
+from msgspec.structs import replace
+
+from tokenrig.loadtest.capacity.summary_text import headline
+from tokenrig.loadtest.history import History
+from tokenrig.loadtest.metrics import estimates_intervals
+from tokenrig.loadtest.metrics.compare_caveats import (
+    caveats,
+    differences,
+    error_shares,
+    mostly_failed,
+)
+from tokenrig.loadtest.metrics.comparison import (
+    ERROR_SHARE,
+    Change,
+    Comparison,
+    Judgement,
+    LevelPair,
+)
+from tokenrig.loadtest.metrics.digests import Digests
+from tokenrig.loadtest.metrics.estimates import Key, estimate
+from tokenrig.loadtest.metrics.estimates_intervals import Estimate
+from tokenrig.loadtest.model_names import is_same_model, measured_model, same_models_answered
+from tokenrig.loadtest.result import Result
+from tokenrig.loadtest.slo import ERRORS, read_slos
+
+# That any interval of a comparison misses. Were it each one's, two runs of the same server would
+# differ in one figure or another more often than not.
+_RISK = 0.05
+
+_Figures = dict[Key, tuple[Estimate, Estimate]]
+# Of one run: by the index of a level, and whether its failures may have come in bursts.
+_Estimates = Callable[[int, bool], dict[Key, Estimate]]
+
+
+def compare(history: History, a: Result, b: Result) -> Comparison:
+    """A is the baseline."""
+    return compare_all(Digests(history.database, history.records), [a, b])[0]
+
+
+def compare_all(digests: Digests, runs: Sequence[Result]) -> list[Comparison]:
+    """Each later run against the first, as if it were the only one. Notes call them A, B, C."""
+    a, of_a = runs[0], functools.cache(functools.partial(_estimates, digests, runs[0]))
+    comparisons = []
+    for letter, b in zip(ascii_uppercase[1:], runs[1:], strict=False):
+        of_b = functools.partial(_estimates, digests, b)
+        figures = {pair: _shared_figures(a, b, of_a, of_b, *pair) for pair in _partners(a, b)}
+        comparisons.append(_judged(a, b, letter, figures))
+    return comparisons
+
+
+def _judged(
+    a: Result, b: Result, letter: str, figures: dict[tuple[int, int], _Figures]
+) -> Comparison:
+    judged = sum(all(e.bounds for e in both) for f in figures.values() for both in f.values())
+    levels = [
+        LevelPair(
+            label=" against ".join(dict.fromkeys((a.levels[i].label, b.levels[j].label))),
+            a_level=i,
+            b_level=j,
+            changes=_despite_failures(
+                [_change(key, *both, _RISK / max(1, judged)) for key, both in shared.items()]
+            ),
+        )
+        for (i, j), shared in figures.items()
+    ]
+    notes = list(caveats(a, b, levels, letter))
+    return Comparison(a=a.id, b=b.id, levels=levels, differences=differences(a, b), notes=notes)
+
+
+def _despite_failures(changes: list[Change]) -> list[Change]:
+    """A level whose requests mostly failed is the worse one, whatever the intervals say.
+
+    Failures come quickly, so such a level is short, and its rates have intervals too wide to tell
+    anything. Its times are those of the few requests that got through, to a server left idle.
+    """
+    a, b = error_shares(changes)
+    if mostly_failed(b, beside=a):
+        verdict: Judgement = "worse"
+    elif mostly_failed(a, beside=b):
+        verdict = "better"
+    else:
+        return changes
+    kept = []
+    for change in changes:
+        gain = change.b - change.a if change.figure.endswith("_per_s") else change.a - change.b
+        agrees = gain > 0 if verdict == "better" else gain < 0
+        if change.statistic is None and agrees and change.verdict != verdict:
+            kept.append(replace(change, low=None, high=None, verdict=verdict))
+        elif change.statistic is None or agrees:
+            kept.append(change)
+    return kept
+
+
+def failures(comparison: Comparison, b: Result, tolerance: float) -> list[str]:
+    """Why B should not pass: it regressed, or it can't be shown not to have."""
+    found = [] if b.status == "completed" else [f"B is not complete: its status is {b.status}."]
+    found += [
+        f"At {level.label}, no request of B succeeded."
+        for level in b.levels
+        if level.requests.total and not level.requests.ok and not b.search
+    ]
+    found += [
+        f"At {level.label}, every reply of B was empty."
+        for level in b.levels
+        if level.requests.ok and level.per_request.characters and not level.characters
+    ]
+    if b.status == "completed" and (missing := b.unmeasured_loads()):
+        found.append(f"B measured nothing at {', '.join(missing)}.")
+    changes = [(pair, change) for pair in comparison.levels for change in pair.changes]
+    for pair, change in changes:
+        # A level may have become too slow to finish the requests that a verdict needs.
+        unjudged = change.verdict == "too_few_samples" and change.statistic == "p50"
+        worse = change.verdict == "worse" or (unjudged and change.b > change.a)
+        if worse and abs(change.b - change.a) > tolerance * change.a:
+            before, after, by, *_ = change.cells()
+            size = "" if change.change is None else f" ({by})"
+            size += ", in too few requests to rule out noise" if unjudged else ""
+            found.append(f"At {pair.label}, {change.title} went from {before} to {after}{size}.")
+    # A baseline with no successes has rates of zero, which anything would beat.
+    if not any(c.statistic and c.verdict != "too_few_samples" for _, c in changes):
+        found.append("No times could be compared. Repeat both runs alike, with more requests.")
+    return found
+
+
+def changed_model(a: Result, b: Result) -> list[str]:
+    """B fails if both asked for one model, and the models that answered them differ."""
+    asked_alike = is_same_model(a.settings.model or "", b.settings.model or "")
+    if not asked_alike or same_models_answered(a, b):
+        return []
+    return [f"A measured {measured_model(a)}, but B measured {measured_model(b)}."]
+
+
+def cut_by_cap(a: Result, b: Result) -> list[str]:
+    """B fails if its cap on tokens left it far shorter than A, since queues take time to grow."""
+    if not b.settings.max_total_tokens or b.search:
+        return []
+    pairs = ((a.levels[i], b.levels[j]) for i, j in _partners(a, b))
+    return [
+        f"At {after.label}, B sent {after.requests.total:,} requests and A "
+        f"{before.requests.total:,}. Raise B's --max-total-tokens."
+        for before, after in pairs
+        if 2 * after.requests.total < before.requests.total
+        and 2 * (after.duration_s or 0) < (before.duration_s or 0)
+    ]
+
+
+def lost_capacity(a: Result, b: Result, tolerance: float) -> list[str]:
+    """B fails if it is too far below A, and failed at a load that A held."""
+    if not (a.search and b.search and a.search.by == b.search.by and a.search.load):
+        return []
+    fell = (b.search.load or 0) < (1 - tolerance) * a.search.load
+    if fell and (b.search.lowest_failed or math.inf) <= a.search.load:
+        return [f"The capacity went from {headline(a.search)} to {headline(b.search)}."]
+    return []
+
+
+def _partners(a: Result, b: Result) -> Iterator[tuple[int, int]]:
+    if len(a.settings.loads()) == len(b.settings.loads()) == len(a.levels) == len(b.levels) == 1:
+        yield 0, 0
+        return
+    free = {j: (b.levels[j].concurrency, b.levels[j].rate) for j in b.telling_levels()}
+    for i in a.telling_levels():
+        level = a.levels[i]
+        if same := [j for j, load in free.items() if load == (level.concurrency, level.rate)]:
+            del free[same[0]]
+            yield i, same[0]
+
+
+def _estimates(digests: Digests, run: Result, index: int, bursts: bool) -> dict[Key, Estimate]:
+    return estimate(run.settings, run.levels[index], digests.blocks(run, index), bursts=bursts)
+
+
+def _shared_figures(
+    a: Result, b: Result, of_a: _Estimates, of_b: _Estimates, i: int, j: int
+) -> _Figures:
+    # One long outage is a single event too, but is no noise beside a run that had no failure.
+    bursts = bool(a.levels[i].requests.failed and b.levels[j].requests.failed)
+    before, after = of_a(i, bursts), of_b(j, bursts)
+    errors = [each.get((ERROR_SHARE, None)) for each in (before, after)]
+    if not bursts and all(share and share.value for share in errors):
+        # Empty replies are failures that the levels' counts don't show.
+        before, after = of_a(i, True), of_b(j, True)
+    if _goodput_bounds(a) != _goodput_bounds(b):
+        after.pop(("goodput_per_s", None), None)
+    return {key: (before[key], after[key]) for key in before if key in after}
+
+
+def _goodput_bounds(run: Result) -> set[tuple[str, float]]:
+    return {(slo.metric, slo.bound) for slo in read_slos(run.settings.slo) if slo.metric != ERRORS}
+
+
+def _change(key: Key, a: Estimate, b: Estimate, risk: float) -> Change:
+    figure, statistic = key
+    change: float | None = b.value - a.value
+    if change and figure != ERROR_SHARE:
+        change = change / a.value if a.value else None
+    low = high = None
+    verdict: Judgement = "too_few_samples"
+    if bounds := estimates_intervals.paired_bounds(a, b, risk):
+        low, high = estimates_intervals.difference_interval(a.value, b.value, *bounds)
+        # Rounded, since the same times summed in another order differ in their last bits.
+        rose, fell = round(low, 9) > 0, round(high, 9) < 0
+        good = rose if figure.endswith("_per_s") else fell
+        verdict = "better" if good else "worse" if rose or fell else "noise"
+        if figure != ERROR_SHARE and (low or high):
+            low, high = (
+                end - 1 for end in estimates_intervals.ratio_interval(a.value, b.value, *bounds)
+            )
+    return Change(
+        figure=figure,
+        statistic=statistic,
+        a=round(a.value, 6),
+        b=round(b.value, 6),
+        change=_finite(change),
+        low=_finite(low),
+        high=_finite(high),
+        verdict=verdict,
+    )
+
+
+def _finite(value: float | None) -> float | None:
+    return None if value is None or math.isinf(value) else round(value, 6)

@@ -1,0 +1,156 @@
+"""The figures of one level."""
+
+from collections.abc import Sequence
+
+import msgspec
+import numpy
+
+from tokenrig.loadtest.failure_remedies import LOST_SENDER
+from tokenrig.loadtest.metrics.client_saturation import strain
+from tokenrig.loadtest.metrics.distributions import (
+    Floats,
+    counted_distribution,
+    defined,
+    distribution,
+)
+from tokenrig.loadtest.metrics.level_unfinished import unfinished_work
+from tokenrig.loadtest.metrics.samples import Samples
+from tokenrig.loadtest.metrics.slo_check import good_requests, judge
+from tokenrig.loadtest.result import Client, Level, PerPeriod, PerRequest, Settings, TokenSource
+from tokenrig.loadtest.slo import read_slos
+
+_LEAST_SURE_FIRST: tuple[TokenSource | None, ...] = (None, "chunks", "tokenizer", "usage")
+
+
+class Effort(msgspec.Struct, frozen=True):
+    """How the tester fared. Nothing is known of it for a run that was interrupted."""
+
+    lags_ms: Sequence[float] = ()
+    cpu_share: float | None = None
+    recording_lag_s: float | None = None
+    lost_sender: bool = False
+
+
+def summarize(settings: Settings, index: int, samples: Samples, effort: Effort) -> Level:
+    concurrency, rate = settings.loads()[index]
+    ok, counts, duration = samples.ok, samples.outcomes.counts, samples.duration_s
+    slos = read_slos(settings.slo)
+    generates = settings.endpoint != "embeddings"
+    input_tokens = _total(ok["input_tokens"])
+    output_tokens = _total(ok["output_tokens"]) if generates else None
+    unfinished = unfinished_work(samples)
+    good = good_requests(settings, samples) if slos else None
+    # The unfinished work is taken to be as good as the rest.
+    unfinished_good = unfinished.requests * good / counts.ok if good else 0
+
+    def per_s(count: int | None, more: float) -> float | None:
+        return (count + more) / duration if duration and count is not None else None
+
+    level = Level(
+        concurrency=concurrency,
+        rate=rate,
+        duration_s=duration,
+        requests=counts,
+        errors=dict(samples.outcomes.errors.most_common()),
+        finish_reasons=dict(samples.finish_reasons.most_common()),
+        warmup_requests=samples.warmup.counts,
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+        cached_tokens=_total_of_those_given(ok["cached_tokens"]),
+        reasoning_tokens=_total_of_those_given(ok["reasoning_tokens"]),
+        max_tokens=_total(ok["max_tokens"]),
+        characters=int(ok["characters"].sum()),
+        chunks=int(defined(ok["chunk_count"]).sum()) if settings.stream else None,
+        token_source=next((s for s in _LEAST_SURE_FIRST if s in samples.token_sources), None),
+        requests_per_s=per_s(counts.ok, unfinished.requests),
+        output_tokens_per_s=per_s(output_tokens, unfinished.output_tokens),
+        goodput_per_s=per_s(good, unfinished_good),
+        ttft_ms=distribution(ok["ttft_ms"]),
+        first_answer_ms=distribution(ok["first_answer_ms"]),
+        chunk_gap_ms=counted_distribution(*samples.gaps.milliseconds()),
+        tpot_ms=distribution(ok["tpot_ms"]),
+        latency_ms=distribution(ok["latency_ms"]),
+        connect_ms=distribution(samples.every["connect_ms"]),
+        start_delay_ms=distribution(samples.every["start_delay_ms"]),
+        queue_ms=distribution(ok["queue_ms"]),
+        prefill_ms=distribution(ok["prefill_ms"]),
+        ttft_rest_ms=distribution(
+            ok["ttft_ms"] - ok["prefill_ms"] - numpy.nan_to_num(ok["queue_ms"])
+        ),
+        per_request=PerRequest(
+            distribution(ok["chunk_count"]),
+            distribution(ok["input_tokens"]),
+            distribution(ok["output_tokens"]),
+            distribution(ok["characters"]) if generates else None,
+            distribution(ok["output_tokens_per_s"]),
+        ),
+        per_second=_per_period(samples, 1, input_tokens, output_tokens),
+        per_minute=_per_period(samples, 60, input_tokens, output_tokens),
+        slos=[judge(slo, settings, samples) for slo in slos],
+        client=_client(samples, effort),
+        other_models=dict(samples.other_models.most_common()) or msgspec.UNSET,
+    )
+    own_delay = distribution(samples.every["start_delay_ms"] - samples.every["wait_ms"])
+    reason = LOST_SENDER if effort.lost_sender else strain(level, own_delay)
+    client = msgspec.structs.replace(level.client, limited=reason is not None, reason=reason)
+    return msgspec.structs.replace(level, client=client)
+
+
+def _total(counts: Floats) -> int | None:
+    total = counts.sum()
+    return None if numpy.isnan(total) else int(total)
+
+
+def _total_of_those_given(counts: Floats) -> int | None:
+    """Some servers mention cached or reasoning tokens only when there are some."""
+    given = defined(counts)
+    return int(given.sum()) if len(given) else None
+
+
+def _per_period(
+    samples: Samples, seconds: int, input_tokens: int | None, output_tokens: int | None
+) -> PerPeriod | None:
+    periods = int((samples.duration_s or 0) // seconds)
+    if not periods:
+        return None
+    sums = {
+        name: values[: periods * seconds].reshape(-1, seconds).sum(axis=1)
+        for name, values in samples.timeline.series().items()
+    }
+    inputs = sums["input_tokens"] + (numpy.nan if input_tokens is None else 0)
+    outputs = sums["output_tokens"] + (numpy.nan if output_tokens is None else 0)
+    series = (sums["succeeded"], inputs, outputs, inputs + outputs, sums["characters"])
+    return PerPeriod(*map(distribution, [*series, sums["active_users"] / seconds]))
+
+
+def _client(samples: Samples, effort: Effort) -> Client:
+    every, duration = samples.every, samples.duration_s
+    gaps, counts = samples.gaps.milliseconds()
+    chunks = defined(samples.ok["chunk_count"]).sum()
+    # A conversation's later turns wait for replies, so only first ones follow the schedule.
+    scheduled = ~numpy.isnan(every["start_delay_ms"]) & (every["turn"] == 0)
+    starts = every["start_s"][scheduled]
+    return Client(
+        lag_ms=distribution(effort.lags_ms),
+        # Chunks have the same time only when they came in the same read.
+        merged_share=float(counts[gaps == 0].sum() / chunks) if chunks else None,
+        cpu_share=effort.cpu_share,
+        peak_in_flight=_peak(every),
+        mean_in_flight=float(every["elapsed_ms"].sum() / 1000 / duration) if duration else None,
+        scheduled_per_s=_rate(starts - every["start_delay_ms"][scheduled] / 1000),
+        sent_per_s=_rate(starts),
+        recording_lag_s=effort.recording_lag_s,
+    )
+
+
+def _peak(every: dict[str, Floats]) -> int:
+    written = every["elapsed_ms"] > 0
+    starts = numpy.sort(every["start_s"][written])
+    ends = numpy.sort((every["start_s"] + every["elapsed_ms"] / 1000)[written])
+    open_at_start = numpy.arange(1, len(starts) + 1) - numpy.searchsorted(ends, starts, "right")
+    return int(open_at_start.max(initial=0))
+
+
+def _rate(times_s: Floats) -> float | None:
+    span = numpy.ptp(times_s) if len(times_s) > 1 else 0
+    return float((len(times_s) - 1) / span) if span > 1e-6 else None

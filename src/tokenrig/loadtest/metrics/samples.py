@@ -1,0 +1,164 @@
+"""A level's requests as columns of numbers. No text is kept, so a long run fits in memory."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from operator import attrgetter
+
+import numpy
+
+from tokenrig.loadtest.exchange import CLIENT_RESOURCES
+from tokenrig.loadtest.metrics.distributions import Floats, Histogram, Integers
+from tokenrig.loadtest.metrics.samples_timeline import Timeline
+from tokenrig.loadtest.reply_text import has_unseen_tokens, is_empty
+from tokenrig.loadtest.result import Counts
+from tokenrig.store.records import CANCELLED, OK, Record
+
+_OF_EVERY = ("start_s", "elapsed_ms", "connect_ms", "start_delay_ms", "wait_ms", "turn")
+_OF_SUCCESSES = (
+    *("start_s", "elapsed_ms", "start_delay_ms", "ttft_ms", "first_answer_ms", "tpot_ms"),
+    *("longest_gap_ms", "queue_ms", "prefill_ms", "characters", "chunk_count"),
+    *("input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens", "max_tokens"),
+)
+_OF_CANCELLED = ("elapsed_ms", "chunk_count", "output_tokens", "max_tokens")
+_NO_FAULT_OF_THE_SERVER = (OK, CANCELLED, CLIENT_RESOURCES)
+_BATCH = 256
+# A batch of very long replies ends sooner, so that they are not all in memory together.
+_BATCH_CHARACTERS = 2**22
+
+
+@dataclass
+class Outcomes:
+    ok: int = 0
+    cancelled: int = 0
+    errors: Counter[str] = field(default_factory=Counter)
+    # The detail of the first failure of each cause.
+    examples: dict[str, str] = field(default_factory=dict)
+
+    def add(self, record: Record) -> None:
+        if record.outcome == OK:
+            self.ok += 1
+        elif record.outcome == CANCELLED:
+            self.cancelled += 1
+        else:
+            self.errors[record.outcome] += 1
+            self.examples.setdefault(record.outcome, record.detail or "")
+
+    @property
+    def counts(self) -> Counts:
+        return Counts(self.ok, self.errors.total(), self.cancelled)
+
+
+class Samples:
+    """Takes one level's records in the order of their starts. Warm-up requests are only counted.
+
+    `every` has columns for all measured requests and `ok` for the successful ones, named as in
+    `Record`, with NaN for None. `ok` also has `latency_ms`, `output_tokens_per_s`, `empty` and
+    `unseen_tokens`, and `every` has `succeeded` and `failed`. `block_gaps` has the gaps of each
+    stretch of `blocks` requests. Empty replies have no gaps.
+    `cancelled` has a few columns for the requests that were in flight when the level was stopped.
+    """
+
+    def __init__(self, records: Iterable[Record], blocks: Sequence[int] = ()) -> None:
+        self.outcomes, self.warmup = Outcomes(), Outcomes()
+        self.finish_reasons: Counter[str] = Counter()
+        self.other_models: Counter[str] = Counter()
+        self.token_sources: set[str | None] = set()
+        self.gaps = Histogram()
+        self.block_gaps = [Histogram() for _ in blocks]
+        self.timeline = Timeline()
+        every, successes = [_numbers([], _OF_EVERY)], [_numbers([], _OF_SUCCESSES)]
+        cancelled = [_numbers([], _OF_CANCELLED)]
+        outcomes: list[tuple[bool, bool]] = []
+        empty: list[bool] = []
+        unseen: list[bool] = []
+        for block, batch in _batches(self._measured(records), blocks):
+            outcomes += [(r.outcome == OK, r.outcome not in _NO_FAULT_OF_THE_SERVER) for r in batch]
+            good = [record for record in batch if record.outcome == OK]
+            every.append(_numbers(batch, _OF_EVERY))
+            successes.append(_numbers(good, _OF_SUCCESSES))
+            self.timeline.add_requests(batch)
+            empty_now = list(map(is_empty, good))
+            empty += empty_now
+            unseen += map(has_unseen_tokens, good)
+            self._add_successes(good, empty_now, block)
+            if cut := [record for record in batch if record.outcome == CANCELLED]:
+                cancelled.append(_numbers(cut, _OF_CANCELLED))
+                self.timeline.add_chunks(cut, *_chunk_times(cut))
+        self.cancelled: dict[str, Floats] = dict(
+            zip(_OF_CANCELLED, numpy.concatenate(cancelled).T, strict=True)
+        )
+        self.every: dict[str, Floats] = dict(
+            zip(_OF_EVERY, numpy.concatenate(every).T, strict=True)
+        )
+        self.ok: dict[str, Floats] = dict(
+            zip(_OF_SUCCESSES, numpy.concatenate(successes).T, strict=True)
+        )
+        self.every["succeeded"], self.every["failed"] = (
+            numpy.array(outcomes, float).reshape(-1, 2).T
+        )
+        self.ok["empty"] = numpy.array(empty, float)
+        self.ok["unseen_tokens"] = numpy.array(unseen, float)
+        # A reply that came all at once shows nothing of the pace at which it was made.
+        self.ok["tpot_ms"][self.ok["tpot_ms"] == 0] = numpy.nan
+        latency = self.ok["latency_ms"] = self.ok["elapsed_ms"]
+        self.ok["output_tokens_per_s"] = self.ok["output_tokens"] * 1000 / latency.clip(1e-6)
+
+    @property
+    def duration_s(self) -> float | None:
+        """From the first start to the last end."""
+        starts = self.every["start_s"]
+        ends = starts + self.every["elapsed_ms"] / 1000
+        return round(float(ends.max() - starts.min()), 9) if len(starts) else None
+
+    def _measured(self, records: Iterable[Record]) -> Iterator[Record]:
+        for record in records:
+            (self.warmup if record.warmup else self.outcomes).add(record)
+            if not record.warmup:
+                yield record
+
+    def _add_successes(
+        self, records: Sequence[Record], empty: list[bool], block: int | None
+    ) -> None:
+        self.finish_reasons.update(filter(None, (record.finish_reason for record in records)))
+        self.token_sources.update(record.token_source for record in records)
+        self.other_models.update(filter(None, (record.chunks.other_model for record in records)))
+        owners, times_us = _chunk_times(records)
+        streamed = numpy.array([record.chunk_count is not None for record in records], bool)
+        timed = streamed & ~numpy.array(empty, bool)
+        within_one = (owners[1:] == owners[:-1]) & timed[owners[1:]]
+        gaps = numpy.diff(times_us)[within_one]
+        self.gaps.add(gaps)
+        if block is not None:
+            self.block_gaps[block].add(gaps)
+        self.timeline.add_chunks(records, owners, times_us)
+
+
+def _chunk_times(records: Sequence[Record]) -> tuple[Integers, Integers]:
+    """For every chunk, the place of its record, and its time since that record's start."""
+    times = [record.chunks.times_us for record in records]
+    counts = numpy.array(list(map(len, times)), numpy.int64)
+    times_us = numpy.fromiter(chain.from_iterable(times), numpy.int64)
+    return numpy.repeat(numpy.arange(len(records)), counts), times_us
+
+
+def _batches(
+    records: Iterator[Record], blocks: Sequence[int]
+) -> Iterator[tuple[int | None, list[Record]]]:
+    """Each lies within one block, or after the last."""
+    for block, size in (*enumerate(blocks), (None, None)):
+        batch: list[Record] = []
+        characters = 0
+        for record in islice(records, size):
+            batch.append(record)
+            characters += record.characters
+            if len(batch) == _BATCH or characters >= _BATCH_CHARACTERS:
+                yield block, batch
+                batch, characters = [], 0
+        if batch:
+            yield block, batch
+
+
+def _numbers(records: Sequence[Record], names: tuple[str, ...]) -> Floats:
+    return numpy.array(list(map(attrgetter(*names), records)), float).reshape(-1, len(names))

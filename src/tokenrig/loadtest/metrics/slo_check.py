@@ -1,0 +1,63 @@
+"""Judges a level by its SLOs."""
+
+import numpy
+from numpy.typing import ArrayLike, NDArray
+
+from tokenrig.loadtest.exchange import CLIENT_RESOURCES
+from tokenrig.loadtest.metrics.distributions import Floats, counted_distribution, distribution
+from tokenrig.loadtest.metrics.samples import Samples
+from tokenrig.loadtest.result import Settings, Verdict
+from tokenrig.loadtest.slo import ERRORS, Slo, read_slos
+
+_BETWEEN_CHUNKS = ("chunk_gap", "tpot")
+
+
+def empty_replies(settings: Settings, samples: Samples) -> NDArray[numpy.bool_]:
+    """Which successes said nothing. They served nobody, however fast."""
+    return numpy.asarray((samples.ok["empty"] == 1) & (settings.endpoint != "embeddings"))
+
+
+def judge(slo: Slo, settings: Settings, samples: Samples) -> Verdict:
+    """An empty reply counts as an error, and its times don't count."""
+    value = _value(slo, samples, empty_replies(settings, samples))
+    return Verdict(slo.text, value, value is not None and bool(_within(slo, value)))
+
+
+def good_requests(settings: Settings, samples: Samples) -> int:
+    """Those that succeeded, were not empty, and met every bound on a time."""
+    good = ~empty_replies(settings, samples)
+    for slo in read_slos(settings.slo):
+        if slo.metric == ERRORS:
+            continue
+        times = _of_each_request(slo.metric, samples)
+        met = _within(slo, times)
+        if slo.metric in _BETWEEN_CHUNKS:
+            # A stream that has no such time, such as one of one chunk, did not miss the bound.
+            met |= numpy.isnan(times) & (samples.ok["chunk_count"] > 0)
+        good &= met
+    return int(good.sum())
+
+
+def _value(slo: Slo, samples: Samples, empty: NDArray[numpy.bool_]) -> float | None:
+    if slo.statistic is None:
+        counts = samples.outcomes.counts
+        failed = counts.failed - samples.outcomes.errors[CLIENT_RESOURCES]
+        ended = counts.ok + failed
+        return 100 * (failed + int(empty.sum())) / ended if ended else None
+    if slo.metric == "chunk_gap":
+        figures = counted_distribution(*samples.gaps.milliseconds())
+    else:
+        figures = distribution(_of_each_request(slo.metric, samples)[~empty])
+    return None if figures is None else float(getattr(figures, slo.statistic))
+
+
+def _of_each_request(metric: str, samples: Samples) -> Floats:
+    times = samples.ok["longest_gap_ms" if metric == "chunk_gap" else f"{metric}_ms"]
+    if metric in _BETWEEN_CHUNKS:
+        return times
+    # A user who is due waits for the tester and the connection as well.
+    return times + numpy.nan_to_num(samples.ok["start_delay_ms"])
+
+
+def _within(slo: Slo, values: ArrayLike) -> NDArray[numpy.bool_]:
+    return numpy.asarray((numpy.less_equal if slo.or_equal else numpy.less)(values, slo.bound))

@@ -1,0 +1,48 @@
+"""CSV that is safe to open in a spreadsheet, at the price of not being exact."""
+
+import codecs
+import re
+from collections.abc import Iterable
+from datetime import datetime
+from typing import BinaryIO
+
+import msgspec
+
+from tokenrig.loadtest.report.export_rows import Row
+
+# Excel's, which counts in units of UTF-16.
+_LONGEST_CELL = 32_767
+_CUT = "[cut]"
+_CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
+# Spreadsheets may trim what is blank, and in East Asia they read the full-width signs too.
+_FORMULA = re.compile("[\t\r]|[\\s\u200b-\u200f\u2060\ufeff]*[=+\\-@＝＋－＠]")
+
+
+def write_csv(shape: type[Row], rows: Iterable[Row], file: BinaryIO) -> None:
+    # Without the mark, Excel reads the file in the machine's old code page.
+    file.write(codecs.BOM_UTF8 + ",".join(shape.__struct_fields__).encode() + b"\r\n")
+    for row in rows:
+        file.write(",".join(map(_cell, msgspec.structs.astuple(row))).encode() + b"\r\n")
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, int | float):
+        return str(value)
+    if isinstance(value, datetime):
+        return value.strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+    text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
+    # Always in quotes, because some spreadsheets split at semicolons and tabs as well.
+    return '"' + _harmless(text).replace('"', '""') + '"' if text else ""
+
+
+def _harmless(text: str) -> str:
+    if _FORMULA.match(text):
+        text = f"'{text}"
+    text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+    if 2 * len(text) > _LONGEST_CELL and len(units := text.encode("utf-16-le")) > 2 * _LONGEST_CELL:
+        return units[: 2 * (_LONGEST_CELL - len(_CUT))].decode("utf-16-le", "ignore") + _CUT
+    return text

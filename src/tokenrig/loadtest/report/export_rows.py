@@ -1,0 +1,117 @@
+"""The rows of an export. Their names are a promise: add to them, and never rename one."""
+
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime, timedelta
+
+import msgspec
+
+from tokenrig.loadtest.report.export_rows_steps import Step, steps
+from tokenrig.loadtest.result import Result
+from tokenrig.store.records import OK, Record, Transcript
+
+
+class Row(msgspec.Struct, frozen=True, gc=False):
+    """Which request it is. `level`, `warmup` and `number` are its key within the run."""
+
+    run_id: str
+    level: int
+    concurrency: int | None
+    rate: float | None
+    warmup: bool
+    number: int
+    user: int
+    turn: int
+    outcome: str
+
+
+class RequestRow(Row, frozen=True, gc=False):
+    started_at: datetime
+    start_s: float
+    http_status: int | None
+    detail: str | None
+    request_id: str | None
+    finish_reason: str | None
+    start_delay_ms: float | None
+    wait_ms: float
+    connect_ms: float | None
+    first_byte_ms: float | None
+    ttft_ms: float | None
+    first_answer_ms: float | None
+    latency_ms: float | None
+    elapsed_ms: float
+    tpot_ms: float | None
+    longest_gap_ms: float | None
+    queue_ms: float | None
+    prefill_ms: float | None
+    input_tokens: int | None
+    output_tokens: int | None
+    cached_tokens: int | None
+    reasoning_tokens: int | None
+    max_tokens: int | None
+    token_source: str | None
+    characters: int
+    chunks: int | None
+    text: str
+    reasoning: str
+    tool_calls: str
+    request_body: str
+    reply_headers: dict[str, str]
+    error_body: str | None
+    steps: list[Step]
+
+
+class ChunkRow(Row, frozen=True, gc=False):
+    index: int
+    time_ms: float
+    gap_ms: float | None
+    tokens: int | None
+    characters: int
+    text: str
+    reasoning: str
+    tool_calls: str
+
+
+_AS_RECORDED = [
+    name
+    for name in RequestRow.__struct_fields__[len(Row.__struct_fields__) :]
+    if name in Record.__struct_fields__ and name != "chunks"
+]
+
+
+def request_row(result: Result, record: Record) -> RequestRow:
+    transcript, chunks = record.transcript or Transcript(), record.chunks
+    began = datetime.fromisoformat(result.started_at).astimezone(UTC)
+    return RequestRow(
+        *_identity(result, record),
+        **{name: getattr(record, name) for name in _AS_RECORDED},
+        started_at=began + timedelta(seconds=record.start_s),
+        latency_ms=record.elapsed_ms if record.outcome == OK else None,
+        chunks=record.chunk_count,
+        text="".join(chunks.texts),
+        reasoning="".join(chunks.reasonings),
+        tool_calls="".join(chunks.calls),
+        request_body=transcript.request_body.decode(errors="backslashreplace"),
+        reply_headers=transcript.headers,
+        error_body=transcript.error_body,
+        steps=steps(record),
+    )
+
+
+def chunk_rows(result: Result, record: Record) -> Iterator[ChunkRow]:
+    identity, chunks = _identity(result, record), record.chunks
+    times = chunks.times_us
+    blanks = [""] * len(times)
+    parts = (chunks.texts or blanks, chunks.reasonings or blanks, chunks.calls or blanks)
+    tokens: Sequence[int | None] = chunks.tokens or [None for _ in times]
+    for index, (time, count, *texts) in enumerate(zip(times, tokens, *parts, strict=True)):
+        gap = (time - times[index - 1]) / 1000 if index else None
+        yield ChunkRow(*identity, index, time / 1000, gap, count, sum(map(len, texts)), *texts)
+
+
+def _identity(
+    result: Result, record: Record
+) -> tuple[str, int, int | None, float | None, bool, int, int, int, str]:
+    # From the settings, since a level that is still running has no figures yet.
+    concurrency, rate = result.settings.loads()[record.level]
+    place = (record.warmup, record.number, record.user, record.turn)
+    return result.id, record.level, concurrency, rate, *place, record.outcome

@@ -1,0 +1,115 @@
+"""The named values of a run and of a level, in the order in which they are shown."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from tokenrig.loadtest.report.page.formatting import DASH, TIMES, clipped, figure, percent, span
+from tokenrig.loadtest.report.page.trends import in_order_of_load, throughput
+from tokenrig.loadtest.result import Counts, Distribution, Level, Result
+
+_LONGEST_REASONS = 1000
+# Past saturation, noise picks the highest level, and its times are mostly queueing.
+_PLATEAU = 0.97
+_AMOUNTS = {
+    "active_users": "Requests in flight",
+    "requests": "Successful requests",
+    "output_tokens_per_s": "Output tokens a second",
+}
+
+
+class Headline(msgspec.Struct, frozen=True):
+    title: str
+    value: str
+    remark: str
+    bad: bool = False
+
+
+def best_level(result: Result) -> Level | None:
+    """The least load that came near the highest throughput, or a search's answer."""
+    if search := result.search:
+        return None if search.level is None else result.levels[search.level]
+    measure = throughput(result)
+    served = in_order_of_load([level for level in result.levels if level.requests.ok])
+    peak = max((measure.of(level) or 0 for level in served), default=0)
+    return next((level for level in served if (measure.of(level) or 0) >= _PLATEAU * peak), None)
+
+
+def headlines(result: Result) -> Iterator[Headline]:
+    measure = throughput(result)
+    if best := best_level(result):
+        rates = [measure.of(level) or 0 for level in result.levels if level.requests.ok]
+        title = "Throughput"
+        if len(rates) > 1 and not result.search:
+            highest = measure.of(best) == max(rates)
+            title = "Highest throughput" if highest else "Throughput levels off at"
+        caveat = ", where the tester was a limit" if best.client.limited else ""
+        yield Headline(title, figure(measure.of(best)), f"{measure.unit} at {best.label}{caveat}")
+        pace = ("TPOT", best.tpot_ms) if best.tpot_ms else ("latency", best.latency_ms)
+        for name, times in (("TTFT", best.ttft_ms), pace):
+            if times:
+                remark = f"at {best.label}, with a p95 of {figure(times.p95, ' ms')}"
+                yield Headline(f"Median {name}", figure(times.p50, " ms"), remark)
+    if result.search:
+        return
+    failed = sum(level.requests.failed for level in result.levels)
+    if ended := failed + sum(level.requests.ok for level in result.levels):
+        remark = f"{failed:,} of {ended:,} in the run"
+        yield Headline("Failed requests", percent(failed / ended), remark, bad=bool(failed))
+    if judged := [level for level in result.levels if level.slos]:
+        met = sum(all(verdict.met for verdict in level.slos) for level in judged)
+        asked = len(result.settings.loads()) if result.has_ended else len(judged)
+        remark = "levels met every SLO"
+        unproven = result.has_ended and result.slo_met is None
+        remark += ", but the run did not go as asked" * unproven
+        yield Headline("SLOs", f"{met} of {asked}", remark, bad=met < asked or unproven)
+
+
+def spreads(level: Level) -> Iterator[tuple[str, list[tuple[str, Distribution | None]]]]:
+    """Every distribution, in groups. A group is empty if the level was too short for it."""
+    times = [(name, getattr(level, field)) for field, name in TIMES.items()]
+    yield "Times, in ms", [*times, ("The tester's own lag", level.client.lag_ms)]
+    groups = {"request": level.per_request, "second": level.per_second, "minute": level.per_minute}
+    for period, group in groups.items():
+        fields = msgspec.structs.asdict(group) if group else {}
+        rows = [(_AMOUNTS.get(k, k.replace("_", " ").capitalize()), v) for k, v in fields.items()]
+        yield f"Per {period}", rows
+
+
+def totals(level: Level) -> dict[str, str]:
+    reasons = ", ".join(f"{reason}: {count:,}" for reason, count in level.finish_reasons.items())
+    return {
+        "Duration": span(level.duration_s),
+        "Requests": _counts(level.requests),
+        "Warm-up requests": _counts(level.warmup_requests),
+        "Finish reasons": clipped(reasons, _LONGEST_REASONS),
+        "Requests a second": figure(level.requests_per_s),
+        "Goodput, requests a second": figure(level.goodput_per_s),
+        "Output tokens a second": figure(level.output_tokens_per_s),
+        "Input tokens": figure(level.input_tokens),
+        "Cached input tokens": figure(level.cached_tokens),
+        "Output tokens": figure(level.output_tokens),
+        "Reasoning tokens": figure(level.reasoning_tokens),
+        "Tokens counted from": level.token_source or DASH,
+        "Characters": figure(level.characters),
+        "Chunks": figure(level.chunks),
+    }
+
+
+def tester(level: Level) -> dict[str, str]:
+    client = level.client
+    return {
+        "Was a limit": f"yes: {client.reason}" if client.limited else "no",
+        "Most requests in flight": figure(client.peak_in_flight),
+        "Mean requests in flight": figure(client.mean_in_flight),
+        "Requests scheduled a second": figure(client.scheduled_per_s),
+        "Requests sent a second": figure(client.sent_per_s),
+        "Chunks that came merged": percent(client.merged_share),
+        "Busiest sender's use of a core": percent(client.cpu_share),
+        "Longest wait to be stored": span(client.recording_lag_s),
+    }
+
+
+def _counts(counts: Counts) -> str:
+    named = {"succeeded": counts.ok, "failed": counts.failed, "cancelled": counts.cancelled}
+    return ", ".join(f"{count:,} {name}" for name, count in named.items() if count) or "none"

@@ -1,0 +1,80 @@
+"""How one level's times are spread, in a fixed number of bins."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy
+
+from tokenrig.loadtest.metrics.distributions import Floats, counted_distribution, defined
+from tokenrig.loadtest.metrics.distributions_pool import Counted
+from tokenrig.loadtest.metrics.samples import Samples
+from tokenrig.loadtest.report.page.chart import BEHIND, OWN, Chart, Look, Mark, Series, rounded
+from tokenrig.loadtest.report.page.formatting import TIMES, figure
+
+_BINS = 40
+_COUNTED = {
+    "ttft_ms": "requests",
+    "tpot_ms": "requests",
+    "chunk_gap_ms": "gaps",
+    "latency_ms": "requests",
+}
+
+
+def histogram_charts(prefix: str, samples: Samples, baseline: Samples | None) -> list[Chart]:
+    return overlaid_histograms(prefix, {OWN: samples, **({BEHIND: baseline} if baseline else {})})
+
+
+def overlaid_histograms(prefix: str, levels: Mapping[Look, Samples]) -> list[Chart]:
+    charts = []
+    # Three sets of bars would hide each other.
+    mark: Mark = "bars" if len(levels) < 3 else "outline"
+    for metric, things in _COUNTED.items():
+        runs = {look: _counted(samples, metric) for look, samples in levels.items()}
+        if runs := {look: run for look, run in runs.items() if len(run[0])}:
+            edges = _edges(list(runs.values()))
+            series = [_bars(look, mark, run, edges, things) for look, run in runs.items()]
+            note = _left_out(runs, edges[-1], things)
+            title = TIMES[metric]
+            charts.append(Chart(f"{prefix}-{metric}", title, "ms", f"% of {things}", series, note))
+    return charts
+
+
+def _counted(samples: Samples, metric: str) -> Counted:
+    if metric == "chunk_gap_ms":
+        return samples.gaps.milliseconds()
+    return numpy.unique(defined(samples.ok[metric]), return_counts=True)
+
+
+def _edges(runs: Sequence[Counted]) -> Floats:
+    """The same for all runs. They end soon after p99, or one straggler would flatten the rest."""
+    spreads = [spread for run in runs if (spread := counted_distribution(*run))]
+    low = min(float(values[0]) for values, _ in runs)
+    highest = max(float(values[-1]) for values, _ in runs)
+    p99 = max(spread.p99 for spread in spreads)
+    high = min(highest, p99 + max(p99 - low, p99 / 10) / 2)
+    if high - low <= high / 100:
+        margin = high / 20 or 0.5
+        low, high = max(0, low - margin), high + margin
+    return numpy.linspace(low, high, _BINS + 1)
+
+
+def _bars(look: Look, mark: Mark, run: Counted, edges: Floats, things: str) -> Series:
+    values, counts = run
+    binned, _ = numpy.histogram(values, edges, weights=counts)
+    digits = max(0, 1 - math.floor(math.log10(edges[1] - edges[0])))
+    hints = [
+        f"{low:,.{digits}f} to {high:,.{digits}f} ms: {count:,} of {counts.sum():,} {things}"
+        for low, high, count in zip(edges[:-1], edges[1:], binned, strict=True)
+    ]
+    middles, shares = rounded((edges[:-1] + edges[1:]) / 2), rounded(100 * binned / counts.sum())
+    return Series(look.name, mark, middles, shares, look.colour, hints=hints)
+
+
+def _left_out(runs: dict[Look, Counted], end: float, things: str) -> str | None:
+    parts = [
+        f"{counts[values > end].sum():,} of {look.whose}"
+        f"{counts.sum():,} {things}, up to {figure(values[-1], ' ms')}"
+        for look, (values, counts) in runs.items()
+        if values[-1] > end
+    ]
+    return f"Beyond the right edge: {'; '.join(parts)}." if parts else None

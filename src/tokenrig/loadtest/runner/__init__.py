@@ -1,0 +1,1 @@
+"""The run's own process, which prepares a load test and leads its senders."""

@@ -1,0 +1,185 @@
+"""A whole run: its levels in turn, and the result."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from tokenrig.loadtest.failure_remedies import explain
+from tokenrig.loadtest.model_names import mixed_models
+from tokenrig.loadtest.plan import Plan
+from tokenrig.loadtest.recording.reply_reader import Failed
+from tokenrig.loadtest.recording.result_writer import Keeper, now
+from tokenrig.loadtest.result import Result, Settings, Status
+from tokenrig.loadtest.runner.provider_probe import Prober
+from tokenrig.loadtest.runner.stages import Stages
+from tokenrig.loadtest.runner.watcher import Watcher
+from tokenrig.loadtest.runner.worker_pool import Crew
+
+if TYPE_CHECKING:
+    from tokenrig.loadtest.metrics.samples import Samples
+
+# A level that the cap cut to less of its length has not shown that it meets its SLOs.
+_ENOUGH_FOR_SLOS = 0.8
+
+
+class Run:
+    def __init__(
+        self,
+        plan: Plan,
+        settings: Settings,
+        rows: int | None,
+        result: Result,
+        crew: Crew,
+        keeper: Keeper,
+        watcher: Watcher,
+    ) -> None:
+        self._plan, self._settings, self._rows, self._result = plan, settings, rows, result
+        self._keeper, self._watcher = keeper, watcher
+        self._prober = Prober(plan, settings, crew, keeper.recorder.folder, self._must_stop)
+        self._stages = Stages(
+            crew, keeper.recorder, settings, watcher, self._must_stop, self._prober, self._adjusted
+        )
+        self._adjustment_warning: str | None = None
+        self._stop_asked = self._stopped = False
+        self._chief_failure: Failed | None = None
+        # From the last level's first start to its last.
+        self._sending_s = 0.0
+
+    def stop(self) -> None:
+        """From any thread, or a signal handler. `execute` then returns what was measured."""
+        self._stop_asked = True
+
+    def execute(self) -> Result:
+        self._watcher.run_began(self._result.id)
+        self._adjusted()
+        self._levels()
+        from tokenrig.loadtest.metrics.result_builder import closed, warned
+
+        result = closed(warned(self._result, *self._last_words()), *self._ending(), ended_at=now())
+        unstored = self._keeper.finish(result)
+        return warned(result, unstored) if unstored else result
+
+    def _levels(self) -> None:
+        for level in range(len(self._settings.loads())):
+            if self._may_go_on():
+                self._level(level)
+
+    def _adjusted(self) -> None:
+        """Stores how the requests are changed for this server, before they are sent so."""
+        clauses, result = self._prober.adjustments(), self._result
+        if not clauses or clauses == result.adjustments:
+            return
+        others = [warning for warning in result.warnings if warning != self._adjustment_warning]
+        self._adjustment_warning = f"So that the server accepts the requests, {'; '.join(clauses)}."
+        self._result = replace(
+            result, adjustments=clauses, warnings=[*others, self._adjustment_warning]
+        )
+        self._keeper.save(self._result)
+
+    def _review(self, index: int, samples: "Samples") -> None:
+        """A search judges each level here, before it is stored."""
+
+    def _may_go_on(self) -> bool:
+        return not (self._result.error or self._keeper.error) and self._stages.may_go_on
+
+    def _must_stop(self) -> bool:
+        self._stopped = self._stopped or self._stop_asked or self._keeper.was_asked_to_stop()
+        return self._stopped
+
+    def _level(self, level: int) -> None:
+        stages, keeper = self._stages, self._keeper
+        if stages.settings.warmup:
+            stages.perform(level, warmup=True)
+            keeper.catch_up()
+        measured = not stages.settings.warmup or stages.may_go_on
+        if measured:
+            stages.perform(level, warmup=False)
+            keeper.catch_up()
+        # Not imported sooner, so that the first request isn't kept waiting for numpy.
+        from tokenrig.loadtest.metrics.digests import Digests
+        from tokenrig.loadtest.metrics.level import Effort
+        from tokenrig.loadtest.metrics.result_builder import warned, with_level
+
+        digests = Digests(keeper.database)
+        reading = digests.read(self._result, level, keeper.recorder.records(level))
+        samples = reading.samples
+        starts = samples.every["start_s"]
+        self._sending_s = float(starts.max() - starts.min()) if len(starts) else 0
+        recording_lag_s = keeper.recorder.tally.recording_lag_s
+        effort = Effort(stages.lags_ms, stages.cpu_share, recording_lag_s, stages.lost_load)
+        cut_short = stages.left_early or stages.lost_load or not stages.may_go_on
+        self._result, stages.losses = warned(self._result, *stages.losses), []
+        self._result = with_level(
+            self._result, samples, effort if measured else Effort(), cut_short=cut_short
+        )
+        if len(self._result.levels) > level:
+            self._review(level, samples)
+        keeper.save(self._result)
+        for cause, _ in samples.outcomes.errors.most_common(1):
+            self._chief_failure = Failed(cause, samples.outcomes.examples[cause])
+        if len(self._result.levels) > level:
+            if keeper.is_writing:
+                # Whatever goes wrong, the digest can be made again, and the run can't.
+                with contextlib.suppress(Exception):
+                    digests.keep(self._result, level, reading)
+            self._watcher.level_ended(self._result.levels[level])
+
+    def _ending(self) -> tuple[Status, str | None]:
+        stages = self._stages
+        if error := stages.error or self._keeper.error:
+            return "interrupted", error
+        if self._result.error:
+            return "failed", self._result.error
+        if self._stopped:
+            return "stopped", None
+        if stages.refusal:
+            said = Failed(stages.refusal.cause, self._plan.secrets.quote(stages.refusal.detail))
+            return "failed", f"The run was ended early. {explain(said)}"
+        if any(level.requests.ok for level in self._result.levels):
+            error = mixed_models(self._result) or self._shortfall()
+            return "failed" if error else "completed", error
+        if self._chief_failure is None and stages.out_of_tokens:
+            remedy = "Raise it" + (", or give fewer --processes" * (self._settings.processes > 1))
+            return "failed", f"--max-total-tokens left no room for a measured request. {remedy}."
+        why = explain(self._chief_failure) if self._chief_failure else ""
+        return "failed", f"No request succeeded. {why}"
+
+    def _shortfall(self) -> str | None:
+        """Why a run in which requests succeeded has still not measured what it was asked to."""
+        settings, last = self._settings, self._result.levels[-1]
+        missing = ", ".join(self._result.unmeasured_loads())
+        if not self._stages.out_of_tokens:
+            return f"The run ended early, with nothing measured at {missing}." if missing else None
+        # The cap is a fair way to set the length of a lone level, once its whole load is on.
+        sent, users = last.requests.total, last.concurrency
+        # A rate's load builds up at least until the first reply has ended.
+        loaded = sent >= users if users else sent > last.client.peak_in_flight
+        # In open loop, the time that the last replies took was not spent under the load.
+        loaded_s = (last.duration_s or 0) if users else self._sending_s
+        ramped = loaded_s >= (settings.ramp_s or 0)
+        if len(settings.loads()) == 1 and loaded and ramped and not settings.trace:
+            asked = settings.requests or (settings.requests_per_user or 0) * (users or 1)
+            share = loaded_s / settings.duration_s if settings.duration_s else sent / asked
+            if not settings.slo or share >= _ENOUGH_FOR_SLOS:
+                return None
+            return (
+                f"--max-total-tokens ended {last.label} at {share:.0%} of its length, which is too "
+                "soon to show that the SLOs are met. Raise it, or ask for a shorter level."
+            )
+        lost = f"Nothing was measured at {missing}" if missing else f"It cut {last.label} short"
+        return f"--max-total-tokens ended the run early. {lost}. Raise it, or ask for less load."
+
+    def _last_words(self) -> Iterator[str]:
+        stages, cap = self._stages, self._settings.max_total_tokens
+        if cap and (stages.out_of_tokens or stages.tokens_spent > cap):
+            yield (
+                f"The run ended at --max-total-tokens, having spent {stages.tokens_spent:,} of "
+                f"{cap:,}. Its last level may be shorter and lighter than asked."
+            )
+        if self._rows and stages.rows_reached > self._rows:
+            yield (
+                f"The dataset's {self._rows:,} rows were not enough, and some were repeated. "
+                "A server may answer repeats from its cache."
+            )

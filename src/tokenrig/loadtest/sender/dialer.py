@@ -1,0 +1,143 @@
+"""Opens connections, and decides which may carry another request."""
+
+import asyncio
+import errno
+import os
+import socket
+import ssl
+import sys
+from collections.abc import MutableSequence
+from time import monotonic_ns
+
+from tokenrig.loadtest.exchange import Exchange, Fault
+from tokenrig.loadtest.network import Route
+from tokenrig.loadtest.sender.connection import Connection, Timeouts
+from tokenrig.loadtest.sender.connection_resources import Resources
+from tokenrig.loadtest.sender.dialer_tunnel import TunnelRefused, open_tunnel
+from tokenrig.loadtest.sender.kernel_timestamps import Stamper
+
+_CONNECT_S = 20.0
+# Opening more at once would overflow a listen queue, and time our own queue as the server's.
+_AT_ONCE = 32
+_PROBATION_S = 0.025
+_OUR_OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
+
+
+class Dialer:
+    """Some servers promise keep-alive, then close after each stream. A request written at that
+    moment is lost and can't be retried, so none is risked until one connection has stayed open.
+    """
+
+    def __init__(self, route: Route, timeouts: Timeouts, reply_bytes: int = sys.maxsize) -> None:
+        """`reply_bytes` is for all its connections' replies in flight together."""
+        self._resources = Resources(reply_bytes)
+        self._route = route
+        self._address = route.address
+        # Whom the socket is opened to.
+        self._hop = route.proxy.address if route.proxy else route.address
+        self._timeouts = timeouts
+        self._patience_s = min(_CONNECT_S, timeouts.total_s)
+        self._tls = route.tls_context()
+        # TLS is read by the event loop, which has only the time of the read to give.
+        self._stamper = Stamper() if sys.platform == "linux" and not self._tls else None
+        self._keeps_alive: bool | None = None
+        self._on_probation: Connection | None = None
+
+    async def open(self) -> Connection | Fault:
+        resources = self._resources
+        if not resources.has_room_to_connect:
+            return Fault(
+                "client_resources",
+                f"The request was not sent: a sender has reached its limit of "
+                f"{resources.file_limit:,} open files.",
+            )
+        connection = Connection(self._timeouts, resources)
+        resources.connections.add(connection)
+        try:
+            return await self._open(connection)
+        finally:
+            if not connection.is_open:
+                resources.connections.discard(connection)
+
+    async def _open(self, connection: Connection) -> Connection | Fault:
+        began = monotonic_ns()
+        try:
+            async with asyncio.timeout(self._patience_s):
+                await self._connect(connection)
+            if self._stamper and connection.is_open:
+                connection.read_by(self._stamper)
+        except TunnelRefused as error:
+            return Fault("proxy", f"The proxy {self._hop.authority} {error}.")
+        except OSError as error:
+            return self._explain(error)
+        if not connection.is_open:
+            return Fault("connect", f"{self._hop.authority} closed the connection at once.")
+        connection.connect_ns = monotonic_ns() - began
+        return connection
+
+    async def open_ahead(self, count: int, opened: MutableSequence[Connection]) -> None:
+        """Adds to `opened`, and gives up at the first failure, which a request will then meet."""
+        places = iter(range(count))
+
+        async def fill() -> None:
+            for _ in places:
+                if isinstance(connection := await self.open(), Fault):
+                    return
+                opened.append(connection)
+
+        await asyncio.gather(*(fill() for _ in range(_AT_ONCE)))
+
+    def keep(self, connection: Connection, exchange: Exchange) -> bool:
+        """Whether the caller may use the connection again. If not, it is no longer the caller's."""
+        if self._keeps_alive or not exchange.accepted or not connection.is_open:
+            return connection.is_open
+        if self._keeps_alive is None and self._on_probation is None:
+            self._on_probation = connection
+            # In two halves: after a blocked loop, a timer fires before a waiting close is read.
+            later = asyncio.get_running_loop().call_later
+            later(_PROBATION_S, later, _PROBATION_S, self._judge, connection)
+        else:
+            connection.close()
+        return False
+
+    async def _connect(self, connection: Connection) -> None:
+        hop, proxy, loop = self._hop, self._route.proxy, asyncio.get_running_loop()
+        if proxy and self._tls and self._address.scheme == "https":
+            await open_tunnel(proxy, self._address, self._tls, connection)
+        else:
+            tls = self._tls if hop.scheme == "https" else None
+            await loop.create_connection(lambda: connection, hop.host, hop.port, ssl=tls)
+
+    def _judge(self, connection: Connection) -> None:
+        self._keeps_alive = connection.is_open
+        connection.close()
+
+    def _explain(self, error: OSError) -> Fault:
+        where = self._address.authority
+        # The resolver and the certificate check hide a lack of files behind errors of their own.
+        error = _lack_of_files() or error
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return Fault("tls", f"{where}'s certificate is not trusted: {error.verify_message}.")
+        if isinstance(error, ssl.SSLError):
+            return Fault("tls", f"No TLS with {where}: {error.reason or error}.")
+        if isinstance(error, socket.gaierror):
+            reason = str(error.strerror)
+        elif error.errno:
+            reason = os.strerror(error.errno)
+        elif isinstance(error, TimeoutError):
+            reason = f"no answer within {self._patience_s:g} s"
+        else:
+            reason = str(error) or "it closed the connection"
+        if error.errno in _OUR_OWN_LIMITS:
+            return Fault("client_resources", f"Cannot connect to {where}: {reason}.")
+        if self._route.proxy:
+            return Fault("proxy", f"Cannot connect by the proxy {self._hop.authority}: {reason}.")
+        return Fault("connect", f"Cannot connect to {where}: {reason}.")
+
+
+def _lack_of_files() -> OSError | None:
+    try:
+        socket.socket(socket.AF_UNIX).close()
+    except OSError as error:
+        return error if error.errno in _OUR_OWN_LIMITS else None
+    return None

@@ -1,0 +1,134 @@
+"""A run's first requests, whose refusal may show that the server wants another spelling."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from time import monotonic_ns
+
+from tokenrig.core.errors import TokenrigError
+from tokenrig.loadtest.exchange import SECOND, Exchange, Sent
+from tokenrig.loadtest.recording.reply_reader import Failed, Reply
+from tokenrig.loadtest.sender.messages import Refused, Setup, Underway
+from tokenrig.protocol.secrets import Secrets
+from tokenrig.protocol.sse import EventDecoder, EventTooLarge
+from tokenrig.protocol.upstream.changes import LIMIT_OUT_OF_RANGE
+from tokenrig.protocol.upstream.failures import TOO_LONG, quotes_request, read_error
+
+_SHORT_REPLY_BYTES = 2**14
+# With fewer refusals the fault may lie in single requests, so their users go on to the next.
+_ENOUGH_REFUSALS = 3
+# A request that is answered this much later than a refused one is being worked on.
+_LONGEST_HOLD = 10 * SECOND
+
+
+def spelling_refusal(exchange: Exchange, reply: Reply, secrets: Secrets) -> TokenrigError | None:
+    """The server's refusal, if the same request in other words might be accepted."""
+    if reply.failure is None or reply.times:
+        return None
+    if exchange.status in (400, 422):
+        error = read_error(exchange.status, exchange.body, secrets)
+    elif reply.failure.cause == "stream_error":
+        error = read_error(None, _error_event(exchange.body), secrets)
+    else:
+        return None
+    of_size = not quotes_request(error.message) and LIMIT_OUT_OF_RANGE.match(error.message)
+    return error if error.status in (400, 422) and error.code != TOO_LONG and not of_size else None
+
+
+def _error_event(body: bytes) -> bytes:
+    with contextlib.suppress(EventTooLarge):
+        events = EventDecoder().feed(body + b"\n\n")
+        return next((event for event in reversed([*events]) if b'"error"' in event), body)
+    return body
+
+
+class Opening:
+    """Keeps refused requests out of the record until it is known whether the stage starts again.
+
+    Refusals come faster than answers, so it waits for the requests that were sent beside the first
+    refused ones. If all were refused it says so, and the run decides for all of its senders.
+    """
+
+    def __init__(
+        self,
+        setup: Setup,
+        tell: Callable[[Refused | Underway], None],
+        keep: Callable[[Sent], None],
+        *,
+        active: bool,
+    ) -> None:
+        self._setup, self._tell, self._keep = setup, tell, keep
+        self._active = active
+        self._told = self._discarded = False
+        self._held: list[Sent] = []
+        self._awaited: set[int] = set()
+        self._refusals: list[Failed] = []
+        self._released = asyncio.Event()
+
+    async def pause(self, *, scheduled: bool) -> None:
+        """Before a request. It waits while the run may be about to start the stage again.
+
+        An open loop keeps to its schedule for as long as the stage may still go on.
+        """
+        if self._told or (len(self._refusals) >= _ENOUGH_REFUSALS and not scheduled):
+            await self._released.wait()
+
+    def began(self, number: int) -> None:
+        if self._active and len(self._refusals) < _ENOUGH_REFUSALS:
+            self._awaited.add(number)
+
+    def ended(self, sent: Sent) -> bool:
+        """Says whether it was refused for what may be its spelling."""
+        if not self._active:
+            self._keep(sent)
+            return False
+        self._awaited.discard(sent.number)
+        failure = self._refusal(sent.exchange)
+        # A quota may refuse most of a burst before the server has read any of it.
+        if not (failure or self._told or sent.exchange.status == 429):
+            self._held.insert(0, sent)
+            self.release()
+            return False
+        self._held.append(sent)
+        self._refusals += [failure] if failure else []
+        if len(self._refusals) >= _ENOUGH_REFUSALS:
+            self.settle()
+        return failure is not None
+
+    def settle(self) -> None:
+        """Goes by what has been seen so far, since the next request may be long in coming."""
+        if self._told or not self._held:
+            return
+        if not self._refusals or monotonic_ns() - self._held[0].exchange.ended > _LONGEST_HOLD:
+            self.release()
+        elif not self._awaited:
+            self._told = True
+            self._tell(Refused(self._refusals[0]))
+
+    async def finish(self) -> None:
+        """After the last request. It waits for the run's decision, if that is still to come."""
+        self.settle()
+        if self._told:
+            await self._released.wait()
+
+    def release(self) -> None:
+        """The stage goes on, and what has been held is part of it."""
+        if not self._active or self._discarded:
+            return
+        self._active = False
+        self._released.set()
+        if self._held:
+            self._tell(Underway())
+        for sent in self._held:
+            self._keep(sent)
+        self._held = []
+
+    def discard(self) -> None:
+        self._discarded = self._told = True
+
+    def _refusal(self, exchange: Exchange) -> Failed | None:
+        # Reading a long reply would hold the sender up.
+        if exchange.accepted and len(exchange.body) > _SHORT_REPLY_BYTES:
+            return None
+        reply = Reply(exchange, self._setup.endpoint)
+        return reply.failure if spelling_refusal(exchange, reply, self._setup.secrets) else None

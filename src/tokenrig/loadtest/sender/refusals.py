@@ -1,0 +1,128 @@
+"""What to do when the server says no: wait, or give up on a run that can't work."""
+
+import asyncio
+import math
+import re
+import time
+from collections.abc import Callable
+
+from tokenrig.loadtest.exchange import Exchange
+from tokenrig.loadtest.recording.reply_reader import Failed, Reply, refusal
+from tokenrig.loadtest.rows import Endpoint
+from tokenrig.loadtest.sender.messages import Accepted, Doubt
+
+# Without it, a timed level would spin on a server that has gone, or that names no time to wait.
+_USUAL_PAUSE_S = 0.1
+_NOT_NOW = (408, 409, 425, 429)
+_BAD_REQUEST = (400, 413, 422)
+# Failures weigh towards proof that a run is hopeless: it takes one, three or twenty-five.
+_PROOF, _MAY_BE_ONE_REQUEST, _MAY_BE_STRAIN = 75, 25, 3
+_NO_CONNECTION = ("connect", "tls", "proxy")
+# Some servers say these under status 200 or 500.
+_LASTING_ERROR = re.compile(
+    r"model.{0,200}(not found|not exist)|(unknown|invalid|no such) model|api.key|unauthori", re.I
+)
+_SHORT_REPLY_BYTES = 4096
+
+
+def pause_after(exchange: Exchange) -> float:
+    """Seconds for a user to wait before its next request."""
+    if exchange.fault and exchange.fault.cause in (*_NO_CONNECTION, "client_resources"):
+        return _USUAL_PAUSE_S
+    if exchange.status != 429:
+        return 0
+    if (milliseconds := _number(exchange.header("retry-after-ms"))) is not None:
+        return milliseconds / 1000
+    asked = exchange.header("retry-after")
+    if (seconds := _number(asked)) is not None:
+        return seconds
+    if not asked:
+        return _USUAL_PAUSE_S
+    from email.utils import parsedate_to_datetime
+
+    try:
+        return max(0, parsedate_to_datetime(asked).timestamp() - time.time())
+    except (ValueError, OverflowError):
+        return _USUAL_PAUSE_S
+
+
+def _number(text: str) -> float | None:
+    try:
+        number = float(text)
+    except ValueError:
+        return None
+    return number if 0 <= number < math.inf else None
+
+
+class Trial:
+    """Tells a wrong URL, key or model from a server under strain.
+
+    It doubts a run that is refused for a lasting reason before any request was accepted. Refusals
+    come faster than answers, so it first waits for the requests still under way. The run decides,
+    since another sender may have had better luck.
+    """
+
+    def __init__(
+        self, tell: Callable[[Accepted | Doubt], None], *, passed: bool, endpoint: Endpoint = "chat"
+    ) -> None:
+        self._endpoint = endpoint
+        self._tell = tell
+        self._passed = passed
+        self._doubted = False
+        self._suspect: Failed | None = None
+        self._suspicion = 0
+        self._awaited: set[int] = set()
+        self._cleared = asyncio.Event()
+
+    async def hold(self) -> None:
+        """Waits while the run is under suspicion: for ever, if it is hopeless."""
+        if self._suspect is not None:
+            await self._cleared.wait()
+
+    def clear(self) -> None:
+        self._passed = True
+        self._cleared.set()
+
+    def began(self, number: int) -> None:
+        # An open loop goes on sending, and the verdict can't wait for that.
+        if not self._passed and self._suspect is None:
+            self._awaited.add(number)
+
+    def ended(self, number: int, exchange: Exchange) -> None:
+        if self._passed:
+            return
+        self._awaited.discard(number)
+        failure = refusal(exchange) or _disguised_refusal(exchange, self._endpoint)
+        if failure is None:
+            self.clear()
+            self._tell(Accepted())
+            return
+        self._suspicion += _weight(failure, exchange.status)
+        if self._suspect is None and self._suspicion >= _PROOF:
+            self._suspect = failure
+        if self._suspect is not None and not (self._awaited or self._doubted):
+            self._doubted = True
+            self._tell(Doubt(self._suspect))
+
+
+def _weight(failure: Failed, status: int | None) -> int:
+    if failure.cause in (*_NO_CONNECTION, "compressed_reply"):
+        return _PROOF
+    if failure.cause in ("closed_early", "empty_reply"):
+        return _MAY_BE_STRAIN
+    if status is None or status in _NOT_NOW:
+        return _PROOF * (failure.cause == "malformed_reply")
+    if status in _BAD_REQUEST:
+        return _MAY_BE_ONE_REQUEST
+    return _PROOF * (status < 500 or bool(_LASTING_ERROR.search(failure.detail)))
+
+
+def _disguised_refusal(exchange: Exchange, endpoint: Endpoint) -> Failed | None:
+    """A short answer under status 200 that is no reply at all, or says that none will come."""
+    if exchange.fault or len(exchange.body) > _SHORT_REPLY_BYTES:
+        return None
+    reply = Reply(exchange, "embeddings" if b'"embedding"' in exchange.body else endpoint)
+    failure = None if reply.times else reply.failure
+    if failure and (failure.cause == "empty_reply" or _LASTING_ERROR.search(failure.detail)):
+        return failure
+    return None

@@ -1,0 +1,141 @@
+"""A Llama-family decoder as an OpenVINO graph.
+
+The pipeline rewrites it for paged attention, and the CPU plugin fuses its norms and rotations. Both
+match patterns, so the operations are the ones that an export from PyTorch has, in that order.
+Projections of one input are one product, as in Phi-3, since each product has a fixed cost.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from tokenrig.models.convert.architecture import Architecture
+from tokenrig.models.openvino.graph_weights import Constants
+from tokenrig.models.openvino.library import Node, ops, ov
+from tokenrig.models.rope import frequencies
+
+_HEADS_FIRST = (0, 2, 1, 3)
+
+
+class Decoder:
+    def __init__(self, architecture: Architecture, constants: Constants) -> None:
+        self._shape = architecture
+        self._config = architecture.config
+        self._constants = constants
+        self._states: list[Node] = []
+        self._ids = _input("input_ids", [-1, -1], np.int64)
+        self._mask = _input("attention_mask", [-1, -1], np.int64)
+        self._positions = _input("position_ids", [-1, -1], np.int64)
+        self._beams = _input("beam_idx", [-1], np.int32)
+        self._batch = ops.gather(ops.shape_of(self._ids), [0], 0)
+        self._cos, self._sin = self._angles()
+
+    def build(self) -> Any:
+        constants = self._constants
+        table = constants.matrix("model.embed_tokens.weight", vocabulary=True)
+        hidden = ops.gather(table, ops.convert(self._ids, np.int32), 0)
+        for layer in range(self._config.num_hidden_layers):
+            at = f"model.layers.{layer}"
+            normed = self._norm(hidden, f"{at}.input_layernorm")
+            hidden = ops.add(hidden, self._attention(normed, f"{at}.self_attn", layer))
+            normed = self._norm(hidden, f"{at}.post_attention_layernorm")
+            gate, up = self._side_by_side(normed, f"{at}.mlp.gate_proj", f"{at}.mlp.up_proj")
+            wide = ops.multiply(ops.swish(gate), up)
+            hidden = ops.add(hidden, self._linear(wide, f"{at}.mlp.down_proj"))
+        if "lm_head.weight" in constants:
+            table = constants.matrix("lm_head.weight", vocabulary=True)
+        logits = ops.matmul(self._norm(hidden, "model.norm"), table, False, True)
+        logits.output(0).set_names({"logits"})
+        inputs = [self._ids, self._mask, self._positions, self._beams]
+        return ov.Model([ops.result(logits)], self._states, inputs, "decoder")
+
+    def _attention(self, hidden: Node, at: str, layer: int) -> Node:
+        size, heads = self._shape.head_size, self._config.num_attention_heads
+        projected = self._side_by_side(hidden, *(f"{at}.{name}_proj" for name in "qkv"))
+
+        def split(name: str, count: int) -> Node:
+            part = ops.reshape(projected["qkv".index(name)], [0, 0, count, size], True)
+            if f"{at}.{name}_norm.weight" in self._constants:
+                part = self._norm(part, f"{at}.{name}_norm", rank=4)
+            return ops.transpose(part, _HEADS_FIRST)
+
+        query = self._rotated(split("q", heads))
+        key = self._remembered(self._rotated(split("k", self._shape.kv_heads)), f"{layer}.key")
+        value = self._remembered(split("v", self._shape.kv_heads), f"{layer}.value")
+        # Paged attention drops the mask and is causal by itself. The graph never runs without it.
+        mask = ops.unsqueeze(ops.convert(self._mask, np.float32), [1, 2])
+        mixed = ops.scaled_dot_product_attention(query, key, value, mask, _scalar(size**-0.5, 0))
+        joined = ops.reshape(ops.transpose(mixed, _HEADS_FIRST), [0, 0, heads * size], True)
+        return self._linear(joined, f"{at}.o_proj")
+
+    def _remembered(self, new: Node, name: str) -> Node:
+        """All keys or values so far, with each head repeated for the queries that share it."""
+        size, kept = self._shape.head_size, self._shape.kv_heads
+        info = ov.op.util.VariableInfo()
+        info.data_shape, info.data_type = ov.PartialShape([-1, kept, -1, size]), ov.Type.f32
+        info.variable_id = f"past_key_values.{name}present.{name}"
+        variable = ov.op.util.Variable(info)
+        nothing = ops.broadcast(_scalar(0, 0), ops.concat([self._batch, _ints(kept, 0, size)], 0))
+        past = ops.gather(ops.read_value(nothing, variable), self._beams, 0)
+        whole = ops.concat([past, new], -2)
+        self._states.append(ops.assign(whole, variable))
+        heads = self._config.num_attention_heads
+        if heads == kept:
+            return whole
+        copies = _ints(1, 1, heads // kept, 1, 1)
+        repeated = ops.broadcast(ops.unsqueeze(whole, 2), copies, broadcast_spec="BIDIRECTIONAL")
+        return ops.reshape(repeated, [0, heads, -1, size], True)
+
+    def _angles(self) -> tuple[Node, Node]:
+        shape = self._shape
+        speeds, gain = frequencies(shape.rope, shape.head_size, shape.context)
+        positions = ops.convert(ops.unsqueeze(self._positions, [1, 3]), np.float32)
+        angles = ops.multiply(positions, np.tile(speeds, 2).reshape(1, 1, 1, -1))
+        cos, sin = (ops.multiply(wave(angles), _scalar(gain, 4)) for wave in (ops.cos, ops.sin))
+        return cos, sin
+
+    def _rotated(self, part: Node) -> Node:
+        half, end = self._shape.head_size // 2, np.iinfo(np.int64).max
+        first = ops.slice(part, _ints(0), _ints(half), _ints(1), _ints(3))
+        second = ops.slice(part, _ints(half), _ints(end), _ints(1), _ints(3))
+        turned = ops.concat([ops.multiply(second, _scalar(-1, 4)), first], -1)
+        return ops.add(ops.multiply(part, self._cos), ops.multiply(turned, self._sin))
+
+    def _norm(self, hidden: Node, name: str, rank: int = 3) -> Node:
+        mean = ops.reduce_mean(ops.power(hidden, _scalar(2, rank)), _ints(-1), True)
+        root = ops.sqrt(ops.add(mean, _scalar(self._config.rms_norm_eps, rank)))
+        normed = ops.multiply(hidden, ops.divide(_scalar(1, rank), root))
+        gain = self._constants.vector(f"{name}.weight").reshape(*[1] * (rank - 1), -1)
+        return ops.multiply(ops.constant(gain), normed)
+
+    def _side_by_side(self, hidden: Node, *names: str) -> list[Node]:
+        widths = [self._constants.rows(f"{name}.weight") for name in names]
+        return list(ops.variadic_split(self._linear(hidden, *names), -1, widths).outputs())
+
+    def _linear(self, hidden: Node, *names: str) -> Node:
+        constants = self._constants
+        weights = constants.matrix(*(f"{name}.weight" for name in names))
+        product = ops.matmul(hidden, weights, False, True)
+        if all(f"{name}.bias" not in constants for name in names):
+            return product
+        biases = [
+            constants.vector(f"{name}.bias")
+            if f"{name}.bias" in constants
+            else np.zeros(constants.rows(f"{name}.weight"), np.float32)
+            for name in names
+        ]
+        return ops.add(product, np.concatenate(biases).reshape(1, 1, -1))
+
+
+def _input(name: str, shape: list[int], kind: type) -> Node:
+    parameter = ops.parameter(shape, kind, name=name)
+    parameter.output(0).set_names({name})
+    return parameter
+
+
+def _scalar(value: float, rank: int) -> Node:
+    return ops.constant(np.full([1] * rank, value, np.float32))
+
+
+def _ints(*values: int) -> Node:
+    return ops.constant(np.array(values, np.int64))

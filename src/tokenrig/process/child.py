@@ -1,0 +1,100 @@
+"""The parent's end of a child process that runs an entry point."""
+
+import asyncio
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Generic, TypeVar
+
+from tokenrig.process.channel import FrameReader, frame
+from tokenrig.process.child_process import LocalProcess, PlacedProcess
+from tokenrig.process.placement import Node, Placement
+from tokenrig.process.spawn_environment import Filter
+
+T = TypeVar("T")
+
+
+class Child(asyncio.Protocol, Generic[T]):
+    """Starts at once. After `connect`, each message from the child is passed to `on_message`.
+
+    With a `placement` it runs on a Ray node, and `environment` must be a module's own function,
+    which is given that node's variables.
+    """
+
+    def __init__(
+        self,
+        entry: str,
+        reader: FrameReader[T],
+        on_message: Callable[[T], None],
+        environment: Mapping[str, str] | Filter,
+        placement: Placement | None = None,
+    ) -> None:
+        self._reader = reader
+        self._on_message = on_message
+        self._process: LocalProcess | PlacedProcess
+        if placement is None:
+            variables = environment(os.environ) if callable(environment) else environment
+            self._process = LocalProcess(entry, variables)
+        elif callable(environment):
+            self._process = PlacedProcess(entry, environment, placement)
+        else:
+            raise TypeError("This machine's environment is not for a child on another.")
+        # Where it was placed, once it is connected.
+        self.node: Node | None = None
+        self._transport: asyncio.Transport | None = None
+        self._disconnected = asyncio.Event()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def resident_bytes(self) -> int:
+        return self._process.resident_bytes()
+
+    def effort(self) -> object:
+        """Differs from one call to the next if the child has run in between."""
+        return self._process.effort()
+
+    async def connect(self) -> None:
+        """Raises `Unavailable` if the child can't be placed."""
+        loop = asyncio.get_running_loop()
+        if isinstance(self._process, PlacedProcess):
+            # Children that wait for room would otherwise use up the loop's few threads.
+            own = ThreadPoolExecutor(1)
+            placed = loop.run_in_executor(own, self._process.started)
+            own.shutdown(wait=False)
+            self.node = await placed
+        self._transport, _ = await loop.create_unix_connection(
+            lambda: self, sock=self._process.connection
+        )
+
+    def send(self, message: object) -> None:
+        """Does nothing once the child is gone: `ended` is how that is learnt."""
+        if self._transport is not None and not self._transport.is_closing():
+            self._transport.write(frame(message))
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    async def ended(self) -> str:
+        """Waits until every message is delivered and the child has exited, and says how it did."""
+        await self._disconnected.wait()
+        return await asyncio.to_thread(self._process.wait)
+
+    async def close(self, grace_s: float = 0) -> None:
+        """With `grace_s`, the child gets SIGTERM and that long to clean up."""
+        if grace_s:
+            await asyncio.to_thread(self._process.terminate, grace_s)
+        self.kill()
+        if self._transport is None:
+            self._process.connection.close()
+        else:
+            self._transport.abort()
+        await asyncio.to_thread(self._process.reap)
+
+    def data_received(self, data: bytes) -> None:
+        for message in self._reader.feed(data):
+            self._on_message(message)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._disconnected.set()

@@ -1,0 +1,148 @@
+"""The parent's end of a Ray driver, through which it starts children on the cluster's nodes."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import socket
+import threading
+from collections.abc import Callable, Mapping
+
+from tokenrig.core.errors import Failure, Unavailable
+from tokenrig.process.affinity import keep_off
+from tokenrig.process.channel import Channel, FrameReader, frame
+from tokenrig.process.placement import AUTO, Node, Placement, check_address
+from tokenrig.process.ray import messages
+from tokenrig.process.spawn import describe_exit, spawn
+from tokenrig.process.spawn_environment import Filter, inherited
+
+_ENTRY = "tokenrig.process.ray.driver:run"
+_NEEDED = re.compile(r"(PATH|HOME|LANG|TMPDIR|TZ)$|PYTHON|(LC|LD|DYLD)_")
+
+
+@dataclasses.dataclass
+class Member:
+    """A child on some node. `connection` is the parent's to use and to close."""
+
+    number: int
+    connection: socket.socket
+    vitals: messages.Vitals
+    node: Node | None = None
+    refusal: Failure | None = None
+    ending: str | None = None
+
+
+class Bridge:
+    """Starts to join at once. Any thread may wait on it. Closing it ends every member."""
+
+    def __init__(self, address: str) -> None:
+        if address == AUTO:
+            address = os.environ.get("RAY_ADDRESS") or AUTO
+        check_address(address)
+        self._members: list[Member] = []
+        self._nodes: list[Node] | None = None
+        self._refusal: Failure | None = None
+        self._changed = threading.Condition()
+        self._process, self._socket = spawn(_ENTRY, _environment(os.environ), own_session=True)
+        keep_off(None, self.pid)
+        self._tell(address)
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def nodes(self) -> list[Node]:
+        """Those that were alive when the cluster was joined."""
+        self._wait(lambda: self._nodes is not None or self._refusal)
+        if self._refusal:
+            raise self._refusal.to_error()
+        return self._nodes or []
+
+    def start(self, entry: str, environment: Filter, placement: Placement) -> Member:
+        """`environment` is called on the node, so it must be a module's own function."""
+        ours, theirs = socket.socketpair()
+        with self._changed:
+            member = Member(len(self._members), ours, messages.Vitals(len(self._members)))
+            self._members.append(member)
+        name = f"{environment.__module__}:{environment.__qualname__}"
+        with theirs:
+            self._tell(messages.Start(member.number, entry, name, placement), theirs.fileno())
+        return member
+
+    def started(self, member: Member) -> Node:
+        """Waits until it runs, or raises why it never will."""
+        self._wait(lambda: member.node or member.refusal or self._refusal)
+        if member.node:
+            return member.node
+        refusal = member.refusal or self._refusal
+        assert refusal is not None
+        raise refusal.to_error()
+
+    def ended(self, member: Member, patience_s: float | None = None) -> str:
+        """Waits for its end, and says how that came, in words that follow its name."""
+        self._wait(lambda: member.ending or member.refusal or self._refusal, patience_s)
+        if member.ending:
+            return member.ending
+        refusal = member.refusal or self._refusal
+        cause = refusal.message.rstrip(".") if refusal else "It does not answer"
+        return f"{'was cut off' if member.node else 'could not start'}. {cause}"
+
+    def terminate(self, member: Member) -> None:
+        self._tell(messages.Terminate(member.number))
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        self._listener.join()
+        assert self._process.stdin is not None
+        self._process.stdin.close()
+        self._socket.close()
+
+    def _tell(self, message: object, *descriptors: int) -> None:
+        # If the driver has ended, `_listen` says why.
+        with contextlib.suppress(OSError):
+            if descriptors:
+                socket.send_fds(self._socket, [frame(message)], descriptors)
+            else:
+                self._socket.sendall(frame(message))
+
+    def _wait(self, condition: Callable[[], object], patience_s: float | None = None) -> None:
+        with self._changed:
+            self._changed.wait_for(condition, patience_s)
+
+    def _listen(self) -> None:
+        reader = FrameReader[messages.Report](messages.Report)
+        with contextlib.suppress(OSError):
+            for report in Channel(self._socket).receive(reader):
+                self._note(report)
+        how = describe_exit(self._process.wait())
+        lost = Unavailable(f"The Ray driver {how}. If the head is gone, 'ray status' says so.")
+        self._note(messages.Refused(None, self._refusal or Failure.of(lost)))
+
+    def _note(self, report: messages.Report) -> None:
+        with self._changed:
+            match report:
+                case messages.Joined():
+                    self._nodes = report.nodes
+                case messages.Started():
+                    self._members[report.member].node = report.node
+                case messages.Vitals():
+                    self._members[report.member].vitals = report
+                case messages.Ended():
+                    self._members[report.member].ending = report.how
+                case messages.Refused() if report.member is not None:
+                    self._members[report.member].refusal = report.failure
+                case messages.Refused():
+                    self._refusal = report.failure
+            self._changed.notify_all()
+
+
+def _environment(parent: Mapping[str, str]) -> dict[str, str]:
+    """Ray's own variables include its token. No other secret is the driver's business."""
+    rays = {k: v for k, v in parent.items() if k.startswith("RAY_") and k != "RAY_ADDRESS"}
+    quiet = {"RAY_USAGE_STATS_ENABLED": "0", "OPENBLAS_NUM_THREADS": "1"}
+    return inherited(parent, _NEEDED) | rays | quiet

@@ -1,0 +1,47 @@
+"""Starts a child process that runs an entry point, and ends with its parent."""
+
+import re
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping
+
+# These are for the parent, which decides when its children end.
+_FROM_OUTSIDE = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def spawn(
+    entry: str, environment: Mapping[str, str], *, own_session: bool
+) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    """A child in its parent's session is suspended with it, and shares its scheduling group."""
+    ours, theirs = socket.socketpair()
+    # The child inherits the mask, so it is deaf to these from its first instruction.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, () if own_session else _FROM_OUTSIDE)
+    try:
+        process = subprocess.Popen(
+            # -P: a file in the working folder must not shadow a library.
+            [sys.executable, "-P", "-m", "tokenrig.process.entry", entry, str(theirs.fileno())],
+            stdin=subprocess.PIPE,
+            stdout=2,
+            pass_fds=[theirs.fileno()],
+            env=environment,
+            start_new_session=own_session,
+        )
+    finally:
+        theirs.close()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return process, ours
+
+
+def describe_exit(code: int) -> str:
+    if code < 0:
+        names = [signal.strsignal(-code), *(s.name for s in signal.Signals if s == -code)]
+        return f"was ended by signal {-code} ({', '.join(filter(None, names))})"
+    return f"exited with code {code}"
+
+
+def signal_in(description: str) -> str | None:
+    """The name of the signal in what `describe_exit` wrote, here or on a Ray node."""
+    found = re.search(r", (SIG\w+)\)", description)
+    return found[1] if found else None

@@ -1,0 +1,246 @@
+"""From the bytes of a remote's reply, streamed or whole, to events."""
+
+import codecs
+from itertools import chain, repeat
+from typing import Any
+
+import msgspec
+
+from tokenrig.core.errors import TokenrigError
+from tokenrig.core.events import Event, Finish, Reasoning, Text, Timings, Usage
+from tokenrig.core.requests import Generation
+from tokenrig.protocol import sse
+from tokenrig.protocol.chunks import (
+    GivenBody,
+    GivenChoice,
+    GivenDelta,
+    GivenUsage,
+    MalformedChunk,
+    decode_reply,
+    text_of,
+    whole_usage,
+)
+from tokenrig.protocol.secrets import Secrets
+from tokenrig.protocol.upstream.calls import Calls
+from tokenrig.protocol.upstream.extras import ExtrasReader, Fields
+from tokenrig.protocol.upstream.failures import bad_reply, read_error
+from tokenrig.protocol.upstream.reader_logprobs import GivenLogprobs, LogprobReader
+
+# 2,048 vectors of 3,072 numbers, written out in decimals, take about half of this.
+MAX_BODY_BYTES = 256 * 2**20
+_BLANK = b" \t\r\n" + codecs.BOM_UTF8
+# Servers' words for a reply that the model itself ended.
+WHOLE_REASONS = frozenset(
+    {
+        "stop",
+        "eos",
+        "eos_token",
+        "end_turn",
+        "stop_sequence",
+        "tool_use",
+        "tool_calls",
+        "function_call",
+    }
+)
+
+
+class _Choice(GivenChoice):
+    index: int | None = None
+    logprobs: GivenLogprobs | None = None
+    # vLLM puts a token's id here too.
+    stop_reason: Any = None
+    error: Any = None
+
+
+class _Body(GivenBody):
+    choices: list[_Choice] | None = None  # type: ignore[assignment]
+
+
+_NO_COUNTS = GivenUsage()
+_DECODER = msgspec.json.Decoder(_Body, strict=False)
+
+
+class ReplyReader:
+    """Its events keep their contract whatever the remote sends, and however the bytes are split.
+
+    Every `Finish` waits for the end of the reply. Azure's asynchronous filter can still overrule
+    one, and some servers send one after each tool call.
+    """
+
+    def __init__(
+        self,
+        request: Generation,
+        secrets: Secrets,
+        *,
+        streamed: bool,
+        event_bytes: int = sse.MAX_EVENT_BYTES,
+        extras: bool = False,
+    ) -> None:
+        """`streamed`: the reply's type says that it is a stream. If not, its first byte tells.
+
+        With `extras`, the remote's own fields become events too.
+        """
+        self._wants_extras = extras
+        self._extras = ExtrasReader(secrets, MAX_BODY_BYTES)
+        self._count = request.choices
+        self._top = request.top_logprobs
+        self._echo = request.echo
+        self._secrets = secrets
+        self._event_bytes = event_bytes
+        self._events = sse.EventDecoder(event_bytes) if streamed else None
+        self._body = bytearray()
+        self._is_whole = False
+        self._seen: set[int] = set()
+        self._finishes: dict[int, Finish] = {}
+        self._calls: dict[int, Calls] = {}
+        self._logprobs: dict[int, LogprobReader] = {}
+        self._usage = GivenUsage()
+        self._timings: Timings | None = None
+        # Once it has ended, well or with `error`, it takes no more bytes.
+        self.ended = False
+        # It comes after the events that were last returned.
+        self.error: TokenrigError | None = None
+
+    def feed(self, data: bytes) -> list[Event]:
+        """No bytes is the end of the body."""
+        events: list[Event] = []
+        try:
+            if self._events is not None:
+                items = self._events.feed(data) if data else self._events.finish()
+            else:
+                items = self._gather(data)
+            for item in items:
+                if item[:1] != b"{":
+                    if item.strip() == sse.DONE:
+                        return self._end(events)
+                    if not item.strip():
+                        continue
+                self._read(item, events)
+            if not data:
+                if len(self._finishes) < self._count and not self._is_whole:
+                    raise bad_reply("The remote's reply ended early.", "incomplete_reply")
+                self._end(events)
+        except TokenrigError as error:
+            self.ended, self.error = True, error
+            if isinstance(error, MalformedChunk | sse.EventTooLarge):
+                self.error = bad_reply(self._secrets.quote(error.message), error.code or "")
+        return events
+
+    def _gather(self, data: bytes) -> list[bytes]:
+        self._body += data
+        if len(self._body) > MAX_BODY_BYTES:
+            raise too_large()
+        if not self._is_whole and (first := data.lstrip(_BLANK)[:1]):
+            self._is_whole = first in b"{[<"
+            if not self._is_whole:
+                self._events = sse.EventDecoder(self._event_bytes)
+                return self._events.feed(bytes(self._body))
+        return [] if data else [bytes(self._body)]
+
+    def _read(self, data: bytes, events: list[Event]) -> None:
+        body = decode_reply(data, _DECODER)
+        if body.error or body.object == "error":
+            raise read_error(None, data, self._secrets)
+        if body.x_groq and body.x_groq.error:
+            raise read_error(None, msgspec.json.encode({"error": body.x_groq.error}), self._secrets)
+        plain = self._extras.read(data) if self._wants_extras else []
+        for place, choice in enumerate(body.choices or ()):
+            given = plain[place] if plain else {}
+            index = place if choice.index is None else choice.index
+            if index not in self._seen:
+                if not 0 <= index < self._count:
+                    raise bad_reply("The remote sent a choice that was not asked for.")
+                self._seen.add(index)
+            if choice.logprobs is not None and self._top is not None:
+                if index not in self._logprobs:
+                    self._logprobs[index] = LogprobReader(index, self._top, echo=self._echo)
+                events += self._logprobs[index].read(choice.logprobs)
+            if given:
+                self._extras.read_choice(index, given)
+            # Some servers send both, whether or not they stream.
+            if choice.message is not None and (choice.delta is None or self._is_whole):
+                self._read_delta(index, choice.message, given.get("message"), events, True)
+            elif choice.delta is not None:
+                self._read_delta(index, choice.delta, given.get("delta"), events, False)
+            elif choice.text:
+                events.append(Text(index, choice.text))
+            if choice.finish_reason or choice.error:
+                self._note_finish(index, choice)
+        if (usage := body.given_usage) is not None:
+            self._usage = self._usage if usage == _NO_COUNTS else usage
+        if body.timings is not None:
+            self._timings = _timings(body.timings) or self._timings
+
+    def _read_delta(
+        self, index: int, delta: GivenDelta, plain: Fields | None, events: list[Event], whole: bool
+    ) -> None:
+        of_calls = self._extras.read_message(index, plain, whole=whole) if plain else []
+        content, thought = delta.content, delta.reasoning_content or delta.reasoning
+        if isinstance(content, list):
+            thought = thought or "".join(text_of(part.thinking) or "" for part in content)
+            content = text_of(content)
+        if thought:
+            events.append(Reasoning(index, thought))
+        if plain and (content or delta.tool_calls):
+            events += self._extras.signatures(index)
+        if content:
+            events.append(Text(index, content))
+        if delta.refusal:
+            events.append(Text(index, delta.refusal, refusal=True))
+        if delta.tool_calls:
+            if index not in self._calls:
+                self._calls[index] = Calls(index)
+            for call, own in zip(delta.tool_calls, chain(of_calls, repeat({})), strict=False):
+                self._calls[index].add(call, own, events, whole=whole)
+
+    def _note_finish(self, index: int, choice: _Choice) -> None:
+        if choice.error or choice.finish_reason in ("error", "abort"):
+            said = choice.error or f"The remote gave up on its reply: {choice.finish_reason}."
+            raise read_error(None, msgspec.json.encode({"error": said}), self._secrets)
+        assert choice.finish_reason is not None
+        reason, earlier = choice.finish_reason, self._finishes.get(index)
+        if earlier is None or (reason != "stop" and earlier.reason != "content_filter"):
+            stop = choice.stop_reason if isinstance(choice.stop_reason, str) else None
+            self._finishes[index] = Finish(index, reason, stop)
+
+    def _end(self, events: list[Event]) -> list[Event]:
+        if len(self._seen) < self._count:
+            remedy = " It may not support n: send a request for each." if self._seen else ""
+            raise bad_reply(
+                f"The remote's reply holds {len(self._seen)} choices of {self._count}.{remedy}"
+            )
+        scored = sum(reader.count for reader in self._logprobs.values())
+        if self._echo and self._top is not None and 2 * scored <= (self._usage.prompt_tokens or 0):
+            raise bad_reply("The remote ignored echo, or gave no logprobs for the prompt.")
+        for unfinished in self._calls.values():
+            unfinished.finish(events)
+        for index in range(self._count):
+            calls = self._calls.get(index)
+            events += self._extras.end(index, calls.own_fields if calls else {})
+            # The reply is known to be whole, so a choice with no reason was not cut off.
+            finish = self._finishes.get(index) or Finish(index, "stop")
+            # Some servers say "stop" after a call, on which an agent would end its turn.
+            called = calls and finish.reason.lower() in WHOLE_REASONS
+            events.append(Finish(index, "tool_calls") if called else finish)
+        events.append(_counted(self._usage, self._timings))
+        self.ended = True
+        return events
+
+
+def too_large() -> TokenrigError:
+    return bad_reply(f"The remote's reply is over {MAX_BODY_BYTES} bytes. Ask for less at a time.")
+
+
+def _counted(given: GivenUsage, timings: Timings | None) -> Usage:
+    counts = whole_usage(given)
+    assert counts is not None
+    read, written, cached, reasoning = msgspec.structs.astuple(counts)
+    return Usage(read, written, cached, timings, reasoning)
+
+
+def _timings(given: Any) -> Timings | None:
+    """Only a tokenrig server gives all three, and none is made up."""
+    try:
+        return msgspec.convert(given, Timings)
+    except msgspec.ValidationError:
+        return None

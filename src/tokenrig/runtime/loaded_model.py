@@ -1,0 +1,102 @@
+"""One model's time in memory, from the start of its load to the end of its unload."""
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tokenrig.backends.engine_info import Activity, EngineInfo
+from tokenrig.config.settings import ModelSettings, size
+from tokenrig.core.errors import TokenrigError
+from tokenrig.engines.engine import Engine
+from tokenrig.engines.registry import kind_of
+from tokenrig.engines.replicas.replica import Tally
+from tokenrig.runtime.loaded_model_meter import Meter
+
+State = Literal["unloaded", "loading", "loaded", "unloading"]
+Reason = Literal["asked", "idle", "evicted", "lost", "shutdown"]
+
+
+@dataclass(eq=False)
+class Stay:
+    name: str
+    settings: ModelSettings
+    ray_address: str | None = None
+    # Set once it has loaded, and until it begins to close.
+    engine: Engine | None = None
+    # Why it gives no more service: it failed to load, or it is closing.
+    refusal: TokenrigError | None = None
+    # Requests that it is serving, or that wait for it to load.
+    users: int = 0
+    last_used: float = 0
+    loaded_at: float | None = None
+    # Bytes that it was granted, and whether it is waiting for more.
+    granted: int = 0
+    claiming: bool = False
+    # Set when it takes no new requests.
+    leaving: Reason | None = None
+    idle_timer: asyncio.TimerHandle | None = None
+    # Set when `engine` or `refusal` is.
+    settled: asyncio.Event = field(default_factory=asyncio.Event)
+    # Set when it is leaving and its requests have ended, or have had their time.
+    drained: asyncio.Event = field(default_factory=asyncio.Event)
+    gone: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def state(self) -> State:
+        if self.leaving is not None:
+            return "unloading"
+        return "loading" if self.engine is None else "loaded"
+
+    @property
+    def idle(self) -> bool:
+        return self.state == "loaded" and not self.users
+
+    @property
+    def here(self) -> bool:
+        """Whether it takes this machine's cores and memory."""
+        return self.ray_address is None and not kind_of(self.settings).remote
+
+    @property
+    def stated_threads(self) -> int | None:
+        return self.settings.threads and self.settings.threads * self.settings.workers
+
+    @property
+    def stated_memory(self) -> int | None:
+        each = self.settings.memory
+        return None if each is None else size(each) * self.settings.workers
+
+    @property
+    def memory(self) -> int:
+        """What counts against the limit. A model that outgrows its claim counts as it is."""
+        if self.engine is None or not self.here:
+            return self.granted
+        return self.stated_memory or max(self.granted, self.engine.resident_bytes())
+
+
+@dataclass
+class History:
+    """Of one model, since the runtime began."""
+
+    loads: int = 0
+    failed_loads: int = 0
+    load_seconds: float = 0
+    unloads: Counter[Reason] = field(default_factory=Counter)
+    # Why its last load failed, until one succeeds.
+    error: str | None = None
+    output: Meter = field(default_factory=Meter)
+
+
+@dataclass(frozen=True)
+class Status:
+    state: State
+    history: History
+    requests: int = 0
+    info: EngineInfo | None = None
+    activity: Activity | None = None
+    # Unix time.
+    loaded_at: float | None = None
+    # What counts against the limit, and what its processes really hold.
+    memory: int = 0
+    resident: int = 0
+    replicas: tuple[Tally, ...] = ()

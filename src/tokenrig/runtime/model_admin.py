@@ -1,0 +1,246 @@
+"""Keeps a runtime's catalogue in step with the configuration, the added models and the pulls."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+
+from tokenrig.config.applicability import TAKES
+from tokenrig.config.settings import ModelSettings
+from tokenrig.core.errors import Conflict, InvalidInput, TokenrigError
+from tokenrig.engines.registry import kind_of
+from tokenrig.models.conversions import discard
+from tokenrig.models.locate import check_local, is_local
+from tokenrig.runtime.model_admin_pull import Pull
+from tokenrig.runtime.models_file import AddedFile, AddedModel, check_name
+from tokenrig.runtime.runtime import Runtime
+
+log = logging.getLogger("tokenrig")
+
+Origin = Literal["configured", "pulled", "imported", "temporary"]
+# The code of the refusal to update a model that doesn't come from Hugging Face.
+NOT_DOWNLOADED = "not_downloaded"
+
+
+@dataclass(frozen=True)
+class Entry:
+    origin: Origin
+    # Without the parameters of a start, which only the catalogue holds.
+    settings: ModelSettings
+
+
+class Roster:
+    """`options` are settings for each added model whose engine takes them."""
+
+    def __init__(
+        self, runtime: Runtime, file: AddedFile, options: Mapping[str, Any] | None = None
+    ) -> None:
+        self.runtime = runtime
+        self._catalogue = runtime.catalogue
+        self.entries = {
+            name: Entry("configured", settings) for name, settings in self._catalogue.models.items()
+        }
+        # The last of each model, unless it was cancelled.
+        self.pulls: dict[str, Pull] = {}
+        self._file = file
+        self._options = options or {}
+        # Held from a name's check to its change on disk. Never while a model loads or drains.
+        self._changing = asyncio.Lock()
+        self._catalogue.is_coming = lambda name: self._running(name) is not None
+        self._stamp = file.stamp()
+        self._added: dict[str, AddedModel] = {}
+        self._follow(file.read())
+
+    def refresh(self) -> None:
+        """Takes in what other processes have changed."""
+        stamp = self._file.stamp()
+        if stamp != self._stamp:
+            self._stamp = stamp
+            try:
+                self._follow(self._file.read())
+            except TokenrigError as error:
+                log.error("%s Until then, the models stay as they were.", error.message)
+
+    def admit(self, name: str, settings: ModelSettings) -> None:
+        """Until it is withdrawn or the process ends."""
+        self._check_free(name)
+        self._enter(name, Entry("temporary", settings))
+
+    def withdraw(self, name: str) -> None:
+        self._leave(name)
+        self._follow(self._added)
+
+    async def import_model(self, name: str, model: AddedModel) -> None:
+        await asyncio.to_thread(check_local, model.source)
+        async with self._changing:
+            self._check_free(name)
+            await self._store(name, model)
+
+    async def pull(self, name: str, model: AddedModel) -> Pull:
+        """A model that is here already is readied as it is set up, and stays in service."""
+        async with self._changing:
+            known = name in self._catalogue
+            name = self._catalogue.resolve(name) if known else name
+            running = self._running(name)
+            settings = self.entries[name].settings if known else model.settings()
+            _check_same(name, model, running.settings if running else settings)
+            if running is not None:
+                return running
+            if kind_of(settings).remote:
+                raise InvalidInput(f"{name} is a remote, so it has no files to pull.")
+
+            async def keep(updated: bool) -> None:
+                if not known:
+                    async with self._changing:
+                        await self._store(name, model)
+
+            self.pulls[name] = Pull(name, settings, keep, update=False)
+            return self.pulls[name]
+
+    async def update(self, name: str) -> Pull:
+        """The model serves its old revision until the new one is ready, and is then unloaded."""
+        async with self._changing:
+            name = self._catalogue.resolve(name)
+            settings = self.entries[name].settings
+            if kind_of(settings).remote:
+                raise InvalidInput(f"{name} is a remote, so it has no files.", code=NOT_DOWNLOADED)
+            if is_local(settings.source) or self.entries[name].origin == "imported":
+                raise InvalidInput(
+                    f"{name} is read from {settings.source}, so there is nothing to download. "
+                    "Each load takes it as it is then.",
+                    code=NOT_DOWNLOADED,
+                )
+            if (running := self._running(name)) is not None:
+                if running.purpose != "update":
+                    raise Conflict(f"{name} is being pulled. Update it when that has ended.")
+                return running
+
+            async def keep(updated: bool) -> None:
+                for other, entry in self.entries.items():
+                    if updated and entry.settings.source == settings.source:
+                        self.runtime.dismiss(other)
+
+            self.pulls[name] = Pull(name, settings, keep, update=True)
+            return self.pulls[name]
+
+    async def cancel(self, name: str) -> bool:
+        """Whether it was being pulled. Returns when its work has stopped."""
+        async with self._changing:
+            if (pull := self._running(name)) is None:
+                return False
+            del self.pulls[name]
+            pull.cancel()
+        await pull.ended()
+        return True
+
+    async def delete(self, name: str) -> tuple[Entry, int]:
+        """What it was, and the bytes that were freed on disk."""
+        async with self._changing:
+            name = name if name in self.pulls else self._catalogue.resolve(name)
+            entry = self.entries.get(name) or Entry("pulled", self.pulls[name].settings)
+            if entry.origin == "configured":
+                raise InvalidInput(
+                    f"{name} comes from the configuration or the server's command line. Take it "
+                    "out there and restart; to free its memory, unload it.",
+                    param="model",
+                )
+            if entry.origin == "temporary":
+                self.withdraw(name)
+            elif name in self.entries:
+                await self._store(name, None)
+            if (pull := self.pulls.pop(name, None)) is not None:
+                pull.cancel()
+        if pull is not None:
+            await pull.ended()
+        if name not in self.entries:
+            await self.runtime.unload(name)
+        async with self._changing:
+            return entry, await asyncio.to_thread(discard, entry.settings.source, self._sources())
+
+    async def close(self) -> None:
+        pulls = list(self.pulls.values())
+        for pull in pulls:
+            pull.cancel()
+        for pull in pulls:
+            await pull.ended()
+
+    def _running(self, name: str) -> Pull | None:
+        pull = self.pulls.get(name)
+        return pull if pull is not None and pull.status == "running" else None
+
+    def _sources(self) -> list[str]:
+        return [
+            *(entry.settings.source for entry in self.entries.values()),
+            *(pull.settings.source for pull in self.pulls.values() if pull.status == "running"),
+            *(model.source for model in self._added.values()),
+        ]
+
+    def _check_free(self, name: str) -> None:
+        if check_name(name) in self._catalogue or self._running(name):
+            raise _in_use(name)
+
+    async def _store(self, name: str, model: AddedModel | None) -> None:
+        def change() -> None:
+            with self._file.editing() as models:
+                if model is None:
+                    models.pop(name, None)
+                elif models.setdefault(name, model) != model:
+                    raise _in_use(name)
+
+        await asyncio.to_thread(change)
+        self._follow(self._file.read())
+
+    def _follow(self, added: dict[str, AddedModel]) -> None:
+        before, self._added = self._added, added
+        for name, entry in list(self.entries.items()):
+            if entry.origin in ("pulled", "imported") and added.get(name) != before[name]:
+                self._leave(name)
+        for name, model in added.items():
+            if name not in self._catalogue:
+                options = {k: v for k, v in self._options.items() if k in TAKES[model.engine]}
+                settings = msgspec.structs.replace(model.settings(), **options)
+                self._enter(name, Entry(model.origin, settings))
+
+    def _enter(self, name: str, entry: Entry) -> None:
+        self._catalogue.put(name, entry.settings)
+        self.entries[name] = entry
+        # It would be that of an earlier model of this name.
+        self.runtime.status(name).history.error = None
+        if not self._running(name):
+            self.pulls.pop(name, None)
+
+    def _leave(self, name: str) -> None:
+        self._catalogue.remove(name)
+        del self.entries[name]
+        if not self._running(name):
+            self.pulls.pop(name, None)
+        self.runtime.dismiss(name)
+
+
+def _in_use(name: str) -> InvalidInput:
+    return InvalidInput(
+        f"The name '{name}' is in use. Choose another, or delete that model first.",
+        param="model",
+        code="name_in_use",
+    )
+
+
+def _check_same(name: str, asked: AddedModel, known: ModelSettings) -> None:
+    """A bare name asks for whatever goes by it."""
+    if asked.source not in (name, known.source, *known.aliases):
+        raise _in_use(name)
+    if asked.tool_format not in ("auto", known.tool_format):
+        raise InvalidInput(
+            f"{name} is here already, with another tool_format. Give it when loading the model, "
+            "or delete the model first.",
+            param="tool_format",
+        )
+    if asked.weights not in (None, known.weights):
+        raise InvalidInput(
+            f"{name} is here already, and its weights are set. Pull it under another name, or "
+            "delete it first.",
+            param="weights",
+        )

@@ -1,0 +1,136 @@
+"""The server's end of the console's process, which starts when it is first needed.
+
+Pages read the database and compute statistics. In this process, that would pause every stream.
+"""
+
+import asyncio
+import contextlib
+import math
+import time
+from typing import Any
+
+import msgspec
+from starlette.types import Message, Receive, Scope, Send
+
+from tokenrig.core.errors import Unavailable, error_with_status
+from tokenrig.process.channel import FrameReader, frame
+from tokenrig.server.console_messages import Arrival, Setup
+from tokenrig.server.console_proxy_console_child import ConsoleChild, unavailable
+from tokenrig.server.request_record import record_of
+from tokenrig.store.store_probe import Glance
+
+# For this long, a start that failed answers for the next ones.
+_REMEMBERED_S = 3
+_LONGEST_PAUSE_S = 300
+_LOST = "The console ended while it answered. Try again; the server's log has the cause."
+
+
+class Relay:
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self._child: ConsoleChild | None = None
+        self._closed = self._has_looked = False
+        self._pause_s, self._revived_at = 1.0, -math.inf
+
+    def tend(self, glance: Glance) -> None:
+        """Starts the console for runs that an earlier server, or a console that died, left."""
+        first, self._has_looked, child = not self._has_looked, True, self._child
+        if not (glance.has_work and (child.ended_at is not None if child else first)):
+            return
+        since = time.monotonic() - self._revived_at
+        if since > self._pause_s:
+            self._pause_s = 1 if since > 2 * _LONGEST_PAUSE_S else 2 * self._pause_s
+            self._pause_s, self._revived_at = min(self._pause_s, _LONGEST_PAUSE_S), time.monotonic()
+            with contextlib.suppress(OSError, Unavailable):
+                self._current()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Raises only while nothing has been sent."""
+        try:
+            await self._exchange(arrival_of(scope), receive, send)
+        except Unavailable as error:
+            record = record_of(scope)
+            if record.sent_status is None:
+                raise
+            # The connection is closed, so the client can tell that the body is not whole.
+            record.error = error
+
+    async def ask(self, arrival: Arrival) -> Any:
+        """The JSON of a request with no body. The console's refusal is raised."""
+        got: list[Message] = []
+        waiting = asyncio.Queue[Message]()
+        waiting.put_nowait({"type": "http.request"})
+
+        async def keep(message: Message) -> None:
+            got.append(message)
+
+        await self._exchange(arrival, waiting.get, keep)
+        answer = msgspec.json.decode(b"".join(message.get("body", b"") for message in got))
+        if (status := got[0]["status"]) != 200:
+            error = answer["error"]
+            raise error_with_status(status, error["message"], code=error["code"])
+        return answer
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._child is not None:
+            await self._child.close()
+
+    def _current(self) -> ConsoleChild:
+        if self._closed:
+            raise unavailable("The server is stopping. Try again when it is back.")
+        child = self._child
+        if child is None or (
+            child.ended_at is not None
+            and (child.failure is None or time.monotonic() - child.ended_at > _REMEMBERED_S)
+        ):
+            child = self._child = ConsoleChild(self.setup)
+        return child
+
+    async def _exchange(self, arrival: Arrival, receive: Receive, send: Send) -> None:
+        try:
+            connection = await self._current().connect()
+        except OSError as error:
+            raise unavailable(
+                f"The console is out of reach: {error.strerror}. Try again."
+            ) from None
+        reader, writer = await asyncio.open_unix_connection(sock=connection)
+        writer.write(frame(arrival))
+        passing = asyncio.create_task(_pass_request(receive, writer))
+        frames = FrameReader[dict[str, Any]](dict[str, Any])
+        try:
+            with contextlib.suppress(ConnectionError):
+                while data := await reader.read(2**16):
+                    for message in frames.feed(data):
+                        await send(message)
+                        if "status" not in message and not message.get("more_body"):
+                            return
+            if not (passing.done() and passing.result()):
+                raise unavailable(_LOST)
+        finally:
+            passing.cancel()
+            writer.transport.abort()
+
+
+def arrival_of(scope: Scope) -> Arrival:
+    return Arrival(
+        method=scope["method"],
+        path=scope["path"],
+        query=scope["query_string"],
+        headers=scope["headers"],
+        peer=(scope["client"] or [""])[0],
+        standing=scope["standing"],
+    )
+
+
+async def _pass_request(receive: Receive, writer: asyncio.StreamWriter) -> bool:
+    """Whether it ended because the client left."""
+    with contextlib.suppress(ConnectionError):
+        while (message := await receive())["type"] != "http.disconnect":
+            if writer.is_closing():
+                return False
+            writer.write(frame(message))
+            await writer.drain()
+        writer.transport.abort()
+        return True
+    return False

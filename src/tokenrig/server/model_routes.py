@@ -1,0 +1,172 @@
+"""The routes that describe models and engines."""
+
+import shutil
+import time
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tokenrig.core.errors import Conflict, InvalidInput
+from tokenrig.engines.registry import ENGINES, has_extra, kind_of
+from tokenrig.protocol.cortex import (
+    Done,
+    EngineEntry,
+    EngineList,
+    LoadedModel,
+    LoadedModels,
+    ModelBody,
+    ModelStatus,
+)
+from tokenrig.protocol.models import (
+    ActiveModel,
+    ActiveModels,
+    Model,
+    ModelList,
+    ModelState,
+    PullFailure,
+    PullTask,
+)
+from tokenrig.runtime.defaults import model_defaults
+from tokenrig.runtime.loaded_model import Status
+from tokenrig.runtime.model_admin import Entry, Roster
+from tokenrig.runtime.model_admin_pull import Pull
+from tokenrig.server.body_reader import BodyReader
+from tokenrig.server.endpoint import Endpoint, for_inference
+from tokenrig.server.responses import json_response
+
+_CREATED = int(time.time())
+
+
+class Models:
+    def __init__(self, roster: Roster, reader: BodyReader) -> None:
+        self._roster = roster
+        self._runtime = roster.runtime
+        self._read = reader.read
+
+    def endpoints(self) -> list[Endpoint]:
+        return [
+            Endpoint("/v1/models/status/{id:path}", self.is_running, Done),
+            *for_inference(
+                Endpoint("/v1/models", self.list_models, ModelList),
+                Endpoint("/v1/models/{id:path}", self.show_model, Model),
+            ),
+            Endpoint("/activity", self.list_activity, ActiveModels),
+            Endpoint("/v1/engines", self.list_engines, EngineList),
+            Endpoint("/inferences/server/models", self.list_loaded, LoadedModels),
+            Endpoint("/inferences/server/modelstatus", self.model_status, ModelStatus, ModelBody),
+        ]
+
+    async def list_models(self, request: Request) -> Response:
+        """List the models that requests may name, and those being pulled."""
+        return json_response(ModelList("list", describe_all(self._roster)))
+
+    async def show_model(self, request: Request) -> Response:
+        """Describe one model, by name or alias."""
+        name = request.path_params["id"]
+        if not name:
+            return await self.list_models(request)
+        if name not in self._roster.pulls:
+            name = self._runtime.catalogue.resolve(name)
+        return json_response(describe(self._roster, name))
+
+    async def list_activity(self, request: Request) -> Response:
+        """List the models with their memory, queue and throughput at this moment."""
+        models = [_active(self._roster, model) for model in describe_all(self._roster)]
+        return json_response(ActiveModels(models))
+
+    async def is_running(self, request: Request) -> Response:
+        """Answer 200 if the model is loaded, and otherwise 400."""
+        name = request.path_params["id"]
+        self._loaded(name, InvalidInput)
+        return json_response(Done(f"{name} is loaded."))
+
+    async def model_status(self, request: Request) -> Response:
+        """Describe a loaded model. Answer 409 if it is not loaded."""
+        body, _ = await self._read(request, ModelBody)
+        data = msgspec.json.encode(self._loaded(body.model, Conflict).info).decode()
+        return json_response(ModelStatus(f"{body.model} is loaded.", True, data))
+
+    async def list_loaded(self, request: Request) -> Response:
+        """List the loaded models, with their memory in bytes."""
+        loaded = []
+        for name in self._roster.entries:
+            status = self._runtime.status(name)
+            if status.state == "loaded" and (info := status.info) and status.loaded_at:
+                since, vram = int(1000 * status.loaded_at), None if info.on_gpu else 0
+                sizes = info.weight_bytes, status.resident, vram
+                loaded.append(LoadedModel(name, "model", info.name, since, *sizes))
+        return json_response(LoadedModels("list", loaded))
+
+    async def list_engines(self, request: Request) -> Response:
+        """List the engines, whether each is installed, and what it can do beyond plain text."""
+        engines = []
+        for name, kind in ENGINES.items():
+            installed = has_extra(name) and (not kind.program or bool(shutil.which(kind.program)))
+            engines.append(EngineEntry(name, "engine", installed, sorted(kind.capabilities)))
+        return json_response(EngineList("list", engines))
+
+    def _loaded(self, name: str, refusal: type[InvalidInput]) -> Status:
+        catalogue = self._runtime.catalogue
+        if name in catalogue:
+            status = self._runtime.status(catalogue.resolve(name))
+            if status.state == "loaded":
+                return status
+        raise refusal(f"{name[:200]} is not loaded.", param="model", code="model_not_loaded")
+
+
+def describe_all(roster: Roster) -> list[Model]:
+    return [describe(roster, name) for name in {**roster.entries, **roster.pulls}]
+
+
+def describe(roster: Roster, name: str) -> Model:
+    status, pull = roster.runtime.status(name), roster.pulls.get(name)
+    entry = roster.entries.get(name) or Entry("pulled", roster.pulls[name].settings)
+    settings = roster.runtime.catalogue.models.get(name, entry.settings)
+    state: ModelState = status.state
+    if pull is not None and name not in roster.entries:
+        state = "pulling" if pull.status == "running" else "failed"
+    return Model(
+        *(name, "model", _CREATED, "tokenrig", settings.aliases),
+        loaded=state == "loaded",
+        max_model_len=status.info.context if status.info else settings.context,
+        state=state,
+        engine=status.info.name if status.info else settings.engine,
+        origin=entry.origin,
+        load_error=status.history.error and _encodable(status.history.error),
+        pull=None if pull is None else task_of(pull),
+        task=status.info.task if status.info else entry.settings.task,
+        defaults=model_defaults(settings, status.info),
+    )
+
+
+def _active(roster: Roster, model: Model) -> ActiveModel:
+    status, entry = roster.runtime.status(model.id), roster.entries.get(model.id)
+    remote = entry is not None and kind_of(entry.settings).remote
+    info, activity, meter = status.info, status.activity, status.history.output
+    return ActiveModel(
+        **msgspec.structs.asdict(model),
+        remote=remote,
+        memory_bytes=status.memory if info and not remote else None,
+        slots=info.slots if info else None,
+        in_flight=status.requests,
+        running=None if activity is None else activity.running,
+        waiting=None if activity is None else activity.waiting,
+        output_tokens_per_s=round(meter.per_second(), 1),
+        last_minute=meter.last_minute(),
+    )
+
+
+def task_of(pull: Pull) -> PullTask:
+    progress, error = pull.progress, pull.error
+    failure = None if error is None else PullFailure(_encodable(error.message), error.status)
+    return PullTask(
+        *(pull.name, "Model", pull.status, progress.stage, progress.done, progress.total, failure),
+        waiting=progress.waiting,
+        updated=pull.updated,
+    )
+
+
+def _encodable(message: str) -> str:
+    """A file's name can hold bytes that are not text."""
+    return message.encode(errors="replace").decode()

@@ -1,0 +1,174 @@
+"""One client's connection: its requests in order, and the HTTP around each reply."""
+
+import asyncio
+import os
+import secrets
+from collections.abc import Callable, Mapping
+from http import HTTPStatus
+from time import monotonic
+from typing import Protocol, cast
+
+import msgspec
+
+from tokenrig.core.errors import TokenrigError
+from tokenrig.protocol.anthropic.reply_errors import MessagesError
+from tokenrig.protocol.errors import encode_error
+from tokenrig.simulator.connection_intake import Intake
+from tokenrig.simulator.connection_reader import Reader, Request
+
+_LINGER_S = 5
+# The last argument is when the request arrived.
+Route = Callable[["Connection", Request, float], None]
+
+
+class Pending(Protocol):
+    """A reply that takes time."""
+
+    def resume(self) -> None: ...
+
+    def abandon(self) -> None: ...
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, route: Route, intake: Intake) -> None:
+        self.pending: Pending | None = None
+        # The client is not reading, and the socket is full.
+        self.stalled = False
+        self._route, self._intake = route, intake
+        self._unread, self._read_at = b"", 0.0
+        self._reader = Reader()
+        self._request: Request | None = None
+        self._last = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(0)
+        self._fd: int = transport.get_extra_info("socket").fileno()
+        self._intake.note_connection()
+
+    def data_received(self, data: bytes) -> None:
+        if self._unread:
+            self._parse()
+        else:
+            self._intake.put(monotonic(), self._parse)
+        self._unread, self._read_at = data, monotonic()
+
+    def eof_received(self) -> None:
+        self._parse()
+        # Closing would wait for a stalled write, and the slot with it.
+        self._abandon()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._abandon()
+
+    def pause_writing(self) -> None:
+        self.stalled = True
+
+    def resume_writing(self) -> None:
+        self.stalled = False
+        if self.pending is not None:
+            self.pending.resume()
+        asyncio.get_running_loop().call_soon(self._advance)
+
+    def write(self, data: bytes) -> None:
+        """Straight to the socket: the transport would delay writes and join them."""
+        # Once it is closing, the descriptor may already be another client's.
+        if self._transport.is_closing():
+            return
+        try:
+            written = 0 if self.stalled else os.write(self._fd, data)
+        except BlockingIOError:
+            written = 0
+        except OSError:
+            self._transport.abort()
+            return
+        if written < len(data):
+            self._transport.write(data[written:])
+
+    def answer(self, status: int, body: bytes, headers: Mapping[str, str] | None = None) -> None:
+        framing = f"content-type: application/json\r\ncontent-length: {len(body)}\r\n"
+        head = self._head(status, framing, headers or {})
+        self.write(head if self._request and self._request.method == "HEAD" else head + body)
+        self._end_reply()
+
+    def refuse(self, error: TokenrigError, headers: Mapping[str, str] | None = None) -> None:
+        body = (
+            msgspec.json.encode(MessagesError.of(error))
+            if self.of_messages
+            else encode_error(error)
+        )
+        self.answer(error.status, body, headers)
+
+    def open_stream(self, headers: Mapping[str, str], events: bytes) -> None:
+        framing = "content-type: text/event-stream\r\ncache-control: no-cache\r\n"
+        head = self._head(200, framing + "transfer-encoding: chunked\r\n" * self._chunks, headers)
+        self.write(head + self.frame(events) if events else head)
+
+    def frame(self, events: bytes) -> bytes:
+        return b"%x\r\n%b\r\n" % (len(events), events) if self._chunks else events
+
+    def close_stream(self, events: bytes) -> None:
+        self.write(self.frame(events) + self.frame(b""))
+        self._end_reply()
+
+    @property
+    def of_messages(self) -> bool:
+        """Whether the request being answered is in Anthropic's API."""
+        return self._request is not None and self._request.target.startswith("/v1/messages")
+
+    @property
+    def _chunks(self) -> bool:
+        return self._request is not None and self._request.chunks
+
+    def _head(self, status: int, framing: str, headers: Mapping[str, str]) -> bytes:
+        more = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        more += "connection: close\r\n" * self._last
+        line = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n"
+        named = "request-id" if self.of_messages else "x-request-id"
+        return f"{line}{framing}{more}{named}: req_{secrets.token_hex(16)}\r\n\r\n".encode()
+
+    def _parse(self) -> None:
+        data, self._unread = self._unread, b""
+        if data and not self._last:
+            self._reader.feed(data)
+            self._advance(self._read_at)
+
+    def _advance(self, read_at: float | None = None) -> None:
+        """Without `read_at`, a request that was sent ahead counts as arriving now."""
+        reader = self._reader
+        while not (self.pending or self.stalled or self._last or self._transport.is_closing()):
+            if not reader.ready:
+                if reader.awaits_continue:
+                    reader.awaits_continue = False
+                    self.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+                break
+            request = reader.ready.popleft()
+            if isinstance(request, Request):
+                self._request, self._last = request._replace(body=b""), not request.keep_alive
+                self._route(self, request, read_at or monotonic())
+            else:
+                self._request, self._last = None, True
+                self.refuse(request)
+        if self._transport.is_closing():
+            return
+        # Reading goes on during a reply, to see the client leave, unless it sends ahead.
+        if reader.ready and not self._last:
+            self._transport.pause_reading()
+        else:
+            self._transport.resume_reading()
+
+    def _end_reply(self) -> None:
+        waited, self.pending = self.pending is not None, None
+        if self._transport.is_closing():
+            return
+        if self._last:
+            # Closing at once would reset a client that is still sending, before it read the reply.
+            self._transport.write_eof()
+            asyncio.get_running_loop().call_later(_LINGER_S, self._transport.close)
+        elif waited and (self._reader.ready or self._reader.awaits_continue):
+            asyncio.get_running_loop().call_soon(self._advance)
+
+    def _abandon(self) -> None:
+        pending, self.pending = self.pending, None
+        if pending is not None:
+            pending.abandon()

@@ -1,0 +1,107 @@
+"""What a reply says. When it says it is the pacer's business."""
+
+import base64
+import zlib
+from collections.abc import Callable, Iterator
+from itertools import chain, repeat
+from typing import Protocol
+
+import msgspec
+import numpy as np
+from numpy.random import default_rng
+
+from tokenrig.core.events import Event, Finish, Text, Timings, Usage
+from tokenrig.core.reply import Reply
+from tokenrig.core.requests import Generation, Sampling
+from tokenrig.protocol.chat import ChatEncoder
+from tokenrig.protocol.completions import CompletionEncoder
+from tokenrig.simulator.requests import (
+    MODEL,
+    ChatBody,
+    EmbeddingsBody,
+    GenerationBody,
+    Input,
+    count_tokens,
+)
+
+# One token in every common vocabulary, however often it is repeated.
+WORD = " the"
+NO_OPTIONS = Generation((), Sampling())
+FINISH = Finish(0, "length")
+# Wraps events for the connection that they go to.
+Framing = Callable[[bytes], bytes]
+
+
+class Content(Protocol):
+    streamed: bool
+    input_tokens: int
+    output_tokens: int
+    # What a stream says at once, before it has a slot.
+    opening: bytes
+
+    def frames(self, frame: Framing) -> Iterator[bytes]:
+        """One for each token of a stream. Taking the next must cost next to nothing."""
+
+    def ending(self, timings: Timings) -> bytes:
+        """What follows a stream's last token, or else the whole body."""
+
+
+class Words:
+    opening = b""
+
+    def __init__(self, body: GenerationBody, default_tokens: int) -> None:
+        self.streamed = bool(body.stream)
+        self.input_tokens = body.prompt_tokens()
+        self.output_tokens = body.max_completion_tokens or body.max_tokens or default_tokens
+        usage = bool(body.stream_options and body.stream_options.include_usage)
+        encoder = ChatEncoder if isinstance(body, ChatBody) else CompletionEncoder
+        self._encoder = encoder(body.model or MODEL, NO_OPTIONS, include_usage=usage)
+
+    def frames(self, frame: Framing) -> Iterator[bytes]:
+        """The first names the role. All later ones are alike."""
+        first, later = (frame(self._encoder.stream([Text(0, WORD)])) for _ in range(2))
+        return chain([first], repeat(later))
+
+    def ending(self, timings: Timings) -> bytes:
+        end: list[Event] = [FINISH, Usage(self.input_tokens, self.output_tokens, 0, timings)]
+        if self.streamed:
+            return self._encoder.stream(end)
+        reply = Reply(1)
+        reply.add((Text(0, WORD * self.output_tokens), *end))
+        return self._encoder.whole(reply)
+
+
+class Vectors:
+    """Unit vectors that mean nothing, but are the same for the same input."""
+
+    streamed = False
+    output_tokens = 0
+    opening = b""
+
+    def __init__(self, body: EmbeddingsBody) -> None:
+        inputs = body.inputs()
+        self.input_tokens = sum(map(count_tokens, inputs))
+        self._seeds = [_seed(each) for each in inputs]
+        self._model, self._width = body.model or MODEL, body.width
+        self._packed = body.encoding_format == "base64"
+
+    def frames(self, frame: Framing) -> Iterator[bytes]:
+        return iter(())
+
+    def ending(self, timings: Timings) -> bytes:
+        data = [
+            {"object": "embedding", "index": index, "embedding": self._vector(seed)}
+            for index, seed in enumerate(self._seeds)
+        ]
+        usage = {"prompt_tokens": self.input_tokens, "total_tokens": self.input_tokens}
+        head = {"object": "list", "model": self._model}
+        return msgspec.json.encode(head | {"data": data, "usage": usage, "timings": timings})
+
+    def _vector(self, seed: int) -> object:
+        numbers = default_rng(seed).standard_normal(self._width)
+        unit = (numbers / np.linalg.norm(numbers)).astype("<f4")
+        return base64.b64encode(unit.tobytes()).decode() if self._packed else unit.tolist()
+
+
+def _seed(given: Input) -> int:
+    return zlib.crc32(msgspec.json.encode(given))

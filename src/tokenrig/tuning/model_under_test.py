@@ -1,0 +1,146 @@
+"""The model that is tuned: its present settings, and what a candidate makes of them."""
+
+import asyncio
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tokenrig.config.applicability import TAKES
+from tokenrig.config.settings import ModelSettings, Settings
+from tokenrig.core.errors import CannotRun, InvalidInput
+from tokenrig.core.textfile import read_json_object
+from tokenrig.engines import registry
+from tokenrig.engines.prepare import prepare_in_child
+from tokenrig.models import selection
+from tokenrig.models.gguf_file import read_gguf
+from tokenrig.models.locate import Located, anchored, locate
+from tokenrig.tuning.findings import KNOBS, Candidate
+
+# These say how one engine does its work, and not what a client gets, so they need not carry over.
+_OF_AN_ENGINE = {
+    *("mmap", "mlock", "flash_attention", "gpu_layers", "device", "trust_remote_code"),
+    *("cache_tokens", "step_timeout", "start_timeout", "timeout", "idle_timeout"),
+}
+OF_A_PROGRAM = ("command", "args", "env")
+# F32, F16 and BF16, as general.file_type.
+_UNQUANTIZED_GGUF = (0, 1, 32)
+
+
+def refuse_embedding(name: str) -> InvalidInput:
+    return InvalidInput(
+        f"{name} is an embedding model, and tune compares ways to generate text. Serve it with "
+        "each setting that you have in mind, and measure: tokenrig bench URL --endpoint embeddings"
+    )
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    # With `auto` resolved.
+    settings: ModelSettings
+    # The whole configuration.
+    context: Settings
+    # None if only the present engine can read the model.
+    files: Located | None
+    unquantized: bool
+    cores: int
+
+    @property
+    def converts(self) -> bool:
+        return self.files is not None and not self.files.is_gguf
+
+    def candidate(self, engine: str, **changes: Any) -> Candidate:
+        """The present settings on `engine`, with every default spelt out."""
+        values = {knob: getattr(self.settings, knob) for knob in KNOBS}
+        if engine != self.settings.engine:
+            values |= {"weights": None, "cache_type": "f16"}
+        values["threads"] = values["threads"] or self.cores
+        if self.converts and engine != "transformers":
+            values["weights"] = values["weights"] or "q8_0"
+        return Candidate(
+            engine, **{k: v for k, v in (values | changes).items() if k in TAKES[engine]}
+        )
+
+    def obstacle(self, engine: str) -> str | None:
+        """Why `engine` would not serve the model as it is configured."""
+        fixed = msgspec.to_builtins(self.settings).keys() - {*KNOBS, *_OF_AN_ENGINE, *OF_A_PROGRAM}
+        if lacking := sorted(fixed - TAKES[engine]):
+            return f"{engine} can't take {' or '.join(lacking)}, which the configuration sets."
+        return None
+
+    def program(self, engine: str) -> dict[str, Any]:
+        """How the configuration starts that engine's program. Another model's args are its own."""
+        if engine == self.settings.engine:
+            table = msgspec.to_builtins(self.settings)
+            return {key: table[key] for key in OF_A_PROGRAM if key in table}
+        for other in self.context.models.values():
+            if other.engine == engine and other.command:
+                return {"command": other.command} | ({"env": other.env} if other.env else {})
+        return {}
+
+    def table(self, candidate: Candidate) -> dict[str, Any]:
+        """The model's part of a configuration. Defaults stay unsaid, so that they keep adapting."""
+        engine, usual = candidate.engine, ModelSettings(self.settings.source)
+        table = {
+            key: value
+            for key, value in msgspec.to_builtins(self.settings).items()
+            if key in TAKES[engine] and key not in (*KNOBS, *OF_A_PROGRAM)
+        }
+        table["engine"] = engine
+        for knob in KNOBS:
+            value = getattr(candidate, knob)
+            unsaid = getattr(usual, knob)
+            if knob == "threads" and self.settings.threads is None:
+                unsaid = self.cores
+            if value not in (None, unsaid):
+                table[knob] = value
+        return table | self.program(engine)
+
+
+def examine(name: str, context: Settings, cores: int) -> Subject:
+    """Downloads the model, if that is still to do."""
+    settings = context.models[name]
+    if registry.kind_of(settings).remote:
+        raise InvalidInput(
+            f"{name} is a remote model, whose engine and settings are not ours to change. To find "
+            "how much load it holds, run: tokenrig capacity URL --slo ..."
+        )
+    if settings.replicas:
+        raise InvalidInput(
+            f"{name} has replicas, and tune compares the settings of one worker on this machine. "
+            "Take replicas out, set threads to what one replica gets, tune, and put it back."
+        )
+    if settings.task == "embed" or settings.pooling or settings.truncate:
+        raise refuse_embedding(name)
+    is_export = registry.candidates(name, settings)[0].engine == "openvino"
+    files: Located | None = None
+    try:
+        files = locate(settings.source, "openvino" if is_export else "gguf")
+    except CannotRun:
+        with contextlib.suppress(CannotRun):
+            files = locate(settings.source, "safetensors")
+    if files is not None and selection.GRAPH in files.weights:
+        files = None
+    if files is not None and selection.MODULES in files.descriptions:
+        raise refuse_embedding(name)
+    if settings.engine == "auto":
+        settings = asyncio.run(registry.first_to_succeed(name, settings, _prepared))
+    settings = msgspec.structs.replace(settings, source=anchored(settings.source))
+    return Subject(name, settings, context, files, _is_unquantized(files), cores)
+
+
+async def _prepared(settings: ModelSettings) -> ModelSettings:
+    """Only preparing its files shows whether an engine can run the model."""
+    await prepare_in_child(settings)
+    return settings
+
+
+def _is_unquantized(files: Located | None) -> bool:
+    if files is None:
+        return False
+    if files.is_gguf:
+        return read_gguf(str(files.paths[0])).metadata.get("general.file_type") in _UNQUANTIZED_GGUF
+    return "quantization_config" not in read_json_object(Path(files.folder, "config.json"))

@@ -1,0 +1,73 @@
+import pytest
+
+from tokenrig.config.settings import ModelSettings, Settings
+from tokenrig.core.errors import InvalidInput
+from tokenrig.models.locate import Located
+from tokenrig.tuning import run_notes
+from tokenrig.tuning.candidates import draw_up, references
+from tokenrig.tuning.model_under_test import Subject
+
+SAFETENSORS = Located("/m", ("model.safetensors",), ("config.json",))
+GGUF = Located("/m", ("m.gguf",))
+
+
+@pytest.fixture(autouse=True)
+def _no_programs(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+
+
+def subject(files=SAFETENSORS, others=None, **settings):
+    model = ModelSettings("o/m", **{"engine": "llamacpp"} | settings)
+    return Subject("m", model, Settings(models=others or {}), files, files is SAFETENSORS, 4)
+
+
+def field(model, asked=None, users=8):
+    return draw_up(model, asked, users, speculates=False, on_gpu=False)
+
+
+def test_what_clients_see_carries_over_and_an_engines_own_settings_do_not():
+    model = subject(context=512, chat_template="/t.jinja", mlock=True)
+    winner = model.candidate("transformers")
+    wanted = {"context": 512, "chat_template": "/t.jinja"}
+    assert model.table(winner) == {"source": "o/m", "engine": "transformers", **wanted}
+    assert "transformers has no use for mlock" in " ".join(run_notes.on_losses(model, winner))
+
+
+def test_a_program_that_another_model_configures_enters_without_that_models_args():
+    other = ModelSettings("o/n", "llama-server", command=("/bin/x",), args=("--lora", "n"))
+    model = subject(others={"n": other})
+    space, _ = field(model, ["llama-server"], users=64)
+    (candidate,) = space.likely
+    assert model.table(candidate) == {
+        "source": "o/m",
+        "engine": "llama-server",
+        "weights": "q8_0",
+        "slots": 64,
+        "command": ("/bin/x",),
+    }
+
+
+def test_a_quantized_gguf_has_no_other_weights_and_no_reference():
+    space, ruled_out = field(subject(GGUF), ["llamacpp", "transformers"])
+    assert (space.likely, space.others) == ((space.present,), ())
+    assert [row.reason for row in ruled_out] == [
+        "transformers needs safetensors, and this model is GGUF."
+    ]
+    assert references(subject(GGUF)) == []
+
+
+def test_native_is_a_likely_winner_on_a_cpu_but_not_beside_a_gpu():
+    model = subject(cache_type="q8_0")
+    native = model.candidate("native")
+    assert (native.weights, native.cache_type) == ("q8_0", None)
+    assert field(model)[0].likely[0] == native
+    assert references(model)[0].family == ("native", "f16")
+    assert subject(GGUF).candidate("native") in field(subject(GGUF))[0].likely
+    beside_a_gpu, _ = draw_up(model, None, 8, speculates=False, on_gpu=True)
+    assert native in beside_a_gpu.others
+
+
+def test_an_engine_that_is_missing_is_named_with_its_remedy():
+    with pytest.raises(InvalidInput, match=r"vllm is not installed.*PATH"):
+        field(subject(), ["vllm"])
+    assert "vllm is not installed" in " ".join(run_notes.on_engines(subject(), on_gpu=True))
