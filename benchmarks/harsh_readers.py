@@ -34,7 +34,7 @@ from tests.loadtest.test_apis import exchange
 from tests.support.replies import parse_pieces
 from tokenrig.chat_format.expected_reply import Expected
 from tokenrig.chat_format.tool_formats import VERSIONS, any_version
-from tokenrig.chat_format.tool_prompt_writer import write_calls
+from tokenrig.chat_format.tool_prompt import write_calls
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.requests import Generation, RawText, Tool
 from tokenrig.loadtest.datasets.reader import read_rows

@@ -23,7 +23,7 @@ from tokenrig.backends.native.backend import NativeBackend, map_weights
 from tokenrig.backends.native.compiler import find_compiler
 from tokenrig.backends.native.packing import WEIGHTS, layout_of
 from tokenrig.backends.native.prepare import prepare_native
-from tokenrig.backends.sizing_budget import Budget
+from tokenrig.backends.sizing import Budget
 from tokenrig.config.machine import usable_cores
 from tokenrig.config.settings import ModelSettings
 from tokenrig.engines.local.native_worker import load_backend

@@ -14,7 +14,7 @@ from tokenrig.chat_format.expected_reply import Expected
 from tokenrig.chat_format.parsing.reply import ReplyParser
 from tokenrig.chat_format.tool_formats import VERSIONS
 from tokenrig.chat_format.tool_formats.syntax import Format
-from tokenrig.chat_format.tool_prompt_writer import write_calls
+from tokenrig.chat_format.tool_prompt import write_calls
 from tokenrig.core.events import ToolCallArguments
 from tokenrig.core.requests import Tool
 

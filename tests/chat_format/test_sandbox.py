@@ -1,7 +1,7 @@
 import pytest
 from jinja2.exceptions import SecurityError
 
-from tokenrig.chat_format.template_sandbox import compile_template
+from tokenrig.chat_format.template import compile_template
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import msgspec
 import pytest
 
 from tests.support.tiny_transformers import reference_tokenizer, save_tokenizer
-from tokenrig.chat_format.special_token_escape_markers import MARK
+from tokenrig.chat_format.special_token_marks import MARK
 from tokenrig.chat_format.template import ChatTemplate
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.requests import Message

@@ -11,7 +11,7 @@ from tests.client.rig import GREEDY, asked, echo, ended, start_script
 from tests.support.scripted_server import HANG, refuse, whole
 from tests.support.server import wait_until
 from tokenrig import TokenrigError
-from tokenrig.client import batch_throttle
+from tokenrig.client import batch
 
 WORDS = [f"w{i}" for i in range(200)]
 
@@ -67,7 +67,7 @@ def test_one_that_is_always_refused_is_given_up(scripted, remote):
 
 
 def test_nothing_but_429s_ends_the_batch_in_the_end(scripted, remote, monkeypatch):
-    monkeypatch.setattr(batch_throttle, "_LONGEST_PAUSE_S", 0.05)
+    monkeypatch.setattr(batch, "_LONGEST_PAUSE_S", 0.05)
     remote.script = lambda _: refuse(429, "Slow down", retry_after_ms=20)
     with pytest.raises(TokenrigError, match="Slow down"):
         scripted.chat_batch("m", WORDS, concurrency=8)

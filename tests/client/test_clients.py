@@ -15,7 +15,7 @@ from tests.client.rig import GREEDY, completion, echo
 from tests.support.scripted_server import refuse
 from tests.support.server import wait_until
 from tokenrig import TokenrigError
-from tokenrig.client.requests_options import ChatOptions
+from tokenrig.client.requests import ChatOptions
 from tokenrig.protocol.chat import ChatRequest
 from tokenrig.runtime.models_file import AddedFile, AddedModel
 

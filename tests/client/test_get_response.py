@@ -14,7 +14,7 @@ from tests.support.managed import StandIn
 from tests.support.scripted_server import refuse, whole
 from tests.support.tiny_transformers import save_model
 from tokenrig import Client, TokenrigError, get_response
-from tokenrig.client import get_response_unquantized
+from tokenrig.client import get_response as get_response_module
 from tokenrig.client.get_response import _local_models, is_openai_name, remote_address
 from tokenrig.client.over_http import OverHttp, upstream_at
 from tokenrig.client.requests import chat_request
@@ -107,9 +107,7 @@ def test_prefix_caching_belongs_to_the_call_too_and_calls_are_logged(tiny, caplo
 
 
 def test_without_transformers_weights_are_converted_but_not_quantized(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        get_response_unquantized, "has_extra", lambda engine: engine != "transformers"
-    )
+    monkeypatch.setattr(get_response_module, "has_extra", lambda engine: engine != "transformers")
     monkeypatch.setenv("TOKENRIG_CACHE", str(tmp_path / "cache"))
     folder = save_model(tmp_path / "checkpoint")
     assert get_response(HI, str(folder), max_tokens=1)[2]["output_tokens"] == 1
@@ -122,9 +120,7 @@ def test_without_transformers_weights_are_converted_but_not_quantized(tmp_path, 
 def test_among_gguf_files_a_quantized_one_is_the_last_choice(
     tiny, tmp_path, monkeypatch, caplog, other, used
 ):
-    monkeypatch.setattr(
-        get_response_unquantized, "has_extra", lambda engine: engine != "transformers"
-    )
+    monkeypatch.setattr(get_response_module, "has_extra", lambda engine: engine != "transformers")
     for precision in ("Q4_K_M", other):
         (tmp_path / f"m-{precision}.gguf").symlink_to(tiny)
     get_response(HI, str(tmp_path), max_tokens=1)
@@ -165,7 +161,7 @@ def test_vllm_is_sent_joined_messages_if_it_finds_no_template(remote, caplog):
             return refuse(400, "so you must provide a chat template if the tokenizer has none")
         return whole(200, {"choices": [{"text": request.body["prompt"], "finish_reason": "stop"}]})
 
-    remote.script, models = script, get_response_unquantized.Unquantized()
+    remote.script, models = script, get_response_module.Unquantized()
     session = Session(Started(upstream_at(remote.url, None, {})))
     request = chat_request(HI * 2, {}, Limits(), streamed=False)
     for _ in range(2):

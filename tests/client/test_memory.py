@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.scripted_server import DONE, STREAM_HEAD, delta, framed
 from tokenrig import Text, TokenrigError
-from tokenrig.client import backend_memory
+from tokenrig.client import backend
 from tokenrig.core.request_memory import Pool
 
 PIECE = framed(delta("x" * 10_000))
@@ -14,7 +14,7 @@ PIECE = framed(delta("x" * 10_000))
 @pytest.fixture
 def pool(monkeypatch):
     small = Pool(2**20, setting=None)
-    monkeypatch.setattr(backend_memory, "_pool", lambda _: small)
+    monkeypatch.setattr(backend, "_pool", lambda _: small)
     return small
 
 

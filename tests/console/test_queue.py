@@ -11,8 +11,7 @@ from tests.support.queue import Queue, two_then_hang
 from tests.support.scripted_server import HANG, ScriptedServer, delta, stream
 from tests.support.server import TOKENRIG, Server, environment, run_tokenrig, wait_until
 from tokenrig.config.settings import ConsoleSettings
-from tokenrig.console.context import Site
-from tokenrig.console.context_person import Person
+from tokenrig.console.context import Person, Site
 from tokenrig.console.queue.routes import MOST_QUEUED
 from tokenrig.console.queue.visible_runs import Board
 from tokenrig.store.database import Database

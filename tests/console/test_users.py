@@ -9,7 +9,7 @@ import pytest
 from tests.support.console import Visitor
 from tests.support.server import Server, run_tokenrig, wait_until
 from tests.support.users import PASSWORD, add_user, bearer, sign_in, signed_in
-from tokenrig.console.users.sessions_throttle import Attempt, Throttle
+from tokenrig.console.users.sessions import Attempt, Throttle
 from tokenrig.core.errors import Overloaded, Unauthorized
 from tokenrig.store.database import Database
 from tokenrig.store.users import UserStore

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tokenrig.backends.backend import Cost
 from tokenrig.inference.ngram_proposer import Guesser
-from tokenrig.inference.spec_decode_speculation import allot, least_chance
+from tokenrig.inference.spec_decode import allot, least_chance
 
 TEXT = list(range(100, 300))
 SURE = [0.99**ahead for ahead in range(1, 16)]

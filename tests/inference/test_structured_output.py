@@ -19,8 +19,7 @@ from tokenrig.inference.input_processor import Intake
 from tokenrig.inference.messages import Answer, Cancel, Submit
 from tokenrig.inference.sampling import Sampler
 from tokenrig.inference.sequence import open_job
-from tokenrig.inference.structured_output import Compiler
-from tokenrig.inference.structured_output_lexicon import Lexicon
+from tokenrig.inference.structured_output import Compiler, Lexicon
 from tokenrig.models.huggingface_vocabulary import HuggingFaceVocabulary
 from tokenrig.models.tokenizer import TokenCodec
 from tokenrig.models.vocabulary import AddedToken

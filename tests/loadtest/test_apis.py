@@ -13,14 +13,14 @@ import pytest
 
 import tokenrig
 from tests.support.simulator import Simulator
-from tokenrig.console.runs import request_detail_sent
+from tokenrig.console.runs import request_detail
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.limits import Limits
 from tokenrig.loadtest.datasets.reader import read_rows
 from tokenrig.loadtest.exchange import Exchange
 from tokenrig.loadtest.recording.reply_reader import Reply, call_text
 from tokenrig.loadtest.sender.connection import _has_last_event
-from tokenrig.loadtest.sender.sender_pending import pending
+from tokenrig.loadtest.sender.sender import pending
 from tokenrig.loadtest.sender.token_budget import Budget
 from tokenrig.loadtest.target import Target
 from tokenrig.loadtest.workload.translation import TRANSLATIONS
@@ -256,7 +256,7 @@ def test_a_search_sees_a_request_as_waiting_until_its_first_token(endpoint):
 def test_the_console_shows_the_conversation_that_was_sent(endpoint):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,iVBORw0KGgo="}}
     said = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": ["Look", image]}]
-    assert request_detail_sent.messages(json.dumps(TRANSLATIONS[endpoint](said, {}))) == [
-        request_detail_sent.Message("system", "Be brief", []),
-        request_detail_sent.Message("user", "Look", [image["image_url"]["url"]]),
+    assert request_detail.messages(json.dumps(TRANSLATIONS[endpoint](said, {}))) == [
+        request_detail.Message("system", "Be brief", []),
+        request_detail.Message("user", "Look", [image["image_url"]["url"]]),
     ]

@@ -1,6 +1,6 @@
 import pytest
 
-from tokenrig.runtime.loaded_model_meter import Meter
+from tokenrig.runtime.loaded_model import Meter
 
 
 class Clock:

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenrig.runtime.model_pool_policy import Holder, evictions, thread_share
+from tokenrig.runtime.model_pool import Holder, evictions, thread_share
 
 HOLDERS = st.lists(st.tuples(st.integers(1, 50), st.none() | st.integers(0, 9), st.booleans()))
 

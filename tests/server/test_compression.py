@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.support.smol import SMOL
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.limits import Limits
-from tokenrig.server.body_reader_compression import decoded, zstd
+from tokenrig.server.body_reader import decoded, zstd
 
 COMPRESS = {"gzip": gzip.compress, "zstd": zstd.compress}
 CHAT = {"model": SMOL, "messages": [{"role": "user", "content": "Grüß dich"}], "max_tokens": 1}

@@ -4,7 +4,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tokenrig.simulator.connection_reader import MOST_BODY_BYTES, Reader
+from tokenrig.simulator.connection import MOST_BODY_BYTES, Reader
 
 BODY = b'{"prompt": "a", "max_tokens": 2, "stream": true}'
 LINE = b"POST /v1/completions HTTP/1.1\r\n"

@@ -4,7 +4,7 @@ from time import monotonic
 
 import pytest
 
-from tokenrig.simulator.connection_intake import Intake
+from tokenrig.simulator.connection import Intake
 
 
 @pytest.mark.parametrize(("waited_s", "done_meanwhile"), [(0, 0), (7200, 10)])

@@ -15,8 +15,7 @@ from tests.support.server import wait_until
 from tests.support.stored_runs import record
 from tokenrig.console.context import Site
 from tokenrig.console.queue.dispatcher import Dispatcher
-from tokenrig.loadtest.recording.recorder import Recorder
-from tokenrig.loadtest.recording.recorder_outage import Outage
+from tokenrig.loadtest.recording.recorder import Outage, Recorder
 from tokenrig.loadtest.recording.recovery import recover
 from tokenrig.loadtest.result import Result, Settings
 from tokenrig.store.database import Database, StoreAway

@@ -18,8 +18,7 @@ import msgspec
 import pytest
 
 from tests.support.server import run_tokenrig
-from tokenrig.console.context import Site
-from tokenrig.console.context_person import Person
+from tokenrig.console.context import Person, Site
 from tokenrig.console.saved_tests.document import Test as SavedTest
 from tokenrig.console.saved_tests.launch import prepare_launch
 from tokenrig.console.saved_tests.test_store import Catalog

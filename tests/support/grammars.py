@@ -6,9 +6,7 @@ import random
 from tokenrig.chat_format.expected_reply import expect
 from tokenrig.chat_format.grammar.reply import rules_for
 from tokenrig.core.requests import Generation
-from tokenrig.inference.structured_output import compile_rules
-from tokenrig.inference.structured_output_guide import Guide
-from tokenrig.inference.structured_output_lexicon import Lexicon
+from tokenrig.inference.structured_output import Guide, Lexicon, compile_rules
 
 END = 256
 _CLOSERS = [bytes([byte]) for byte in b"\"'}]),\n"]

@@ -3,7 +3,7 @@ import pytest
 from tokenrig.config.settings import ModelSettings, Settings
 from tokenrig.core.errors import InvalidInput
 from tokenrig.models.locate import Located
-from tokenrig.tuning import run_notes
+from tokenrig.tuning import run
 from tokenrig.tuning.candidates import draw_up, references
 from tokenrig.tuning.model_under_test import Subject
 
@@ -30,7 +30,7 @@ def test_what_clients_see_carries_over_and_an_engines_own_settings_do_not():
     winner = model.candidate("transformers")
     wanted = {"context": 512, "chat_template": "/t.jinja"}
     assert model.table(winner) == {"source": "o/m", "engine": "transformers", **wanted}
-    assert "transformers has no use for mlock" in " ".join(run_notes.on_losses(model, winner))
+    assert "transformers has no use for mlock" in " ".join(run.on_losses(model, winner))
 
 
 def test_a_program_that_another_model_configures_enters_without_that_models_args():
@@ -70,4 +70,4 @@ def test_native_is_a_likely_winner_on_a_cpu_but_not_beside_a_gpu():
 def test_an_engine_that_is_missing_is_named_with_its_remedy():
     with pytest.raises(InvalidInput, match=r"vllm is not installed.*PATH"):
         field(subject(), ["vllm"])
-    assert "vllm is not installed" in " ".join(run_notes.on_engines(subject(), on_gpu=True))
+    assert "vllm is not installed" in " ".join(run.on_engines(subject(), on_gpu=True))

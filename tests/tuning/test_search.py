@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from tokenrig.loadtest.result import Verdict
-from tokenrig.tuning.candidates_space import Space
+from tokenrig.tuning.candidates import Space
 from tokenrig.tuning.findings import Candidate, Row, Trial
 from tokenrig.tuning.ranking import rank
 from tokenrig.tuning.search import Clock, next_turn, untried

@@ -1,8 +1,12 @@
-"""How large the cache and the context are when the settings leave it open."""
+"""The memory that a model may take, and the sizes of cache and context that follow."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import psutil
+
 from tokenrig.backends.engine_info import EngineInfo
+from tokenrig.config.machine import available_memory
 from tokenrig.config.settings import MAX_SLOTS, ModelSettings
 from tokenrig.config.values import shown_size
 from tokenrig.core.errors import InvalidInput, Unavailable
@@ -13,6 +17,9 @@ MODEST_CACHE = 16384
 _USEFUL_CONTEXT = 2048
 # One for a shared prompt, one for the last turn.
 _FEWEST_SPARE_LANES = 2
+
+# Scratch space for a forward pass, and the tokenizer.
+_MARGIN = 32 * 2**20
 
 
 class Sizes(NamedTuple):
@@ -155,3 +162,36 @@ def _memory(on_gpu: bool) -> str:
 def _remedy(on_gpu: bool) -> str:
     more = "Free some of it" if on_gpu else "Free some memory or raise any memory_limit"
     return f"{more}, use smaller weights"
+
+
+class Budget:
+    def __init__(
+        self, limit: int | None = None, ask: Callable[[int, bool], None] | None = None
+    ) -> None:
+        self._limit = limit
+        self._ask = ask
+        self._free: int | None = None
+        self.count_own()
+
+    def count_own(self) -> None:
+        """Again after a large import, and before any weights are read."""
+        self._own: int = psutil.Process().memory_info().rss + _MARGIN
+
+    def spare(self, weight_bytes: int) -> int:
+        """What the weights leave for a cache, whether or not they have been read by now."""
+        free = available_memory() if self._free is None else self._free
+        return self.within_limit(free - weight_bytes, weight_bytes)
+
+    def within_limit(self, spare: int, weight_bytes: int) -> int:
+        """As much of `spare` as memory_limit allows. It counts a GPU's memory like the host's."""
+        return spare if self._limit is None else min(spare, self._limit - self._own - weight_bytes)
+
+    def claim(self, size: float, *, on_gpu: bool) -> None:
+        """`size` is that of the weights and the cache together. A refusal ends the worker.
+
+        The first claim comes before any weights are read.
+        """
+        if self._ask is not None:
+            self._ask(int(size) + self._own, on_gpu)
+        if self._free is None:
+            self._free = available_memory()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from msgspec.structs import asdict, replace
 
 from tokenrig.chat_format.prompt import Dialect
-from tokenrig.chat_format.special_token_escape_markers import Markers, PartialMarkers
+from tokenrig.chat_format.special_token_marks import Markers, PartialMarkers
 from tokenrig.chat_format.tool_declarations import as_json
 from tokenrig.chat_format.tool_history import arguments_of, has_calls
 from tokenrig.core.requests import Conversation, Generation, Message, Tool, ToolCall

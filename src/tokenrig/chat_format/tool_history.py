@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from tokenrig.chat_format.special_token_escape_markers import MARK
+from tokenrig.chat_format.special_token_marks import MARK
 from tokenrig.core.requests import Message, ToolCall
 
 _DEEPEST = 64

@@ -6,10 +6,12 @@ import io
 import logging
 import os
 import sys
+from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup, TyperOption
 
 from tokenrig.cli.commands.bench import bench
 from tokenrig.cli.commands.capacity import capacity
@@ -22,10 +24,37 @@ from tokenrig.cli.commands.serve import serve
 from tokenrig.cli.commands.simulate import simulate
 from tokenrig.cli.commands.tune import tune
 from tokenrig.cli.commands.users import users
-from tokenrig.cli.main_repeated_options import NoRepeatsGroup
 from tokenrig.cli.render.text import printable
 from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.core.version import __version__
+
+
+class NoRepeatsGroup(TyperGroup):
+    """As the class of the top command, it checks every command beneath it."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        command: Any = self
+        rest = list(args)
+        while command is not None:
+            # Other mistakes are left for the real parse to report.
+            trial = typer.Context(command, parent=ctx, resilient_parsing=True)
+            _, rest, given = command.make_parser(trial).parse_args(rest)
+            for option, count in Counter(given).items():
+                if count > 1 and isinstance(option, TyperOption):
+                    _check_repeatable(option)
+            is_group = isinstance(command, TyperGroup)
+            command = command.get_command(trial, rest.pop(0)) if is_group and rest else None
+        return super().parse_args(ctx, args)
+
+
+def _check_repeatable(option: TyperOption) -> None:
+    # A switch with no opposite means the same each time.
+    if option.multiple or option.count or (option.is_flag and not option.secondary_opts):
+        return
+    names = " or ".join([*option.opts, *option.secondary_opts])
+    how = ", with commas between its values" if ",..." in (option.metavar or "") else ""
+    raise InvalidInput(f"{names} is given more than once. Give it once{how}.")
+
 
 app = typer.Typer(
     cls=NoRepeatsGroup,

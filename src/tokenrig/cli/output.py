@@ -17,6 +17,8 @@ from tokenrig.core.errors import InvalidInput, TokenrigError
 _STANDARD_OUTPUT = ("-", "/dev/stdout", "/dev/fd/1")
 _DEVICES = (Path("/dev"), Path("/dev/fd"))
 
+_BY_EXTENSION = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
+
 
 def is_standard_output(destination: str | None) -> bool:
     return destination in _STANDARD_OUTPUT
@@ -144,3 +146,16 @@ def _copy_over(whole: BinaryIO, path: Path) -> None:
         whole.seek(0)
         shutil.copyfileobj(whole, file)
         file.truncate(new_size)
+
+
+def choose_format(asked: str | None, destination: str) -> str:
+    if destination == "-":
+        if asked == "parquet" and sys.stdout.isatty():
+            raise InvalidInput("Parquet is not text. Name a file with --output.")
+        return asked or "csv"
+    if found := asked or _BY_EXTENSION.get(Path(destination).suffix.lower()):
+        return found
+    raise InvalidInput(
+        f"The name '{destination}' does not tell the format. End it in .csv, .jsonl or .parquet, "
+        "or give --format."
+    )

@@ -22,8 +22,7 @@ from tokenrig.tuning.candidates import read_engines
 from tokenrig.tuning.config_output import edit_for, holds
 from tokenrig.tuning.findings import Findings, Row, Trial
 from tokenrig.tuning.model_under_test import Subject, examine
-from tokenrig.tuning.run import Tuning
-from tokenrig.tuning.run_scratch import scratch_folder
+from tokenrig.tuning.run import Tuning, scratch_folder
 from tokenrig.tuning.workload import Workload
 
 log = logging.getLogger("tokenrig")

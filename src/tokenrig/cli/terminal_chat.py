@@ -8,7 +8,7 @@ from typing import Unpack
 
 from tokenrig.cli.render.text import printable
 from tokenrig.client.clients import Client
-from tokenrig.client.requests_options import ChatOptions
+from tokenrig.client.requests import ChatOptions
 from tokenrig.core.errors import TokenrigError
 from tokenrig.core.events import Event, Reasoning, Text
 

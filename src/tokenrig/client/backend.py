@@ -1,21 +1,41 @@
 """Where a client's models run: under this process, or behind a URL."""
 
 import contextlib
-from collections.abc import Mapping
+import functools
+import os
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tokenrig.backends.engine_info import EngineInfo
-from tokenrig.client.backend_memory import reply_allowance
 from tokenrig.client.reply import Reply, reply_of
+from tokenrig.config.machine import total_memory
 from tokenrig.core import reply as fold
 from tokenrig.core.events import Vectors
 from tokenrig.core.limits import Limits
+from tokenrig.core.request_memory import CURRENT, Allowance, Pool
 from tokenrig.core.requests import Embedding, Generation
 from tokenrig.engines.engine import EventStream
 
 # Requests that a batch keeps open where the slots are not known: twice a server's usual number.
 USUAL_CONCURRENCY = 64
+
+
+@functools.cache
+def _pool(pid: int) -> Pool:
+    """The child of a fork has none of its parent's requests, and so starts with an empty one."""
+    return Pool(total_memory() // 4, setting=None)
+
+
+@contextlib.contextmanager
+def reply_allowance() -> Iterator[Allowance]:
+    """For one request, on the library's thread. Engines charge it for what they buffer."""
+    with contextlib.closing(Allowance(_pool(os.getpid()))) as allowance:
+        token = CURRENT.set(allowance)
+        try:
+            yield allowance
+        finally:
+            CURRENT.reset(token)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,17 +1,18 @@
-"""Many conversations, a few at a time."""
+"""Many conversations, a few at a time: the loop, its rate after a 429, and its progress line."""
 
 import asyncio
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tokenrig.client.backend import Backend, whole_reply
-from tokenrig.client.batch_progress import Progress
-from tokenrig.client.batch_throttle import Throttle, is_spent
 from tokenrig.client.partial_results import Result
 from tokenrig.client.reply import Reply
 from tokenrig.client.requests import chat_request
@@ -19,12 +20,142 @@ from tokenrig.client.resume_file import Journal, open_journal
 from tokenrig.config.machine import raise_open_file_limit
 from tokenrig.core.errors import OF_THE_REQUEST, TokenrigError
 
+T = TypeVar("T")
+
+_TRIES = 12
+_FIRST_PAUSE_S = 0.25
+_LONGEST_OWN_PAUSE_S = 60
+# A longer wait, or as long of nothing but 429s, is a quota for the day: the caller should know.
+_LONGEST_PAUSE_S = 600
+
 log = logging.getLogger("tokenrig")
 
 _NOT_TAKEN = ("unsupported_parameter", "unsupported_value", "unknown_parameter")
 _LEAST_STREAK = 32
 # For the caller's own files, and ours besides the connections.
 _OTHER_FILES = 128
+
+
+class Progress:
+    def __init__(self, total: int, resumed: int, wanted: bool | None) -> None:
+        """Unless `wanted` says, it shows only where somebody is likely to be looking."""
+        self.done, self.failed = resumed, 0
+        self._total, self._resumed = total, resumed
+        self._redraws = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+        self._wanted = self._redraws if wanted is None else wanted
+        self._began = time.monotonic()
+        self._width = 0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def __enter__(self) -> "Progress":
+        if self._wanted:
+            self._tick()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._show(last=True)
+
+    def _tick(self) -> None:
+        self._show(last=False)
+        self._timer = asyncio.get_running_loop().call_later(
+            0.25 if self._redraws else 10, self._tick
+        )
+
+    def _show(self, *, last: bool) -> None:
+        elapsed = time.monotonic() - self._began
+        parts = [f"{self.done:,}/{self._total:,} ({100 * self.done // self._total}%)"]
+        if self.failed:
+            parts.append(f"{self.failed:,} failed")
+        if self.done > self._resumed:
+            rate = (self.done - self._resumed) / elapsed
+            span = timedelta(seconds=round(elapsed if last else (self._total - self.done) / rate))
+            parts += [f"{rate:,.2f} a second", f"took {span}" if last else f"{span} left"]
+        line = ", ".join(parts)
+        if self._redraws:
+            self._width = max(self._width, len(line))
+            line = "\r" + line.ljust(self._width)
+        # A screen that has gone is no reason to lose the batch.
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            sys.stderr.write(line if self._redraws and not last else line + "\n")
+            sys.stderr.flush()
+
+
+def is_spent(error: TokenrigError) -> bool:
+    """Whether it is a 429 that no short wait will mend."""
+    long = (error.retry_after or 0) > _LONGEST_PAUSE_S
+    return error.status == 429 and (long or "insufficient_quota" in (error.code, error.kind))
+
+
+class Throttle:
+    """A 429 pauses everyone and halves the limit. Each round of successes raises it by one."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._limit = float(most)
+        self._open = 0
+        self._room = asyncio.Event()
+        self._paused_until = 0.0
+        self._pause = _FIRST_PAUSE_S
+        # Requests that went out together are refused together, and count as one refusal.
+        self._round = 0
+        self._refused_since: float | None = None
+        self.stopped_by: TokenrigError | None = None
+
+    def stop(self, cause: TokenrigError) -> None:
+        """What is open goes on. All that waits, or comes later, fails with the first cause."""
+        self.stopped_by = self.stopped_by or cause
+        self._room.set()
+
+    async def send(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        for _ in range(_TRIES - 1):
+            try:
+                return await self._try(attempt)
+            except TokenrigError as error:
+                if error.status != 429 or self.stopped_by:
+                    raise
+        return await self._try(attempt)
+
+    async def _try(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        await self._turn()
+        self._open += 1
+        sent_in = self._round
+        try:
+            result = await attempt()
+        except TokenrigError as error:
+            if error.status == 429:
+                self._refused(sent_in, error)
+            raise
+        finally:
+            self._open -= 1
+            self._room.set()
+        self._limit = min(self._most, self._limit + 1 / self._limit)
+        self._pause, self._refused_since = _FIRST_PAUSE_S, None
+        return result
+
+    async def _turn(self) -> None:
+        while self.stopped_by is None:
+            wait = self._paused_until - time.monotonic()
+            if wait <= 0 and self._open < int(self._limit):
+                return
+            self._room.clear()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(wait if wait > 0 else None):
+                    await self._room.wait()
+        raise self.stopped_by
+
+    def _refused(self, sent_in: int, error: TokenrigError) -> None:
+        now, pause = time.monotonic(), error.retry_after or 0
+        self._refused_since = self._refused_since or now
+        if is_spent(error) or now - self._refused_since > _LONGEST_PAUSE_S:
+            self.stop(error)
+        if sent_in == self._round:
+            self._round += 1
+            self._limit = max(1, self._limit / 2)
+            pause = pause or self._pause
+            self._pause = min(2 * self._pause, _LONGEST_OWN_PAUSE_S)
+        self._paused_until = max(self._paused_until, now + pause)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, get_args
 
 from tokenrig.client.in_process import Config, InProcess, plain_settings, read_config
 from tokenrig.client.loop import Job, on_loop_thread, process_lock
-from tokenrig.client.requests_options import ConnectionOptions
+from tokenrig.client.requests import ConnectionOptions
 from tokenrig.client.session import Session
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.validation import suggest

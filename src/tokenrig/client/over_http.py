@@ -15,7 +15,7 @@ from tokenrig.core.events import Vectors
 from tokenrig.core.limits import Limits
 from tokenrig.core.requests import Embedding, Generation
 from tokenrig.engines.engine import EventStream
-from tokenrig.engines.remote.connection_upstream import Upstream
+from tokenrig.engines.remote.connection import Upstream
 from tokenrig.engines.remote.engine import RemoteEngine
 from tokenrig.engines.remote.settings import configured
 from tokenrig.protocol.upstream.failures import bad_reply

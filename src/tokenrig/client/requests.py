@@ -1,20 +1,22 @@
-"""From a call's arguments to a request, by way of the same JSON that a server would read."""
+"""The options that the library's calls take, and the requests that are made of them."""
 
 import difflib
 import functools
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypedDict
 
 import msgspec
 
-from tokenrig.client.requests_options import ChatOptions
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.limits import Limits
 from tokenrig.core.requests import Embedding, Generation, RawText
 from tokenrig.protocol.body import B, BodyDecoder
 from tokenrig.protocol.chat import ChatRequest
 from tokenrig.protocol.embeddings import EmbeddingRequest
+
+# A text stands for one message from the user.
+Messages = str | Sequence[Mapping[str, Any]]
 
 # Providers also limit the tokens in one request: OpenAI to 300,000.
 _EMBEDDING_BYTES = 250_000
@@ -25,6 +27,57 @@ _REMEDIES = {
     "extra_body": "Did you mean 'extra'?",
     "max_new_tokens": "Did you mean 'max_tokens'?",
 }
+
+
+class SamplingOptions(TypedDict, total=False):
+    """`None` is the same as leaving an option out."""
+
+    max_tokens: int | None
+    max_completion_tokens: int | None
+    max_length: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    logprobs: bool | None
+    top_logprobs: int | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    response_format: Mapping[str, Any] | None
+    reasoning_effort: str | None
+    verbosity: str | None
+    # Fields for a provider, sent as they are.
+    extra: Mapping[str, Any] | None
+
+
+class ChatOptions(SamplingOptions, total=False):
+    n: int | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+
+
+class ResponseOptions(SamplingOptions, total=False):
+    presense_penalty: float | None
+    enable_prefix_caching: bool | None
+    api_account: str | None
+
+
+class ConnectionOptions(TypedDict, total=False):
+    """For a URL. They mean what a remote model's settings of these names do."""
+
+    headers: Mapping[str, str]
+    retries: int
+    timeout: float | str
+    idle_timeout: float | str
+    ca_bundle: str
+    reasoning_model: bool
 
 
 def check_names(options: Iterable[str], known: Collection[str]) -> None:

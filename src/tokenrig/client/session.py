@@ -10,15 +10,19 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, TypeVar, Unpack
 
-from tokenrig.client.backend import Backend, Model, whole_reply
-from tokenrig.client.backend_memory import reply_allowance
+from tokenrig.client.backend import Backend, Model, reply_allowance, whole_reply
 from tokenrig.client.batch import Batch, run_batch
 from tokenrig.client.in_process import plain_settings
 from tokenrig.client.loop import CLOSED, Job, Scope, process_lock
 from tokenrig.client.partial_results import BatchResults, forget_partial_results
 from tokenrig.client.reply import Reply
-from tokenrig.client.requests import chat_request, check_model, embedding_requests
-from tokenrig.client.requests_options import ChatOptions, Messages
+from tokenrig.client.requests import (
+    ChatOptions,
+    Messages,
+    chat_request,
+    check_model,
+    embedding_requests,
+)
 from tokenrig.client.stream import Stream
 from tokenrig.config.settings import EngineName, Weights
 from tokenrig.config.values import typed_path

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Self
 
-from tokenrig.client.backend_memory import reply_allowance
+from tokenrig.client.backend import reply_allowance
 from tokenrig.client.loop import Job, Scope, check_may_wait, promise
 from tokenrig.core.errors import TokenrigError
 from tokenrig.core.events import Event, Usage

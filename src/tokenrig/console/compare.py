@@ -1,23 +1,158 @@
-"""The page and the call that compare runs."""
+"""The page and the call that compare several runs with the first."""
 
-from typing import Annotated
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from string import ascii_uppercase
+from typing import Annotated, NamedTuple
 from urllib.parse import urlencode
 
+import msgspec
 from msgspec import Meta
 
-from tokenrig.console import compare_tables
-from tokenrig.console.compare_overlay import LOOKS, Overlay, overlay
-from tokenrig.console.context import Site
-from tokenrig.console.context_person import Person
+from tokenrig.console.context import Person, Site
 from tokenrig.console.queue.visible_runs import Board
 from tokenrig.console.rendering import Page
 from tokenrig.console.route import Route, Shape
 from tokenrig.console.runs.digest_backfill import Backfill
 from tokenrig.core.errors import InvalidInput, Unavailable
+from tokenrig.loadtest.metrics.compare import compare_all
+from tokenrig.loadtest.metrics.comparison import ERROR_SHARE, TITLES, Change, Comparison, LevelPair
 from tokenrig.loadtest.metrics.digests import Digests
-from tokenrig.loadtest.result import Result
+from tokenrig.loadtest.report.page.chart import Chart, Colour, Look
+from tokenrig.loadtest.report.page.facts import label, values_of
+from tokenrig.loadtest.report.page.formatting import figure, level_name, percent
+from tokenrig.loadtest.report.page.histograms import overlaid_histograms
+from tokenrig.loadtest.report.page.timelines import overlaid_timelines
+from tokenrig.loadtest.report.page.trends import overlaid_trends
+from tokenrig.loadtest.result import Result, Settings
+
+_COLOURS: tuple[Colour, ...] = ("baseline", "main", "tail", "third", "fourth")
+LOOKS = [
+    Look(letter, colour, f"{letter}’s ")
+    for letter, colour in zip(ascii_uppercase, _COLOURS, strict=False)
+]
+
+VERDICTS = {
+    "worse": "worse",
+    "better": "better",
+    "noise": "no clear difference",
+    "too_few_samples": "too few requests",
+}
+_UNITS = {"output_tokens_per_s": " tokens/s", "requests_per_s": " req/s", "goodput_per_s": " req/s"}
 
 _OFFERED = 20
+
+
+class Overlay(msgspec.Struct, frozen=True, kw_only=True):
+    runs: Annotated[list[Result], Meta(description="Notes and charts call them A, B, C.")]
+    comparisons: Annotated[list[Comparison], Meta(description="Each later run against A.")]
+    trends: list[Chart]
+    level: Annotated[
+        int | None, Meta(description="A's level that the charts below show. Null if none pairs.")
+    ]
+    distributions: list[Chart]
+    timelines: list[Chart]
+
+
+def overlay(digests: Digests, runs: Sequence[Result], level: int | None) -> Overlay:
+    """Without `level`, it takes the last one at which a run is worse, or else the last."""
+    comparisons = compare_all(digests, runs)
+    pairs = [pair for comparison in comparisons for pair in comparison.levels]
+    paired = sorted({pair.a_level for pair in pairs})
+    if level is None:
+        worse = [p.a_level for p in pairs if any(c.verdict == "worse" for c in p.changes)]
+        level = max(worse or paired, default=None)
+    elif level not in paired:
+        remedy = f"Those are {', '.join(map(str, paired))}." if paired else "Leave it out."
+        raise InvalidInput(f"Level {level} is not one that the runs share. {remedy}", param="level")
+    samples = {
+        look: digests.samples(run, pair.b_level)
+        for look, run, comparison in zip(LOOKS[1:], runs[1:], comparisons, strict=False)
+        for pair in comparison.levels
+        if pair.a_level == level
+    }
+    if level is not None:
+        samples = {LOOKS[0]: digests.samples(runs[0], level), **samples}
+    measured = {look: run for look, run in zip(LOOKS, runs, strict=False) if run.levels}
+    sweeps = any(len(run.levels) > 1 for run in runs)
+    # Runs of one level each have a trend between them if their loads differ.
+    loads = {(each.concurrency, each.rate) for run in runs for each in run.levels}
+    return Overlay(
+        runs=list(runs),
+        comparisons=comparisons,
+        trends=overlaid_trends(measured) if sweeps or len(loads) > 1 else [],
+        level=level,
+        distributions=overlaid_histograms("spread", samples),
+        timelines=overlaid_timelines("time", samples),
+    )
+
+
+class Cell(NamedTuple):
+    value: str
+    verdict: str
+    change: str | None
+    interval: str | None
+
+
+class Row(NamedTuple):
+    title: str
+    baseline: str
+    # None for a run that lacks the figure or the level.
+    cells: list[Cell | None]
+
+
+class Tab(NamedTuple):
+    level: int
+    name: str
+    worse: int
+
+
+def change_rows(overlay: Overlay) -> list[Row]:
+    columns = [
+        {
+            (change.figure, change.statistic or ""): change
+            for pair in comparison.levels
+            if pair.a_level == overlay.level
+            for change in pair.changes
+        }
+        for comparison in overlay.comparisons
+    ]
+    anyones = {key: change for column in columns for key, change in column.items()}
+    return [
+        Row(
+            f"{TITLES[key[0]].removesuffix('/s')} {key[1]}".strip(),
+            _amount(key[0], anyones[key].a),
+            [_cell(column[key]) if key in column else None for column in columns],
+        )
+        for key in sorted(anyones, key=lambda key: (list(TITLES).index(key[0]), key[1]))
+    ]
+
+
+def level_tabs(overlay: Overlay) -> list[Tab]:
+    pairs = [pair for comparison in overlay.comparisons for pair in comparison.levels]
+    return [
+        Tab(index, level_name(level), tally(here)["worse"])
+        for index, level in enumerate(overlay.runs[0].levels)
+        if (here := [pair for pair in pairs if pair.a_level == index])
+    ]
+
+
+def tally(pairs: Iterable[LevelPair]) -> Counter[str]:
+    return Counter(change.verdict for pair in pairs for change in pair.changes)
+
+
+def differing_settings(overlay: Overlay) -> dict[str, list[str]]:
+    names = {each.setting for comparison in overlay.comparisons for each in comparison.differences}
+    return {label(n): values_of(overlay.runs, n) for n in Settings.__struct_fields__ if n in names}
+
+
+def _cell(change: Change) -> Cell:
+    by, interval = (None if text == "-" else text for text in change.cells()[2:4])
+    return Cell(_amount(change.figure, change.b), change.verdict, by, interval)
+
+
+def _amount(name: str, value: float) -> str:
+    return percent(value) if name == ERROR_SHARE else figure(value, _UNITS.get(name, " ms"))
 
 
 class Picked(Shape, frozen=True):
@@ -62,14 +197,12 @@ class Compare:
         context = {
             "overlay": shown,
             "looks": LOOKS[: len(runs)],
-            "tallies": [
-                compare_tables.tally(comparison.levels) for comparison in shown.comparisons
-            ],
-            "tabs": compare_tables.level_tabs(shown),
-            "rows": compare_tables.change_rows(shown),
-            "differing": compare_tables.differing_settings(shown),
+            "tallies": [tally(comparison.levels) for comparison in shown.comparisons],
+            "tabs": level_tabs(shown),
+            "rows": change_rows(shown),
+            "differing": differing_settings(shown),
             "notes": list(dict.fromkeys(n for each in shown.comparisons for n in each.notes)),
-            "verdicts": compare_tables.VERDICTS,
+            "verdicts": VERDICTS,
             "address": _address,
         }
         return Page("compare/overlay.html", context)

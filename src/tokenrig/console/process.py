@@ -12,7 +12,7 @@ import uvloop
 from starlette.types import ASGIApp, Message
 
 from tokenrig.console.app import running_console
-from tokenrig.console.router_priority import lower_session
+from tokenrig.console.router import lower_session
 from tokenrig.core.errors import Failure, TokenrigError
 from tokenrig.process.channel import Channel, FrameReader, frame
 from tokenrig.server.console_messages import Arrival, Logged, Setup, Started

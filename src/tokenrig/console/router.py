@@ -1,10 +1,21 @@
-"""Answers a request by the route table: who asks, whether they may, and how a failure is shown."""
+"""Answers a request by the route table: who asks, whether they may, and how a failure is shown.
 
+Niceness can't be taken back, and children inherit their thread's. So only the threads that make
+pages are lowered, and runs must be started from others, in sessions of their own.
+"""
+
+import contextlib
 import inspect
 import logging
-from collections.abc import Callable, Sequence
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
 from urllib.parse import urlencode
 
+import msgspec
 from msgspec.structs import replace
 from starlette import routing
 from starlette.applications import Starlette
@@ -14,15 +25,19 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp
 
-from tokenrig.console.context_person import Person
+from tokenrig.console.context import Person
 from tokenrig.console.rendering import Page, Renderer
 from tokenrig.console.route import Route
-from tokenrig.console.router_arguments import read_arguments
-from tokenrig.console.router_priority import in_lowered_thread
-from tokenrig.core.errors import Forbidden, NotFound, TokenrigError, Unauthorized
+from tokenrig.core.errors import Forbidden, InvalidInput, NotFound, TokenrigError, Unauthorized
 from tokenrig.core.limits import Limits
+from tokenrig.core.validation import locate, suggest
 from tokenrig.server.body_reader import BodyReader
 from tokenrig.server.responses import json_response, refusal
+
+T = TypeVar("T")
+
+# A quarter of a contested core. With a tenth, a login took seconds on a busy machine.
+_NICENESS = 5
 
 log = logging.getLogger("tokenrig")
 
@@ -42,6 +57,54 @@ _HEADERS = {
 
 # Raises `Unauthorized` for a stranger.
 Identify = Callable[[Request], Person]
+
+
+async def read_arguments(
+    route: Route, request: Request, person: Person | None, reader: BodyReader
+) -> dict[str, Any]:
+    wanted = route.annotations
+    offered = {"person": person, "request": request, **request.path_params}
+    if "query" in wanted:
+        offered["query"] = _typed(_query(request, wanted["query"]), wanted["query"], strict=False)
+    if "body" in wanted:
+        offered["body"] = _typed(await reader.read_object(request), wanted["body"], strict=True)
+    return {name: offered[name] for name in wanted if name != "return"}
+
+
+def _query(request: Request, shape: Any) -> dict[str, Any]:
+    """An empty value is one that was left out, as a form sends it."""
+    lists = {f.encode_name for f in msgspec.structs.fields(shape) if str(f.type).startswith("list")}
+    given = request.query_params
+    return {k: given.getlist(k) if k in lists else given[k] for k in given if given[k]}
+
+
+def _typed(given: Mapping[str, Any], shape: Any, *, strict: bool) -> Any:
+    known = shape.__struct_encode_fields__
+    for name in given.keys() - known:
+        raise InvalidInput(f"There is no field '{name[:80]}'. {suggest(name, known)}", param=name)
+    try:
+        return msgspec.convert(given, shape, strict=strict)
+    except msgspec.ValidationError as error:
+        place, problem = locate(error)
+        raise InvalidInput(f"Invalid '{place}': {problem[:300]}.", param=place) from None
+
+
+def lower_session() -> None:
+    """With autogroups, a thread's niceness counts only against others of its session."""
+    if os.getsid(0) == os.getpid():
+        with contextlib.suppress(OSError):
+            Path("/proc/self/autogroup").write_text(str(_NICENESS))
+
+
+async def in_lowered_thread(work: Callable[..., T], /, *values: object, **named: object) -> T:
+    return await run_in_threadpool(_lowered, partial(work, *values, **named))
+
+
+def _lowered(work: Callable[[], T]) -> T:
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, 0, _NICENESS)
+    return work()
 
 
 class Router:

@@ -4,7 +4,7 @@ from typing import TypeVar
 
 import msgspec
 
-from tokenrig.engines.remote.connection_upstream import Upstream
+from tokenrig.engines.remote.connection import Upstream
 from tokenrig.engines.remote.engine import RemoteEngine
 from tokenrig.protocol.urls import parse_address
 from tokenrig.server.console_messages import Setup

@@ -1,23 +1,90 @@
-"""Makes a model's files ready for its engine. It runs in a process of its own."""
+"""Makes a model's files ready for its engine. It runs in a process of its own.
+
+The libraries are imported late, since each is there only with its extra and takes seconds.
+"""
 
 import contextlib
 import functools
 import signal
 import sys
+from pathlib import Path
+
+import msgspec
 
 from tokenrig.backends.native.prepare import prepare_native
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import Failure, InvalidInput, TokenrigError
-from tokenrig.engines import prepare_worker_readiness
 from tokenrig.engines.prepare import Order, Prepared, Purpose
 from tokenrig.models import usage
 from tokenrig.models.files import ModelFiles
+from tokenrig.models.gguf_file import read_gguf
 from tokenrig.models.leftovers import sweep
 from tokenrig.models.locate import Check, Form, locate, updating
+from tokenrig.models.model_kind import check_config
 from tokenrig.models.openvino.prepare import prepare_graph
 from tokenrig.models.prepare import prepare
 from tokenrig.models.progress import Progress, Report
 from tokenrig.process.channel import Channel, FrameReader
+
+# The limit that the safetensors format sets.
+_LONGEST_HEADER = 100_000_000
+
+
+class _Stored(msgspec.Struct):
+    """An entry in the header of a safetensors file. That of the metadata has no offsets."""
+
+    data_offsets: tuple[int, int] = (0, 0)
+
+
+def check_description(settings: ModelSettings, folder: Path) -> None:
+    """Of a safetensors model that runs as it is. Its weights need not be in `folder` yet."""
+    if settings.task is None:
+        check_config(settings.source, folder, [file.name for file in folder.iterdir()])
+    if settings.engine == "transformers":
+        from tokenrig.backends.transformers import preflight
+
+        preflight.check_description(settings, folder)
+
+
+def check_files(settings: ModelSettings, files: ModelFiles) -> None:
+    """What we convert or pack was checked as it was made. This checks all else."""
+    if files.packed is not None or files.graph is not None:
+        return
+    if files.gguf is None:
+        assert files.original is not None
+        _check_safetensors(settings, Path(files.original))
+    elif files.original is None:
+        read_gguf(files.gguf)
+        if settings.engine == "llamacpp":
+            from tokenrig.backends.llamacpp.backend import check_without_weights
+
+            check_without_weights(files.gguf, settings)
+
+
+def _check_safetensors(settings: ModelSettings, folder: Path) -> None:
+    check_description(settings, folder)
+    for shard in locate(str(folder), "safetensors").weights:
+        _check_shard(folder / shard)
+    if settings.engine == "transformers":
+        from tokenrig.backends.transformers import preflight
+
+        preflight.check_weights(settings, folder)
+
+
+def _check_shard(path: Path) -> None:
+    """A download or a copy that was cut short is the usual damage, and the header shows it."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = file.read(length) if length <= min(size, _LONGEST_HEADER) else b""
+    with contextlib.suppress(ValueError, RecursionError):
+        tensors = msgspec.json.decode(header, type=dict[str, _Stored | None]).values()
+        if 8 + length + max(tensor.data_offsets[1] for tensor in tensors if tensor) <= size:
+            return
+    raise InvalidInput(
+        f"{path} is cut short, or is not safetensors. Fetch it again, in a clone with "
+        "`git lfs pull`."
+    )
 
 
 def prepare_for(settings: ModelSettings, report: Report = None) -> ModelFiles:
@@ -42,7 +109,7 @@ def attempt(settings: ModelSettings, report: Report, purpose: Purpose = "load") 
             files = prepare_for(settings, report)
             # In a load, the engine is about to find out the same for itself.
             if purpose != "load":
-                prepare_worker_readiness.check_files(settings, files)
+                check_files(settings, files)
         usage.record(settings, files)
         return Prepared(files=files, updated=updated)
     except TokenrigError as error:
@@ -74,4 +141,4 @@ def _check_for(settings: ModelSettings) -> Check:
     """A model that is to be converted is checked by its converter."""
     if _form_for(settings) in ("gguf", "openvino"):
         return None
-    return functools.partial(prepare_worker_readiness.check_description, settings)
+    return functools.partial(check_description, settings)

@@ -11,8 +11,7 @@ from tokenrig.chat_format.grammar.reply import Rules, rules_for
 from tokenrig.core.events import Event, Timings, Usage
 from tokenrig.core.requests import Conversation, Generation
 from tokenrig.inference.ngram_proposer import Guesser
-from tokenrig.inference.output_processor import Output
-from tokenrig.inference.output_processor_echo import Echo
+from tokenrig.inference.output_processor import Echo, Output
 from tokenrig.inference.prompt_logprobs import Scores
 from tokenrig.inference.sampling import Sampler
 from tokenrig.models.tokenizer import TokenCodec, empty_prompt

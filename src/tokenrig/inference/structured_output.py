@@ -1,22 +1,31 @@
-"""From a reply's rules to a guide for each choice. Any thread may call it."""
+"""Constrained decoding with llguidance: compiles a reply's grammar, and follows it."""
 
 import functools
 import hashlib
+import math
+import re
 import threading
-from collections import OrderedDict
-from collections.abc import Callable
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import msgspec
-from llguidance import LLMatcher, LLParserLimits
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from tokenrig.chat_format.grammar.lark import json_value
 from tokenrig.chat_format.grammar.reply import Rules, reply_grammar
 from tokenrig.chat_format.grammar.schema import Node
-from tokenrig.inference.sampling import GrammarFailed
-from tokenrig.inference.structured_output_guide import Guide
-from tokenrig.inference.structured_output_lexicon import Lexicon
+from tokenrig.inference.sampling import GrammarFailed, Ids
 from tokenrig.models.tokenizer import TokenCodec
+
+# Merging is quadratic, and only the start of a long forced text is ever used.
+_RUN = 64
+_CHARACTER = re.compile(rb"(?s).[\x80-\xbf]*")
+
+# With no more tokens than this to choose from, the reply is in markup and not in free text.
+_FEW = 512
 
 # Whether anybody still waits for the grammar. It is asked between the steps of compiling.
 Wanted = Callable[[], bool]
@@ -37,6 +46,122 @@ _LIMITS = LLParserLimits(
     step_max_items=200_000,
     verbose_errors=False,
 )
+
+
+class Lexicon:
+    """The grammar sees just the text that the parser sees, so a marker's token is ordinary bytes.
+
+    Its end token is one past the model's, and stands for all of `ends`.
+    """
+
+    def __init__(
+        self, pieces: Sequence[bytes], ends: Collection[int], markers: Collection[int]
+    ) -> None:
+        """A token with an empty piece is never allowed. `markers` are matched whole."""
+        self.size = len(pieces)
+        self.ends = sorted(token for token in ends if token < self.size)
+        self.pieces = [b"" if token in ends else piece for token, piece in enumerate(pieces)]
+        # SentencePiece merges characters, and has a run of all bytes only to fall back on.
+        self._fallback = _run_of_bytes(self.pieces)
+        self._ids = {self.pieces[token]: token for token in self._fallback} | {
+            piece: token
+            for token, piece in enumerate(self.pieces)
+            if piece and token not in self._fallback
+        }
+        whole = {self.pieces[token]: token for token in markers if self.pieces[token]}
+        self._ids |= whole
+        longest_first = sorted(whole, key=len, reverse=True)
+        self._markers = re.compile(b"(%s)" % (b"|".join(map(re.escape, longest_first)) or b"(?!)"))
+        # For each marker's token, those that would begin to spell it out.
+        self.spellings = {
+            token: [self._ids[piece[:n]] for n in range(1, len(piece)) if piece[:n] in self._ids]
+            for piece, token in whole.items()
+        }
+        self._merged = functools.lru_cache(4096)(self._merge)
+        # What `TokenizerWrapper` reads.
+        self.tokens = [*self.pieces, b"<end>"]
+        self.eos_token_id, self.bos_token_id, self.special_token_ids = self.size, None, [self.size]
+        self.tokenizer = LLTokenizer(TokenizerWrapper(self))
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Tokenizes forced text.
+
+        The model's tokenizer would add a leading space, and belongs to the thread that reads
+        prompts. Vocabularies list their tokens in the order of merging, and BPE needs no more.
+        """
+        tokens: list[int] = []
+        for place, part in enumerate(self._markers.split(text)):
+            if place % 2:
+                tokens.append(self._ids[part])
+                continue
+            for start in range(0, len(part), _RUN):
+                for piece in self._merged(part[start : start + _RUN]):
+                    if piece not in self._ids:
+                        return tokens
+                    tokens.append(self._ids[piece])
+        return tokens
+
+    def _merge(self, text: bytes) -> list[bytes]:
+        parts: list[bytes] = []
+        for character in _CHARACTER.findall(text):
+            whole = self._fallback and character in self._ids
+            parts += [character] if whole else [bytes([b]) for b in character]
+        while len(parts) > 1:
+            ranks = [self._ids.get(left + right, math.inf) for left, right in pairwise(parts)]
+            if (best := min(ranks)) == math.inf:
+                break
+            place = ranks.index(best)
+            parts[place : place + 2] = [parts[place] + parts[place + 1]]
+        return parts
+
+
+def _run_of_bytes(pieces: list[bytes]) -> range:
+    every = [bytes([byte]) for byte in range(256)]
+    start = pieces.index(b"\0") if b"\0" in pieces else 0
+    return range(start, start + 256) if pieces[start : start + 256] == every else range(0)
+
+
+class Guide:
+    def __init__(self, matcher: LLMatcher, lexicon: Lexicon, *, ignore_eos: bool) -> None:
+        self._matcher = matcher
+        self._lexicon = lexicon
+        self._ends = [] if ignore_eos else lexicon.ends
+        self._forced: deque[int] = deque()
+        self.complete = False
+
+    def forced(self) -> int | None:
+        if not self._forced:
+            self._forced += self._matcher.compute_ff_tokens()
+        return self._forced.popleft() if self._forced else None
+
+    def allows(self, token: int) -> bool:
+        if token in self._ends:
+            return self._matcher.is_accepting()
+        return bool(self._lexicon.pieces[token] and self._matcher.validate_tokens([token]))
+
+    def allowed(self) -> Ids:
+        lexicon = self._lexicon
+        mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) != 0
+        self._check()
+        mask[self._ends] = mask[lexicon.size]
+        ids: Ids = mask[: lexicon.size].nonzero()[0]
+        if len(ids) <= _FEW:
+            # A model that would rather write prose finds "<" likelier than "<tool_call>".
+            spelling = [token for id in ids.tolist() for token in lexicon.spellings.get(id, ())]
+            ids = np.setdiff1d(ids, spelling, assume_unique=True) if spelling else ids
+        if not len(ids):
+            raise GrammarFailed("no token of this model continues it")
+        return ids
+
+    def take(self, token: int) -> None:
+        if token not in self._ends:
+            self._matcher.consume_token(token)
+            self._check()
+            self.complete = self._matcher.is_stopped()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise GrammarFailed(self._matcher.get_error().partition("\n")[0])
 
 
 class Compiler:

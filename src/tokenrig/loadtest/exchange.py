@@ -7,8 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from tokenrig.protocol.secrets import Secrets
-from tokenrig.protocol.secrets_reply_secrets import hide_in_reply
+from tokenrig.protocol.secrets import Secrets, hide_in_reply
 
 MS = 1_000_000
 SECOND = 1_000_000_000

@@ -1,22 +1,49 @@
 """The stored runs. A run whose tester has died is finished here, by whoever looks at it first."""
 
 import contextlib
+import math
 import time
 import weakref
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from tokenrig.config.machine import home_folder
 from tokenrig.core.errors import InvalidInput, TokenrigError
-from tokenrig.loadtest.history_ending import ask_to_stop, remove
-from tokenrig.loadtest.result import Result
-from tokenrig.loadtest.result_stored_result import DAMAGED, Summary, read_result, read_summary
+from tokenrig.loadtest.recording.result_writer import now
+from tokenrig.loadtest.result import DAMAGED, Result, Status, Summary, read_result, read_summary
+from tokenrig.loadtest.run_folder import RunFolder
 from tokenrig.store.database import Database, StoreBusy, StoreError
 from tokenrig.store.records import Record
 from tokenrig.store.runs import QUEUED, RUNNING, RunStore, StoredRun
 
 LAST = "last"
 _STOP_PATIENCE_S = 120
+
+
+def unstarted(result: Result, status: Status, error: str | None = None) -> Result:
+    """The end of a run that sent nothing."""
+    return replace(result, status=status, error=error, ended_at=now())
+
+
+def ask_to_stop(home: Path, store: RunStore, result: Result) -> None:
+    """A queued run ends here and now, unless it has started meanwhile."""
+    if result.status == QUEUED:
+        stopped = unstarted(result, "stopped")
+        if store.end_queued(result.id, stopped.status, stopped.to_json()):
+            return
+    # A file gets through even when the database is locked.
+    if not RunFolder.ask_to_stop(home, result.id):
+        store.ask_to_stop(result.id)
+    RunFolder.wake_tester(home, result.id)
+
+
+def remove(home: Path, store: RunStore, run_id: str, patience_s: float = math.inf) -> None:
+    store.remove(run_id, patience_s)
+    if folder := RunFolder.take_over(home, run_id):
+        with contextlib.closing(folder):
+            folder.delete()
 
 
 class History:

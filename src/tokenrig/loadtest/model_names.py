@@ -7,7 +7,7 @@ from collections import Counter
 from tokenrig.loadtest.exchange import Exchange
 from tokenrig.loadtest.recording.reply_reader import Failed
 from tokenrig.loadtest.result import Result
-from tokenrig.protocol.chunks_reading import FALLBACK_HEADER
+from tokenrig.protocol.chunks import FALLBACK_HEADER
 
 # What servers add to a model's name, or leave out of it, while they mean the same model.
 _DECORATION = re.compile(

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from tokenrig.chat_format.expected_reply import Expected
 from tokenrig.chat_format.prompt import Dialect
 from tokenrig.chat_format.special_token_escape import Defuser
-from tokenrig.chat_format.special_token_escape_markers import MARK, Markers
+from tokenrig.chat_format.special_token_marks import MARK, Markers
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.requests import Conversation, Generation, Prompt, RawText, TokenIds
 from tokenrig.models.vocabulary import Vocabulary

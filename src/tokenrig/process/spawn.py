@@ -5,10 +5,15 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 # These are for the parent, which decides when its children end.
 _FROM_OUTSIDE = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+# Makes a child's environment out of that of the machine it runs on. `dict` keeps all of it.
+Filter = Callable[[Mapping[str, str]], Mapping[str, str]]
+
+_SECRET = re.compile("KEY|TOKEN|SECRET|PASSWORD")
 
 
 def spawn(
@@ -45,3 +50,8 @@ def signal_in(description: str) -> str | None:
     """The name of the signal in what `describe_exit` wrote, here or on a Ray node."""
     found = re.search(r", (SIG\w+)\)", description)
     return found[1] if found else None
+
+
+def inherited(parent: Mapping[str, str], wanted: re.Pattern[str]) -> dict[str, str]:
+    """The variables whose names start as `wanted`, unless a name suggests a secret."""
+    return {k: v for k, v in parent.items() if wanted.match(k) and not _SECRET.search(k)}

@@ -23,16 +23,18 @@ from tokenrig.core.limits import Limits
 from tokenrig.core.reply import Choice
 from tokenrig.core.requests import Generation, NamedTool, TokenCount, Tool
 from tokenrig.protocol.body import Unsupported
-from tokenrig.protocol.messages import ChatMessages, TemplateOptions, conversation, passed_on
-from tokenrig.protocol.messages_functions import (
+from tokenrig.protocol.messages import (
+    ChatMessages,
     FunctionChoice,
     Functions,
+    TemplateOptions,
+    conversation,
     mixed,
+    passed_on,
     read_function_choice,
 )
 from tokenrig.protocol.options import PICK_YOURSELF, UNSUPPORTED, Count, GenerationBody, check_limit
-from tokenrig.protocol.replies import Piece, ReplyEncoder
-from tokenrig.protocol.replies_extras import with_fields
+from tokenrig.protocol.replies import Piece, ReplyEncoder, with_fields
 from tokenrig.protocol.response_format import ResponseFormat, read_format
 from tokenrig.protocol.tools import (
     CalledFunction,

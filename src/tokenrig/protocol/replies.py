@@ -28,13 +28,26 @@ from tokenrig.core.reply import Choice, Reply
 from tokenrig.core.requests import Generation
 from tokenrig.protocol import sse
 from tokenrig.protocol.errors import encode_error
-from tokenrig.protocol.replies_extras import with_fields
 
 C = TypeVar("C")
 # The events that get a chunk each.
 Piece = Text | Reasoning | ToolCallStart | ToolCallArguments | Finish
 
 _encode = msgspec.json.Encoder().encode
+
+
+def with_fields(ours: msgspec.Struct, theirs: dict[str, Any]) -> Any:
+    """What to encode in place of `ours`. Where both have a field, ours stays."""
+    if not theirs:
+        return ours
+    config = ours.__struct_config__
+    fields = {config.tag_field: config.tag} if config.tag_field else {}
+    fields |= {k: value for k, value in msgspec.structs.asdict(ours).items() if value is not UNSET}
+    for name, value in theirs.items():
+        own: Any = fields.setdefault(name, value)
+        if isinstance(own, msgspec.Struct) and isinstance(value, dict):
+            fields[name] = with_fields(own, value)
+    return fields
 
 
 class PromptTokensDetails(msgspec.Struct):

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,18 +11,73 @@ import msgspec
 from tokenrig.config.applicability import TAKES
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import Conflict, InvalidInput, TokenrigError
-from tokenrig.engines.registry import kind_of
+from tokenrig.engines.prepare import Purpose, run_in_child
+from tokenrig.engines.registry import candidates, first_to_succeed, kind_of
 from tokenrig.models.conversions import discard
 from tokenrig.models.locate import check_local, is_local
-from tokenrig.runtime.model_admin_pull import Pull
+from tokenrig.models.progress import Progress
 from tokenrig.runtime.models_file import AddedFile, AddedModel, check_name
 from tokenrig.runtime.runtime import Runtime
+
+pull_log = logging.getLogger("tokenrig.pulls")
+
+# It is told whether the files are of a newer revision than before.
+Keep = Callable[[bool], Awaitable[None]]
 
 log = logging.getLogger("tokenrig")
 
 Origin = Literal["configured", "pulled", "imported", "temporary"]
 # The code of the refusal to update a model that doesn't come from Hugging Face.
 NOT_DOWNLOADED = "not_downloaded"
+
+
+class Pull:
+    """Starts at once. `keep` is called when the files are ready for an engine."""
+
+    def __init__(self, name: str, settings: ModelSettings, keep: Keep, *, update: bool) -> None:
+        self.name = name
+        self.purpose: Purpose = "update" if update else "pull"
+        self.updated = False
+        self.settings = settings
+        self.progress = Progress()
+        self.status: Literal["running", "completed", "failed", "cancelled"] = "running"
+        self.error: TokenrigError | None = None
+        # Settings that no installed engine takes are refused before anything starts.
+        candidates(name, settings)
+        self._task = asyncio.create_task(self._run(keep))
+
+    def cancel(self) -> None:
+        # Only once: a second cancellation would cut the cleaning up short.
+        if self.status == "running":
+            self.status = "cancelled"
+            self._task.cancel()
+
+    async def ended(self) -> None:
+        await asyncio.wait([self._task])
+
+    async def _run(self, keep: Keep) -> None:
+        try:
+            prepared = await first_to_succeed(
+                self.name,
+                self.settings,
+                lambda choice: run_in_child(choice, self._advance, self.purpose),
+            )
+            self.updated = prepared.updated
+            await keep(self.updated)
+        except TokenrigError as error:
+            self.status, self.error = "failed", error
+            pull_log.warning("%s could not be pulled. %s", self.name, error.message)
+        except Exception as error:
+            pull_log.exception("Pulling %s failed unexpectedly.", self.name)
+            self.status, self.error = "failed", TokenrigError(f"It failed unexpectedly: {error!r}")
+        else:
+            self.status = "completed"
+            pull_log.info("%s: %s", self.name, "updated" if self.updated else "pulled")
+
+    def _advance(self, progress: Progress) -> None:
+        if progress.waiting:
+            pull_log.info("%s", progress.title(self.name))
+        self.progress = progress
 
 
 @dataclass(frozen=True)

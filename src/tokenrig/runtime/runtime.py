@@ -1,9 +1,11 @@
 """Takes a request to its model: checks, defaults, the queue's limit and fallback."""
 
+import asyncio
 import contextlib
 import functools
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from functools import partial
 from typing import TypeVar
 
 from tokenrig.backends.engine_info import EngineInfo
@@ -16,22 +18,25 @@ from tokenrig.core.errors import (
     TokenrigError,
     Unavailable,
 )
-from tokenrig.core.events import Vectors
+from tokenrig.core.events import Event, Reasoning, Text, ToolCallArguments, Usage, Vectors
 from tokenrig.core.large_requests import off_loop_if_large
 from tokenrig.core.requests import Embedding, Generation, Prompt, TokenIds
 from tokenrig.core.validation import check_numbers
-from tokenrig.engines.engine import Engine
+from tokenrig.engines.engine import Engine, EventStream
 from tokenrig.engines.registry import kind_of, start_engine
+from tokenrig.engines.stream import BufferedStream, Head, head_of
 from tokenrig.protocol.extensions import (
     check_embedding_extensions,
     check_normalization,
     with_extensions,
 )
 from tokenrig.runtime.defaults import with_defaults
-from tokenrig.runtime.loaded_model import Status, Stay
+from tokenrig.runtime.loaded_model import Meter, Status, Stay
 from tokenrig.runtime.model_pool import Residents, Start
 from tokenrig.runtime.model_registry import Catalogue
-from tokenrig.runtime.runtime_answer import Answer
+
+# Until the usage says otherwise, each of these is taken for one token.
+_PIECES = frozenset({Text, Reasoning, ToolCallArguments})
 
 log = logging.getLogger("tokenrig")
 
@@ -41,6 +46,65 @@ _WRONG_TASK: dict[Task, str] = {
     "generate": "is an embedding model and writes no text. Use /v1/embeddings, or another model.",
     "embed": "writes text and gives no embeddings. Name an embedding model.",
 }
+
+
+class Answer:
+    def __init__(
+        self,
+        model: str,
+        stream: EventStream,
+        release: Callable[[], None],
+        meter: Meter,
+        *,
+        always_streams: bool,
+    ) -> None:
+        # The configured name of the model that answers, which may be a fallback.
+        self.model = model
+        # Whether events come as they are made even if the request is not `streamed`.
+        self.always_streams = always_streams
+        self._stream = stream
+        self._release: Callable[[], None] | None = release
+        self._first: list[Event] = []
+        self._meter = meter
+        self._counted = 0
+        if isinstance(stream, BufferedStream):
+            # A reader that has stalled must not keep the model from being evicted.
+            stream.when_ended(partial(asyncio.get_running_loop().call_soon, self._end_lease))
+
+    @property
+    def head(self) -> Head:
+        return head_of(self._stream)
+
+    async def begin(self) -> None:
+        """Waits for the first events, and keeps them for the reader."""
+        self._first = await anext(self)
+
+    def __aiter__(self) -> "Answer":
+        return self
+
+    async def __anext__(self) -> list[Event]:
+        if self._first:
+            first, self._first = self._first, []
+            return first
+        events = await self._stream.__anext__()
+        tokens = 0
+        for event in events:
+            if type(event) in _PIECES:
+                tokens += 1
+            elif type(event) is Usage:
+                tokens = max(tokens, (event.output_tokens or 0) - self._counted)
+        self._counted += tokens
+        self._meter.add(tokens)
+        return events
+
+    def close(self) -> None:
+        self._stream.close()
+        self._end_lease()
+
+    def _end_lease(self) -> None:
+        if self._release is not None:
+            release, self._release = self._release, None
+            release()
 
 
 class Runtime:

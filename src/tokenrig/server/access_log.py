@@ -15,7 +15,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenrig.core.request_memory import CURRENT, Allowance, Pool
-from tokenrig.protocol.chunks_reading import FALLBACK_HEADER
+from tokenrig.protocol.chunks import FALLBACK_HEADER
 from tokenrig.server.console_messages import is_for_console
 from tokenrig.server.metrics import Metrics
 from tokenrig.server.request_record import Record

@@ -21,8 +21,7 @@ from tokenrig.server.body_reader import BodyReader
 from tokenrig.server.console_proxy import Relay
 from tokenrig.server.endpoint import Endpoint, for_inference
 from tokenrig.server.inference_routes import Inference
-from tokenrig.server.metrics import Metrics
-from tokenrig.server.metrics_monitoring import Monitoring
+from tokenrig.server.metrics import Metrics, Monitoring
 from tokenrig.server.model_add_routes import Adding
 from tokenrig.server.model_load_routes import Loading
 from tokenrig.server.model_routes import Models

@@ -1,6 +1,7 @@
 """The routes that put a model to work."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
@@ -9,16 +10,17 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tokenrig.config.settings import Settings
+from tokenrig.core.errors import OF_THE_REQUEST, TokenrigError
 from tokenrig.core.large_requests import off_loop_if_large
-from tokenrig.core.request_memory import CURRENT
-from tokenrig.core.requests import Generation
+from tokenrig.core.request_memory import CURRENT, token_weight
+from tokenrig.core.requests import Generation, Prompt, RawText, TokenIds
 from tokenrig.protocol.anthropic.reply import (
     MessagesEncoder,
+    MessagesError,
     MessagesEvent,
     MessagesReply,
     TokenCounted,
 )
-from tokenrig.protocol.anthropic.reply_errors import MessagesError
 from tokenrig.protocol.anthropic.request import MessagesRequest
 from tokenrig.protocol.chat import ChatChoice, ChatChunkChoice, ChatRequest, chat_encoder
 from tokenrig.protocol.completions import CompletionEncoder, CompletionRequest, TextChoice
@@ -29,12 +31,9 @@ from tokenrig.protocol.responses.encoder import ResponseEncoder
 from tokenrig.protocol.responses.request import ResponseRequest
 from tokenrig.protocol.responses.shapes import ResponseEvent, ResponseObject
 from tokenrig.protocol.tokens import Detokenized, DetokenizeRequest, Tokenized, TokenizeRequest
-from tokenrig.runtime.runtime import Runtime
-from tokenrig.runtime.runtime_answer import Answer
+from tokenrig.runtime.runtime import Answer, Runtime
 from tokenrig.server.body_reader import BodyReader
 from tokenrig.server.endpoint import Endpoint
-from tokenrig.server.inference_routes_choices import reserve_choices
-from tokenrig.server.inference_routes_concessions import Concessions
 from tokenrig.server.request_record import Record, record_of
 from tokenrig.server.responses import (
     MESSAGES_PATH,
@@ -46,7 +45,69 @@ from tokenrig.server.responses import (
     with_headers,
 )
 
+# A waiting choice's sampler and parser in a worker, or its task for a managed program.
+_CHOICE_BYTES = 8192
+# In English. Where it is fewer, the reply is still counted as it comes.
+_BYTES_A_TOKEN = 4
+
+log = logging.getLogger("tokenrig")
+
+T = TypeVar("T")
+
 B = TypeVar("B", bound=SampledBody)
+
+
+def reserve_choices(request: Generation) -> None:
+    allowance = CURRENT.get()
+    if request.choices > 1:
+        # Each has a copy of the grammar, which is about as large as its schemas.
+        grammar = len(
+            msgspec.json.encode((request.tools, request.response_format, request.allowed_replies))
+        )
+        allowance.take((request.choices - 1) * (_CHOICE_BYTES + grammar), "Ask for fewer choices")
+    if request.echo and request.top_logprobs is not None:
+        # A prompt's scores cost no work for its later choices, so they would all come at once.
+        tokens = request.n * sum(map(_tokens_in, request.prompts))
+        remedy = "Echo fewer prompts or choices, with fewer logprobs"
+        allowance.check(tokens * token_weight(request.top_logprobs), remedy)
+
+
+def _tokens_in(prompt: Prompt) -> int:
+    if isinstance(prompt, RawText):
+        return len(prompt.text.encode()) // _BYTES_A_TOKEN
+    return len(prompt.ids) if isinstance(prompt, TokenIds) else 0
+
+
+class Concessions:
+    def __init__(self) -> None:
+        self._logged: set[tuple[str, str]] = set()
+
+    async def attempt(
+        self,
+        work: Callable[[Generation], Awaitable[T]],
+        model: str,
+        body: SampledBody,
+        request: Generation,
+    ) -> T:
+        """Only the model can tell which of the body's preferences it has no switch for."""
+        conceded = body.left_out()
+        while True:
+            try:
+                result = await work(request)
+                break
+            except TokenrigError as error:
+                said = f"{error.param} {error.message}" if error.status in OF_THE_REQUEST else ""
+                asked = (name for name in body.preferences if getattr(request, name) is not None)
+                if (refused := next((name for name in asked if name in said), None)) is None:
+                    body.translate(error)
+                    raise
+                request = msgspec.structs.replace(request, **{refused: None})
+                conceded = [*conceded, f"the {refused.replace('_', ' ')}"]
+        for what in conceded:
+            if (model, what) not in self._logged:
+                self._logged.add((model, what))
+                log.warning("%s answers without %s that requests ask for.", model, what)
+        return result
 
 
 class Inference:

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from tokenrig.config.machine import home_folder, raise_open_file_limit
 from tokenrig.config.settings import Settings, seconds
 from tokenrig.models.leftovers import sweep
-from tokenrig.process.memory_heap import Heap
+from tokenrig.process.memory import Heap
 from tokenrig.runtime.model_admin import Roster
 from tokenrig.runtime.models_file import AddedFile
 from tokenrig.runtime.runtime import Runtime

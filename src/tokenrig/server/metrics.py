@@ -1,7 +1,9 @@
 """Prometheus metrics. Labels hold only routes and configured names, so clients can't add series."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Literal
 
+import msgspec
 from prometheus_client import (
     CollectorRegistry,
     Counter,
@@ -13,10 +15,14 @@ from prometheus_client import (
 )
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
+from starlette.requests import Request
+from starlette.responses import Response
 
 from tokenrig.runtime.loaded_model import Status
 from tokenrig.runtime.runtime import Runtime
+from tokenrig.server.endpoint import Endpoint
 from tokenrig.server.request_record import Record
+from tokenrig.server.responses import json_response
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 _GAUGES = {
@@ -141,3 +147,34 @@ def _levels(status: Status) -> dict[str, int]:
             levels["cache_used_tokens"] = activity.cached_tokens
             levels["cache_capacity_tokens"] = status.info.cache_tokens
     return levels
+
+
+class Health(msgspec.Struct):
+    status: Literal["ok", "loading"]
+
+
+class Monitoring:
+    def __init__(self, metrics: Metrics, is_ready: Callable[[], bool]) -> None:
+        self._metrics = metrics
+        self._is_ready = is_ready
+
+    def endpoints(self) -> list[Endpoint]:
+        return [
+            Endpoint("/health", self.health, Health),
+            Endpoint("/healthz", self.alive, Health),
+            Endpoint("/metrics", self.metrics, str),
+        ]
+
+    async def health(self, request: Request) -> Response:
+        """Answer 503 until the models named at start have loaded, and 200 from then on."""
+        if self._is_ready():
+            return json_response(Health("ok"))
+        return json_response(Health("loading"), 503)
+
+    async def alive(self, request: Request) -> Response:
+        """Answer 200 for as long as the server runs."""
+        return json_response(Health("ok"))
+
+    async def metrics(self, request: Request) -> Response:
+        """Give the metrics in Prometheus's text format."""
+        return Response(self._metrics.text(), media_type="text/plain; version=0.0.4")

@@ -29,8 +29,7 @@ from tokenrig.protocol.models import (
 )
 from tokenrig.runtime.defaults import model_defaults
 from tokenrig.runtime.loaded_model import Status
-from tokenrig.runtime.model_admin import Entry, Roster
-from tokenrig.runtime.model_admin_pull import Pull
+from tokenrig.runtime.model_admin import Entry, Pull, Roster
 from tokenrig.server.body_reader import BodyReader
 from tokenrig.server.endpoint import Endpoint, for_inference
 from tokenrig.server.responses import json_response

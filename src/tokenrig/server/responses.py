@@ -13,10 +13,10 @@ from starlette.types import Receive, Scope, Send
 
 from tokenrig.core.errors import TokenrigError
 from tokenrig.core.request_memory import CURRENT
-from tokenrig.protocol.anthropic.reply_errors import MessagesError
+from tokenrig.protocol.anthropic.reply import MessagesError
 from tokenrig.protocol.errors import encode_error
 from tokenrig.protocol.replies import Encoder
-from tokenrig.runtime.runtime_answer import Answer
+from tokenrig.runtime.runtime import Answer
 from tokenrig.server.request_record import record_of
 
 MESSAGES_PATH = "/v1/messages"

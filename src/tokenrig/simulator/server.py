@@ -13,12 +13,9 @@ import msgspec
 
 from tokenrig.core.errors import Forbidden, InvalidInput
 from tokenrig.protocol.models import Model, ModelList
-from tokenrig.simulator.connection import Connection
-from tokenrig.simulator.connection_intake import Intake
-from tokenrig.simulator.connection_reader import Request
+from tokenrig.simulator.connection import Connection, Intake, Request
 from tokenrig.simulator.rate_limits import Quota
-from tokenrig.simulator.replies import Content, Vectors, Words
-from tokenrig.simulator.replies_blocks import Blocks
+from tokenrig.simulator.replies import Blocks, Content, Vectors, Words
 from tokenrig.simulator.requests import (
     MODEL,
     ChatBody,

@@ -2,22 +2,124 @@
 
 import contextlib
 import fcntl
+import logging
+import os
 import shutil
 import sqlite3
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
 
-from tokenrig.core.errors import TokenrigError
-from tokenrig.store import database_postgres
-from tokenrig.store.database_address import URL_VARIABLE, database_url, malformed
+from tokenrig.core.errors import InvalidInput, TokenrigError
+from tokenrig.core.extras import install_line
 from tokenrig.store.schema import bring_up_to_date, is_up_to_date
+
+URL_VARIABLE = "TOKENRIG_DATABASE_URL"
+_EXAMPLES = "postgresql://user:password@host/name or sqlite:////data/runs.db"
+
+# The URL's query overrides them. Without these, a host that vanishes holds a call for many minutes.
+_DEFAULTS = {
+    "fallback_application_name": "tokenrig",
+    "connect_timeout": "5",
+    "keepalives_idle": "10",
+    "keepalives_interval": "2",
+    "keepalives_count": "5",
+    "tcp_user_timeout": "20000",
+}
+# The starts of SQLSTATEs: a broken connection, a server that stops or starts, too many clients.
+_AWAY = ("08", "57P", "53300")
+# A wait for a lock that timed out, and a deadlock.
+_BUSY = ("55P03", "40P01")
 
 _PATIENCE_S = 8
 INSUFFICIENT_STORAGE = 507
+
+
+def database_url(home: Path) -> sa.URL:
+    if not (typed := os.environ.get(URL_VARIABLE)):
+        return sa.URL.create("sqlite", database=str(home / "tokenrig.db"))
+    try:
+        url = sa.make_url(typed)
+    except (sa.exc.ArgumentError, ValueError):
+        raise malformed() from None
+    kind = url.drivername.partition("+")[0]
+    if kind == "sqlite":
+        if url.database in (None, "", ":memory:"):
+            raise InvalidInput(f"{URL_VARIABLE} must name a file, as in sqlite:////data/runs.db.")
+        return url
+    if kind not in ("postgres", "postgresql"):
+        raise malformed()
+    # Part of the password would be taken for the host, which errors name.
+    if typed.count("@") > 1 or "password=" in (url.password or ""):
+        raise InvalidInput(f"In {URL_VARIABLE}, write an @ in the user or the password as %40.")
+    return url.set(drivername="postgresql+psycopg")
+
+
+def malformed() -> InvalidInput:
+    return InvalidInput(f"{URL_VARIABLE} is not a URL such as {_EXAMPLES}.")
+
+
+def create_engine(url: sa.URL, patience_s: float) -> sa.Engine:
+    try:
+        engine = sa.create_engine(
+            url.set(query={**_DEFAULTS, **url.query, "client_encoding": "utf8"}),
+            # Whoever has waited for a lock must see what its holder wrote.
+            isolation_level="READ COMMITTED",
+            pool_pre_ping=True,
+            hide_parameters=True,
+            pool_logging_name="tokenrig",
+        )
+    except ImportError:
+        raise InvalidInput(
+            f"{URL_VARIABLE} names PostgreSQL, which needs psycopg. {install_line('postgres')}"
+        ) from None
+
+    def configure(connection: Any, _: object) -> None:
+        if (encoding := connection.info.parameter_status("server_encoding")) != "UTF8":
+            raise InvalidInput(
+                f"The database {shown(url)} is in {encoding}, which can't hold every reply. "
+                "Make one with: createdb --encoding UTF8 --template template0 NAME"
+            )
+        connection.execute(f"SET lock_timeout = {round(1000 * patience_s)}")
+        connection.commit()
+
+    sa.event.listen(engine, "connect", configure)
+    sa.event.listen(engine, "handle_error", _drop_if_lost)
+    for name in ("psycopg", "sqlalchemy.pool.impl.QueuePool.tokenrig"):
+        logging.getLogger(name).addFilter(_is_news)
+    return engine
+
+
+def _drop_if_lost(context: sa.engine.ExceptionContext) -> None:
+    """One that is lost within a batch can look sound, and would be asked to roll back."""
+    error = context.sqlalchemy_exception
+    if isinstance(error, sa.exc.DBAPIError) and is_away(error):
+        context.is_disconnect = True
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Besides raising for a lost connection, they log that they could not tidy it up."""
+    return not str(record.msg).startswith(("error ignored", "Error closing cursor"))
+
+
+def shown(url: sa.URL) -> str:
+    """Without the query, which may hold a password too."""
+    place = sa.URL.create("postgresql", url.username, None, url.host, url.port, url.database)
+    return place.render_as_string()
+
+
+def is_away(error: sa.exc.DBAPIError) -> bool:
+    if (state := getattr(error.orig, "sqlstate", None)) is None:
+        return error.connection_invalidated or isinstance(error, sa.exc.OperationalError)
+    return error.connection_invalidated or state.startswith(_AWAY)
+
+
+def is_busy(error: sa.exc.DBAPIError) -> bool:
+    return getattr(error.orig, "sqlstate", None) in _BUSY
 
 
 class StoreError(TokenrigError):
@@ -43,7 +145,7 @@ class Database:
         """
         url = database_url(home)
         self._is_file = url.get_backend_name() == "sqlite"
-        self._shown = url.database if self._is_file else database_postgres.shown(url)
+        self._shown = url.database if self._is_file else shown(url)
         # Of SQLite's file.
         self.folder = Path(str(url.database)).resolve().parent if self._is_file else None
         # When this process last found it away, in seconds since 1970.
@@ -51,9 +153,7 @@ class Database:
         self._cleanup = contextlib.ExitStack()
         try:
             self._engine = (
-                _file_engine(url, alone)
-                if self._is_file
-                else database_postgres.create_engine(url, _PATIENCE_S)
+                _file_engine(url, alone) if self._is_file else create_engine(url, _PATIENCE_S)
             )
         except (sa.exc.ArgumentError, ValueError, ImportError):
             raise malformed() from None
@@ -123,7 +223,7 @@ class Database:
         cause = str(error.orig).partition("\n")[0].rstrip(".")
         said = f"Cannot use the database {self._shown}: {cause}."
         name = getattr(error.orig, "sqlite_errorname", "")
-        if name.startswith("SQLITE_BUSY") or database_postgres.is_busy(error):
+        if name.startswith("SQLITE_BUSY") or is_busy(error):
             return StoreBusy(f"{said} Close the program that is writing to it.")
         if self._is_file:
             remedy = "Check the disk's free space"
@@ -137,7 +237,7 @@ class Database:
             if name == "SQLITE_FULL":
                 failure.status = INSUFFICIENT_STORAGE
             return failure
-        if database_postgres.is_away(error):
+        if is_away(error):
             self.away_at = time.time()
             return StoreAway(f"{said} Check that PostgreSQL is running, and {URL_VARIABLE}.")
         return StoreError(

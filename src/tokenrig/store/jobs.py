@@ -9,8 +9,7 @@ import sqlalchemy as sa
 from tokenrig.store.database import Database
 from tokenrig.store.runs import QUEUED, REMOVED, RUNNING, StoredRun, paged
 from tokenrig.store.schema import take_turn
-from tokenrig.store.tables import jobs, runs, users
-from tokenrig.store.tables_text import text_in
+from tokenrig.store.tables import jobs, runs, text_in, users
 
 _RUN = [runs.c[name] for name in StoredRun._fields]
 _SEARCHED = (

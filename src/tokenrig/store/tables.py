@@ -1,5 +1,11 @@
-"""The newest schema. A change here needs a migration, and a new `REVISION`."""
+"""The newest schema. A change here needs a migration, and a new `REVISION`.
 
+Each of those is stored as U+FFFF, which is no character, and four hex digits. So is U+FFFF itself.
+"""
+
+import re
+
+import sqlalchemy as sa
 from sqlalchemy import (
     BigInteger,
     Boolean,
@@ -13,11 +19,37 @@ from sqlalchemy import (
     Table,
 )
 
-from tokenrig.store.tables_text import AnyText
+_MARK = "\uffff"
+_UNSTORABLE = re.compile("[\0\ud800-\udfff\uffff]")
+_ESCAPED = re.compile("\uffff(0000|d[89a-f][0-9a-f]{2}|ffff)")
 
 REVISION = "0002"
 
 metadata = MetaData(naming_convention={"pk": "pk_%(table_name)s", "fk": "fk_%(column_0_label)s"})
+
+
+class AnyText(sa.TypeDecorator[str]):
+    impl = sa.Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> str | None:
+        return value and _UNSTORABLE.sub(lambda found: f"{_MARK}{ord(found[0]):04x}", value)
+
+    def process_result_value(self, value: str | None, dialect: sa.Dialect) -> str | None:
+        if value is None or _MARK not in value:
+            return value
+        return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), value)
+
+
+def text_in(document: sa.ColumnElement[str], *path: str) -> sa.ColumnElement[str]:
+    """A string within JSON. PostgreSQL would refuse a whole document for one \\u0000 in it."""
+    # Escaped backslashes go first, so that none is taken for the start of an escape.
+    plain = sa.func.replace(document, r"\\", r"\u005c")
+    plain = sa.func.replace(plain, r"\u0000", r"\uffff0000")
+    # SQLite reads JSON from text, and PostgreSQL wants a cast first.
+    parsed = sa.cast(plain, sa.Text().with_variant(sa.JSON(), "postgresql"))
+    return sa.type_coerce(sa.type_coerce(parsed, sa.JSON)[path].as_string(), AnyText)
+
 
 runs = Table(
     "runs",

@@ -1,7 +1,8 @@
 """Which engines and formats of weights enter a search, from what is installed."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -11,15 +12,60 @@ from tokenrig.core import extras
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.validation import suggest
 from tokenrig.engines.registry import ENGINES, has_extra
-from tokenrig.tuning.candidates_space import Space
-from tokenrig.tuning.findings import Candidate, Row
+from tokenrig.tuning.findings import BITS, Candidate, Row
 from tokenrig.tuning.model_under_test import Subject
+
+_BATCHES = (2048, 128)
+_CACHES = ("q8_0", "f16")
 
 TUNABLE = tuple(name for name, kind in ENGINES.items() if not kind.remote)
 READ_GGUF = ("native", "llamacpp", "llama-server")
 # These take many seconds to start, run safetensors as they are, and are at their best on a GPU.
 _ON_TORCH = ("transformers", "vllm")
 _CONVERTED, _COMPUTED = ("q8_0", "f16", "q4_0", "bf16"), (None, "f32")
+
+
+@dataclass(frozen=True)
+class Space:
+    present: Candidate
+    # One candidate for each engine and format of weights. The likely ones are always tried.
+    likely: tuple[Candidate, ...]
+    others: tuple[Candidate, ...]
+    users: int
+    cores: int
+    # Whether the workload gives speculation an honest trial.
+    speculates: bool
+    # False if the present engine is measured only for comparison.
+    varies_present: bool = True
+
+
+def neighbours(space: Space, centre: Candidate) -> Iterator[tuple[str, Candidate]]:
+    """Each differs from `centre` in the one setting that is named."""
+    for knob, value in _moves(space, centre):
+        if getattr(centre, knob) not in (None, value):
+            yield knob, replace(centre, **{knob: value})
+
+
+def _moves(space: Space, centre: Candidate) -> Iterator[tuple[str, object]]:
+    everyone = min(space.users, MAX_SLOTS)
+    if centre.slots is not None and centre.slots < everyone:
+        yield "slots", everyone
+    if space.speculates:
+        yield from (("speculation", on) for on in (True, False))
+    yield from (("cache_type", kind) for kind in _CACHES)
+    # Batches differ only when several prompts, or a prompt and replies, share them.
+    if space.users > 1:
+        yield from (("batch_tokens", size) for size in _BATCHES)
+        yield "slots", everyone // 2
+    for threads in (space.cores, space.cores - 1, space.cores // 2):
+        if threads:
+            yield "threads", threads
+    if space.users == 1:
+        yield from (("batch_tokens", size) for size in _BATCHES)
+
+
+def is_coarse(candidate: Candidate) -> bool:
+    return any(BITS.get(kind, 16) < 8 for kind in candidate.numerics[1:])
 
 
 def read_engines(typed: str | None) -> tuple[str, ...] | None:

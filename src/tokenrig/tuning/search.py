@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from tokenrig.tuning.candidates_space import Space, is_coarse, neighbours
+from tokenrig.tuning.candidates import Space, is_coarse, neighbours
 from tokenrig.tuning.findings import Candidate, Row
 from tokenrig.tuning.ranking import by_merit, meets, ratios, speed, strain
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.tuning.agreement import Reference, find_agreement, make_reference, stored_reference
-from tokenrig.tuning.candidates_space import Space, is_coarse
+from tokenrig.tuning.candidates import Space, is_coarse
 from tokenrig.tuning.findings import Candidate, Row, State, Trial
 from tokenrig.tuning.model_under_test import Subject
 from tokenrig.tuning.ranking import by_merit, meets

@@ -14,7 +14,7 @@ from tests.support.tiny_gguf import CONTEXT, KINDS, TEMPLATE, TOKENS, write_tiny
 from tokenrig.backends.backend import CacheFull, Slice
 from tokenrig.backends.llamacpp import backend as backend_module
 from tokenrig.backends.llamacpp.backend import LlamaBackend, LlamaModel, LlamaVocabulary
-from tokenrig.backends.sizing_budget import Budget
+from tokenrig.backends.sizing import Budget
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput, Unavailable
 from tokenrig.core.requests import Conversation, Generation, Message, RawText, Sampling
@@ -95,14 +95,14 @@ def test_sizes_come_from_the_model(load, start):
 def test_recurrent_states_count_against_memory(load, start, monkeypatch, kind, lanes):
     model, state_bytes = load(kind), 2 * 64 * (16 + 3) * 4
     memory = model.weight_bytes + 2 * 40 * state_bytes
-    monkeypatch.setattr("tokenrig.backends.sizing_budget.available_memory", lambda: memory)
+    monkeypatch.setattr("tokenrig.backends.sizing.available_memory", lambda: memory)
     assert start(model).lanes == lanes
 
 
 def test_weights_that_have_been_read_are_counted_once(load, closing, monkeypatch):
     model, budget = load(), Budget()
     free = [model.weight_bytes + 2 * 8192 * TOKEN_BYTES]
-    monkeypatch.setattr("tokenrig.backends.sizing_budget.available_memory", lambda: free[0])
+    monkeypatch.setattr("tokenrig.backends.sizing.available_memory", lambda: free[0])
     budget.claim(model.weight_bytes, on_gpu=False)
     free[0] -= model.weight_bytes
     assert closing(LlamaBackend(model, ModelSettings("m"), 1, budget)).capacity == 8192
@@ -124,7 +124,7 @@ def test_a_cache_is_fitted_to_the_memory_of_its_layers(
     model.on_gpu = True
     host = model.weight_bytes + host_tokens * TOKEN_BYTES
     monkeypatch.setattr(backend_module, "free_device_memory", lambda kind: gpu_tokens * TOKEN_BYTES)
-    monkeypatch.setattr("tokenrig.backends.sizing_budget.available_memory", lambda: host)
+    monkeypatch.setattr("tokenrig.backends.sizing.available_memory", lambda: host)
     sizes, _ = model.fit_cache(ModelSettings("m", gpu_layers=gpu_layers), Budget())
     assert sizes.cache_tokens == cache
 

@@ -7,7 +7,7 @@ import pytest
 from tests.support.tiny_gguf import BERT_CONTEXT, KINDS, write_tiny_encoder, write_tiny_gguf
 from tokenrig.backends.llamacpp.backend import LlamaModel, LlamaVocabulary
 from tokenrig.backends.llamacpp.encoder import LlamaEncoder, is_for_embedding
-from tokenrig.backends.sizing_budget import Budget
+from tokenrig.backends.sizing import Budget
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput
 

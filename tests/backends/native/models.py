@@ -9,7 +9,7 @@ import numpy as np
 from tokenrig.backends.backend import Slice
 from tokenrig.backends.native.abi import Library
 from tokenrig.backends.native.prepare import prepare_native
-from tokenrig.backends.sizing_budget import Budget
+from tokenrig.backends.sizing import Budget
 from tokenrig.config.settings import ModelSettings
 from tokenrig.engines.local.native_worker import load_backend
 from tokenrig.inference.messages import Load

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenrig.backends.native.abi import PAGE
-from tokenrig.backends.native.backend_page_table import PageTable, pages_for, pool_pages
+from tokenrig.backends.native.backend import PageTable, pages_for, pool_pages
 
 SEQUENCES, CAPACITY = 4, 160
 seq_ids = st.integers(0, SEQUENCES - 1)

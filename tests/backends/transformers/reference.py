@@ -5,9 +5,9 @@ import torch
 import transformers
 
 from tests.inference.rig import Rig, words
-from tokenrig.backends.sizing_budget import Budget
+from tokenrig.backends.sizing import Budget
 from tokenrig.config.settings import ModelSettings
-from tokenrig.engines.local.transformers_worker_generator import load_generator
+from tokenrig.engines.local.transformers_worker import load_generator
 from tokenrig.engines.prepare_worker import prepare_for
 from tokenrig.inference.messages import Load
 

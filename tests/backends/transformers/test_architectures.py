@@ -8,7 +8,7 @@ from tests.backends.transformers.reference import Reference, crowd, load, rig_fo
 from tests.inference.rig import words
 from tests.support.tiny_transformers import relative_error, save_model
 from tokenrig.backends.backend import CacheFull, Slice
-from tokenrig.backends.transformers import attention_layout, device_widening
+from tokenrig.backends.transformers import attention, device
 from tokenrig.backends.transformers.network import Network
 from tokenrig.core.errors import CannotRun
 
@@ -148,7 +148,7 @@ def test_long_prompts_and_unequal_lanes_attend_in_several_groups(tmp_path):
     rig.finish()
     Reference(tmp_path).check(*records)
     decodes = [Slice(lane, start, [0], True) for lane, start in enumerate((600, 3, 9, 290, 300))]
-    groups = attention_layout.group(attention_layout.in_row_order(decodes), most_cells=2048)
+    groups = attention.group(attention.in_row_order(decodes), most_cells=2048)
     assert [group.lanes for group in groups] == [[1, 2], [3, 4], [0]]
 
 
@@ -179,9 +179,9 @@ def test_nan_in_one_lane_reaches_no_other(llama):
 def test_16_bit_weights_are_batched_and_stay_near_float32(
     tmp_path, monkeypatch, weights, tolerance, widened
 ):
-    monkeypatch.setattr(device_widening, "lacks_arithmetic", lambda _: widened)
+    monkeypatch.setattr(device, "lacks_arithmetic", lambda _: widened)
     # Several blocks to a matrix, and the last one short.
-    monkeypatch.setattr(device_widening, "_SMALL_BLOCK", 1)
+    monkeypatch.setattr(device, "_SMALL_BLOCK", 1)
     generator = load(save_model(tmp_path, attention_bias=True), weights=weights)
     prompts = [words(3 + lane, lane) for lane in range(7)]
     rows = generator.backend.forward([Slice(n, 0, p, True) for n, p in enumerate(prompts)])

@@ -18,9 +18,8 @@ from tests.support.tiny_transformers import (
     edit_json,
     save_model,
 )
-from tokenrig.backends.sizing_budget import Budget
-from tokenrig.backends.transformers.model_kind import choose_task
-from tokenrig.backends.transformers.model_kind_steps import check_steps
+from tokenrig.backends.sizing import Budget
+from tokenrig.backends.transformers.model_kind import check_steps, choose_task
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput
 from tokenrig.engines.local.transformers_embedder import load_embedder

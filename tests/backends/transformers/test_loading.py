@@ -16,7 +16,7 @@ from tests.support.tiny_transformers import (
     save_model,
     save_tokenizer,
 )
-from tokenrig.backends.sizing_budget import Budget
+from tokenrig.backends.sizing import Budget
 from tokenrig.backends.transformers.checkpoint import Checkpoint
 from tokenrig.backends.transformers.device import choose_device
 from tokenrig.config.settings import ModelSettings

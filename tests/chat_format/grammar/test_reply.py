@@ -7,7 +7,7 @@ import pytest
 from tests.support.grammars import Grammar
 from tests.support.replies import parse_pieces
 from tokenrig.chat_format.tool_formats import VERSIONS, any_version
-from tokenrig.chat_format.tool_prompt_writer import write_calls
+from tokenrig.chat_format.tool_prompt import write_calls
 from tokenrig.core.requests import NamedTool, Tool
 
 PLACE = {

@@ -15,7 +15,7 @@ from tokenrig.chat_format.grammar import schema as fitting
 from tokenrig.chat_format.grammar import shapes
 from tokenrig.chat_format.grammar.reply import reply_grammar, rules_for
 from tokenrig.chat_format.tool_formats import any_version
-from tokenrig.chat_format.tool_prompt_writer import write_calls
+from tokenrig.chat_format.tool_prompt import write_calls
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.requests import Generation, Tool
 from tokenrig.inference import structured_output

@@ -10,7 +10,7 @@ import pytest
 from tests.support.grammars import Grammar
 from tests.support.replies import parse_pieces
 from tokenrig.chat_format.tool_formats import any_version
-from tokenrig.chat_format.tool_prompt_writer import write_calls
+from tokenrig.chat_format.tool_prompt import write_calls
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.requests import Tool
 

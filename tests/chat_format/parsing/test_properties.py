@@ -13,7 +13,7 @@ from tokenrig.chat_format.expected_reply import Expected
 from tokenrig.chat_format.parsing.reply import ReplyParser
 from tokenrig.chat_format.tool_formats import VERSIONS, any_version
 from tokenrig.chat_format.tool_formats.syntax import Envelope, Tagged, Value, markers_in
-from tokenrig.chat_format.tool_prompt_writer import write_calls
+from tokenrig.chat_format.tool_prompt import write_calls
 from tokenrig.core.events import ToolCallArguments
 from tokenrig.core.requests import Tool
 

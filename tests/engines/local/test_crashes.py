@@ -12,8 +12,7 @@ from tests.support.tiny_gguf import write_tiny_gguf
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import Unavailable
 from tokenrig.engines.engine import Launch, load_or_close
-from tokenrig.engines.local.engine import LocalEngine
-from tokenrig.engines.local.engine_crashes import remedy_for
+from tokenrig.engines.local.engine import LocalEngine, remedy_for
 from tokenrig.models.files import ModelFiles
 from tokenrig.process.spawn import describe_exit, signal_in
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.server import Server, wait_until
 from tests.support.smol import SMOL
-from tokenrig.backends.llamacpp import backend_pages
+from tokenrig.backends.llamacpp import backend
 from tokenrig.engines.local.environment import worker_environment
 from tokenrig.process.affinity import CORES
 
@@ -65,9 +65,9 @@ def test_weights_are_copied_only_into_huge_pages_and_ample_memory(
     (tmp_path / "modes").write_text(modes)
     for part in (1, 2):
         (tmp_path / f"m-0000{part}-of-00002.gguf").write_bytes(bytes(100))
-    monkeypatch.setattr(backend_pages, "_MODES", tmp_path / "modes")
-    monkeypatch.setattr(backend_pages, "available_memory", lambda: memory)
-    assert backend_pages.is_worth_copying(tmp_path / "m-00001-of-00002.gguf") == copied
+    monkeypatch.setattr(backend, "_MODES", tmp_path / "modes")
+    monkeypatch.setattr(backend, "available_memory", lambda: memory)
+    assert backend.is_worth_copying(tmp_path / "m-00001-of-00002.gguf") == copied
 
 
 @pytest.mark.skipif(not CORES, reason="needs Linux")

@@ -10,11 +10,10 @@ from tests.support.tiny_gguf import TOKENS, write_tiny_gguf
 from tokenrig.chat_format.expected_reply import expect
 from tokenrig.chat_format.grammar.reply import rules_for
 from tokenrig.chat_format.tool_formats import VERSIONS, any_version
-from tokenrig.chat_format.tool_prompt_writer import write_calls
+from tokenrig.chat_format.tool_prompt import write_calls
 from tokenrig.core.errors import TokenrigError
 from tokenrig.core.requests import Generation, Tool
-from tokenrig.engines.managed.gbnf import gbnf
-from tokenrig.engines.managed.gbnf_gbnf_remainder import remainder
+from tokenrig.engines.managed.gbnf import gbnf, remainder
 from tokenrig.engines.managed.grammar_outline import Json, outline_of
 from tokenrig.engines.managed.llama_server import LlamaServer
 

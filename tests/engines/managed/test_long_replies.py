@@ -8,7 +8,7 @@ from tests.engines.managed.test_chat_prompts import CHAT, PLAIN, SEEING, folded,
 from tests.support.managed import answer, asking, until
 from tokenrig.core.errors import Overloaded
 from tokenrig.core.events import Finish, Logprobs
-from tokenrig.engines.managed.request_room import Room
+from tokenrig.engines.managed.request import Room
 
 LETTERS = list("ABCDEFGHIJKLMNOPQRST")
 

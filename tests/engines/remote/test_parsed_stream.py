@@ -6,7 +6,7 @@ from tokenrig.chat_format.expected_reply import Expected
 from tokenrig.chat_format.tool_formats import any_version
 from tokenrig.core.events import Finish, Text, ToolCallArguments, ToolCallStart, Usage
 from tokenrig.core.reply import Reply
-from tokenrig.engines.remote.tool_prompt_parsed import ParsedStream
+from tokenrig.engines.remote.tool_prompt import ParsedStream
 from tokenrig.engines.stream import BufferedStream
 
 CALL = '<tool_call>{"name": "f", "arguments": {}}</tool_call>'

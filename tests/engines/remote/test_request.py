@@ -28,7 +28,7 @@ from tests.support.server import wait_until
 from tokenrig.core.errors import InvalidInput, TokenrigError, Unavailable
 from tokenrig.core.events import Text
 from tokenrig.core.requests import Conversation, Generation, Message
-from tokenrig.engines.remote.connection_upstream import Upstream
+from tokenrig.engines.remote.connection import Upstream
 from tokenrig.engines.remote.engine import RemoteEngine
 from tokenrig.protocol.upstream import failures
 from tokenrig.protocol.urls import parse_address

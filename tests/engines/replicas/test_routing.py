@@ -2,8 +2,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenrig.core.requests import Conversation, Generation, Message, RawText, TokenIds, Tool
-from tokenrig.engines.replicas.routing import MOST_AHEAD, Offer, choose, pause_s
-from tokenrig.engines.replicas.routing_prefixes import Prefixes, blocks_of
+from tokenrig.engines.replicas.routing import (
+    MOST_AHEAD,
+    Offer,
+    Prefixes,
+    blocks_of,
+    choose,
+    pause_s,
+)
 
 OFFERS = st.builds(Offer, st.integers(0, 12), st.just(8), st.integers(0, 9000), st.integers(0, 9))
 

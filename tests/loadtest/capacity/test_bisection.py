@@ -5,8 +5,8 @@ import pytest
 
 from tokenrig.loadtest.capacity.bisection import MOST_LEVELS, next_load
 from tokenrig.loadtest.capacity.document import Capacity, Probe
-from tokenrig.loadtest.capacity.search_answer import conclude
-from tokenrig.loadtest.capacity.verdict_queueing import keeps_growing
+from tokenrig.loadtest.capacity.search import conclude
+from tokenrig.loadtest.capacity.verdict import keeps_growing
 
 
 def search(by, passes, knee=lambda: None, used=lambda load: None, most=1024):

@@ -2,8 +2,7 @@ import pytest
 
 from tests.support.stored_runs import failure, record, store_run
 from tokenrig.loadtest.metrics.level import Effort
-from tokenrig.loadtest.metrics.result_builder_advice import cautions
-from tokenrig.loadtest.metrics.result_builder_shortfalls import shortfalls
+from tokenrig.loadtest.metrics.result_builder import cautions, shortfalls
 from tokenrig.store.records import Chunks
 
 IN_PAIRS = Chunks([0, 0, 20_000, 20_000, 40_000, 40_000], ["a"] * 6)

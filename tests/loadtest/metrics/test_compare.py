@@ -6,8 +6,13 @@ import pytest
 
 from tests.support.stored_runs import failure, record
 from tokenrig.loadtest.metrics.blocks import block_sizes, split
-from tokenrig.loadtest.metrics.compare import changed_model, compare_all, cut_by_cap, failures
-from tokenrig.loadtest.metrics.compare_caveats import workload_differences
+from tokenrig.loadtest.metrics.compare import (
+    changed_model,
+    compare_all,
+    cut_by_cap,
+    failures,
+    workload_differences,
+)
 from tokenrig.loadtest.metrics.level import Effort, summarize
 from tokenrig.loadtest.metrics.samples import Samples
 from tokenrig.loadtest.result import Result, Settings

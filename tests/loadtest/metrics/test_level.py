@@ -6,7 +6,7 @@ from msgspec.structs import astuple
 
 from tests.support.stored_runs import failure, record, store_run
 from tokenrig.loadtest.metrics.distributions import Histogram, counted_distribution, distribution
-from tokenrig.loadtest.metrics.result_builder_advice import cautions
+from tokenrig.loadtest.metrics.result_builder import cautions
 from tokenrig.loadtest.result import Distribution
 
 

@@ -1,7 +1,7 @@
 import numpy
 import pytest
 
-from tokenrig.loadtest.metrics.distributions_pool import Pool
+from tokenrig.loadtest.metrics.distributions import Pool
 
 
 @pytest.mark.parametrize("kinds", [1, 7, 300, 10**6])

@@ -7,10 +7,9 @@ import pytest
 from tests.support.scripted_server import DONE, delta
 from tests.support.server import wait_until
 from tokenrig.loadtest.exchange import Exchange, Sent
-from tokenrig.loadtest.recording import recorder_background
+from tokenrig.loadtest.recording import recorder as recorder_module
 from tokenrig.loadtest.recording.measurement import Yardstick
-from tokenrig.loadtest.recording.recorder import Recorder
-from tokenrig.loadtest.recording.recorder_background import Background
+from tokenrig.loadtest.recording.recorder import Background, Recorder
 from tokenrig.loadtest.recording.spool import SpoolWriter
 from tokenrig.loadtest.result import Settings
 from tokenrig.store.database import Database, StoreError
@@ -68,13 +67,11 @@ def test_recording_yields_to_all_other_work_until_the_backlog_is_too_large(
     recorder, classes = recorder_for(store, tmp_path), []
     recorder.catch_up = lambda _: classes.append(os.sched_getscheduler(0))
     backlog = []
-    monkeypatch.setattr(recorder_background, "segments", lambda _: backlog)
+    monkeypatch.setattr(recorder_module, "segments", lambda _: backlog)
     with Background(recorder) as running:
         running.check()
         wait_until(lambda: os.SCHED_IDLE in classes)
-        backlog += range(
-            recorder_background.MAX_BACKLOG_BYTES // recorder_background.SEGMENT_BYTES + 1
-        )
+        backlog += range(recorder_module.MAX_BACKLOG_BYTES // recorder_module.SEGMENT_BYTES + 1)
         running.check()
         wait_until(lambda: os.SCHED_OTHER in classes)
     assert os.sched_getscheduler(0) == os.SCHED_OTHER

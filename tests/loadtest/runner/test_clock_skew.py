@@ -1,6 +1,6 @@
 import random
 
-from tokenrig.loadtest.runner.ray_worker_pool_skew import Skew
+from tokenrig.loadtest.runner.ray_worker_pool import Skew
 
 
 def test_the_guess_is_within_half_the_quickest_trip_however_lopsided_the_others():

@@ -4,7 +4,7 @@ import pytest
 
 from tokenrig.core.errors import TokenrigError
 from tokenrig.loadtest.exchange import Exchange, Sent
-from tokenrig.loadtest.sender.process_outbox import Outbox
+from tokenrig.loadtest.sender.process import Outbox
 from tokenrig.protocol.secrets import Secrets
 
 

@@ -4,7 +4,7 @@ import time
 
 import uvloop
 
-from tokenrig.loadtest.sender.process_vitals import Vitals
+from tokenrig.loadtest.sender.process import Vitals
 
 
 def test_a_blocked_loop_counts_for_all_the_time_it_was_blocked():

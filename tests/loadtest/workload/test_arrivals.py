@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenrig.loadtest.sender.load_loops_arrivals import arrivals
+from tokenrig.loadtest.sender.load_loops import arrivals
 from tokenrig.loadtest.sender.messages import Share
 
 

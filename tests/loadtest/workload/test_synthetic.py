@@ -4,8 +4,7 @@ import tokenizers
 
 from tokenrig.core.errors import InvalidInput
 from tokenrig.loadtest.tokenizer import Tokenizer
-from tokenrig.loadtest.workload.synthetic import SyntheticPrompts
-from tokenrig.loadtest.workload.synthetic_words import WORDS
+from tokenrig.loadtest.workload.synthetic import WORDS, SyntheticPrompts
 
 
 def prompts(count, level=0, seed=1, length=8, words=WORDS):

@@ -17,8 +17,7 @@ from tokenrig.core.requests import Sampling
 from tokenrig.engines.openvino.pipeline import Pipeline
 from tokenrig.models.conversions import discard
 from tokenrig.models.leftovers import sweep
-from tokenrig.models.openvino.prepare import prepare_graph
-from tokenrig.models.openvino.prepare_export import read_export
+from tokenrig.models.openvino.prepare import prepare_graph, read_export
 from tokenrig.models.openvino.shape import read_shape
 
 PROMPT = list(range(10, 110))

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenrig.protocol.responses.tools_custom import InputReader
+from tokenrig.protocol.responses.tools import InputReader
 
 SCRAPS = st.sampled_from(
     ['{"input": "', "\\", "u", "d83d", "\\ude00", "\\ud83d", '"', "}", "n", " "]

@@ -1,10 +1,14 @@
-"""llama.cpp's C API. It moves between releases, so it stays in this file and `embedder.py`."""
+"""llama.cpp's C API. It moves between releases, so it stays in this file and `embedder.py`.
+
+glibc asks for them in a worker, because of its environment.
+"""
 
 import contextlib
 import ctypes
+import sys
 import unicodedata
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +16,19 @@ import llama_cpp
 import numpy as np
 
 from tokenrig.backends.backend import GPU_COST, CacheFull, Cost, Logits, Slice, step_limits
-from tokenrig.backends.llamacpp.backend_pages import is_worth_copying, small_pages
-from tokenrig.backends.sizing import Sizes, fit_gguf_cache, gpu_share, spare_across
-from tokenrig.backends.sizing_budget import Budget
+from tokenrig.backends.sizing import Budget, Sizes, fit_gguf_cache, gpu_share, spare_across
+from tokenrig.config.machine import available_memory
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import CannotRun, InvalidInput, Unavailable
 from tokenrig.models.gguf_cache import cache_shape
 from tokenrig.models.gguf_file import read_gguf
 from tokenrig.models.gguf_vocabulary import normalizes_to_nfc
 from tokenrig.models.model_kind import SCORES
+from tokenrig.models.selection import gguf_parts
 from tokenrig.models.vocabulary import AddedToken
+
+_MODES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+_PR_SET_THP_DISABLE, _PR_GET_THP_DISABLE = 41, 42
 
 # The bindings' annotations describe ctypes values loosely, and differ from what they accept.
 c: Any = llama_cpp
@@ -41,6 +48,34 @@ _RANK_POOLING = 4
 # Measured on Q8_0 with AVX2, where a second token doubles the time of a pass.
 _CPU_COST = Cost(3.6, 2.9)
 _errors: deque[str] = deque(maxlen=4)
+
+
+def is_worth_copying(gguf: Path) -> bool:
+    """A mapped file gets no huge pages. But the system can drop its pages, and not a copy's."""
+    try:
+        offered = "[never]" not in _MODES.read_text()
+        size = sum(gguf.with_name(name).stat().st_size for name in gguf_parts(gguf.name))
+    except OSError:
+        return False
+    return offered and size < available_memory() / 3
+
+
+@contextlib.contextmanager
+def small_pages() -> Iterator[None]:
+    """For the cache, which gains no speed from huge pages and can be slower to clear in them."""
+    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+    if prctl is None or prctl(_PR_GET_THP_DISABLE, *_arguments(0)) != 0:
+        yield
+        return
+    prctl(_PR_SET_THP_DISABLE, *_arguments(1))
+    try:
+        yield
+    finally:
+        prctl(_PR_SET_THP_DISABLE, *_arguments(0))
+
+
+def _arguments(first: int) -> list[ctypes.c_ulong]:
+    return [ctypes.c_ulong(value) for value in (first, 0, 0, 0)]
 
 
 def _keep_errors(level: int, text: bytes, _: object) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenrig.backends.encoder import Matrix, choose_context, scratch_bytes
 from tokenrig.backends.llamacpp.backend import LlamaContext, LlamaModel, c
-from tokenrig.backends.sizing_budget import Budget
+from tokenrig.backends.sizing import Budget
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput
 from tokenrig.models.tokenizer import TokenCodec

@@ -29,6 +29,9 @@ _UNPACKED = ("fp8", "mxfp4")
 WITHOUT_VALUES = {"device_map": "meta", "use_kernels": False}
 _USE_CAUSAL = "Use a causal language model"
 
+# For a model that has no limit, such as a recurrent one.
+_ENDLESS = 2**24
+
 
 @contextlib.contextmanager
 def blamed(doing: str, remedy: str, kind: type[InvalidInput] = CannotRun) -> Iterator[None]:
@@ -218,3 +221,29 @@ def _quantization_of(config: Any) -> str | None:
         quantizer = AutoHfQuantizer.from_config(given, pre_quantized=True)
         quantizer.validate_environment(device_map=None, weights_only=True)
     return method
+
+
+def model_context(config: Any) -> int:
+    for name in ("max_position_embeddings", "max_seq_len", "max_target_positions"):
+        length = getattr(config, name, None)
+        if isinstance(length, int) and length > 0:
+            return length
+    return _ENDLESS
+
+
+def steady_context(config: Any, row_tokens: int) -> int:
+    """The longest context in which a token's encoding depends on its own position alone.
+
+    Beyond it, one long request would change the others in its batch. Dynamic rope does so only
+    past the model's context.
+    """
+    limits = [model_context(config)]
+    rope = getattr(config, "rope_parameters", None) or {}
+    for given in (rope, *rope.values()):
+        # It switches frequencies by the batch's highest position.
+        if isinstance(given, dict) and given.get("rope_type") == "longrope":
+            limits.append(given["original_max_position_embeddings"])
+    # Llama 4 scales queries by their index in the row, from this one on.
+    if getattr(config, "attn_temperature_tuning", False):
+        limits.append(config.floor_scale - 1 if row_tokens < config.floor_scale else 0)
+    return min(limits)

@@ -4,17 +4,41 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from tokenrig.backends.backend import GPU_COST, CacheFull, Cost, Logits, Slice
 from tokenrig.backends.sizing import Sizes
-from tokenrig.backends.transformers import attention, attention_layout, device
+from tokenrig.backends.transformers import attention, device
 from tokenrig.backends.transformers.network import Network, running
-from tokenrig.backends.transformers.packed_cells import Cells
 
 # Gathered at once. A CPU wants them to stay in its cache, and a GPU wants few calls.
 _MOST_CELLS = {"cpu": 2048, "gpu": 32768}
 # Measured in float32 with AVX2.
 _CPU_COST = Cost(24, 13)
+
+
+class Cells:
+    def __init__(self, lanes: int, context: int, capacity: int) -> None:
+        # By lane and position.
+        self.table = np.zeros((lanes, context), dtype=np.int32)
+        self._lengths = [0] * lanes
+        # How many lanes hold each cell.
+        self._holders = np.zeros(capacity, dtype=np.int16)
+
+    def vacant(self) -> NDArray[np.intp]:
+        """Lowest first, so that memory is touched only as it is needed, and a lone lane's cells
+        are adjacent."""
+        return np.flatnonzero(self._holders == 0)
+
+    def append(self, lane: int, cells: NDArray[np.integer]) -> None:
+        start = self._lengths[lane]
+        self.table[lane, start : start + len(cells)] = cells
+        self._holders[cells] += 1
+        self._lengths[lane] += len(cells)
+
+    def truncate(self, lane: int, length: int) -> None:
+        self._holders[self.table[lane, length : self._lengths[lane]]] -= 1
+        self._lengths[lane] = length
 
 
 class PackedBackend:
@@ -34,7 +58,7 @@ class PackedBackend:
         self.pool = attention.Pool(self.capacity)
 
     def forward(self, batch: Sequence[Slice]) -> list[Logits]:
-        row, vacant = attention_layout.in_row_order(batch), self._cells.vacant()
+        row, vacant = attention.in_row_order(batch), self._cells.vacant()
         if len(vacant) < sum(len(piece.tokens) for piece in row):
             raise CacheFull
         tokens: list[int] = []
@@ -51,7 +75,7 @@ class PackedBackend:
             if piece.wants_logits
             for back in range(piece.earlier, -1, -1)
         ]
-        groups = attention_layout.group(row, self._most_cells)
+        groups = attention.group(row, self._most_cells)
         with running():
             numbers = np.array([tokens, positions, vacant[: len(tokens)]], dtype=np.int64)
             ids, places, cells = torch.from_numpy(numbers).to(self._network.device)

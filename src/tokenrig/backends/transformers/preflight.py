@@ -14,8 +14,7 @@ from tokenrig.backends.transformers.checkpoint import (
     blamed,
     check_known,
 )
-from tokenrig.backends.transformers.model_kind import choose_task
-from tokenrig.backends.transformers.model_kind_steps import check_steps
+from tokenrig.backends.transformers.model_kind import check_steps, choose_task
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import CannotRun
 

@@ -1,15 +1,28 @@
 """Arguments that are not JSON: between tags, as Python's keywords, or in Gemma's spelling.
 
 Each key comes at most once, in any order, and the required ones all come.
+
+The parser reads JSON within both, so that stands in for any value that can't be enforced otherwise.
 """
 
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 
-from tokenrig.chat_format.grammar.lark import Lark, either, json_value, literal
+from tokenrig.chat_format.grammar.lark import (
+    ANYTHING,
+    FORMATS,
+    Lark,
+    either,
+    json_value,
+    literal,
+    regex,
+    spelt,
+)
 from tokenrig.chat_format.grammar.schema import Demand, Node
 from tokenrig.chat_format.grammar.shapes import Shapes, Tangled
+from tokenrig.chat_format.tool_formats.syntax import Key, Kind, Tagged, markers_in
 
 # What every format can hold in a key.
 _LETTER = r"""[^\s\x00-\x1f{}\[\](),:='"<>&\\]"""
@@ -19,6 +32,15 @@ MEMBERS = {"type", "properties", "required", "additionalProperties"}
 # llguidance tells which keys have come by the bits of one word.
 MOST_KEYS = 64
 _PYTHON = {True: '"True"', False: '"False"', None: '"None"'}
+
+# Beside a complement, llguidance unrolls repetitions, and past 100 may give up in mid-reply.
+_MOST_UNROLLED = 64
+_ANY = "(?s:.*)"
+_PIECE = re.compile(r"(?s)\[\^?\]?(?:\\.|[^\]\\])*\]|\{[0-9,]+\}|\\[pPux]\{.*?\}|\\.|.")
+# JSON Schema's are ASCII.
+_ESCAPES = {r"\d": "[0-9]", r"\D": "[^0-9]", r"\w": "[0-9A-Za-z_]", r"\W": "[^0-9A-Za-z_]"}
+
+_SINGLE_QUOTED = r"""/'([^'\\\x00-\x1f]|\\['"\\nrt])*'/"""
 
 
 class Arguments(ABC):
@@ -102,3 +124,228 @@ def python_words(shapes: list[Node]) -> list[str]:
     every = {"boolean": (True, False), "null": (None,)}
     plain = (shape for shape in shapes if shape["type"] in every)
     return [_PYTHON[value] for shape in plain for value in shape.get("enum", every[shape["type"]])]
+
+
+_ESCAPES |= {r"\/": "/", "\n": r"\n", "\r": r"\r"}
+
+
+def is_free(shape: Node) -> bool:
+    return shape.keys() == {"type"}
+
+
+def raw_string(shape: Node, end: str, pad: str = "") -> str:
+    """The text, `pad` and `end`, for a terminal that ends as soon as it can.
+
+    Raises `Tangled` with a keyword that can't be enforced beside the others.
+    """
+    marker = literal(end)
+    if is_free(shape):
+        return f"{ANYTHING} {marker}"
+    least, most = int(shape.get("minLength", 0)), shape.get("maxLength")
+    if least > _MOST_UNROLLED:
+        raise Tangled("minLength")
+    if not shape.keys() & {"enum", "pattern", "format"}:
+        return _counted(least, most, end, pad)
+    parts = [_length(least, most)] if least or most is not None else []
+    if "enum" in shape:
+        if not (values := [literal(value) for value in shape["enum"] if end not in value]):
+            raise Tangled("enum")
+        parts.append(either(values))
+    if "format" in shape:
+        if shape["format"] not in FORMATS:
+            raise Tangled("format")
+        parts.append(regex(FORMATS[shape["format"]]))
+    if "pattern" in shape:
+        pieces = _whole(shape["pattern"])
+        atoms = re.findall(r"(?s)\\.|.", "".join(pieces))
+        parts.append(regex("".join(_ESCAPES.get(atom, atom) for atom in atoms)))
+        if any(_may_match(piece, end[0]) for piece in pieces):
+            parts.append(f"~({ANYTHING} {marker} {ANYTHING})")
+            if most is not None and most > _MOST_UNROLLED:
+                raise Tangled("maxLength")
+            if _unrolled(pieces) > _MOST_UNROLLED:
+                raise Tangled("pattern")
+    return f"({' & '.join(parts)}) {literal(pad)} {marker}"
+
+
+def _length(least: int, most: float | None) -> str:
+    return f"/(?s:.{{{least},{'' if most is None else int(most)}}})/"
+
+
+def _counted(least: int, most: int | None, end: str, pad: str) -> str:
+    """Any marker ends the terminal, so only the text's start needs an intersection."""
+    ending = f"{literal(pad)}? {literal(end)}" if pad else literal(end)
+    if not least:
+        return f"{_length(0, most)} {ending}"
+    early = f"({_length(0, least - 1)} {ending} {ANYTHING})"
+    start = least + len(pad + end)
+    if most is not None and most <= start:
+        return f"(({_length(least, most)} {ending}) & ~{early})"
+    rest = _length(0, most and most - start)
+    long = f"({_length(start, start)} & ~{early}) {rest} {ending}"
+    return either([_counted(least, start, end, pad), long])
+
+
+def _whole(pattern: str) -> list[str]:
+    """The pieces of an expression that matches a whole text if `pattern` is found in it."""
+    options: list[list[str]] = [[]]
+    depth = 0
+    for piece in _PIECE.findall(pattern):
+        depth += (piece == "(") - (piece == ")")
+        if piece == "|" and not depth:
+            options.append([])
+        else:
+            options[-1].append(piece)
+    pieces = []
+    for option in options:
+        option = option[1:] if option[:1] == ["^"] else [_ANY, *option]
+        option = option[:-1] if option[-1:] == ["$"] else [*option, _ANY]
+        pieces += ["|", "(", *option, ")"]
+    if {"^", "$", r"\A", r"\z", r"\Z"} & {*pieces}:
+        raise Tangled("pattern")
+    return pieces[1:]
+
+
+def _unrolled(pieces: list[str]) -> int:
+    """An upper bound on how deep its counted repetitions go."""
+    total = 0
+    for before, piece in pairwise(pieces):
+        if piece[0] == "{":
+            count = max(map(int, re.findall("[0-9]+", piece)), default=0)
+            total = max(total, 1) * count if before == ")" else total + count
+    return total
+
+
+def _may_match(piece: str, character: str) -> bool:
+    """Errs towards yes."""
+    if piece[0] != "[":
+        return piece in (".", _ANY, character) or bool(re.match(r"\\[^dwsnrt./\\+*?()|$-]", piece))
+    return not re.fullmatch(r"\[(a-[f-z]|A-[F-Z]|[01]-9|\\[dws./-]|[\w .@/+])*-?\]", piece)
+
+
+class _Literals(Arguments):
+    _separator = '"," / ?/'
+
+    def __init__(self, lark: Lark, schema: Node, demand: Demand) -> None:
+        super().__init__(lark, schema, demand)
+        self._rules: dict[str, str] = {}
+
+    @abstractmethod
+    def _string(self, shape: Node) -> str: ...
+
+    @abstractmethod
+    def _entries(self, key: str, schema: Node, path: str) -> Iterator[str]:
+        """As `_pairs`, for an object within the arguments."""
+
+    def _value(self, schema: Node) -> str:
+        if (known := repr(schema)) not in self._rules:
+            name = self._rules[known] = self._lark.reserve()
+            try:
+                shapes = self._shapes.of(schema)
+            except Tangled:
+                shapes = []
+            options = [*map(self._spelling, shapes), *python_words(shapes)]
+            self._lark.define(name, options or [self._json(schema)])
+        return self._rules[known]
+
+    def _spelling(self, shape: Node) -> str:
+        kind = shape["type"]
+        if kind == "string":
+            return self._string(shape)
+        if kind == "object" and shape.keys() <= MEMBERS:
+            keys = {*shape.get("properties", ()), *shape.get("required", ())}
+            if len(keys) <= MOST_KEYS and all(map(self._key, keys)):
+                return f'"{{" {self._members(shape, self._entries)} "}}"'
+        if kind == "array" and shape.keys() <= {"type", "items", "minItems", "maxItems"}:
+            least, most = shape.get("minItems", 0), shape.get("maxItems")
+            if isinstance(items := shape.get("items", {}), dict) and most != 0:
+                item, gap = self._value(items), self._lark.terminal(self._separator)
+                count = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
+                more = "" if most == 1 else f"({gap} {item}){count}"
+                return f'"[" ({item} {more}){"" if least else "?"} "]"'
+        return self._json(shape)
+
+
+class PythonArguments(_Literals):
+    def _pairs(self, key: str, schema: Node, path: str) -> Iterator[str]:
+        yield f"{self._lark.terminal(key, literal('='))} {self._value(schema)}"
+
+    def _entries(self, key: str, schema: Node, path: str) -> Iterator[str]:
+        quoted = either(f"{quote} {key} {quote}" for quote in map(literal, "'\""))
+        yield f"{self._lark.terminal(quoted, '/: ?/')} {self._value(schema)}"
+
+    def _string(self, shape: Node) -> str:
+        single = [_SINGLE_QUOTED] if len(shape) == 1 else []
+        if shape.keys() == {"type", "enum"}:
+            plain = (v for v in shape["enum"] if v.isprintable() and not {"'", "\\"} & {*v})
+            single = [literal(f"'{value}'") for value in plain]
+        double = self._json(shape)
+        return either([double, self._lark.terminal(either(single))]) if single else double
+
+
+class BareArguments(_Literals):
+    def __init__(self, lark: Lark, schema: Node, demand: Demand, quote: str) -> None:
+        super().__init__(lark, schema, demand)
+        self._quote = quote
+
+    def rule(self) -> str:
+        """With its brackets."""
+        return self._value(self._schema)
+
+    def _pairs(self, key: str, schema: Node, path: str) -> Iterator[str]:
+        yield f"{self._lark.terminal(key, literal(':'))} {self._value(schema)}"
+
+    _entries = _pairs
+
+    def _string(self, shape: Node) -> str:
+        try:
+            text = raw_string(shape, self._quote)
+        except Tangled:
+            return self._json(shape)
+        return f"{self._lark.terminal(literal(self._quote))} {self._lark.shortest(text)}"
+
+
+class TaggedArguments(Arguments):
+    def __init__(self, lark: Lark, schema: Node, demand: Demand, body: Tagged) -> None:
+        super().__init__(lark, schema, demand)
+        self._body = body
+        self._says_kind = any(isinstance(piece, Kind) for piece in body.key)
+
+    def _key(self, key: str) -> str | None:
+        pattern = self._body.key
+        place, slot = next((i, p) for i, p in enumerate(pattern) if isinstance(p, Key))
+        key = key.replace("&", "&amp;").replace('"', "&quot;") if slot.escaped else key
+        unfit = "\n" in key or len(key) > 255 or next(markers_in(pattern[place:])) in key
+        return None if unfit else key
+
+    def _pairs(self, key: str, schema: Node, path: str) -> Iterator[str]:
+        lark, body = self._lark, self._body
+        try:
+            shapes = self._shapes.of(schema)
+        except Tangled as keyword:
+            self._forgo(f"'{keyword}' at {path}")
+            shapes = self._shapes.of({})
+        pad = r'"\n"' if body.padded else '""'
+        end = f"{pad} {literal(body.end)}"
+        strings = [shape for shape in shapes if shape["type"] == "string"]
+        others = [shape for shape in shapes if shape["type"] != "string"]
+        if strings:
+            texts = either(self._text(shape, path) for shape in strings)
+            yield f"{lark.terminal(spelt(body.key, key, raw=True), pad)} {lark.shortest(texts)}"
+        if any("enum" not in shape for shape in strings) and not self._says_kind:
+            # The lexer takes every value for the string, and the parser then tells its type.
+            if any(len(shape) > 1 or shape["type"] == "integer" for shape in others):
+                union = next((k for k in ("anyOf", "oneOf", "$ref") if k in schema), "type")
+                self._forgo(f"'{union}' at {path}, between a string and another type,")
+            if any(map(is_free, strings)):
+                return
+        if others:
+            values = either([*map(self._json, others), *python_words(others)])
+            yield f"{lark.terminal(spelt(body.key, key), pad)} {values} {lark.terminal(end)}"
+
+    def _text(self, shape: Node, path: str) -> str:
+        try:
+            return raw_string(shape, self._body.end, "\n" * self._body.padded)
+        except Tangled as keyword:
+            self._forgo(f"'{keyword}' at {path}")
+            return self._text({k: v for k, v in shape.items() if k != str(keyword)}, path)

@@ -2,10 +2,8 @@
 
 from collections.abc import Mapping
 
-from tokenrig.chat_format.grammar.arguments_literals import BareArguments, PythonArguments
-from tokenrig.chat_format.grammar.arguments_tagged import TaggedArguments
-from tokenrig.chat_format.grammar.lark import BLANK, SPACE, Lark, either, json_value, literal
-from tokenrig.chat_format.grammar.lark_markup import spelt
+from tokenrig.chat_format.grammar.arguments import BareArguments, PythonArguments, TaggedArguments
+from tokenrig.chat_format.grammar.lark import BLANK, SPACE, Lark, either, json_value, literal, spelt
 from tokenrig.chat_format.grammar.schema import Demand, Node
 from tokenrig.chat_format.tool_formats.syntax import Envelope, Pattern, Syntax, Tagged, Value
 

@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal, get_args
 
 import typer
 
-from tokenrig.cli.commands.bench import bench, carry_out
-from tokenrig.cli.commands.bench_signature import set_parameters
+from tokenrig.cli.commands.bench import bench, carry_out, set_parameters
 
 # They are still read, so that their refusal can say what to give instead.
 _REFUSED = ("concurrency", "rate", "trace", "trace_speed", "requests", "requests_per_user")

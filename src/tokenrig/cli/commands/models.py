@@ -73,7 +73,7 @@ def pull(
     no_server: _NoServer = False,
 ) -> None:
     """Download and convert a model, and add it to those that are served."""
-    from tokenrig.cli.model_admin_models_pull import pull_to_the_end
+    from tokenrig.cli.model_admin import pull_to_the_end
     from tokenrig.cli.settings import check_name
     from tokenrig.protocol.cortex import PullRequest
 
@@ -96,7 +96,7 @@ def update(
     no_server: _NoServer = False,
 ) -> None:
     """Download and convert the newest revision of models. One that fails stays as it was."""
-    from tokenrig.cli.model_admin_models_pull import update_all
+    from tokenrig.cli.model_admin import update_all
     from tokenrig.cli.settings import check_name
 
     checked = [check_name(name) for name in names or ()]

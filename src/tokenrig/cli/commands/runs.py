@@ -53,8 +53,7 @@ def show_run(
 ) -> None:
     """Show a run's figures, or one of its requests."""
     from tokenrig.cli.render.request import find_request, render_request, request_json
-    from tokenrig.cli.render.result import render
-    from tokenrig.cli.render.result_details import render_details
+    from tokenrig.cli.render.result import render, render_details
 
     check_writable("--json", json)
     with _history() as history:
@@ -90,7 +89,7 @@ def compare(
 
     from tokenrig.cli.render.comparison import render_comparison, render_difference
     from tokenrig.loadtest.metrics import compare as comparing
-    from tokenrig.loadtest.metrics.compare_caveats import workload_differences
+    from tokenrig.loadtest.metrics.compare import workload_differences
 
     allowed = _read_tolerance("5%" if tolerance is None else tolerance)
     if tolerance is not None and not fail_on_regression:
@@ -162,7 +161,7 @@ def export(
     ] = None,
 ) -> None:
     """Write a run's requests or chunks as CSV, JSONL or Parquet."""
-    from tokenrig.cli.output_export_format import choose_format
+    from tokenrig.cli.output import choose_format
     from tokenrig.loadtest.report import export as exporting
 
     with _history() as history:

@@ -6,8 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from tokenrig.cli.commands.bench import bench
-from tokenrig.cli.commands.bench_signature import set_parameters
+from tokenrig.cli.commands.bench import bench, set_parameters
 from tokenrig.cli.commands.serve import MODEL_HELP, ConfigOption
 
 DEFAULT_MIN_AGREEMENT = 0.85

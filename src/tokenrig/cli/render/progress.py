@@ -13,8 +13,7 @@ from tokenrig.loadtest.recording.reply_reader import reader_for
 from tokenrig.loadtest.result import Level
 from tokenrig.loadtest.rows import Endpoint
 from tokenrig.loadtest.runner.watcher import Progress, Stage, Watcher
-from tokenrig.protocol.secrets import Secrets
-from tokenrig.protocol.secrets_reply_secrets import hide_in_reply, may_end_within_key
+from tokenrig.protocol.secrets import Secrets, hide_in_reply, may_end_within_key
 from tokenrig.protocol.sse import EventDecoder
 
 _EVERY_S = 5

@@ -15,7 +15,7 @@ from tokenrig.console.queue.run_process import Execution
 from tokenrig.console.server_client import Host
 from tokenrig.console.webhooks.webhook_store import Directory
 from tokenrig.core.errors import TokenrigError
-from tokenrig.loadtest.history_ending import remove, unstarted
+from tokenrig.loadtest.history import remove, unstarted
 from tokenrig.loadtest.recording.recovery import recover
 from tokenrig.loadtest.recording.result_writer import now
 from tokenrig.loadtest.result import Result

@@ -5,8 +5,7 @@ import time
 
 import msgspec
 
-from tokenrig.console.context import Site
-from tokenrig.console.context_person import Person
+from tokenrig.console.context import Person, Site
 from tokenrig.console.queue.dispatcher import Dispatcher
 from tokenrig.console.queue.visible_runs import Board
 from tokenrig.console.route import Route
@@ -14,7 +13,7 @@ from tokenrig.console.saved_tests.document import Test
 from tokenrig.console.saved_tests.launch import plan_test, planned_settings
 from tokenrig.console.saved_tests.test_store import Catalog
 from tokenrig.core.errors import Conflict
-from tokenrig.loadtest.history_ending import ask_to_stop, remove
+from tokenrig.loadtest.history import ask_to_stop, remove
 from tokenrig.loadtest.recording.result_writer import now
 from tokenrig.loadtest.result import Result
 from tokenrig.loadtest.runner.preparation import new_run_id

@@ -7,16 +7,19 @@ import re
 import subprocess
 import time
 
+import psutil
+
+from tokenrig.config.machine import total_memory
+from tokenrig.config.settings import ConsoleSettings
+from tokenrig.config.values import read_size, shown_size
 from tokenrig.console.context import Site
-from tokenrig.console.queue.run_process_allowance import Allowance
 from tokenrig.console.queue.runner import Assignment, Prepared
-from tokenrig.loadtest.history_ending import unstarted
+from tokenrig.loadtest.history import unstarted
 from tokenrig.loadtest.recording.recovery import finish
 from tokenrig.loadtest.result import Result, Status
 from tokenrig.loadtest.run_folder import CAUSE_NOTE, RESULT_NOTE, STOP_NOTE, RunFolder
 from tokenrig.process.channel import FrameReader, frame
-from tokenrig.process.spawn import describe_exit, spawn
-from tokenrig.process.spawn_environment import inherited
+from tokenrig.process.spawn import describe_exit, inherited, spawn
 from tokenrig.store.database import StoreError
 from tokenrig.store.jobs import Job
 from tokenrig.store.runs import RUNNING, RunStore
@@ -36,6 +39,29 @@ _STOP_PATIENCE_S = 15
 # The server gives the console 5 s in all.
 _CLOSING_PATIENCE_S = 2
 _SERVER_STOPPED = "The server was stopped before the run had ended."
+
+
+class Allowance:
+    def __init__(self, settings: ConsoleSettings) -> None:
+        if settings.run_memory is None:
+            self._bytes = total_memory() // (2 * settings.parallel_runs)
+        else:
+            self._bytes = read_size("run_memory", settings.run_memory)
+
+    def excess(self, pid: int) -> str | None:
+        """The cause to end a run with, if its process and its senders hold too much."""
+        held = 0
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            for each in (process, *process.children(recursive=True)):
+                with contextlib.suppress(psutil.Error):
+                    held += each.memory_info().rss
+        if held <= self._bytes:
+            return None
+        return (
+            f"The run took over {shown_size(self._bytes)} of memory. Use fewer users, a lower rate "
+            "or shorter prompts, or ask an admin to raise run_memory under [console]."
+        )
 
 
 class Execution:

@@ -4,13 +4,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from tokenrig.console.context import Site
-from tokenrig.console.context_person import Person
+from tokenrig.console.context import Person, Site
 from tokenrig.core.errors import NotFound
 from tokenrig.loadtest.metrics.result_builder import warned
 from tokenrig.loadtest.recording.recovery import recover
-from tokenrig.loadtest.result import Result
-from tokenrig.loadtest.result_stored_result import read_result
+from tokenrig.loadtest.result import Result, read_result
 from tokenrig.loadtest.runner.progress_file import Bulletin
 from tokenrig.store.jobs import Among, Job, JobStore
 from tokenrig.store.runs import RUNNING, RunStore, StoredRun

@@ -7,7 +7,7 @@ from typing import Literal
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from tokenrig.console.context_person import Person
+from tokenrig.console.context import Person
 from tokenrig.console.queue.visible_runs import Board
 from tokenrig.console.route import Shape
 from tokenrig.console.runs.export_worker import Chore, Worker

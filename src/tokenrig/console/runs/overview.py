@@ -4,22 +4,44 @@ import importlib.util
 
 import msgspec
 
-from tokenrig.console.context_person import Person
+from tokenrig.console.context import Person
 from tokenrig.console.queue.visible_runs import Board, Entry
 from tokenrig.console.rendering import Page
 from tokenrig.console.runs.digest_backfill import Backfill
 from tokenrig.console.runs.exports import FORMATS
 from tokenrig.console.runs.live_charts import LiveCharts, live_charts
-from tokenrig.console.runs.overview_notices import with_the_forms_words
 from tokenrig.console.runs.paging import LevelIndex, Query
 from tokenrig.console.runs.progress import Standing, standing
 from tokenrig.console.runs.run_list import summary
+from tokenrig.console.saved_tests.document import Test
+from tokenrig.console.saved_tests.field_labels import reworded
 from tokenrig.core.errors import NotFound
 from tokenrig.loadtest.metrics.digests import Digests
 from tokenrig.loadtest.report.page.chart import Chart
 from tokenrig.loadtest.report.page.levels import Cause, LevelView, causes, level_view
 from tokenrig.loadtest.report.page.trends import trend_charts, ttft_parts_chart
 from tokenrig.loadtest.result import Result
+
+_SAME_MESSAGES = (
+    "Every request had the same messages, which a server may answer from its cache. "
+    "Random words or a dataset make prompts that differ."
+)
+
+
+def with_the_forms_words(entry: Entry) -> Result:
+    """A run from the command line keeps its flags."""
+    result = entry.result
+    if entry.job is None:
+        return result
+    warnings = list(map(reworded, result.warnings))
+    # To the tester they are a dataset of one row.
+    if msgspec.json.decode(entry.job.document, type=Test).messages:
+        warnings = [_SAME_MESSAGES if "rows were not enough" in w else w for w in warnings]
+    error = result.error and reworded(result.error)
+    if search := result.search:
+        search = msgspec.structs.replace(search, summary=reworded(search.summary))
+        result = msgspec.structs.replace(result, capacity=search)
+    return msgspec.structs.replace(result, warnings=warnings, error=error)
 
 
 class LevelQuery(Query, frozen=True):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import msgspec
 
-from tokenrig.console.context_person import Person
+from tokenrig.console.context import Person
 from tokenrig.console.queue.visible_runs import Board, Entry
 from tokenrig.console.rendering import Page
 from tokenrig.console.runs.paging import PageNumber, PageSize, Paging, Query

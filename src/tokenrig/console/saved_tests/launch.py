@@ -12,8 +12,8 @@ from tokenrig.console.context import Site
 from tokenrig.console.saved_tests.document import Message, Test
 from tokenrig.console.saved_tests.field_labels import on_its_field
 from tokenrig.console.targets.target import KEY_VARIABLE, Access
+from tokenrig.console.targets.target_store import PREFIX as SERVED
 from tokenrig.console.targets.target_store import TargetBook
-from tokenrig.console.targets.target_store_served import PREFIX as SERVED
 from tokenrig.console.uploads.upload_store import Shelf
 from tokenrig.core.errors import InvalidInput
 from tokenrig.loadtest.options import Options, read_options

@@ -1,9 +1,9 @@
 """The pages of tests."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 
-from tokenrig.console.context import Site
-from tokenrig.console.context_person import Person
+from tokenrig.console.context import Person, Site
 from tokenrig.console.queue.visible_runs import Board
 from tokenrig.console.rendering import Page
 from tokenrig.console.route import Route, Shape
@@ -11,14 +11,50 @@ from tokenrig.console.saved_tests.command import as_typed, command_for
 from tokenrig.console.saved_tests.document import Test, TestOptions
 from tokenrig.console.saved_tests.field_labels import LABELS
 from tokenrig.console.saved_tests.launch import file_names, planned_settings
-from tokenrig.console.saved_tests.pages_summary import describe_load, describe_prompts
 from tokenrig.console.saved_tests.test_store import Catalog
 from tokenrig.console.targets.target_store import TargetBook
 from tokenrig.console.uploads.upload_store import Shelf
 from tokenrig.core.errors import InvalidInput, NotFound
+from tokenrig.loadtest.workload.synthetic import DEFAULT_INPUT_TOKENS
 
 _RUNS_SHOWN = 20
 _TO_BEGIN_WITH = TestOptions(concurrency=4, requests_per_user=5)
+
+
+def describe_load(test: Test) -> str:
+    options = test.options
+    if options.by:
+        return f"A search for the most {'requests a second' if options.by == 'rate' else 'users'}"
+    if test.trace:
+        load = "A trace"
+    elif options.rate is not None:
+        load = f"{_counted(options.rate, 'request')} a second"
+    else:
+        load = _counted(options.concurrency or 1, "user")
+    if options.requests_per_user:
+        return f"{load} \N{MULTIPLICATION SIGN} {_counted(options.requests_per_user, 'request')}"
+    if options.requests:
+        return f"{load}, {_counted(options.requests, 'request')} in all"
+    if options.duration:
+        time = as_typed(options.duration)
+        return f"{load} for {time}{'s' if time[-1].isdigit() else ''}"
+    return load
+
+
+def describe_prompts(test: Test, files: Mapping[str, str]) -> str:
+    options = test.options
+    if test.messages:
+        return f"{_counted(len(test.messages), 'message')}, the same in every request"
+    if options.prompt is not None:
+        return "One prompt, the same in every request"
+    if files and options.input_tokens is None:
+        return f"From {next(iter(files.values()))}"
+    return f"Random words, {options.input_tokens or DEFAULT_INPUT_TOKENS} tokens"
+
+
+def _counted(levels: object, noun: str) -> str:
+    text = ", ".join(level.strip() for level in as_typed(levels).split(","))
+    return f"{text} {noun}{'' if text == '1' else 's'}"
 
 
 class _Start(Shape, frozen=True):

@@ -3,8 +3,7 @@
 import msgspec
 from starlette.responses import Response
 
-from tokenrig.console.context import Site
-from tokenrig.console.context_person import Person
+from tokenrig.console.context import Person, Site
 from tokenrig.console.route import Route
 from tokenrig.console.saved_tests.command import Command, command_for
 from tokenrig.console.saved_tests.document import Test

@@ -3,8 +3,7 @@
 import msgspec
 from msgspec.structs import replace
 
-from tokenrig.console.context import Site
-from tokenrig.console.context_person import Person
+from tokenrig.console.context import Person, Site
 from tokenrig.console.saved_tests.document import Test
 from tokenrig.console.saved_tests.validation import check_fields, check_material
 from tokenrig.console.uploads.upload_store import Shelf

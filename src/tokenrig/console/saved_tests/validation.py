@@ -6,8 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenrig.config.machine import usable_cores
-from tokenrig.console.context import Site
-from tokenrig.console.context_person import Person
+from tokenrig.console.context import Person, Site
 from tokenrig.console.saved_tests.document import Test
 from tokenrig.console.saved_tests.field_labels import on_its_field
 from tokenrig.console.saved_tests.launch import MESSAGES_FILE, cluster_for, plan_test, write_files

@@ -5,8 +5,7 @@ from collections import Counter
 import msgspec
 from starlette.concurrency import run_in_threadpool
 
-from tokenrig.console.context import Site
-from tokenrig.console.context_person import Person
+from tokenrig.console.context import Person, Site
 from tokenrig.console.rendering import Page
 from tokenrig.console.route import Route, Shape
 from tokenrig.console.saved_tests.field_labels import on_its_field

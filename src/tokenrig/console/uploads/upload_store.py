@@ -8,8 +8,7 @@ from typing import Literal
 
 import msgspec
 
-from tokenrig.console.context import Site
-from tokenrig.console.context_person import Person
+from tokenrig.console.context import Person, Site
 from tokenrig.console.saved_tests.document import Test
 from tokenrig.core.errors import NotFound
 from tokenrig.store import tables

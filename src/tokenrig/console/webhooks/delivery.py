@@ -1,13 +1,22 @@
-"""Posts one message, within a bounded time, and says why if it did not arrive."""
+"""Posts a message in the form that its service takes, and says why if that fails."""
 
+import base64
+import hmac
+import html
 import os
+import re
 import time
 import urllib.request
+from typing import Literal
 from urllib.parse import urlsplit
 
-from tokenrig.console.webhooks import delivery_services
+import msgspec
+
 from tokenrig.console.webhooks.message import Message
 from tokenrig.protocol.secrets import Secrets
+
+Kind = Literal["feishu", "slack", "json"]
+TITLES: dict[Kind, str] = {"feishu": "Feishu", "slack": "Slack", "json": "Plain JSON"}
 
 PATIENCE_S = 10
 _LONGEST_REPLY = 2**14
@@ -15,9 +24,52 @@ _LONGEST_REPLY = 2**14
 _SHORTEST_TOKEN = 9
 
 
-async def post(
-    kind: delivery_services.Kind, url: str, secret: str | None, message: Message
-) -> str | None:
+class _FeishuReply(msgspec.Struct):
+    code: int | None = None
+    msg: str = ""
+    # What it gave before `code`.
+    status_code: int | None = msgspec.field(default=None, name="StatusCode")
+
+
+def body(kind: Kind, message: Message, secret: str | None, timestamp: int) -> bytes:
+    document: object = message
+    if kind == "slack":
+        document = {"text": html.escape(message.text, quote=False), "mrkdwn": False}
+    elif kind == "feishu":
+        document = _for_feishu(message.text, secret, timestamp)
+    return msgspec.json.encode(document)
+
+
+def read_refusal(kind: Kind, status: int, reply: bytes) -> str | None:
+    said = reply.decode(errors="replace")
+    if 300 <= status < 400:
+        return f"It answered {status}. Redirects are not followed, so give the final URL."
+    if not 200 <= status < 300:
+        return f"It answered {status}: {said}" if said.strip() else f"It answered {status}."
+    if kind != "feishu":
+        return None
+    try:
+        answer = msgspec.json.decode(said, type=_FeishuReply)
+    except (msgspec.DecodeError, RecursionError):
+        answer = _FeishuReply()
+    code = answer.status_code if answer.code is None else answer.code
+    if code is None:
+        return "It did not answer as Feishu does. Check the URL."
+    return f"Feishu refused it with code {code}: {answer.msg}" if code else None
+
+
+def _for_feishu(text: str, secret: str | None, timestamp: int) -> dict[str, object]:
+    # It has no escape for <at> and other tags, or for links in brackets.
+    inert = re.sub(r"<(?![\d.=])", "\N{FULLWIDTH LESS-THAN SIGN}", text).replace("](", "] (")
+    document: dict[str, object] = {"msg_type": "text", "content": {"text": inert}}
+    if secret:
+        # The time and the secret are the key, and what is signed is empty.
+        signature = hmac.digest(f"{timestamp}\n{secret}".encode(), b"", "sha256")
+        document |= {"timestamp": str(timestamp), "sign": base64.b64encode(signature).decode()}
+    return document
+
+
+async def post(kind: Kind, url: str, secret: str | None, message: Message) -> str | None:
     import aiohttp
 
     parts = urlsplit(url)
@@ -27,7 +79,7 @@ async def post(
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(PATIENCE_S)) as session,
             session.post(
                 url,
-                data=delivery_services.body(kind, message, secret, int(time.time())),
+                data=body(kind, message, secret, int(time.time())),
                 headers={"content-type": "application/json", "user-agent": "tokenrig"},
                 allow_redirects=False,
                 proxy=proxies.get(parts.scheme),
@@ -46,7 +98,7 @@ async def post(
         return f"It could not be reached. {why}."
     except (aiohttp.ClientError, ValueError) as error:
         return f"It gave no usable answer ({type(error).__name__})."
-    refusal = delivery_services.refusal(kind, response.status, reply)
+    refusal = read_refusal(kind, response.status, reply)
     *folders, last = parts.path.rstrip("/").split("/")
     tokens = [last, *(part for part in folders if len(part) >= _SHORTEST_TOKEN)]
     hidden = Secrets.of([*tokens, secret or "", parts.password or ""], parts.query)

@@ -6,11 +6,10 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from tokenrig.console.context import Site
-from tokenrig.console.context_person import Person
+from tokenrig.console.context import Person, Site
 from tokenrig.console.rendering import Page
 from tokenrig.console.route import Route, Shape
-from tokenrig.console.webhooks.delivery_services import TITLES, Kind
+from tokenrig.console.webhooks.delivery import TITLES, Kind
 from tokenrig.console.webhooks.message import TRIAL
 from tokenrig.console.webhooks.webhook_store import Delivery, Directory, Webhook
 from tokenrig.core.errors import InvalidInput

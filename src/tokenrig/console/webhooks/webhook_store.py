@@ -11,8 +11,7 @@ from msgspec.structs import replace
 
 from tokenrig.console.context import Site
 from tokenrig.console.secret_store import Vault
-from tokenrig.console.webhooks.delivery import post
-from tokenrig.console.webhooks.delivery_services import Kind
+from tokenrig.console.webhooks.delivery import Kind, post
 from tokenrig.console.webhooks.message import Message
 from tokenrig.core.errors import InvalidInput, NotFound, TokenrigError
 from tokenrig.store import tables

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from tokenrig.process.spawn_environment import inherited
+from tokenrig.process.spawn import inherited
 
 _NEEDED = re.compile(
     r"(PATH|HOME|LANG|TMPDIR|TZ)$|PYTHON|(LC|LD|DYLD|XDG|MALLOC|GLIBC|OMP|GOMP|KMP|GGML|LLAMA|"

@@ -11,7 +11,7 @@ from tokenrig.backends.llamacpp.backend import (
     has_gpu,
 )
 from tokenrig.backends.llamacpp.encoder import LlamaEncoder, is_for_embedding
-from tokenrig.backends.sizing_budget import Budget
+from tokenrig.backends.sizing import Budget
 from tokenrig.engines.local.worker import Embedder, Generator, serve
 from tokenrig.inference.messages import Load
 from tokenrig.models.gguf_vocabulary import is_wordpiece

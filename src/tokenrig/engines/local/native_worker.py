@@ -6,12 +6,10 @@ from tokenrig.backends.backend import step_limits
 from tokenrig.backends.engine_info import EngineInfo
 from tokenrig.backends.native.abi import PAGE, Kernels, Library
 from tokenrig.backends.native.architectures import graph_of
-from tokenrig.backends.native.backend import NativeBackend, map_weights, memory_needed
-from tokenrig.backends.native.backend_page_table import SPARE_PAGES
+from tokenrig.backends.native.backend import SPARE_PAGES, NativeBackend, map_weights, memory_needed
 from tokenrig.backends.native.packing import WEIGHTS, layout_of
 from tokenrig.backends.native.program import Limits
-from tokenrig.backends.sizing import choose_sizes
-from tokenrig.backends.sizing_budget import Budget
+from tokenrig.backends.sizing import Budget, choose_sizes
 from tokenrig.engines.local.worker import Generator, serve
 from tokenrig.inference.messages import Load
 from tokenrig.models.gguf_file import read_gguf

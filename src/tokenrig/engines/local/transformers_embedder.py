@@ -13,10 +13,10 @@ from sentence_transformers.sentence_transformer.modules import Normalize, Poolin
 
 from tokenrig.backends.encoder import Matrix, choose_context, scratch_bytes
 from tokenrig.backends.engine_info import EngineInfo
-from tokenrig.backends.sizing_budget import Budget
-from tokenrig.backends.transformers import device, device_widening
+from tokenrig.backends.sizing import Budget
+from tokenrig.backends.transformers import device
 from tokenrig.backends.transformers.checkpoint import blamed
-from tokenrig.backends.transformers.model_kind_steps import check_steps
+from tokenrig.backends.transformers.model_kind import check_steps
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput
 from tokenrig.engines.local.worker import Embedder
@@ -45,8 +45,8 @@ def load_embedder(load: Load, budget: Budget) -> Embedder:
             # The None overrides the model's files, where it can name code to fetch.
             model_kwargs={"dtype": dtype, "use_safetensors": True, "attn_implementation": None},
         )
-        if not on_gpu and device_widening.lacks_arithmetic(model.dtype):
-            device_widening.widen(model)
+        if not on_gpu and device.lacks_arithmetic(model.dtype):
+            device.widen(model)
         encoder = TorchEncoder(model.eval(), settings)
     weight_bytes = sum(weight.nbytes for weight in model.parameters())
     tokens = max(encoder.context, settings.batch_tokens)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from tokenrig.backends.backend import Backend
 from tokenrig.backends.encoder import Encoder
 from tokenrig.backends.engine_info import EngineInfo
-from tokenrig.backends.sizing_budget import Budget
+from tokenrig.backends.sizing import Budget
 from tokenrig.config.applicability import unused_by_task
 from tokenrig.core.errors import Failure, TokenrigError
 from tokenrig.core.textfile import read_text
@@ -23,15 +23,14 @@ from tokenrig.inference import messages
 from tokenrig.inference.input_processor import Intake
 from tokenrig.inference.kv_cache import PrefixCache
 from tokenrig.inference.messages import Answer, Cancel, Failed, Load, Loaded, Progress, Threads
-from tokenrig.inference.pooling import Batcher
-from tokenrig.inference.pooling_inputs import Reader
+from tokenrig.inference.pooling import Batcher, Reader
 from tokenrig.inference.scheduler import Scheduler
 from tokenrig.models.sampling_defaults import read_advice
 from tokenrig.models.tokenizer import TokenCodec
 from tokenrig.models.vocabulary import Vocabulary
 from tokenrig.process.affinity import Bindings
 from tokenrig.process.channel import Channel, FrameReader
-from tokenrig.process.memory_heap import Heap
+from tokenrig.process.memory import Heap
 
 
 class Generator(NamedTuple):

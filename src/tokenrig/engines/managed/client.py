@@ -1,15 +1,15 @@
 """The connections to one run of a program."""
 
 import contextlib
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import msgspec
 
 from tokenrig.core.errors import TokenrigError
-from tokenrig.engines.remote.connection import Link
-from tokenrig.engines.remote.connection_upstream import Upstream
+from tokenrig.engines.remote.connection import Link, Upstream
 from tokenrig.engines.remote.engine import RemoteEngine
 from tokenrig.engines.remote.request import Exchange
 from tokenrig.protocol.sse import EventDecoder
@@ -80,3 +80,7 @@ class Client(RemoteEngine):
             route = path if path.startswith("/") else f"/v1/{path}"
             lack = f"{self.upstream.name} has no route {route}"
             raise bad_reply(f"It seems that {lack}. {OTHER_VERSION}", NO_ROUTE) from None
+
+
+# Posts to a route that runs the model, when its turn has come.
+Ask = Callable[[str, Fields], Awaitable[Any]]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput
-from tokenrig.process.spawn_environment import inherited
+from tokenrig.process.spawn import inherited
 
 # What locates libraries, compilers, caches and devices. The programs' own variables are settings,
 # and come from the configuration alone.

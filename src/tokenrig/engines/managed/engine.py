@@ -3,7 +3,10 @@
 import asyncio
 import contextlib
 import logging
+import math
 import os
+import re
+import struct
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any, TypeVar
 
@@ -11,11 +14,11 @@ from msgspec.structs import replace
 
 from tokenrig.backends.engine_info import Activity, EngineInfo
 from tokenrig.config.machine import has_gpu
-from tokenrig.core.errors import TokenrigError
+from tokenrig.core.capabilities import check_dimensions
+from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.core.events import Vectors
 from tokenrig.core.requests import Conversation, Embedding, Generation, Prompt, RawText, TokenIds
 from tokenrig.engines.engine import EventStream, Launch, load_or_close
-from tokenrig.engines.managed import engine_vectors
 from tokenrig.engines.managed.chat_prompts import Brief, Chats
 from tokenrig.engines.managed.client import OTHER_VERSION, Client
 from tokenrig.engines.managed.command import (
@@ -27,8 +30,7 @@ from tokenrig.engines.managed.grammar_outline import choices_outline
 from tokenrig.engines.managed.llama_server import LlamaServer
 from tokenrig.engines.managed.program import Facts, Plan, Program
 from tokenrig.engines.managed.program_process import Recipe
-from tokenrig.engines.managed.request import Job, Order
-from tokenrig.engines.managed.request_room import Room
+from tokenrig.engines.managed.request import Job, Order, Room
 from tokenrig.engines.managed.special_tokens import without_separators
 from tokenrig.engines.managed.supervisor import Supervisor
 from tokenrig.engines.managed.vllm import Vllm
@@ -38,6 +40,8 @@ from tokenrig.models.tokenizer import MOST_CHARACTERS_A_TOKEN, check_ids, empty_
 from tokenrig.protocol.upstream.bodies import Fields
 from tokenrig.protocol.upstream.failures import bad_reply
 
+_TOO_LONG = re.compile(r"too large to process|max(imum)? context (size|length)|context size")
+
 log = logging.getLogger("tokenrig")
 
 T = TypeVar("T")
@@ -46,6 +50,31 @@ _PROGRAMS: dict[str, type[Program]] = {kind.name: kind for kind in (LlamaServer,
 # How long the headers of a reply wait for its first token. vLLM refuses a grammar only after its
 # own headers, and a refusal should have its status.
 _VERDICT_S = 5
+
+
+def shortened(row: bytes, dimensions: int | None) -> bytes:
+    """llama-server ignores `dimensions`, and vLLM takes it only for some models."""
+    width = len(row) // 4
+    if dimensions is None or dimensions == width:
+        return row
+    check_dimensions(dimensions, width)
+    whole = struct.unpack(f"<{width}f", row)
+    kept = whole[:dimensions]
+    normalized = math.isclose(math.hypot(*whole), 1, abs_tol=0.01)
+    length = (math.hypot(*kept) or 1) if normalized else 1
+    return struct.pack(f"<{dimensions}f", *(value / length for value in kept))
+
+
+def explained(error: TokenrigError, context: int) -> TokenrigError:
+    """llama-server's own words for a long input are a 500 that asks for a larger batch."""
+    if error.status not in (400, 500) or not _TOO_LONG.search(error.message):
+        return error
+    return InvalidInput(
+        f"This model's maximum context length is {context} tokens, and an input has more. "
+        "Split it, or serve the model with a larger --context if it has one.",
+        param="input",
+        code="context_length_exceeded",
+    )
 
 
 async def start(launch: Launch) -> "ManagedEngine":
@@ -144,9 +173,9 @@ class ManagedEngine:
                 try:
                     answer = await run.client.embed(batch)
                 except TokenrigError as error:
-                    raise engine_vectors.explained(error, self._facts.context) from None
+                    raise explained(error, self._facts.context) from None
                 run.note_progress()
-            rows += (engine_vectors.shortened(row, request.dimensions) for row in answer.rows)
+            rows += (shortened(row, request.dimensions) for row in answer.rows)
             tokens += answer.input_tokens or 0
         return Vectors(rows, tokens or None)
 

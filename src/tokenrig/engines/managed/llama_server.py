@@ -18,11 +18,11 @@ from tokenrig.config.settings import Task
 from tokenrig.core.errors import CannotRun, InvalidInput, TokenrigError, unsupported
 from tokenrig.core.requests import Generation, NamedTool
 from tokenrig.core.textfile import read_text
-from tokenrig.engines.managed.client import Client
+from tokenrig.engines.managed.client import Ask, Client
 from tokenrig.engines.managed.command import Reserved, inherited_environment
 from tokenrig.engines.managed.gbnf import Grammars
 from tokenrig.engines.managed.grammar_outline import Outline
-from tokenrig.engines.managed.program import Ask, Facts, Plan, Program, Templates, template_fields
+from tokenrig.engines.managed.program import Facts, Plan, Program, Templates, template_fields
 from tokenrig.engines.managed.replies import Reply, ReplyInParts
 from tokenrig.engines.managed.schema_support import Enforcer
 from tokenrig.engines.managed.special_tokens import AddedTokens

@@ -1,9 +1,9 @@
 """What the engine needs to know of a program: how it is started, and how it is spoken to."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import msgspec
 
@@ -12,7 +12,7 @@ from tokenrig.config.machine import available_memory
 from tokenrig.config.settings import Task
 from tokenrig.core.requests import Generation
 from tokenrig.engines.engine import Launch
-from tokenrig.engines.managed.client import Client
+from tokenrig.engines.managed.client import Ask, Client
 from tokenrig.engines.managed.command import Reserved
 from tokenrig.engines.managed.grammar_outline import Outline
 from tokenrig.engines.managed.replies import Reply
@@ -25,8 +25,6 @@ from tokenrig.protocol.upstream.bodies import Fields, generation_body
 # What the program calls its model. A user's name for it may hold anything.
 MODEL = "model"
 _TEMPLATE_FIELDS = ("model", "messages", "tools", "tool_choice", "chat_template_kwargs")
-# Posts to a route that runs the model, when its turn has come.
-Ask = Callable[[str, Fields], Awaitable[Any]]
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ import re
 import secrets
 import shutil
 import tempfile
+import time
+from collections import deque
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,14 +19,19 @@ from tokenrig.config.settings import ModelSettings, seconds
 from tokenrig.core.errors import TokenrigError, Unavailable
 from tokenrig.engines.managed.client import NO_ROUTE, Client
 from tokenrig.engines.managed.program import MODEL, Program
-from tokenrig.engines.managed.program_process_output import LastLines
-from tokenrig.engines.remote.connection_upstream import Upstream
-from tokenrig.engines.remote.request_faults import UNREACHABLE
+from tokenrig.engines.remote.connection import Upstream
+from tokenrig.engines.remote.request import UNREACHABLE
 from tokenrig.process.process_group import ProcessGroup
 from tokenrig.protocol.secrets import Secrets
 from tokenrig.protocol.urls import ApiAddress
 
 log = logging.getLogger("tokenrig")
+
+_KEPT, _SHOWN, _CAUSES = 500, 10, 3
+# An older error is some request's own, and no cause of the end.
+_RECENT_S = 20
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_CAUSE = re.compile(r"\b\w*(Error|Exception): .*|GGML_ASSERT.*")
 
 # A socket's path has at most 103 bytes on macOS. vLLM names its own with 36 characters.
 _LONGEST_PARENT = 40
@@ -33,6 +40,34 @@ _CHECKS = 20
 # A connection breaks a moment before the end of the process is known.
 _EXIT_LAG_S = 0.5
 _EXAMINATION_S = 3
+
+
+class LastLines:
+    def __init__(self, model: str, secrets: Secrets) -> None:
+        self._model = model
+        self._secrets = secrets
+        self._lines: deque[tuple[float, str]] = deque(maxlen=_KEPT)
+
+    def add(self, raw: str) -> None:
+        line = self._secrets.quote(_COLOUR.sub("", raw))
+        if line and not (self._lines and self._lines[-1][1] == line):
+            self._lines.append((time.monotonic(), line))
+            log.debug("%s: %s", self._model, line)
+
+    def report(self, what: str) -> None:
+        """vLLM ends with a long traceback that says "see above", so earlier errors come first."""
+        lines = list(self._lines.copy())
+        if not lines:
+            log.error("%s It printed nothing.", what)
+            return
+        last = [line for _, line in lines[-_SHOWN:]]
+        earlier = (line for when, line in lines[:-_SHOWN] if when > lines[-1][0] - _RECENT_S)
+        found = dict.fromkeys(cause[0] for line in earlier if (cause := _CAUSE.search(line)))
+        causes = [cause for cause in found if not any(cause in line for line in last)][-_CAUSES:]
+        log.error("%s Its last lines:", what)
+        # The log would escape the newlines in a single record.
+        for line in [*causes, "...", *last] if causes else last:
+            log.error("  | %s", line)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import msgspec
 
 from tokenrig.core.errors import Overloaded, TokenrigError
 from tokenrig.engines.managed.client import OTHER_VERSION, Client
-from tokenrig.engines.managed.gbnf_gbnf_remainder import remainder
+from tokenrig.engines.managed.gbnf import remainder
 from tokenrig.protocol import sse
 from tokenrig.protocol.upstream.bodies import Fields
 from tokenrig.protocol.upstream.failures import bad_reply, read_error

@@ -1,5 +1,8 @@
 """A request in a program: a reply of its own for each choice, joined into one stream.
 
+Inside the program, a queued request would run into its time limits. And when llama-server's cache
+overflows, it fails every request that it is working on.
+
 llama-server takes no more choices than it has slots, and gives them all the same seed.
 """
 
@@ -8,7 +11,7 @@ import contextlib
 import logging
 import random
 import time
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
 from typing import NamedTuple
 
 import msgspec
@@ -19,7 +22,6 @@ from tokenrig.core.requests import Generation
 from tokenrig.engines.managed.choice_stream import Choice, Reading
 from tokenrig.engines.managed.program import Program
 from tokenrig.engines.managed.replies import Reply, explained
-from tokenrig.engines.managed.request_room import Room
 from tokenrig.engines.managed.supervisor import Supervisor
 from tokenrig.engines.stream import BufferedStream, Head
 from tokenrig.protocol.secrets import Secrets
@@ -28,6 +30,63 @@ from tokenrig.protocol.upstream.failures import bad_reply
 from tokenrig.protocol.upstream.reader import ReplyReader
 
 log = logging.getLogger("tokenrig")
+
+
+class Room:
+    def __init__(self, slots: int, tokens: int | None) -> None:
+        self._slots = slots
+        self._tokens = tokens
+        self.held = 0
+        self._queue: dict[asyncio.Future[None], int] = {}
+        self.running = 0
+
+    @property
+    def waiting(self) -> int:
+        return len(self._queue)
+
+    def is_free_for(self, tokens: int) -> bool:
+        return not self._queue and self._fits(tokens)
+
+    @contextlib.asynccontextmanager
+    async def place(self, tokens: int) -> AsyncIterator[Callable[[int], Awaitable[None]]]:
+        """Gives a function that trades the place for one of another size, ahead of the queue.
+
+        The old place is given up first, so that no two can wait for each other's.
+        """
+        loop = asyncio.get_running_loop()
+        turn: asyncio.Future[None] = loop.create_future()
+
+        async def trade(wanted: int) -> None:
+            nonlocal turn, tokens
+            self._leave(turn, tokens)
+            turn, tokens = loop.create_future(), wanted
+            self._queue = {turn: tokens} | self._queue
+            self._admit()
+            await asyncio.shield(turn)
+
+        self._queue[turn] = tokens
+        self._admit()
+        try:
+            await asyncio.shield(turn)
+            yield trade
+        finally:
+            self._leave(turn, tokens)
+            self._admit()
+
+    def _leave(self, turn: asyncio.Future[None], tokens: int) -> None:
+        if self._queue.pop(turn, None) is None:
+            self.running -= 1
+            self.held -= tokens
+
+    def _fits(self, tokens: int) -> bool:
+        cached = self._tokens is None or self.held + tokens <= self._tokens
+        return not self.running or (self.running < self._slots and cached)
+
+    def _admit(self) -> None:
+        while self._queue and self._fits(self._queue[turn := next(iter(self._queue))]):
+            self.running += 1
+            self.held += self._queue.pop(turn)
+            turn.set_result(None)
 
 
 class Order(NamedTuple):

@@ -18,7 +18,7 @@ from msgspec.structs import asdict, replace
 
 from tokenrig.chat_format.prompt import Dialect
 from tokenrig.chat_format.special_token_escape import Defuser
-from tokenrig.chat_format.special_token_escape_markers import MARK, Markers, PartialMarkers
+from tokenrig.chat_format.special_token_marks import MARK, Markers, PartialMarkers
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.requests import Conversation, Generation, Message
 

@@ -1,6 +1,7 @@
 """vLLM's OpenAI-compatible server."""
 
 import itertools
+import json
 import sys
 from collections.abc import Collection
 from pathlib import Path
@@ -15,24 +16,18 @@ from tokenrig.core.errors import InvalidInput
 from tokenrig.core.requests import Generation
 from tokenrig.core.textfile import read_json_object, read_text
 from tokenrig.core.validation import shaped
-from tokenrig.engines.managed.client import Client
+from tokenrig.engines.managed.client import Ask, Client
 from tokenrig.engines.managed.command import Reserved
-from tokenrig.engines.managed.grammar_outline import Outline
-from tokenrig.engines.managed.program import (
-    MODEL,
-    Ask,
-    Facts,
-    Plan,
-    Program,
-    Templates,
-    template_fields,
-)
+from tokenrig.engines.managed.grammar_outline import Either, Free, Json, Maybe, Outline
+from tokenrig.engines.managed.program import MODEL, Facts, Plan, Program, Templates, template_fields
 from tokenrig.engines.managed.schema_support import Enforcer
 from tokenrig.engines.managed.special_tokens import AddedTokens
-from tokenrig.engines.managed.vllm_structural_tag import structural_tag
 from tokenrig.models.selection import MODULES
 from tokenrig.models.tokenizer_config import ListedToken, read_description
 from tokenrig.protocol.upstream.bodies import Fields
+
+# With no limit, a model that doesn't want to write JSON writes blank lines for ever.
+_MOST_SPACES = 20
 
 _GIB = 2**30
 # Three Python processes, each with PyTorch.
@@ -53,6 +48,32 @@ _VARIABLES = {
 _CPU_CACHE = "VLLM_CPU_KVCACHE_SPACE"
 _CACHE_FLAGS = ("--kv-cache-memory", "--gpu-memory-utilization", "--device-memory-utilization")
 _FORMATS = "date time date-time duration email hostname ipv4 ipv6 uuid uri uri-reference"
+
+
+def structural_tag(outline: Outline) -> str:
+    return json.dumps({"type": "structural_tag", "format": _format(outline)})
+
+
+def _format(part: Outline) -> Fields:
+    match part:
+        case str():
+            return {"type": "const_string", "value": part}
+        case Json(demand):
+            limit = {"max_whitespace_cnt": _MOST_SPACES}
+            return {"type": "json_schema", "json_schema": demand.schema or True} | limit
+        case Free(without):
+            return {"type": "any_text", "excludes": [without] if without else []}
+        case Either(options):
+            return {"type": "or", "elements": list(map(_format, options))}
+        case Maybe(inner):
+            return {"type": "star" if part.again else "optional", "content": _format(inner)}
+    return {"type": "sequence", "elements": list(map(_format, _flat(part) or [""]))}
+
+
+def _flat(row: tuple[Outline, ...]) -> list[Outline]:
+    """vLLM limits the depth of a tag, which should be left to the schemas."""
+    parts = (_flat(part) if isinstance(part, tuple) else [part] for part in row)
+    return [part for inner in parts for part in inner if part != ""]
 
 
 class _Config(msgspec.Struct):

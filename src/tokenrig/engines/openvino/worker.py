@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tokenrig.backends.engine_info import EngineInfo
-from tokenrig.backends.sizing import choose_sizes
-from tokenrig.backends.sizing_budget import Budget
+from tokenrig.backends.sizing import Budget, choose_sizes
 from tokenrig.core.errors import Failure, TokenrigError
 from tokenrig.engines.local.worker import open_codec, receive_load
 from tokenrig.engines.openvino.pipeline import CACHE_TYPES, Pipeline
@@ -20,7 +19,7 @@ from tokenrig.models.huggingface_vocabulary import HuggingFaceVocabulary
 from tokenrig.models.openvino.shape import read_shape
 from tokenrig.models.tokenizer import TokenCodec
 from tokenrig.process.channel import Channel
-from tokenrig.process.memory_heap import Heap
+from tokenrig.process.memory import Heap
 
 # A step holds the GIL, so prompts are prepared between steps. Decoding waits this long for that.
 _INTAKE_S = 0.02

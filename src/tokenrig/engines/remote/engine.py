@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -12,23 +12,24 @@ import msgspec
 from tokenrig.backends.engine_info import EngineInfo
 from tokenrig.chat_format.tool_formats import any_version
 from tokenrig.core.errors import InvalidInput, TokenrigError
-from tokenrig.core.events import Vectors
+from tokenrig.core.events import Event, Vectors
 from tokenrig.core.large_requests import off_loop_if_large
 from tokenrig.core.requests import Conversation, Embedding, Generation, Prompt
 from tokenrig.engines.engine import EventStream, Launch
-from tokenrig.engines.remote.connection import Link
-from tokenrig.engines.remote.connection_upstream import Upstream
-from tokenrig.engines.remote.engine_stream import RemoteStream
+from tokenrig.engines.remote.connection import Link, Upstream
 from tokenrig.engines.remote.request import Exchange
 from tokenrig.engines.remote.settings import configured
-from tokenrig.engines.remote.tool_prompt import Teacher
-from tokenrig.engines.remote.tool_prompt_parsed import ParsedStream
+from tokenrig.engines.remote.tool_prompt import ParsedStream, Teacher
+from tokenrig.engines.stream import Head
 from tokenrig.protocol import urls
 from tokenrig.protocol.upstream.bodies import Fields, embedding_body, generation_body
 from tokenrig.protocol.upstream.changes import NEWER_LIMIT, OLDER_LIMIT
 from tokenrig.protocol.upstream.embeddings import read_vectors
 from tokenrig.protocol.upstream.failures import bad_reply
 from tokenrig.protocol.upstream.negotiation import Dialect, Negotiation
+from tokenrig.protocol.upstream.reader import ReplyReader
+
+_STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
 
 log = logging.getLogger("tokenrig")
 
@@ -37,6 +38,79 @@ log = logging.getLogger("tokenrig")
 _MEMORY_S = 3600
 # Clients choose some of what the log says of changes, so its memory needs a bound.
 _MOST_LOGGED = 64
+
+
+class RemoteStream:
+    """Reads only when it is read, so a slow client slows the remote and nothing piles up here."""
+
+    _reader: ReplyReader
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        request: Generation,
+        link: Link,
+        negotiation: Negotiation,
+        on_taken: Callable[[Negotiation], None],
+    ) -> None:
+        """`on_taken` is called at the first events, since a refusal may follow a status of 200."""
+        self._on_taken = on_taken
+        self._negotiation = negotiation
+        self._exchange = exchange
+        self._request = request
+        self._link = link
+        self._first: list[Event] = []
+        self._begun = False
+
+    @property
+    def head(self) -> Head:
+        return Head(headers=self._exchange.headers, unmet=self._negotiation.unmet)
+
+    async def start(self) -> None:
+        """A reply that comes whole is read here, so that an error in it still has its status."""
+        if not (await self._open() and self._request.streamed):
+            self._first = await anext(self)
+
+    def __aiter__(self) -> "RemoteStream":
+        return self
+
+    async def __anext__(self) -> list[Event]:
+        if self._first:
+            first, self._first = self._first, []
+            return first
+        while True:
+            reader = self._reader
+            while not reader.ended:
+                try:
+                    events = reader.feed(await self._exchange.read())
+                except TokenrigError as error:
+                    reader.ended, reader.error = True, error
+                    break
+                if events:
+                    self._exchange.release()
+                    if not self._begun:
+                        self._begun = True
+                        self._on_taken(self._negotiation)
+                    if reader.ended:
+                        self.close()
+                    return events
+            if reader.error is None:
+                raise StopAsyncIteration
+            if self._begun:
+                raise reader.error
+            await self._exchange.wait_to_retry(reader.error)
+            await self._open()
+
+    def close(self) -> None:
+        self._exchange.close(complete=self._reader.ended and self._reader.error is None)
+
+    async def _open(self) -> bool:
+        streamed = (await self._exchange.open()).startswith(_STREAM_TYPES)
+        secrets, most = self._link.secrets, self._link.upstream.event_bytes
+        self._reader = ReplyReader(
+            self._request, secrets, streamed=streamed, event_bytes=most, extras=True
+        )
+        return streamed
 
 
 async def start(launch: Launch) -> "RemoteEngine":

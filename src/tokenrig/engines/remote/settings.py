@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from tokenrig.config.settings import ModelSettings, seconds
 from tokenrig.core.errors import InvalidInput
-from tokenrig.engines.remote.connection_upstream import Upstream
+from tokenrig.engines.remote.connection import Upstream
 from tokenrig.protocol.keys import HEADER_NAME, KEY_HEADERS, key_header, usual_variable
 from tokenrig.protocol.upstream.providers import OPENAI, api_address
 from tokenrig.protocol.urls import ApiAddress

@@ -7,20 +7,53 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
+import msgspec
+
 from tokenrig.backends.engine_info import Activity, EngineInfo
 from tokenrig.config.machine import available_memory
+from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import Unavailable
 from tokenrig.core.events import Vectors
 from tokenrig.core.requests import Embedding, Generation, Prompt
 from tokenrig.engines.engine import Engine, EventStream, Launch, load_or_close
 from tokenrig.engines.replicas import failover
-from tokenrig.engines.replicas.engine_provisions import Provisions
 from tokenrig.engines.replicas.replica import Replica, Start, Tally, cause_of, total
-from tokenrig.engines.replicas.routing import Offer, choose
-from tokenrig.engines.replicas.routing_prefixes import Block, blocks_of
+from tokenrig.engines.replicas.routing import Block, Offer, blocks_of, choose
+from tokenrig.models.files import ModelFiles
 from tokenrig.process.placement import Node
 
 log = logging.getLogger("tokenrig")
+
+
+class Provisions:
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._preparing: asyncio.Future[ModelFiles] | None = None
+        self._claiming = asyncio.Lock()
+        self._granted = 0
+
+    async def prepare(self, settings: ModelSettings) -> ModelFiles:
+        """Those that ask together share one download. A later one looks again, since files in the
+        cache may be deleted at any time."""
+        if self._preparing is None or self._preparing.done():
+            self._preparing = asyncio.ensure_future(self._launch.prepare(settings))
+            # Everyone who waited for it may have been lost by the time it fails.
+            self._preparing.add_done_callback(lambda done: done.cancelled() or done.exception())
+            return await asyncio.shield(self._preparing)
+        return msgspec.structs.replace(await asyncio.shield(self._preparing), notes=())
+
+    async def claim(self, size: int, *, on_gpu: bool = False) -> None:
+        """Each will need what any one does, so a model that is too large is refused early. A lost
+        worker's room is kept for the next."""
+        async with self._claiming:
+            if size > self._granted:
+                await self._launch.claim(size * self._launch.settings.workers, on_gpu=on_gpu)
+                self._granted = size
+
+    async def close(self) -> None:
+        if self._preparing is not None:
+            self._preparing.cancel()
+            await asyncio.wait([self._preparing])
 
 
 async def start(launch: Launch, start_one: Start) -> "Replicas":

@@ -10,8 +10,7 @@ from tokenrig.backends.engine_info import Activity, EngineInfo
 from tokenrig.core.errors import TokenrigError
 from tokenrig.engines.engine import Launch
 from tokenrig.engines.local.engine import LocalEngine
-from tokenrig.engines.replicas.routing import pause_s
-from tokenrig.engines.replicas.routing_prefixes import CHARACTERS_A_TOKEN, Prefixes
+from tokenrig.engines.replicas.routing import CHARACTERS_A_TOKEN, Prefixes, pause_s
 
 log = logging.getLogger("tokenrig")
 

@@ -1,24 +1,128 @@
 """A run that chooses each of its levels from those before."""
 
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from tokenrig.loadtest.capacity import quota, search_pacing
-from tokenrig.loadtest.capacity.bisection import MOST_LEVELS, next_load
+from tokenrig.loadtest.capacity import quota
+from tokenrig.loadtest.capacity.bisection import MOST_LEVELS, bracket, next_load
 from tokenrig.loadtest.capacity.document import Capacity, Probe, Quota
-from tokenrig.loadtest.capacity.early_stop import Referee
-from tokenrig.loadtest.capacity.search_answer import conclude, described, doubts
-from tokenrig.loadtest.capacity.summary_text import verdict
+from tokenrig.loadtest.capacity.early_stop import ALLOWED, Referee
+from tokenrig.loadtest.capacity.quota import Demand
+from tokenrig.loadtest.capacity.summary_text import summary, verdict
 from tokenrig.loadtest.capacity.verdict import assess, demand
 from tokenrig.loadtest.metrics.samples import Samples
-from tokenrig.loadtest.result import Level, Status, Verdict
+from tokenrig.loadtest.result import Level, Settings, Status, Verdict
 from tokenrig.loadtest.runner.run import Run
+from tokenrig.loadtest.slo import Slo, read_slos
+
+# In the times of a request: enough to get past the opening burst, or to see a queue grow.
+_ROUNDS_OF_USERS, _ROUNDS_AT_A_RATE = 3, 5
+_FEWEST_AT_A_RATE = 12
+# The rate that this many random arrivals come to is usually within 5% of the one asked for.
+_FEWEST_AT_RANDOM = 400
+_MOST_STRETCH = 3
+_PAST_THE_WINDOW = 1.1
+_FAR_FROM_THE_QUOTA = 0.5
 
 _LONGEST_REST_S = 1.0
 # Requests that ended so may still be going on at the server.
 _ABANDONED = ("timeout", "stalled")
+
+
+def requests_to_show(slo: Slo) -> int:
+    """With fewer, a single request is more than the share that it allows."""
+    allowed = ALLOWED.get(slo.statistic, 0) if slo.statistic else slo.bound / 100
+    return math.ceil(1 / allowed) if allowed and slo.metric != "chunk_gap" else 1
+
+
+def expected(settings: Settings, load: float, like: Level | None) -> Demand | None:
+    """`like` is an earlier level, whose requests are taken to be typical."""
+    if like is None or (known := demand(settings, like)) is None:
+        return None
+    scale = load / (like.concurrency or like.rate or 1)
+    return known._replace(requests_per_s=known.requests_per_s * scale)
+
+
+def may_meet(limits: Quota | None, asked: Demand | None) -> bool:
+    taken = quota.share(limits, asked)
+    return limits is not None and (taken is None or taken[0] >= _FAR_FROM_THE_QUOTA)
+
+
+def level_duration_s(
+    settings: Settings, load: float, like: Level | None, *, repeat: bool, for_quota: bool
+) -> float:
+    ramp_s = settings.ramp_s or 0
+    asked_s = (settings.duration_s or 0) - ramp_s
+    least_s = [asked_s, _PAST_THE_WINDOW * quota.WINDOW_S * for_quota]
+    if like and like.latency_ms and (asked := expected(settings, load, like)):
+        request_s = like.latency_ms.p50 / 1000
+        requests = max(map(requests_to_show, read_slos(settings.slo))) if repeat else 0
+        if settings.rate:
+            random = settings.arrival != "constant"
+            requests = max(requests, _FEWEST_AT_RANDOM if random else _FEWEST_AT_A_RATE)
+            few_s = min(_FEWEST_AT_A_RATE / load, _FEWEST_AT_A_RATE * request_s)
+            least_s += [_ROUNDS_AT_A_RATE * request_s, few_s]
+        else:
+            least_s.append(_ROUNDS_OF_USERS * load / asked.requests_per_s)
+        least_s.append(min(requests / asked.requests_per_s, _MOST_STRETCH * asked_s))
+    return round(ramp_s + max(least_s), 3)
+
+
+def conclude(search: Capacity, probes: Sequence[Probe]) -> Capacity:
+    low, high, confirmed = bracket(probes)
+    latest = {p.load: index for index, p in enumerate(probes) if p.passed is not None}
+    failed = None if high is None else probes[latest[high]]
+    return Capacity(
+        concurrency=int(low) if low and search.by == "concurrency" else None,
+        rate=float(low) if low and search.by == "rate" else None,
+        by=search.by,
+        max=search.max,
+        lowest_failed=high,
+        confirmed=confirmed,
+        finished=len(probes) < MOST_LEVELS and next_load(probes, search.by, search.max) is None,
+        limit=failed.cause if failed else "max" if low == search.max else None,
+        slo=failed.slo if failed else None,
+        level=None if low is None else latest[low],
+        quota=search.quota,
+        probes=list(probes),
+    )
+
+
+def described(capacity: Capacity, settings: Settings, levels: Sequence[Level]) -> Capacity:
+    level = None if capacity.level is None else levels[capacity.level]
+    if level and (asked := demand(settings, level)):
+        # An open loop's own figure includes the wait for its last replies.
+        served = asked.requests_per_s * level.requests.ok / level.requests.total
+        per_min = 60 * (served if level.rate else level.requests_per_s or 0)
+        tokens = per_min * asked.tokens_per_request
+        capacity = replace(capacity, requests_per_min=per_min, tokens_per_min=tokens or None)
+    return replace(capacity, summary=summary(capacity, evenly=settings.arrival == "constant"))
+
+
+def doubts(capacity: Capacity, settings: Settings, levels: Sequence[Level]) -> Iterator[str]:
+    if len(capacity.probes) >= MOST_LEVELS:
+        yield (
+            f"The search gave up after {MOST_LEVELS} levels, since their verdicts kept changing. "
+            "Give a longer --duration."
+        )
+    if capacity.level is None:
+        return
+    level = levels[capacity.level]
+    at = [probe.load == capacity.load and probe.passed for probe in capacity.probes]
+    seen = sum(each.requests.total for each, same in zip(levels, at, strict=False) if same)
+    if thin := [slo.text for slo in read_slos(settings.slo) if seen < requests_to_show(slo)]:
+        yield (
+            f"The answer rests on {seen} requests: too few to be sure of {' and '.join(thin)}. "
+            "Give a longer --duration."
+        )
+    if capacity.probes[capacity.level].burst_excused:
+        yield (
+            f"At {level.label}, the SLOs were met only without each user's first request, since "
+            "those all came at once. The level's own figures include them."
+        )
 
 
 class Search(Run):
@@ -42,8 +146,8 @@ class Search(Run):
         capacity, levels = self._capacity, self._result.levels
         served = (level for level in reversed(levels) if level.requests.ok)
         like = next(served, None) if capacity.level is None else levels[capacity.level]
-        asked = search_pacing.expected(self._settings, load, like)
-        self._for_quota = search_pacing.may_meet(capacity.quota, asked)
+        asked = expected(self._settings, load, like)
+        self._for_quota = may_meet(capacity.quota, asked)
         self._rest(cool_down=self._for_quota or self._spent)
         if not self._may_go_on():
             return
@@ -51,7 +155,7 @@ class Search(Run):
         # Stored first, so that the level's requests can be read even if the tester is killed.
         self._result = replace(self._result, settings=replace(self._result.settings, **loads))
         self._keeper.save(self._result)
-        duration_s = search_pacing.duration_s(
+        duration_s = level_duration_s(
             self._settings, load, like, repeat=load == capacity.load, for_quota=self._for_quota
         )
         # A server that goes on with abandoned requests answers a new one only after them.
@@ -74,9 +178,7 @@ class Search(Run):
         level, probes = self._result.levels[index], capacity.probes
         limits = referee.quota or capacity.quota or (Quota() if referee.refusals else None)
         probe = assess(settings, level, samples, self._after_burst(index), referee, limits)
-        self._spent = bool(referee.refusals) or search_pacing.may_meet(
-            limits, demand(settings, level)
-        )
+        self._spent = bool(referee.refusals) or may_meet(limits, demand(settings, level))
         if self._stages.lost_load or not (self._stages.may_go_on or probe.left_early):
             probe = Probe(load=probe.load, passed=None)
         elif limits == Quota() and capacity.quota is None:
@@ -102,7 +204,7 @@ class Search(Run):
         levels, since = self._result.levels, self._ends[-1] - quota.WINDOW_S
         recent = [each for each, end in zip(levels, self._ends, strict=True) if end > since]
         like = next((each for each in reversed(levels) if each.requests.ok), level)
-        unit = search_pacing.expected(self._settings, 1, like)
+        unit = expected(self._settings, 1, like)
         accepted = sum(each.requests.ok for each in recent)
         return accepted / quota.WINDOW_S / unit.requests_per_s if unit else None
 

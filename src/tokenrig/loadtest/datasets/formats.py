@@ -8,12 +8,12 @@ from typing import BinaryIO
 
 from tokenrig.loadtest.datasets import text_source
 from tokenrig.loadtest.datasets.columns import Layout, is_read
-from tokenrig.loadtest.datasets.csv_table import table_records
-from tokenrig.loadtest.datasets.csv_table_header import (
+from tokenrig.loadtest.datasets.csv_table import (
     Header,
     declared_delimiter,
     find_header,
     no_header,
+    table_records,
 )
 from tokenrig.loadtest.datasets.findings import Flaw, Notes, Record
 from tokenrig.loadtest.datasets.json_records import json_records

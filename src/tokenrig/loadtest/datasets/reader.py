@@ -1,6 +1,8 @@
 """Reads a dataset or a trace, in any format, as rows."""
 
 import contextlib
+import os
+import re
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
@@ -18,19 +20,74 @@ from tokenrig.loadtest.datasets.findings import (
     TOO_DEEP,
     Flaw,
     Notes,
+    listed,
     most_row_bytes,
     too_large,
 )
-from tokenrig.loadtest.datasets.formats import records
+from tokenrig.loadtest.datasets.formats import SUFFIXES, records, suffix_of
 from tokenrig.loadtest.datasets.numerals import Numerals
-from tokenrig.loadtest.datasets.reader_folder import files_in
 from tokenrig.loadtest.datasets.row_shapes import RowShaper
 from tokenrig.loadtest.rows import Endpoint, Row
 from tokenrig.loadtest.workload.translation import TRANSLATIONS
 from tokenrig.protocol.body import nests_deeper
 
+# What people, editors, Hugging Face and Spark keep beside the data. Each is a whole name.
+_NOT_DATA = re.compile(
+    r"(?:\.|~\$).*|(?:readme|licen[cs]e|notice)(?:\.(?:txt|md|rst))?|_[^.]*"
+    r"|(?:dataset_(?:infos?|dict)|state)\.json",
+    re.IGNORECASE,
+)
+_TOOLS_FOLDER = re.compile(r"\..*|__MACOSX|__pycache__|_temporary|_delta_log|_spark_metadata")
+
 # How to open each file, by its name inside the folder. A lone file's name is empty.
 _Files = dict[str, Callable[[], BinaryIO]]
+
+
+def files_in(folder: Path, notes: Notes) -> list[Path]:
+    """Relative to the folder, in the order of their names, with part-2 before part-10."""
+    found: list[Path] = []
+    passed_over: list[str] = []
+    for parent, folders, names in os.walk(folder, onerror=_raise):
+        inside = Path(parent).relative_to(folder)
+        passed_over += [f"{inside / name}/" for name in folders if _TOOLS_FOLDER.fullmatch(name)]
+        folders[:] = [name for name in folders if not _TOOLS_FOLDER.fullmatch(name)]
+        found += [inside / name for name in folders if Path(parent, name).is_symlink()]
+        for path in (inside / name for name in names):
+            if not _NOT_DATA.fullmatch(path.name):
+                found.append(path)
+            elif suffix_of(path) in SUFFIXES:
+                passed_over.append(str(path))
+    found.sort(key=_natural)
+    files = [path for path in found if suffix_of(path) in SUFFIXES]
+    if not files:
+        raise Flaw(
+            f"the folder has no {', '.join(SUFFIXES)} files. Name a file, or another folder."
+        )
+    texts = [str(path) for path in files if suffix_of(path) == ".txt"]
+    if 0 < len(texts) < len(files):
+        raise Flaw(
+            f"{listed(texts)} may be notes or prompts, as the other files are not plain text. "
+            "Keep the two kinds in separate folders."
+        )
+    if others := [str(path) for path in found if suffix_of(path) not in SUFFIXES]:
+        notes.of_file(
+            f"these are not data files by their names, and were not read: {listed(others)}"
+        )
+    if passed_over:
+        notes.of_file(
+            "these are hidden or describe the data, and were passed over: "
+            + listed(sorted(passed_over))
+        )
+    return files
+
+
+def _natural(path: Path) -> tuple[list[str | int], str]:
+    parts = re.split(r"(\d+)", str(path).casefold())
+    return [int(part) if odd % 2 else part for odd, part in enumerate(parts)], str(path)
+
+
+def _raise(error: OSError) -> None:
+    raise error
 
 
 def read_rows(

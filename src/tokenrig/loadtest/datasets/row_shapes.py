@@ -1,22 +1,174 @@
 """From a record of any format to a row."""
 
+import json
+import re
+from collections.abc import Iterator
 from typing import Any
 
-from tokenrig.loadtest.datasets.columns import EXPECTED, LIMITS, PROMPTS, Layout, plain
+from tokenrig.loadtest.datasets.columns import (
+    EXPECTED,
+    FIELDS,
+    LABELS_IF_TERSE,
+    LIMITS,
+    PROMPTS,
+    Layout,
+    is_answer,
+    is_label,
+    plain,
+)
 from tokenrig.loadtest.datasets.conventions import Conventions, ids_fit
 from tokenrig.loadtest.datasets.conversations import with_named_conversation
 from tokenrig.loadtest.datasets.fields import field_value, unpacked
 from tokenrig.loadtest.datasets.findings import Flaw, Notes, listed, shown
 from tokenrig.loadtest.datasets.numerals import Numerals, is_missing
 from tokenrig.loadtest.datasets.prompts import Prompts
-from tokenrig.loadtest.datasets.row_shapes_batch import unwrapped
-from tokenrig.loadtest.datasets.row_shapes_left_out import check_left_out, is_wordy
 from tokenrig.loadtest.datasets.timestamps import Clock
-from tokenrig.loadtest.rows import Endpoint, Row, Turn
+from tokenrig.loadtest.rows import CONVERSING, Endpoint, Row, Turn
+
+_PATHS = {"chat/completions": "chat", "completions": "completions", "embeddings": "embeddings"}
+_PROMPTS = ("messages", "prompt", "input")
+_TAKEN_APART = {*_PROMPTS, *LIMITS, "system", "model", "stream", "streamoptions"}
+
+# A longer `title` or `comment` is more likely what the prompt is about.
+_LONGEST_LABEL = 200
+# The phrases in a list or an object of labels may come to this much together.
+_LONGEST_LABELS = 1000
+_TERSE = re.compile(r"(?!.{201})[!-~]*(?: [!-~]+)?|.{0,8}")
+# A `source` says where the row is from, unless it is a sentence to translate.
+_ORIGIN = re.compile(r"[!-~]+(?: [!-~]+){0,3}(?<![.!?])|(?:https?://\S++[\s;,]*+)++")
+# The options of a question are part of it, even if they are numbers.
+_OPTIONS = ("choices", "options")
+# Each is a pass over the prompt.
+_MOST_SEARCHES = 100
+# Numbers, lists of numbers, dates and truth values, which a table holds as text.
+_NOT_TEXT = re.compile(
+    r"[-+$€£]?(?:[\d \xa0\u202f.,:/]|(?<=\d)[-T'’]|(?<=\d)e[-+]?){0,40}+(?:\+\d\d:?\d\d|[Z%])?"
+    r"|[\[(][-+\d\s.,e]*+[\])]|true|false|\{\}",
+    re.IGNORECASE,
+)
 
 _MOST_TOKENS = 10**7
 _MOST_NAMED = 100
 _SET_BY_THE_RUN = ("model", "stream", "streamoptions")
+
+
+def unwrapped(
+    record: dict[str, Any], layout: Layout, endpoint: Endpoint
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The row as a flat record, and those fields of its body that are sent as they are."""
+    key = layout.keys["body"]
+    body = unpacked(key, record[key], dict)
+    if url := record.get(layout.keys.get("url", "url")):
+        _check_url(str(url), endpoint)
+    if not any(plain(name) in _PROMPTS for name in body):
+        raise Flaw(f"{key!r} has no prompt (found {listed(body)}). Add messages, prompt or input.")
+    flat = {name: value for name, value in record.items() if name != key}
+    fields = {}
+    for name, value in body.items():
+        quoted_number = isinstance(value, str) and FIELDS.get(name) in (int, float, bool)
+        if quoted_number or plain(name) in _TAKEN_APART:
+            flat[name] = value
+        elif value is not None:
+            fields[name] = value
+    return flat, fields
+
+
+def _check_url(url: str, endpoint: Endpoint) -> None:
+    path = url.partition("?")[0].strip().rstrip("/").lower()
+    meant = next((name for end, name in _PATHS.items() if path.endswith(end)), None)
+    if meant is None:
+        raise Flaw(f"the row is for {shown(url)}. Use rows for chat, completions or embeddings.")
+    if meant != endpoint and not (meant == "chat" and endpoint in CONVERSING):
+        raise Flaw(
+            f"the row is for {shown(url)}, but the run is of {endpoint}. "
+            f"Use --endpoint {meant}, or remove the row."
+        )
+
+
+def check_left_out(record: dict[str, Any], layout: Layout, unsent: list[str], sent: Any) -> None:
+    """`unsent` are the columns that went into no request, and `sent` is what did."""
+    lost = {key: texts for key in unsent if (texts := _texts(layout.names[key], record[key]))}
+    if 0 < sum(map(len, lost.values())) <= _MOST_SEARCHES:
+        # UltraChat's `prompt` repeats the first of its messages.
+        whole = "\n".join(_strings(sent))
+        lost = {
+            key: texts
+            for key, texts in lost.items()
+            if not all(text in whole for text in texts)
+            and not _is_worked_example(record, layout, record[key])
+        }
+    if lost:
+        keys = list(lost)[:12]
+        raise Flaw(
+            f"the text in {listed(lost)} would not be sent ({shown(record[keys[0]])}). "
+            + _remedy(record, layout, unsent, keys)
+        )
+
+
+def is_wordy(value: Any) -> bool:
+    """Whether it has more text than a word or two at a time, and so deserves a warning."""
+    return not all(map(_TERSE.fullmatch, _strings(value)))
+
+
+def _remedy(record: dict[str, Any], layout: Layout, unsent: list[str], lost: list[str]) -> str:
+    used = [key for key in (*layout.prompts, *layout.contexts) if key not in unsent and record[key]]
+    kept = ",".join(used or layout.input_lengths[:1] or layout.times[:1])
+    texts = used and all(isinstance(record[key], str) and record[key][0] != "[" for key in used)
+    more = f"to {','.join([kept, *lost])!r} to send it too, or " if texts else ""
+    return f"Set --columns {more}to {kept!r} to leave it out."
+
+
+def _texts(name: str, value: Any) -> list[str]:
+    if not isinstance(value, str | list | dict):
+        return []
+    if name in _OPTIONS and value != "[]" and not is_missing(value):
+        numbers = isinstance(value, list) and all(type(v) in (int, float, bool) for v in value)
+        return [json.dumps(value)] if value and numbers else list(filter(None, _strings(value)))
+    if is_label(name) and _fits_a_label(name, value):
+        return []
+    # A table has no other way to hold a number, but a list has, so its strings are all text.
+    cells = value.values() if isinstance(value, dict) else [value]
+    kept = [cell for cell in cells if not (is_missing(cell) or _is_other_value(cell))]
+    return list(filter(None, map(str.strip, _strings(kept))))
+
+
+def _is_other_value(cell: Any) -> bool:
+    return isinstance(cell, str) and bool(_NOT_TEXT.fullmatch(cell.strip()))
+
+
+def _fits_a_label(name: str, value: Any) -> bool:
+    texts = list(_strings(value))
+    if name == "source":
+        return all(_TERSE.fullmatch(text) or _is_origin(text.strip()) for text in texts)
+    if any(len(text) > _LONGEST_LABEL for text in texts):
+        return False
+    phrases = [text for text in texts if not _TERSE.fullmatch(text)]
+    return not phrases if name in LABELS_IF_TERSE else sum(map(len, phrases)) <= _LONGEST_LABELS
+
+
+def _is_origin(text: str) -> bool:
+    return bool(_ORIGIN.fullmatch(text)) and (
+        len(text) <= _LONGEST_LABEL or text.startswith("http")
+    )
+
+
+def _is_worked_example(record: dict[str, Any], layout: Layout, value: Any) -> bool:
+    """Alpaca's `text` is the prompt and the reference answer, put together for training."""
+    answers = [record[key] for key, name in layout.names.items() if is_answer(name)]
+    if not (answers and layout.prompts and isinstance(value, str)):
+        return False
+    parts = (record[layout.prompts[0]], answers[0])
+    return all(isinstance(part, str) and part != value and part in value for part in parts)
+
+
+def _strings(value: Any) -> Iterator[str]:
+    waiting = [value]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, str):
+            yield value
+        elif isinstance(value, dict | list):
+            waiting += value.values() if isinstance(value, dict) else value
 
 
 class RowShaper:

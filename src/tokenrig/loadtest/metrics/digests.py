@@ -1,14 +1,16 @@
 """What pages and comparisons need of a level, kept so that its chunks are read only once."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import msgspec
+import numpy
 
-from tokenrig.loadtest.metrics import digests_packing
 from tokenrig.loadtest.metrics.blocks import block_sizes, split
-from tokenrig.loadtest.metrics.samples import Samples
+from tokenrig.loadtest.metrics.distributions import Floats, Histogram
+from tokenrig.loadtest.metrics.samples import Outcomes, Samples, Timeline
 from tokenrig.loadtest.report.page.incidents import Incidents, Lookout
 from tokenrig.loadtest.result import Result
 from tokenrig.store.database import Database, StoreError
@@ -17,10 +19,99 @@ from tokenrig.store.records import Record, Transcript
 from tokenrig.store.requests import Key, RequestStore, Selection
 from tokenrig.store.runs import RunStore
 
+_Columns = dict[str, bytes]
+# Distinct microseconds, and how often each came.
+_Counted = tuple[bytes, bytes]
+
 T = TypeVar("T")
 
 # A digest of any other kind is ignored, and made again.
 _SAMPLES, _BLOCKS, _INCIDENTS = _KINDS = ("samples-2", "blocks-2", "incidents-1")
+
+
+class _Outcomes(msgspec.Struct, frozen=True):
+    ok: int
+    cancelled: int
+    errors: dict[str, int]
+    examples: dict[str, str]
+
+
+class _Samples(msgspec.Struct, frozen=True):
+    outcomes: _Outcomes
+    warmup: _Outcomes
+    finish_reasons: dict[str, int]
+    token_sources: set[str | None]
+    gaps: _Counted
+    origin_s: float
+    timeline: _Columns
+    every: _Columns
+    ok: _Columns
+    cancelled: _Columns = {}
+    other_models: dict[str, int] = {}
+
+
+def pack_samples(samples: Samples) -> bytes:
+    packed = _Samples(
+        _pack_outcomes(samples.outcomes),
+        _pack_outcomes(samples.warmup),
+        dict(samples.finish_reasons),
+        samples.token_sources,
+        _pack_histogram(samples.gaps),
+        samples.timeline.origin_s,
+        _pack_columns(samples.timeline.series()),
+        _pack_columns(samples.every),
+        _pack_columns(samples.ok),
+        _pack_columns(samples.cancelled),
+        dict(samples.other_models),
+    )
+    return msgspec.msgpack.encode(packed)
+
+
+def unpack_samples(content: bytes) -> Samples:
+    packed, samples = msgspec.msgpack.decode(content, type=_Samples), Samples(())
+    samples.outcomes, samples.warmup = map(_unpack_outcomes, (packed.outcomes, packed.warmup))
+    samples.finish_reasons = Counter(packed.finish_reasons)
+    samples.token_sources = packed.token_sources
+    samples.gaps = _unpack_histogram(packed.gaps)
+    samples.timeline = Timeline.of(packed.origin_s, _unpack_columns(packed.timeline))
+    samples.every, samples.ok = _unpack_columns(packed.every), _unpack_columns(packed.ok)
+    samples.cancelled |= _unpack_columns(packed.cancelled)
+    samples.other_models = Counter(packed.other_models)
+    return samples
+
+
+def pack_histograms(histograms: Sequence[Histogram]) -> bytes:
+    return msgspec.msgpack.encode(list(map(_pack_histogram, histograms)))
+
+
+def unpack_histograms(content: bytes) -> list[Histogram]:
+    return list(map(_unpack_histogram, msgspec.msgpack.decode(content, type=list[_Counted])))
+
+
+def _pack_outcomes(outcomes: Outcomes) -> _Outcomes:
+    return _Outcomes(outcomes.ok, outcomes.cancelled, dict(outcomes.errors), outcomes.examples)
+
+
+def _unpack_outcomes(packed: _Outcomes) -> Outcomes:
+    return Outcomes(packed.ok, packed.cancelled, Counter(packed.errors), packed.examples)
+
+
+def _pack_histogram(histogram: Histogram) -> _Counted:
+    values, counts = histogram.microseconds()
+    return values.astype("<i8").tobytes(), counts.astype("<i8").tobytes()
+
+
+def _unpack_histogram(packed: _Counted) -> Histogram:
+    values, counts = (numpy.frombuffer(part, "<i8") for part in packed)
+    return Histogram.of(values, counts)
+
+
+def _pack_columns(columns: Mapping[str, Floats]) -> _Columns:
+    return {name: values.astype("<f8").tobytes() for name, values in columns.items()}
+
+
+def _unpack_columns(packed: _Columns) -> dict[str, Floats]:
+    return {name: numpy.frombuffer(content, "<f8") for name, content in packed.items()}
 
 
 class Reading(NamedTuple):
@@ -43,12 +134,12 @@ class Digests:
         self._store, self._requests = DigestStore(database), RequestStore(database)
 
     def samples(self, result: Result, index: int) -> Samples:
-        return self._get(result, index, _SAMPLES, digests_packing.unpack_samples)
+        return self._get(result, index, _SAMPLES, unpack_samples)
 
     def blocks(self, result: Result, index: int) -> list[Samples]:
         """What `estimate` takes."""
         level = result.levels[index]
-        gaps = self._get(result, index, _BLOCKS, digests_packing.unpack_histograms)
+        gaps = self._get(result, index, _BLOCKS, unpack_histograms)
         sizes = block_sizes(level.requests.total, level.concurrency)
         return split(self.samples(result, index), sizes, gaps)
 
@@ -80,8 +171,8 @@ class Digests:
 
         samples, level = reading.samples, result.levels[index]
         contents = {
-            _SAMPLES: digests_packing.pack_samples(samples),
-            _BLOCKS: digests_packing.pack_histograms(samples.block_gaps),
+            _SAMPLES: pack_samples(samples),
+            _BLOCKS: pack_histograms(samples.block_gaps),
             _INCIDENTS: msgspec.msgpack.encode(reading.lookout.incidents(samples, transcript)),
         }
         if reading.expected == samples.outcomes.counts.total == level.requests.total:

@@ -1,20 +1,27 @@
-"""A level's figures, each with its noise."""
+"""A level's figures, each with its noise.
+
+Neighbouring requests share a queue and a batch, and a request's gaps share more. Only whole blocks
+are therefore taken to be independent, and their spread gives the noise (the method of batch
+means). Nothing is drawn at random, so the same runs always compare the same.
+"""
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy
 
-from tokenrig.loadtest.metrics import estimates_intervals
 from tokenrig.loadtest.metrics.blocks import FEWEST_BLOCKS, FEWEST_REQUESTS, MOST_BLOCKS
 from tokenrig.loadtest.metrics.comparison import ERROR_SHARE
-from tokenrig.loadtest.metrics.distributions import SHARES, Floats, defined
-from tokenrig.loadtest.metrics.distributions_pool import Counted
-from tokenrig.loadtest.metrics.estimates_intervals import Estimate
+from tokenrig.loadtest.metrics.distributions import SHARES, Counted, Floats, Pool, defined
 from tokenrig.loadtest.metrics.samples import Samples
 from tokenrig.loadtest.metrics.slo_check import empty_replies, good_requests
 from tokenrig.loadtest.result import Level, Settings
+
+Bounds = tuple[float, float]
+
+_RIGHT_ANGLE = math.pi / 2
 
 # A figure and its statistic.
 Key = tuple[str, str | None]
@@ -22,6 +29,129 @@ Key = tuple[str, str | None]
 # The fewest values, and the fewest blocks that hold some.
 _NEEDS = {"p50": (FEWEST_REQUESTS, FEWEST_BLOCKS), "p95": (100, MOST_BLOCKS)}
 _TIMES = ("ttft_ms", "tpot_ms", "latency_ms", "chunk_gap_ms")
+
+
+class Estimate(NamedTuple):
+    value: float
+    blocks: int
+    # The values that lie a given number of standard errors below and above. None if unknown.
+    bounds: Callable[[float], Bounds] | None = None
+
+
+def rate(amounts: Floats, seconds: Floats, duration_s: float, end_error_s: float) -> Estimate:
+    """`seconds` need only be in proportion to the time that each block took."""
+    total = float(amounts.sum())
+    root, root_error = math.sqrt(total), 0.5
+    if total:
+        among_blocks = _ratio_error(amounts / total, seconds / seconds.sum())
+        root_error = root * math.hypot(among_blocks, end_error_s / duration_s) / 2
+
+    def bounds(errors: float) -> Bounds:
+        # On the scale of roots, a count of zero has an error too: Poisson's, which is a half.
+        reach = errors * root_error
+        return max(0, root - reach) ** 2 / duration_s, (root + reach) ** 2 / duration_s
+
+    return Estimate(total / duration_s, len(amounts), bounds)
+
+
+def share(hits: Floats, totals: Floats, *, independent: bool) -> Estimate:
+    value = float(hits.sum() / totals.sum())
+    size = float(totals.sum()) if independent else _effective_size(hits, totals)
+
+    def bounds(errors: float) -> Bounds:
+        angle, reach = _angle(value), errors / (2 * math.sqrt(size))
+        return _share(angle - reach), _share(angle + reach)
+
+    return Estimate(value, len(hits), bounds)
+
+
+def percentile(blocks: Sequence[Counted], place: float) -> Estimate:
+    """Bounds the share of values under the percentile, and reads off the values there (Woodruff).
+
+    Unlike an error in milliseconds, that holds for a median which lies between two clusters.
+    """
+    pool = Pool(blocks)
+
+    def at(part: float) -> float:
+        rank = part * (pool.sizes.sum() - 1)
+        below, above = pool.at(math.floor(rank)), pool.at(math.ceil(rank))
+        return float(below + (above - below) * (rank % 1))
+
+    value, angle, totals = at(place), _angle(place), pool.sizes.astype(float)
+    # The percentile may be a value that many share, and they may be counted on either side.
+    unders = pool.under(value, "left"), pool.under(value, "right")
+    size = min(_effective_size(under.astype(float), totals) for under in unders)
+
+    def bounds(errors: float) -> Bounds:
+        reach = errors / (2 * math.sqrt(size))
+        # The truth may lie beyond the least and the greatest value seen, so the bound goes on.
+        down = (value - at(_share(angle - reach))) * max(1, reach / angle)
+        up = (at(_share(angle + reach)) - value) * max(1, reach / (_RIGHT_ANGLE - angle))
+        return max(0, value - down), value + up
+
+    return Estimate(value, int(numpy.count_nonzero(totals)), bounds)
+
+
+def paired_bounds(a: Estimate, b: Estimate, risk: float) -> tuple[Bounds, Bounds] | None:
+    """Each one's bounds by Student's t, with Welch's degrees of freedom."""
+    if a.bounds is None or b.bounds is None:
+        return None
+    of_a, of_b = ((high - low) ** 2 for low, high in (a.bounds(1), b.bounds(1)))
+    doubt = of_a**2 / (a.blocks - 1) + of_b**2 / (b.blocks - 1)
+    errors = student_t(risk, (of_a + of_b) ** 2 / doubt if doubt else a.blocks - 1)
+    return a.bounds(errors), b.bounds(errors)
+
+
+def difference_interval(a: float, b: float, of_a: Bounds, of_b: Bounds) -> Bounds:
+    """Of B - A. Each end takes the side of each interval that faces it (Zou and Donner's MOVER)."""
+    return (
+        b - a - math.hypot(b - of_b[0], of_a[1] - a),
+        b - a + math.hypot(of_b[1] - b, a - of_a[0]),
+    )
+
+
+def ratio_interval(a: float, b: float, of_a: Bounds, of_b: Bounds) -> Bounds:
+    """Of B / A: every r for which the interval of B - rA holds zero."""
+    inverse = _least_ratio(a, of_a[0], b, of_b[1])
+    return _least_ratio(b, of_b[0], a, of_a[1]), 1 / inverse if inverse else math.inf
+
+
+def student_t(risk: float, freedom: float) -> float:
+    """The value that |t| exceeds with this probability."""
+    # With t = sqrt(freedom) * tan(angle), the angle's density is a power of its cosine.
+    edges = numpy.linspace(_RIGHT_ANGLE, 0, 2001)
+    beyond = (numpy.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)).cumsum()
+    return math.sqrt(freedom) * math.tan(numpy.interp(risk, beyond / beyond[-1], edges[1:]))
+
+
+def _least_ratio(top: float, top_low: float, bottom: float, bottom_high: float) -> float:
+    product, near = top * bottom, top_low * (2 * top - top_low)
+    root = math.sqrt(max(0, product**2 - near * bottom_high * (2 * bottom - bottom_high)))
+    return near / (product + root) if product + root else 0
+
+
+def _ratio_error(tops: Floats, bottoms: Floats) -> float:
+    """The standard error of the ratio of their sums."""
+    if len(tops) < 2:
+        return 0
+    residuals = tops - bottoms * tops.sum() / bottoms.sum()
+    return float(math.sqrt(len(tops) * residuals.var(ddof=1)) / bottoms.sum())
+
+
+def _effective_size(hits: Floats, totals: Floats) -> float:
+    """How many independent values would give the share as surely. Never more than there are."""
+    size = float(totals.sum())
+    part, error = float(hits.sum()) / size, _ratio_error(hits, totals)
+    return min(size, part * (1 - part) / error**2) if 0 < part < 1 and error else size
+
+
+def _angle(part: float) -> float:
+    """On this scale a share's error is the same whatever the share."""
+    return math.asin(math.sqrt(part))
+
+
+def _share(angle: float) -> float:
+    return math.sin(min(max(angle, 0), _RIGHT_ANGLE)) ** 2
 
 
 def estimate(
@@ -41,9 +171,7 @@ def estimate(
     counts = [block.outcomes.counts for block in served]
     failed, ok = numpy.array([(each.failed, each.ok) for each in counts], float).T
     if failed.any() or ok.any():
-        found[ERROR_SHARE, None] = estimates_intervals.share(
-            failed, failed + ok, independent=not bursts
-        )
+        found[ERROR_SHARE, None] = share(failed, failed + ok, independent=not bursts)
     found.update(_percentiles(served))
     if len(blocks) < FEWEST_BLOCKS:
         return {key: each._replace(bounds=None) for key, each in found.items()}
@@ -87,7 +215,7 @@ def _rates(
             # The level's own rate also holds the work done on the requests that were cancelled.
             ended = sum(_amounts(settings, level, blocks)[figure])
             counts[-1] += max(0, (getattr(level, figure) or 0) * level.duration_s - ended)
-        yield figure, estimates_intervals.rate(counts, seconds, level.duration_s, end_error_s)
+        yield figure, rate(counts, seconds, level.duration_s, end_error_s)
 
 
 def _seconds(settings: Settings, level: Level, blocks: Sequence[Samples]) -> Floats:
@@ -116,7 +244,7 @@ def _percentiles(blocks: Sequence[Samples]) -> Iterator[tuple[Key, Estimate]]:
         if not (size := sum(counts.sum() for _, counts in counted)):
             continue
         for statistic, (fewest, fewest_blocks) in _NEEDS.items():
-            found = estimates_intervals.percentile(counted, SHARES[statistic])
+            found = percentile(counted, SHARES[statistic])
             enough = size >= fewest and found.blocks >= fewest_blocks
             yield (figure, statistic), found if enough else found._replace(bounds=None)
 

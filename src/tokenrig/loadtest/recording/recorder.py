@@ -1,5 +1,11 @@
 """Moves requests from the spool to the store, each exactly once."""
 
+import contextlib
+import logging
+import os
+import shutil
+import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -9,18 +15,64 @@ import msgspec
 
 from tokenrig.loadtest.exchange import SECOND
 from tokenrig.loadtest.recording.measurement import Yardstick
-from tokenrig.loadtest.recording.recorder_outage import Outage
-from tokenrig.loadtest.recording.spool import Cursor, discard_before, read_spool
-from tokenrig.store.database import StoreAway
+from tokenrig.loadtest.recording.spool import (
+    SEGMENT_BYTES,
+    Cursor,
+    discard_before,
+    read_spool,
+    segments,
+)
+from tokenrig.store.database import StoreAway, StoreBusy
 from tokenrig.store.records import CANCELLED, OK, Record
 from tokenrig.store.requests import Key
 from tokenrig.store.runs import RunStore
+
+log = logging.getLogger("tokenrig")
+
+_RETRY_PAUSE_S = 0.2
 
 # A transaction keeps other runs from writing, so each is short.
 _BATCH_REQUESTS = 128
 _BATCH_BYTES = 4 * 2**20
 _SIGN_OF_LIFE_S = 10
 _RECENT = 100
+
+_PAUSE_S = 0.5
+MAX_BACKLOG_BYTES = 2**30
+
+
+class Outage:
+    """The waits of one outage add up, however many steps meet it."""
+
+    def __init__(self, patience_s: float = 0) -> None:
+        self._patience_s = patience_s
+        self._began: float | None = None
+
+    def outlast(self, step: Callable[[], None]) -> None:
+        """`step` may be done twice."""
+        while True:
+            try:
+                step()
+            except StoreAway as error:
+                self.wait(error)
+            else:
+                self.end()
+                return
+
+    def wait(self, error: StoreAway) -> None:
+        """A moment, or raises the error if it has lasted too long."""
+        if self._began is None:
+            self._began = time.monotonic()
+            if self._patience_s:
+                log.warning(
+                    "The run waits up to %g s for its database. %s", self._patience_s, error
+                )
+        if time.monotonic() - self._began >= self._patience_s:
+            raise error
+        time.sleep(_RETRY_PAUSE_S)
+
+    def end(self) -> None:
+        self._began = None
 
 
 class Tally:
@@ -124,3 +176,55 @@ class Recorder:
         if batch:
             lag_s = round((time.monotonic_ns() - earliest) / SECOND, 3)
             self.tally.recording_lag_s = max(lag_s, self.tally.recording_lag_s or 0)
+
+
+class Background:
+    """Use it in a `with`. A thread can't get its priority back, so each stage has a new one."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._error: Exception | None = None
+        # The store keeps a request in far less room than the spool does.
+        self._most_backlog = min(MAX_BACKLOG_BYTES, shutil.disk_usage(recorder.folder).free // 4)
+        self._start(humble=True)
+
+    def __enter__(self) -> "Background":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._end()
+
+    def check(self) -> None:
+        """Raises what the thread did. Rather than fill the disk, it competes with the senders."""
+        if self._error is not None:
+            error, self._error = self._error, None
+            raise error
+        backlog = len(segments(self._recorder.folder)) * SEGMENT_BYTES
+        if self._humble and backlog > self._most_backlog:
+            self._end()
+            self._start(humble=False)
+
+    def _start(self, *, humble: bool) -> None:
+        self._humble, self._ending = humble, threading.Event()
+        self._thread = threading.Thread(target=self._record, name="recorder", daemon=True)
+        self._thread.start()
+
+    def _end(self) -> None:
+        self._ending.set()
+        if sys.platform == "linux" and self._thread.native_id and self._thread.is_alive():
+            # Only the privileged may. It saves a wait on a machine that other work keeps busy.
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(self._thread.native_id, os.SCHED_OTHER, os.sched_param(0))
+        self._thread.join()
+
+    def _record(self) -> None:
+        # With `nice`, a sender that wakes would still wait for the end of this thread's slice.
+        if self._humble and sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+        try:
+            while not self._ending.wait(_PAUSE_S):
+                with contextlib.suppress(StoreBusy):
+                    self._recorder.catch_up(self._ending.is_set)
+        except Exception as error:
+            self._error = error

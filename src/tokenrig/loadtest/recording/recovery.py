@@ -15,8 +15,7 @@ from tokenrig.loadtest.metrics.result_builder import closed, warned, with_level
 from tokenrig.loadtest.metrics.samples import Samples
 from tokenrig.loadtest.recording.measurement import Yardstick
 from tokenrig.loadtest.recording.recorder import Recorder
-from tokenrig.loadtest.result import Result
-from tokenrig.loadtest.result_stored_result import damaged_result
+from tokenrig.loadtest.result import Result, damaged_result
 from tokenrig.loadtest.run_folder import (
     CAUSE_NOTE,
     RESULT_NOTE,

@@ -12,6 +12,7 @@ from tokenrig.loadtest.rows import Endpoint
 from tokenrig.protocol.anthropic.reader import MessagesReader
 from tokenrig.protocol.chunks import (
     Chunk,
+    ChunkReader,
     MalformedChunk,
     ReportedTimings,
     ReportedUsage,
@@ -19,7 +20,6 @@ from tokenrig.protocol.chunks import (
     read_chunk,
     read_embeddings,
 )
-from tokenrig.protocol.chunks_reading import ChunkReader
 from tokenrig.protocol.responses.reader import ResponseReader
 from tokenrig.protocol.sse import DONE, EventDecoder, EventTooLarge
 

@@ -8,8 +8,7 @@ from datetime import UTC, datetime
 
 from tokenrig.loadtest.recording.disk_guard import DiskGuard
 from tokenrig.loadtest.recording.measurement import Yardstick
-from tokenrig.loadtest.recording.recorder import Recorder
-from tokenrig.loadtest.recording.recorder_outage import Outage
+from tokenrig.loadtest.recording.recorder import Outage, Recorder
 from tokenrig.loadtest.result import Result
 from tokenrig.loadtest.run_folder import CAUSE_NOTE, PID_NOTE, RESULT_NOTE, STOP_NOTE, RunFolder
 from tokenrig.store.database import Database, StoreAway, StoreBusy, StoreError

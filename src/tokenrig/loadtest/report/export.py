@@ -1,7 +1,9 @@
 """Writes a run's requests or chunks, a few in memory at a time."""
 
+import codecs
 import re
 from collections.abc import Callable, Iterable
+from datetime import datetime
 from typing import BinaryIO
 
 import msgspec
@@ -9,14 +11,50 @@ import msgspec
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.extras import install_line
 from tokenrig.loadtest.history import History
-from tokenrig.loadtest.report.export_export_csv import write_csv
 from tokenrig.loadtest.report.export_rows import ChunkRow, RequestRow, Row, chunk_rows, request_row
 from tokenrig.loadtest.result import Result
+
+# Excel's, which counts in units of UTF-16.
+_LONGEST_CELL = 32_767
+_CUT = "[cut]"
+_CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
+# Spreadsheets may trim what is blank, and in East Asia they read the full-width signs too.
+_FORMULA = re.compile("[\t\r]|[\\s\u200b-\u200f\u2060\ufeff]*[=+\\-@＝＋－＠]")
 
 Writer = Callable[[type[Row], Iterable[Row], BinaryIO], None]
 
 # JSON allows these bare, but terminals obey the first and some readers end a line at the rest.
 _UNSAFE = re.compile(rb"\x7f|\xc2[\x80-\x9f]|\xe2\x80[\xa8\xa9]")
+
+
+def write_csv(shape: type[Row], rows: Iterable[Row], file: BinaryIO) -> None:
+    # Without the mark, Excel reads the file in the machine's old code page.
+    file.write(codecs.BOM_UTF8 + ",".join(shape.__struct_fields__).encode() + b"\r\n")
+    for row in rows:
+        file.write(",".join(map(_cell, msgspec.structs.astuple(row))).encode() + b"\r\n")
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, int | float):
+        return str(value)
+    if isinstance(value, datetime):
+        return value.strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+    text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
+    # Always in quotes, because some spreadsheets split at semicolons and tabs as well.
+    return '"' + _harmless(text).replace('"', '""') + '"' if text else ""
+
+
+def _harmless(text: str) -> str:
+    if _FORMULA.match(text):
+        text = f"'{text}"
+    text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+    if 2 * len(text) > _LONGEST_CELL and len(units := text.encode("utf-16-le")) > 2 * _LONGEST_CELL:
+        return units[: 2 * (_LONGEST_CELL - len(_CUT))].decode("utf-16-le", "ignore") + _CUT
+    return text
 
 
 def find_writer(format_name: str) -> Writer:

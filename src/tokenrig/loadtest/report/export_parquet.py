@@ -9,8 +9,7 @@ import msgspec
 import pyarrow
 import pyarrow.parquet
 
-from tokenrig.loadtest.report.export_rows import Row
-from tokenrig.loadtest.report.export_rows_steps import Step
+from tokenrig.loadtest.report.export_rows import Row, Step
 
 _PLAIN = {int: pyarrow.int64(), float: pyarrow.float64(), str: pyarrow.string()}
 _TYPES: dict[Any, Any] = {

@@ -1,5 +1,6 @@
 """Senders on the nodes of a Ray cluster, which share neither files nor a clock with the run."""
 
+import math
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,15 +10,36 @@ from msgspec.structs import replace
 from tokenrig.core.errors import TokenrigError, Unavailable
 from tokenrig.loadtest.exchange import MS, Sent
 from tokenrig.loadtest.recording.spool import SpoolWriter
-from tokenrig.loadtest.runner.ray_worker_pool_skew import Skew
 from tokenrig.loadtest.runner.worker_pool import ENTRY, Crew
 from tokenrig.loadtest.sender import messages
 from tokenrig.loadtest.workload.dataset_cache import pieces_of_deck
 from tokenrig.process.placement import Placement
 from tokenrig.process.ray.bridge import Bridge
 
+_ROUNDS = 8
+
 # For the order to cross Ray, on top of the slowest sender's round trip.
 _NOTICE = 200 * MS
+
+
+class Skew:
+    """An answer was made during its round trip, so the quickest trip's middle is the best guess."""
+
+    def __init__(self) -> None:
+        # What to add to our time to get theirs, and the trip, half of which bounds its error.
+        self.ahead = 0
+        self.round_trip: float = math.inf
+        self._rounds = 0
+
+    @property
+    def is_known(self) -> bool:
+        return self._rounds >= _ROUNDS
+
+    def add(self, asked: int, their_time: int, answered: int) -> None:
+        self._rounds += 1
+        if answered - asked < self.round_trip:
+            self.round_trip = answered - asked
+            self.ahead = their_time - (asked + answered) // 2
 
 
 class ClusterCrew(Crew):

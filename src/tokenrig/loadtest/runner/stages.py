@@ -9,8 +9,7 @@ import msgspec
 from tokenrig.core.errors import TokenrigError
 from tokenrig.loadtest.capacity.early_stop import Referee
 from tokenrig.loadtest.exchange import SECOND
-from tokenrig.loadtest.recording.recorder import Recorder, Tally
-from tokenrig.loadtest.recording.recorder_background import Background
+from tokenrig.loadtest.recording.recorder import Background, Recorder, Tally
 from tokenrig.loadtest.recording.reply_reader import Failed
 from tokenrig.loadtest.result import Settings, describe_load
 from tokenrig.loadtest.runner.provider_probe import Prober

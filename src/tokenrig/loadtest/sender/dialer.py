@@ -3,24 +3,73 @@
 import asyncio
 import errno
 import os
+import re
 import socket
 import ssl
 import sys
+from collections import deque
 from collections.abc import MutableSequence
 from time import monotonic_ns
 
 from tokenrig.loadtest.exchange import Exchange, Fault
 from tokenrig.loadtest.network import Route
-from tokenrig.loadtest.sender.connection import Connection, Timeouts
-from tokenrig.loadtest.sender.connection_resources import Resources
-from tokenrig.loadtest.sender.dialer_tunnel import TunnelRefused, open_tunnel
+from tokenrig.loadtest.sender.connection import Connection, Resources, Timeouts
 from tokenrig.loadtest.sender.kernel_timestamps import Stamper
+from tokenrig.protocol.proxies import Proxy
+from tokenrig.protocol.urls import ApiAddress
+
+_LONGEST_ANSWER = 2**16
+_STATUS = re.compile(rb"HTTP/1\.[01] (\d{3})")
 
 _CONNECT_S = 20.0
 # Opening more at once would overflow a listen queue, and time our own queue as the server's.
 _AT_ONCE = 32
 _PROBATION_S = 0.025
 _OUR_OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
+
+
+class TunnelRefused(Exception):
+    """Its message goes on from "The proxy"."""
+
+
+class _Handshake(asyncio.Protocol):
+    def __init__(self) -> None:
+        self.answer = b""
+        self.ended = asyncio.Event()
+
+    def data_received(self, data: bytes) -> None:
+        self.answer += data
+        if b"\r\n\r\n" in self.answer or len(self.answer) > _LONGEST_ANSWER:
+            self.ended.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.ended.set()
+
+
+async def open_tunnel(
+    proxy: Proxy, target: ApiAddress, tls: ssl.SSLContext, protocol: asyncio.Protocol
+) -> None:
+    loop, hop = asyncio.get_running_loop(), proxy.address
+    transport, handshake = await loop.create_connection(
+        _Handshake, hop.host, hop.port, ssl=tls if hop.scheme == "https" else None
+    )
+    try:
+        where = f"[{target.host}]" if ":" in target.host else target.host
+        head = f"CONNECT {where}:{target.port} HTTP/1.1\r\nHost: {where}:{target.port}\r\n"
+        login = f"Proxy-Authorization: {proxy.authorization}\r\n" if proxy.authorization else ""
+        transport.write(f"{head}{login}\r\n".encode())
+        await handshake.ended.wait()
+        status = _STATUS.match(handshake.answer)
+        if status is None:
+            raise TunnelRefused("gave no HTTP answer")
+        if not status[1].startswith(b"2"):
+            raise TunnelRefused(f"answered {int(status[1])} when asked for {target.authority}")
+        secured = await loop.start_tls(transport, protocol, tls, server_hostname=target.host)
+    except BaseException:
+        transport.abort()
+        raise
+    if secured is not None:
+        protocol.connection_made(secured)
 
 
 class Dialer:
@@ -141,3 +190,48 @@ def _lack_of_files() -> OSError | None:
     except OSError as error:
         return error if error.errno in _OUR_OWN_LIMITS else None
     return None
+
+
+class Pool:
+    def __init__(self, dialer: Dialer) -> None:
+        self._dialer = dialer
+        self._used: list[Connection] = []
+        self._fresh: deque[Connection] = deque()
+        self._spare = 0
+        self._opening: set[asyncio.Task[None]] = set()
+
+    async def fill(self, count: int, *, keep_up: bool) -> None:
+        """With `keep_up`, those that are taken are replaced, so that no request waits for one."""
+        self._spare = count if keep_up else 0
+        await self._dialer.open_ahead(count, self._fresh)
+
+    async def take(self) -> Connection | Fault:
+        connection = self._take_idle()
+        if len(self._used) + len(self._fresh) + len(self._opening) < self._spare:
+            task = asyncio.create_task(self._open_spare())
+            self._opening.add(task)
+            task.add_done_callback(self._opening.discard)
+        return connection or await self._dialer.open()
+
+    def give_back(self, connection: Connection, exchange: Exchange) -> None:
+        if self._dialer.keep(connection, exchange):
+            self._used.append(connection)
+
+    def close(self) -> None:
+        for task in self._opening:
+            task.cancel()
+        for connection in (*self._used, *self._fresh):
+            connection.close()
+
+    def _take_idle(self) -> Connection | None:
+        # The last used is the least likely to be closed for idleness as we write. Fresh ones go
+        # in the order of opening, which is how a server with few threads takes them up.
+        while self._used or self._fresh:
+            connection = self._used.pop() if self._used else self._fresh.popleft()
+            if connection.is_open:
+                return connection
+        return None
+
+    async def _open_spare(self) -> None:
+        if not isinstance(connection := await self._dialer.open(), Fault):
+            self._fresh.append(connection)

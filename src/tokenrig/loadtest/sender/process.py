@@ -4,36 +4,164 @@ import asyncio
 import contextlib
 import gc
 import os
+import time
+from array import array
+from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from time import monotonic_ns
 
 import uvloop
+from msgspec.structs import replace
 
 from tokenrig.config.machine import raise_open_file_limit, total_memory
 from tokenrig.core.errors import TokenrigError
-from tokenrig.loadtest.exchange import Exchange, Fault, Sent
+from tokenrig.loadtest.exchange import MS, SECOND, Exchange, Fault, Sent
 from tokenrig.loadtest.recording.disk_guard import DiskGuard
 from tokenrig.loadtest.recording.spool import SpoolWriter
 from tokenrig.loadtest.sender import messages
 from tokenrig.loadtest.sender.connection import Timeouts
-from tokenrig.loadtest.sender.dialer import Dialer
-from tokenrig.loadtest.sender.dialer_pool import Pool
+from tokenrig.loadtest.sender.dialer import Dialer, Pool
 from tokenrig.loadtest.sender.first_requests import Opening
-from tokenrig.loadtest.sender.load_loops import make_load
-from tokenrig.loadtest.sender.load_loops_pace import sleep_until
-from tokenrig.loadtest.sender.process_outbox import Outbox
-from tokenrig.loadtest.sender.process_uplink import MAX_BACKLOG_BYTES, Uplink
-from tokenrig.loadtest.sender.process_vitals import Vitals
+from tokenrig.loadtest.sender.load_loops import make_load, sleep_until
 from tokenrig.loadtest.sender.refusals import Trial
-from tokenrig.loadtest.sender.sender import Sender
-from tokenrig.loadtest.sender.sender_echo import Echoer
+from tokenrig.loadtest.sender.sender import Echoer, Sender
 from tokenrig.loadtest.workload.dataset_cache import DeckCopy, DeckFolder
-from tokenrig.process.channel import Channel, FrameReader
+from tokenrig.process.channel import Channel, FrameReader, frame
+from tokenrig.protocol.secrets import Secrets
+
+_PAUSE_S = 0.002
+# Each time, it writes this many, or this part of those that wait.
+_FEWEST = 4
+_SHARE = 64
+# The most that a kill may lose, besides the requests in flight.
+_LONGEST_WAIT = SECOND // 2
+
+# Every write costs the node a call through Ray, so requests are gathered for a moment.
+_GATHER_S = 0.05
+MAX_BACKLOG_BYTES = 2**28
+
+# A tick takes a core from the server under test for a moment, so they are few.
+_TICK = 20 * MS
+_SHORTEST_CPU_SAMPLE_S = 0.5
+_MOST_UNCOLLECTED = 200_000
 
 _PULSE_S = 0.5
 _HEARTBEAT_S = 1
 # Of the machine's memory, for the replies in flight in all of its senders.
 _MEMORY_SHARE = 1 / 4
+
+
+class Outbox:
+    def __init__(self, keep: Callable[[Sent], None], secrets: Secrets) -> None:
+        self._keep, self._secrets = keep, secrets
+        self._waiting: deque[Sent] = deque()
+        self._filled = asyncio.Event()
+
+    def put(self, sent: Sent) -> None:
+        self._waiting.append(sent)
+        self._filled.set()
+
+    async def keep_writing(self) -> None:
+        """Ends only with the spool's error."""
+        waiting = self._waiting
+        while await self._filled.wait():
+            await asyncio.sleep(_PAUSE_S)
+            left = max(_FEWEST, len(waiting) // _SHARE)
+            overdue = monotonic_ns() - _LONGEST_WAIT
+            while waiting and (left > 0 or waiting[0].exchange.ended < overdue):
+                self._write_one()
+                left -= 1
+            if not waiting:
+                self._filled.clear()
+
+    def flush(self) -> None:
+        """After an error the spool starts a new file, so it goes on while that gets anywhere."""
+        failure, left = None, None
+        while self._waiting:
+            try:
+                self._write_one()
+            except TokenrigError as error:
+                if left == len(self._waiting):
+                    raise
+                failure, left = error, len(self._waiting)
+        if failure:
+            raise failure
+
+    def _write_one(self) -> None:
+        sent, secrets = self._waiting[0], self._secrets
+        body, exchange = secrets.hide_in_request(sent.body), sent.exchange.without(secrets)
+        self._keep(replace(sent, body=body, exchange=exchange))
+        self._waiting.popleft()
+
+
+class Uplink:
+    """Writes are buffered, so that a run which is held up doesn't hold up the sender."""
+
+    def __init__(self, outgoing: asyncio.StreamWriter) -> None:
+        self._outgoing = outgoing
+        self._gathered: list[bytes] = []
+
+    @property
+    def is_overloaded(self) -> bool:
+        return self._outgoing.transport.get_write_buffer_size() > MAX_BACKLOG_BYTES
+
+    def add(self, sent: Sent) -> None:
+        if not self._gathered:
+            asyncio.get_running_loop().call_later(_GATHER_S, self._flush)
+        self._gathered.append(frame(messages.Shipped(sent)))
+
+    def tell(self, report: messages.Report) -> None:
+        """It arrives after every request that was added before it."""
+        self._gathered.append(frame(report))
+        self._flush()
+
+    def _flush(self) -> None:
+        gathered, self._gathered = self._gathered, []
+        if gathered and not self._outgoing.is_closing():
+            self._outgoing.writelines(gathered)
+
+
+class Vitals:
+    """Use it around the sending. The garbage collector, whose pauses would be timed, is off."""
+
+    def __init__(self) -> None:
+        # How late the loop was for each tick: what a chunk that came then would have waited.
+        self.lags_ms = array("d")
+        self.cpu_share: float | None = None
+
+    def __enter__(self) -> None:
+        self._collecting = gc.isenabled()
+        gc.disable()
+        self._loop = asyncio.get_running_loop()
+        self._cpu, self._began = time.thread_time(), time.monotonic_ns()
+        self._due = self._began + _TICK
+        self._tick()
+
+    def __exit__(self, *_: object) -> None:
+        self._timer.cancel()
+        wall_s = (self._note_lag() - self._began) / SECOND
+        if wall_s >= _SHORTEST_CPU_SAMPLE_S:
+            self.cpu_share = round((time.thread_time() - self._cpu) / wall_s, 4)
+        if self._collecting:
+            gc.enable()
+
+    def _tick(self) -> None:
+        now = self._note_lag()
+        # Failed connections leave cycles behind, which a long level must not gather for ever.
+        if gc.get_count()[0] > _MOST_UNCOLLECTED:
+            gc.collect(0)
+        self._timer = self._loop.call_later(max(self._due - now, MS) / SECOND, self._tick)
+
+    def _note_lag(self) -> int:
+        now = time.monotonic_ns()
+        # A long stall counts once for each tick that it swallowed. Timers may be 1 ms early.
+        while self._due <= now + MS:
+            self.lags_ms.append(max(0, now - self._due) / MS)
+            self._due += _TICK
+        return now
+
+
 _OVERLOADED = (
     f"Over {MAX_BACKLOG_BYTES >> 20} MiB of replies waited on a node for the coordinator to take "
     "them. Lower the load, or run the coordinator on a less busy machine."

@@ -1,17 +1,73 @@
 """Sends one request on whatever connection is free. When to send is the caller's business."""
 
+import asyncio
+import re
+from collections.abc import Callable
 from time import monotonic_ns
 
-from tokenrig.loadtest.exchange import Exchange, Fault, Sent
+from tokenrig.loadtest.exchange import MS, Exchange, Fault, Sent
 from tokenrig.loadtest.sender.connection import Connection
-from tokenrig.loadtest.sender.dialer_pool import Pool
+from tokenrig.loadtest.sender.dialer import Pool
 from tokenrig.loadtest.sender.first_requests import Opening
-from tokenrig.loadtest.sender.messages import Prepare, Pulse, Setup
+from tokenrig.loadtest.sender.messages import Echo, Pending, Prepare, Pulse, Setup
 from tokenrig.loadtest.sender.refusals import Trial
-from tokenrig.loadtest.sender.sender_echo import Echoer
-from tokenrig.loadtest.sender.sender_pending import pending
 from tokenrig.loadtest.sender.token_budget import Budget
 from tokenrig.loadtest.workload.conversation import Conversation
+
+# Headers, comments and a chunk with only a role come at once, even to a request that is queued.
+_TOKEN = re.compile(
+    rb'"(?:content|text|thinking|reasoning\w*)"\s*:\s*(?:"[^"]|\[\s*[^\]\s])'
+    rb'|"tool_calls"\s*:\s*\[|"type"\s*:\s*"tool_use"'
+)
+# A response opens by repeating the request's tools and instructions, twice.
+_TOKEN_OF_RESPONSE = re.compile(rb'"delta"\s*:\s*"[^"]|"call_id"\s*:\s*"')
+_LONGEST_OPENING_BYTES = 2**16
+_LONGEST_SILENCE_BYTES = 2048
+
+# Looking now and then leaves the reads themselves as they are.
+_LOOK_S = 0.04
+
+
+def pending(in_flight: dict[int, tuple[int, Connection]]) -> list[Pending]:
+    """Takes each request's start and connection, by its number."""
+    now = monotonic_ns()
+    return [
+        Pending(number, (now - start) / MS, _is_silent(connection))
+        for number, (start, connection) in in_flight.items()
+    ]
+
+
+def _is_silent(connection: Connection) -> bool:
+    if connection.received_bytes >= _LONGEST_OPENING_BYTES:
+        return False
+    if b"response.created" in connection.received(0, 64):
+        return _TOKEN_OF_RESPONSE.search(connection.received(0)) is None
+    short = connection.received_bytes < _LONGEST_SILENCE_BYTES
+    return short and _TOKEN.search(connection.received(0)) is None
+
+
+class Echoer:
+    def __init__(self, tell: Callable[[Echo], None]) -> None:
+        self._tell = tell
+        self._watched: Connection | None = None
+        self._told = 0
+
+    def began(self, connection: Connection) -> None:
+        if self._watched is None:
+            self._watched, self._told = connection, 0
+            self._look(connection)
+
+    def ended(self, connection: Connection, exchange: Exchange) -> None:
+        if connection is self._watched:
+            self._watched = None
+            self._timer.cancel()
+            self._tell(Echo(exchange.body[self._told :], last=True))
+
+    def _look(self, connection: Connection) -> None:
+        if data := connection.received(self._told):
+            self._told += len(data)
+            self._tell(Echo(data, last=False))
+        self._timer = asyncio.get_running_loop().call_later(_LOOK_S, self._look, connection)
 
 
 class Sender:

@@ -13,7 +13,7 @@ from tokenrig.loadtest.plan import Plan
 from tokenrig.loadtest.result import Settings
 from tokenrig.loadtest.tokenizer import Tokenizer
 from tokenrig.loadtest.workload.dataset_cache import Contents, write_deck
-from tokenrig.loadtest.workload.synthetic_words import WORDS
+from tokenrig.loadtest.workload.synthetic import WORDS
 from tokenrig.protocol.secrets import Secrets
 
 

@@ -11,8 +11,7 @@ from tokenrig.models.convert.architecture import Architecture
 from tokenrig.models.convert.layout import lay_out
 from tokenrig.models.convert.safetensors import read_index
 from tokenrig.models.locate import Located
-from tokenrig.models.openvino.graph import Decoder
-from tokenrig.models.openvino.graph_weights import Constants
+from tokenrig.models.openvino.graph import Constants, Decoder
 from tokenrig.models.openvino.library import cause_of, ops, ov
 from tokenrig.models.openvino.shape import Shape
 from tokenrig.models.progress import Progress, Report

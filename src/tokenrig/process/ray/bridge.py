@@ -13,8 +13,7 @@ from tokenrig.process.affinity import keep_off
 from tokenrig.process.channel import Channel, FrameReader, frame
 from tokenrig.process.placement import AUTO, Node, Placement, check_address
 from tokenrig.process.ray import messages
-from tokenrig.process.spawn import describe_exit, spawn
-from tokenrig.process.spawn_environment import Filter, inherited
+from tokenrig.process.spawn import Filter, describe_exit, inherited, spawn
 
 _ENTRY = "tokenrig.process.ray.driver:run"
 _NEEDED = re.compile(r"(PATH|HOME|LANG|TMPDIR|TZ)$|PYTHON|(LC|LD|DYLD)_")

@@ -6,22 +6,20 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenrig.protocol.chunks import (
+    BLANK,
+    NOTHING,
+    WITHHELD,
     Chunk,
+    ChunkReader,
+    Count,
     ReportedUsage,
     ToolCallPart,
+    Typed,
+    counted,
     decode_reply,
     error_message,
     name_of,
     read_timings,
-)
-from tokenrig.protocol.chunks_reading import (
-    BLANK,
-    NOTHING,
-    WITHHELD,
-    ChunkReader,
-    Count,
-    Typed,
-    counted,
 )
 
 _FINISHES = {

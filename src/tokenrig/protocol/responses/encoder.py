@@ -14,7 +14,7 @@ from tokenrig.core.requests import Generation
 from tokenrig.protocol.blocks import Block, BlockEncoder, is_object
 from tokenrig.protocol.chat import ChatTokenLogprob, token_logprobs
 from tokenrig.protocol.errors import detail_of
-from tokenrig.protocol.replies_extras import with_fields
+from tokenrig.protocol.replies import with_fields
 from tokenrig.protocol.responses import shapes
 from tokenrig.protocol.responses.request import (
     ReasoningOptions,
@@ -22,8 +22,7 @@ from tokenrig.protocol.responses.request import (
     TextFormat,
     TextOptions,
 )
-from tokenrig.protocol.responses.tools import SEARCH, Origin
-from tokenrig.protocol.responses.tools_custom import InputReader
+from tokenrig.protocol.responses.tools import SEARCH, InputReader, Origin
 
 _STREAMS = {"text": "output_text", "refusal": "refusal", "reasoning": "reasoning_text"}
 

@@ -5,23 +5,21 @@ from typing import Any
 import msgspec
 
 from tokenrig.protocol.chunks import (
+    BLANK,
+    NOTHING,
+    WITHHELD,
     Chunk,
+    ChunkReader,
+    Count,
     ReportedUsage,
     ToolCallPart,
+    Typed,
+    counted,
     decode_reply,
     error_message,
     name_of,
     read_timings,
     with_total,
-)
-from tokenrig.protocol.chunks_reading import (
-    BLANK,
-    NOTHING,
-    WITHHELD,
-    ChunkReader,
-    Count,
-    Typed,
-    counted,
 )
 
 _TEXT = ("response.output_text.delta", "response.refusal.delta")

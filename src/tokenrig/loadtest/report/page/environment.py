@@ -8,7 +8,7 @@ import jinja2
 from tokenrig.core.errors import TokenrigError
 from tokenrig.loadtest.capacity import summary_text as search_words
 from tokenrig.loadtest.model_names import measured_model
-from tokenrig.loadtest.report.page import facts, facts_settings, formatting
+from tokenrig.loadtest.report.page import facts, formatting
 from tokenrig.loadtest.report.page.levels import in_reading_order
 
 TEMPLATES = Path(__file__).parent / "templates"
@@ -24,7 +24,7 @@ def template_environment(*more_folders: Path) -> jinja2.Environment:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.globals.update(
-        facts=facts, shown_settings=facts_settings.shown, DASH=formatting.DASH
+        facts=facts, shown_settings=facts.shown_settings, DASH=formatting.DASH
     )
     environment.globals.update(search_words=search_words, in_reading_order=in_reading_order)
     environment.globals.update(measured_model=measured_model)

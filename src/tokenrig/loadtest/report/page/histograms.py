@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy
 
-from tokenrig.loadtest.metrics.distributions import Floats, counted_distribution, defined
-from tokenrig.loadtest.metrics.distributions_pool import Counted
+from tokenrig.loadtest.metrics.distributions import Counted, Floats, counted_distribution, defined
 from tokenrig.loadtest.metrics.samples import Samples
 from tokenrig.loadtest.report.page.chart import BEHIND, OWN, Chart, Look, Mark, Series, rounded
 from tokenrig.loadtest.report.page.formatting import TIMES, figure

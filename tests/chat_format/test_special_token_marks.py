@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenrig.chat_format.special_token_escape_markers import MARK, Markers
+from tokenrig.chat_format.special_token_marks import MARK, Markers
 
 TEXT = st.text("<a|>")
 MARKERS = st.lists(st.text("<a|>", min_size=2, max_size=4), max_size=4)
