@@ -23,7 +23,7 @@ from tokenrig.backends.native.backend import NativeBackend, map_weights
 from tokenrig.backends.native.compiler import find_compiler
 from tokenrig.backends.native.packing import WEIGHTS, layout_of
 from tokenrig.backends.native.prepare import prepare_native
-from tokenrig.backends.sizing import Budget
+from tokenrig.backends.sizing import MemoryBudget
 from tokenrig.config.machine import usable_cores
 from tokenrig.config.settings import ModelSettings
 from tokenrig.engines.local.native_worker import load_backend
@@ -43,7 +43,7 @@ def seconds(work: Callable[[], object]) -> float:
 def load(model: str, threads: int) -> tuple[NativeBackend, Load]:
     settings = ModelSettings(model, engine="native")
     order = Load(settings, prepare_native(settings), threads, None)
-    return load_backend(order, Budget(), Library(order.files.kernels)), order
+    return load_backend(order, MemoryBudget(), Library(order.files.kernels)), order
 
 
 class Hardware:

@@ -16,7 +16,7 @@ from typing import Any
 
 from tokenrig.chat_format.expected_reply import expect
 from tokenrig.chat_format.parsing.reply import ReplyParser
-from tokenrig.chat_format.prompt import Dialect
+from tokenrig.chat_format.prompt import ChatFormat
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.reply import Reply
 from tokenrig.core.requests import Conversation, Generation, Message, Tool, ToolCall
@@ -68,7 +68,7 @@ class MismatchError(Exception):
     pass
 
 
-def render(dialect: Dialect, messages: Sequence[Message], **options: Any) -> str:
+def render(dialect: ChatFormat, messages: Sequence[Message], **options: Any) -> str:
     chat = Conversation(tuple(messages), options)
     return dialect.render(Generation((chat,), tools=TOOLS), chat)
 
@@ -78,13 +78,13 @@ def call(number: int, arguments: dict[str, Any]) -> ToolCall:
     return ToolCall(f"call_number_{number}", name, json.dumps(arguments, ensure_ascii=False))
 
 
-def written(dialect: Dialect, arguments: dict[str, Any]) -> str:
+def written(dialect: ChatFormat, arguments: dict[str, Any]) -> str:
     turn = Message("assistant", "", tool_calls=(call(0, arguments),))
     text = render(dialect, [QUESTION, turn], add_generation_prompt=False)
     return text[text.find(QUESTION.content) :]
 
 
-def parsed_back(dialect: Dialect, arguments: dict[str, Any]) -> list[Any]:
+def parsed_back(dialect: ChatFormat, arguments: dict[str, Any]) -> list[Any]:
     reply = written(dialect, arguments)
     # From the marker that opens the call, so that the turn's own header is left out.
     name = reply.find(call(0, arguments).name)
@@ -100,7 +100,7 @@ def parsed_back(dialect: Dialect, arguments: dict[str, Any]) -> list[Any]:
         return []
 
 
-def check_values(dialect: Dialect) -> str:
+def check_values(dialect: ChatFormat) -> str:
     cases = {"no arguments": {}, **{key: {key: value} for key, value in VALUES.items()}}
     wrong = [name for name, case in cases.items() if parsed_back(dialect, case) != [case]]
     if failed := [name for name in wrong if not _left_unescaped(dialect, cases[name])]:
@@ -108,7 +108,7 @@ def check_values(dialect: Dialect) -> str:
     return f"ok, but the template doesn't escape {', '.join(wrong)}" if wrong else "ok"
 
 
-def _left_unescaped(dialect: Dialect, arguments: dict[str, Any]) -> bool:
+def _left_unescaped(dialect: ChatFormat, arguments: dict[str, Any]) -> bool:
     """Whether the template put a string between quotes as it is, which nobody could read back."""
     text = written(dialect, arguments)
     return dialect.native and any(
@@ -118,7 +118,7 @@ def _left_unescaped(dialect: Dialect, arguments: dict[str, Any]) -> bool:
     )
 
 
-def check_loop(dialect: Dialect) -> str:
+def check_loop(dialect: ChatFormat) -> str:
     calls = [call(n, {"plain": f"port number {n}"}) for n in range(3)]
     results = [Message("tool", f"result {c.id}", tool_call_id=c.id) for c in calls]
     cut = ToolCall("cut", TOOLS[0].name, '{"plain": "unfinished')
@@ -147,7 +147,7 @@ def check_loop(dialect: Dialect) -> str:
     return "ok"
 
 
-def check_roles(dialect: Dialect) -> str:
+def check_roles(dialect: ChatFormat) -> str:
     orders = ("du", "sdu", "ssu", "suasu", "uadu", "suus", "auu")
     roles: dict[str, Any] = {"s": "system", "d": "developer", "u": "user", "a": "assistant"}
     for order in orders:
@@ -163,7 +163,7 @@ def _check_shown(text: str, wanted: Sequence[str]) -> None:
         raise MismatchError(f"lost {lost}")
 
 
-def check_format(dialect: Dialect, name: str) -> str:
+def check_format(dialect: ChatFormat, name: str) -> str:
     found = dialect.format.name if dialect.native else "taught"
     known = (format for format, words in FAMILIES.items() if any(word in name for word in words))
     if (wanted := next(known, found)) != found:
@@ -172,11 +172,13 @@ def check_format(dialect: Dialect, name: str) -> str:
 
 
 def examine(path: Path) -> list[str]:
-    dialect = Dialect(path.read_text(encoding="utf-8"), {"bos_token": "<s>", "eos_token": "</s>"})
+    dialect = ChatFormat(
+        path.read_text(encoding="utf-8"), {"bos_token": "<s>", "eos_token": "</s>"}
+    )
     assert dialect.template is not None
     if QUESTION.content not in (dialect.template.probe([QUESTION], {}) or ""):
         return ["skipped: it takes no plain chat"]
-    checks: list[Callable[[Dialect], str]] = [
+    checks: list[Callable[[ChatFormat], str]] = [
         lambda one: check_format(one, path.stem),
         *(check_values, check_loop, check_roles),
     ]

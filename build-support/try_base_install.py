@@ -13,6 +13,7 @@ import urllib.request
 from pathlib import Path
 
 import gguf
+import numpy as np
 
 TOKENRIG = [sys.executable, "-m", "tokenrig"]
 URL = r"http://\S+/v1"
@@ -59,6 +60,7 @@ def try_model(url):
 
 def write_models_that_need_extras(folder):
     writer = gguf.GGUFWriter(folder / "mamba.gguf", "mamba")
+    writer.add_tensor("token_embd.weight", np.zeros((2, 32), np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.grammars import Grammar
 from tests.support.replies import parse
-from tokenrig.chat_format.prompt import Dialect
+from tokenrig.chat_format.prompt import ChatFormat
 from tokenrig.chat_format.tool_formats import VERSIONS
 from tokenrig.core.errors import TokenrigError
 from tokenrig.core.requests import Conversation, Generation, Message, NamedTool, Tool, ToolCall
@@ -42,7 +42,7 @@ def refusing(condition):
 
 def render(source, messages, tool_format="auto", options=None, **fields):
     chat = Conversation(tuple(messages), options or {})
-    return Dialect(source, {}, tool_format).render(Generation((chat,), **fields), chat)
+    return ChatFormat(source, {}, tool_format).render(Generation((chat,), **fields), chat)
 
 
 def turns(source, messages=LOOP):
@@ -72,14 +72,14 @@ def dsml(outer):
     ],
 )
 def test_the_format_is_the_version_that_reads_the_templates_call(call, name, version):
-    dialect = Dialect(template(call), {})
+    dialect = ChatFormat(template(call), {})
     assert dialect.native
     assert dialect.format == VERSIONS[name][version]
 
 
 @pytest.mark.parametrize("source", [None, template(top=""), template(HERMES.replace("tool_", "x"))])
 def test_with_no_format_of_ours_hermes_is_taught(source):
-    dialect = Dialect(source, {})
+    dialect = ChatFormat(source, {})
     assert (dialect.format.name, dialect.native, dialect.reasons) == ("hermes", False, False)
     text = render(source, LOOP, tools=TOOLS)
     assert text.count("Gives tides.") == 1
@@ -93,7 +93,7 @@ def test_a_template_that_only_lists_tools_is_known_by_its_markers():
         '@assistant:Looking.<|tool_call_start|>[tide(port="Brest"), clock()]<|tool_call_end|>|'
         "@tool:high|@tool:noon|@assistant:"
     )
-    by_vocabulary = Dialect(template(), {}, tokens={"<|tool_call_start|>"})
+    by_vocabulary = ChatFormat(template(), {}, tokens={"<|tool_call_start|>"})
     assert by_vocabulary.format == VERSIONS["pythonic"][1]
 
 
@@ -104,15 +104,15 @@ def test_a_template_that_only_writes_calls_gets_the_tools_in_words():
 
 def test_a_chosen_format_wins_and_is_read_unasked():
     source, request = template(HERMES), Generation(())
-    assert Dialect(source, {}, "hermes").native
+    assert ChatFormat(source, {}, "hermes").native
     assert "starttoolcall" in render(source, LOOP, "rubra", tools=TOOLS)
-    assert Dialect(source, {}, "rubra").expected(request, "").calls
-    assert Dialect(source, {}).expected(request, "") is None
+    assert ChatFormat(source, {}, "rubra").expected(request, "").calls
+    assert ChatFormat(source, {}).expected(request, "") is None
 
 
 def test_a_chosen_format_keeps_the_sections_of_the_models_own():
     source = template(body="<|channel|>analysis<|message|>{{ m.content }}")
-    format = Dialect(source, {}, "hermes").format
+    format = ChatFormat(source, {}, "hermes").format
     assert format.calls == VERSIONS["hermes"][0].calls
     assert format.answer == VERSIONS["harmony"][0].answer
 
@@ -219,7 +219,7 @@ def test_the_choice_of_tool_leaves_a_native_prompt_alone_unless_it_is_none():
 
 
 def test_the_template_for_tools_is_used_only_with_them():
-    dialect = Dialect(template(top="plain"), {}, tool_source=template(HERMES))
+    dialect = ChatFormat(template(top="plain"), {}, tool_source=template(HERMES))
     chat = Conversation((QUESTION,))
     assert dialect.render(Generation(()), chat).startswith("plain")
     assert dialect.render(Generation((), tools=TOOLS), chat).startswith('[{"type": "function"')
@@ -282,7 +282,7 @@ def test_a_template_that_allows_one_system_turn_gets_one(body, order, expected):
     ],
 )
 def test_only_a_taught_model_may_leave_out_a_calls_tags(source, fields, called):
-    expected = Dialect(source, {}).expected(Generation((), tools=TOOLS, **fields), "")
+    expected = ChatFormat(source, {}).expected(Generation((), tools=TOOLS, **fields), "")
     call = '{"name": "tide", "arguments": {"port": "Brest"}}'
     assert parse(expected, call).values == [("tide", {"port": "Brest"})] * called
     for text in (f"Such as {call}", call.replace("tide", "Ann")):
@@ -290,7 +290,7 @@ def test_only_a_taught_model_may_leave_out_a_calls_tags(source, fields, called):
 
 
 def test_a_call_without_its_tags_is_held_to_its_schema():
-    expected = Dialect(template(top=""), {}).expected(Generation((), tools=TOOLS), "")
+    expected = ChatFormat(template(top=""), {}).expected(Generation((), tools=TOOLS), "")
     grammar = Grammar(expected.format, tools=TOOLS)
     call = '{"name": "tide", "arguments": {"port": "Brest"}}'
     for text in (call, f"<tool_call>{call}</tool_call>", 'So {"name": "tide"} {', '{"a": {}}'):
@@ -335,7 +335,7 @@ def test_earlier_reasoning_is_passed_back_and_filled_in_if_required(key):
     ],
 )
 def test_thinking_is_switched_in_the_templates_own_terms(source, effort, given, options):
-    assert Dialect(source, {}).template_options(effort, given) == options | given
+    assert ChatFormat(source, {}).template_options(effort, given) == options | given
 
 
 @pytest.mark.parametrize(
@@ -353,7 +353,7 @@ def test_an_effort_that_would_do_nothing_is_refused(source, effort, cause):
 
 
 def test_reasoning_is_known_from_the_template_or_the_vocabulary():
-    dialect = Dialect(template() + "[THINK]", {})
+    dialect = ChatFormat(template() + "[THINK]", {})
     expected = dialect.expected(Generation(()), "@assistant:[THINK]")
     assert (expected.opened.close, expected.calls) == ("[/THINK]", False)
-    assert Dialect(template(), {}, tokens={"<think>", "</think>"}).reasons
+    assert ChatFormat(template(), {}, tokens={"<think>", "</think>"}).reasons

@@ -23,7 +23,7 @@ def lighten(tmp_path, monkeypatch):
         load = list(demo._LOAD)
         for flag, value in zip(short[::2], short[1::2], strict=True):
             load[load.index(flag) + 1] = value
-        patch = f"from tokenrig.cli import demo\ndemo._LOAD = {load}"
+        patch = f"from tokenrig.cli.commands import demo\ndemo._LOAD = {load}"
         (tmp_path / "sitecustomize.py").write_text(patch)
         monkeypatch.setenv("PYTHONPATH", str(tmp_path))
 

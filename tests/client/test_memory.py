@@ -6,14 +6,14 @@ import pytest
 from tests.support.scripted_server import DONE, STREAM_HEAD, delta, framed
 from tokenrig import Text, TokenrigError
 from tokenrig.client import backend
-from tokenrig.core.request_memory import Pool
+from tokenrig.core.request_memory import MemoryPool
 
 PIECE = framed(delta("x" * 10_000))
 
 
 @pytest.fixture
 def pool(monkeypatch):
-    small = Pool(2**20, setting=None)
+    small = MemoryPool(2**20, setting=None)
     monkeypatch.setattr(backend, "_pool", lambda _: small)
     return small
 

@@ -13,7 +13,7 @@ from tests.support.server import TOKENRIG, Server, environment, run_tokenrig, wa
 from tokenrig.config.settings import ConsoleSettings
 from tokenrig.console.context import Person, Site
 from tokenrig.console.queue.routes import MOST_QUEUED
-from tokenrig.console.queue.visible_runs import Board
+from tokenrig.console.queue.visible_runs import VisibleRuns
 from tokenrig.store.database import Database
 
 ADMIN = Person(id=None, name="admin", admin=True)
@@ -31,7 +31,7 @@ def queue(tmp_path_factory):
 @pytest.fixture
 def board(queue):
     database = Database(queue.home)
-    yield Board(Site(SimpleNamespace(settings=ConsoleSettings()), queue.home, database))
+    yield VisibleRuns(Site(SimpleNamespace(settings=ConsoleSettings()), queue.home, database))
     database.close()
 
 
@@ -74,8 +74,13 @@ def test_a_stop_cancels_what_is_in_flight_and_stays(queue, board):
         run_id = queue.hanging(endpoint, requests=50)
 
         def progress():
-            bulletin = board.progress(board.visible(ADMIN, run_id).result)
-            return bulletin.stage, bulletin.requests, bulletin.ok, bulletin.in_flight
+            progress_file = board.progress(board.visible(ADMIN, run_id).result)
+            return (
+                progress_file.stage,
+                progress_file.requests,
+                progress_file.ok,
+                progress_file.in_flight,
+            )
 
         wait_until(lambda: progress() == ("measuring", 50, 2, 1))
         runner = queue.process("queue.runner")
@@ -164,7 +169,7 @@ def wait_for(condition):
 
 if "tokenrig.console.process:run" in sys.orig_argv:
     import psutil
-    from tokenrig.console.queue.allowance import Allowance
+    from tokenrig.console.queue.run_process import Allowance
 
     def excess(self, pid):
         if (folder / f"held-{pid}").exists():

@@ -65,11 +65,11 @@ def long_run():
     return store_run([record(n, n, texts=(" word",) * 1000) for n in range(150)], "long")
 
 
-def chores(admin):
+def export_tasks(admin):
     found = []
     for child in psutil.Process(admin.server.process.pid).children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            found += [child] * ("chores:run" in " ".join(child.cmdline()))
+            found += [child] * ("export_worker:run" in " ".join(child.cmdline()))
     return found
 
 
@@ -194,7 +194,7 @@ def test_parquet_without_pyarrow_says_what_to_install(folder, sweep, tmp_path):
 def test_an_export_that_fails_midway_does_not_pass_for_whole(admin):
     path = f"/api/runs/{long_run().id}/export?what=chunks&format=jsonl"
     with contextlib.closing(admin.server.send(path)) as sent, sent.getresponse() as response:
-        (worker,) = chores(admin)
+        (worker,) = export_tasks(admin)
         worker.kill()
         with pytest.raises(IncompleteRead):
             response.read()
@@ -206,9 +206,9 @@ def test_an_export_ends_when_its_client_leaves(admin):
     path = f"/api/runs/{long_run().id}/export?what=chunks&format=jsonl"
     with contextlib.closing(admin.server.send(path)) as sent, sent.getresponse() as response:
         assert response.read(1) == b"{"
-        (worker,) = chores(admin)
+        (worker,) = export_tasks(admin)
         assert worker.nice() >= 15
-    wait_until(lambda: not chores(admin))
+    wait_until(lambda: not export_tasks(admin))
 
 
 def test_a_long_run_without_digests_answers_at_once_and_fills_in(admin, tab):

@@ -3,7 +3,7 @@ import resource
 
 import pytest
 
-from tokenrig.console.secret_store import Vault
+from tokenrig.console.secret_store import SecretStore
 from tokenrig.core.errors import TokenrigError
 
 
@@ -19,10 +19,10 @@ def files_of_at_most(size):
 
 @pytest.mark.parametrize("room", [0, 10])
 def test_a_full_disk_at_the_first_secret_is_explained_and_leaves_no_part_of_a_key(tmp_path, room):
-    vault = Vault(tmp_path)
+    secret_store = SecretStore(tmp_path)
     with pytest.raises(TokenrigError, match="Free some space") as caught, files_of_at_most(room):
-        vault.seal("secret")
+        secret_store.seal("secret")
     assert (caught.value.status, list(tmp_path.iterdir())) == (507, [])
-    assert vault.open(vault.seal("secret"), "It") == "secret"
+    assert secret_store.open(secret_store.seal("secret"), "It") == "secret"
     (key,) = tmp_path.iterdir()
     assert (key.name, key.stat().st_mode & 0o777) == ("secret.key", 0o600)

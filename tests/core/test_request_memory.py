@@ -5,12 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tokenrig.core.errors import Overloaded, TooLarge
-from tokenrig.core.request_memory import Allowance, Pool
+from tokenrig.core.request_memory import MemoryPool, RequestMemory
 
 
 def test_one_request_gets_half_and_a_second_is_told_to_come_back():
-    pool = Pool(100)
-    first, second = Allowance(pool), Allowance(pool)
+    pool = MemoryPool(100)
+    first, second = RequestMemory(pool), RequestMemory(pool)
     first.take(50, "Ask for less")
     with pytest.raises(TooLarge, match="Ask for less"):
         first.take(1, "Ask for less")
@@ -23,8 +23,8 @@ def test_one_request_gets_half_and_a_second_is_told_to_come_back():
 @settings(max_examples=40)
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 60)), max_size=30))
 def test_the_pool_never_overflows_and_all_comes_back(steps):
-    pool = Pool(100)
-    shares = [Allowance(pool) for _ in range(5)]
+    pool = MemoryPool(100)
+    shares = [RequestMemory(pool) for _ in range(5)]
     for who, size in steps:
         with contextlib.suppress(Overloaded, TooLarge):
             shares[who].take(size, "")

@@ -2,13 +2,13 @@ import asyncio
 import contextvars
 
 from tokenrig.core.events import Finish, Text, Usage
-from tokenrig.core.request_memory import CURRENT, Allowance, Pool
+from tokenrig.core.request_memory import CURRENT, MemoryPool, RequestMemory
 from tokenrig.engines.stream import BufferedStream
 
 
 def test_a_reader_that_is_behind_catches_up_in_parts_and_gets_its_allowance_back():
-    pool, context = Pool(10**7), contextvars.copy_context()
-    context.run(CURRENT.set, Allowance(pool))
+    pool, context = MemoryPool(10**7), contextvars.copy_context()
+    context.run(CURRENT.set, RequestMemory(pool))
     stream = context.run(BufferedStream, lambda: None)
     texts, end = [Text(0, str(n)) for n in range(2047)], [Finish(0, "stop"), Usage()]
     for batch in (*([text] for text in texts), end):

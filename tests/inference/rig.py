@@ -9,8 +9,8 @@ from tokenrig.core.requests import Generation, Sampling, TokenIds
 from tokenrig.inference.kv_cache import PrefixCache
 from tokenrig.inference.messages import Failed
 from tokenrig.inference.scheduler import Scheduler
-from tokenrig.inference.sequence import open_job
-from tokenrig.models.tokenizer import TokenCodec
+from tokenrig.inference.sequence import create_sequences
+from tokenrig.models.tokenizer import PromptTokenizer
 
 
 def words(count, seed):
@@ -65,7 +65,7 @@ class Rig:
     def __init__(self, backend, context, *, slots, batch_tokens, reuse=True, codec=None, **more):
         size = backend.vocabulary_size
         pieces = [b"%d," % token for token in range(size)]
-        self.codec = codec or TokenCodec(ListedVocabulary(pieces, end_ids={2}), None, size)
+        self.codec = codec or PromptTokenizer(ListedVocabulary(pieces, end_ids={2}), None, size)
         self.backend, self.context = backend, context
         self.cache = PrefixCache(backend, context, reuse=reuse)
         self.scheduler = Scheduler(
@@ -93,7 +93,9 @@ class Rig:
 
     def submit(self, request):
         id = len(self.records)
-        record = Record(id, open_job(id, request, self.codec, self.context), Reply(request.choices))
+        record = Record(
+            id, create_sequences(id, request, self.codec, self.context), Reply(request.choices)
+        )
         for sequence in record.sequences:
             record.logits.append(_watch(sequence.sampler))
         self.records.append(record)

@@ -7,7 +7,7 @@ import tokenizers
 
 from tests.inference.test_structured_output import new_codec
 from tokenrig.core.requests import Generation, RawText
-from tokenrig.inference.input_processor import Intake
+from tokenrig.inference.input_processor import InputProcessor
 from tokenrig.inference.messages import Cancel, Submit, Tokenize
 from tokenrig.models.huggingface_vocabulary import HuggingFaceVocabulary
 
@@ -23,17 +23,17 @@ def test_a_long_prompt_keeps_nobody_waiting_and_can_be_cancelled(monkeypatch):
     read, began, release = codec.read, threading.Event(), threading.Event()
     monkeypatch.setattr(codec, "read", held)
     monkeypatch.setattr(sys, "setswitchinterval", lambda _: None)
-    intake, long = Intake(codec, 64, sent.put), Generation((RawText("a" * 2**18),))
-    intake.take(Submit(1, long))
+    input_processor, long = InputProcessor(codec, 64, sent.put), Generation((RawText("a" * 2**18),))
+    input_processor.take(Submit(1, long))
     assert began.wait(30)
-    intake.take(Submit(2, long))
-    intake.take(Submit(3, Generation((RawText("a"),))))
-    intake.take(Tokenize(4, RawText("a"), True, None))
+    input_processor.take(Submit(2, long))
+    input_processor.take(Submit(3, Generation((RawText("a"),))))
+    input_processor.take(Tokenize(4, RawText("a"), True, None))
     assert [sent.get_nowait().id for _ in range(2)] == [3, 4]
-    intake.take(Cancel(2))
-    intake.take(Cancel(1))
+    input_processor.take(Cancel(2))
+    input_processor.take(Cancel(1))
     release.set()
-    items = [intake.inbox.get(timeout=30) for _ in range(4)]
+    items = [input_processor.inbox.get(timeout=30) for _ in range(4)]
     order = [item if isinstance(item, Cancel) else item[0].job.id for item in items]
     assert order == [3, Cancel(2), 1, Cancel(1)]
 

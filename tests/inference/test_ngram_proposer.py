@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenrig.backends.backend import Cost
-from tokenrig.inference.ngram_proposer import Guesser
+from tokenrig.inference.ngram_proposer import NgramProposer
 from tokenrig.inference.spec_decode import allot, least_chance
 
 TEXT = list(range(100, 300))
@@ -23,10 +23,10 @@ class Watched(list):
 
 def follow(prompt, reply, least=0.0):
     """The guess after each token of the reply."""
-    tokens, guesser, guesses = list(prompt), Guesser(len(prompt)), []
+    tokens, proposer, guesses = list(prompt), NgramProposer(len(prompt)), []
     for token in reply:
         tokens.append(token)
-        guesses.append(guesser.guess(tokens, 8, least))
+        guesses.append(proposer.guess(tokens, 8, least))
     return guesses
 
 
@@ -55,22 +55,22 @@ def test_hits_lengthen_the_guesses_and_misses_end_them():
 
 def test_a_token_costs_the_same_after_a_long_prompt():
     tokens = Watched(range(100_000))
-    guesser = Guesser(len(tokens))
-    guesser.guess(tokens, 8, 0)
+    proposer = NgramProposer(len(tokens))
+    proposer.guess(tokens, 8, 0)
     for token in range(500, 540):
         tokens.reads = 0
         tokens.append(token)
-        guess = guesser.guess(tokens, 8, 0)
+        guess = proposer.guess(tokens, 8, 0)
         assert tokens.reads < 100
     assert guess.tokens == list(range(540, 548))
 
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=50), max_size=8))
 def test_a_guess_followed_the_same_two_tokens_before(parts):
-    tokens, guesser = [], Guesser(0)
+    tokens, proposer = [], NgramProposer(0)
     for part in parts:
         tokens += part
-        guess = guesser.guess(tokens, 5, 0)
+        guess = proposer.guess(tokens, 5, 0)
         assert guess.chances == sorted(guess.chances, reverse=True)
         if guess.tokens:
             assert bytes([*tokens[-2:], guess.tokens[0]]) in bytes(tokens)

@@ -6,8 +6,8 @@ import pytest
 from tests.inference.rig import ListedVocabulary, fake_rig, words
 from tokenrig.core.events import Finish, Logprobs, Text
 from tokenrig.core.requests import Generation
-from tokenrig.inference.output_processor import Output
-from tokenrig.models.tokenizer import TokenCodec
+from tokenrig.inference.output_processor import OutputProcessor
+from tokenrig.models.tokenizer import PromptTokenizer
 from tokenrig.models.vocabulary import AddedToken
 
 END, MARKER = b"</s>", b"<marker>"
@@ -17,8 +17,8 @@ def run(pieces, *, limit=100, new_text=False, word=b"a", **options):
     """The events that each piece releases, and the number of tokens counted."""
     known = [END, MARKER, word, *pieces]
     added = {"<marker>": AddedToken(1, special=True)}
-    codec = TokenCodec(ListedVocabulary(known, {0}, added), None, len(known))
-    output = Output(0, Generation((), **options), codec, limit=limit, new_text=new_text)
+    codec = PromptTokenizer(ListedVocabulary(known, {0}, added), None, len(known))
+    output = OutputProcessor(0, Generation((), **options), codec, limit=limit, new_text=new_text)
     logits = np.zeros(len(known), np.float32)
     steps = [output.add(known.index(piece), logits) for piece in pieces]
     assert output.finished == any(isinstance(event, Finish) for event in steps[-1])

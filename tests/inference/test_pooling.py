@@ -8,7 +8,7 @@ from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput, Unavailable
 from tokenrig.core.requests import Conversation, Embedding, RawText, TokenIds
 from tokenrig.inference.messages import Progress
-from tokenrig.inference.pooling import Batcher
+from tokenrig.inference.pooling import EmbeddingBatcher
 
 START, END, POISON, FAULT = 1, 2, 3, 4
 
@@ -37,7 +37,7 @@ class FakeEncoder:
 class Rig:
     def __init__(self, *, pads=True, normalized=False, **settings):
         self.encoder, self.activities, self.ends = FakeEncoder(pads, normalized), [], {}
-        self.batcher = Batcher(self.encoder, ModelSettings("m", **settings), self._receive)
+        self.batcher = EmbeddingBatcher(self.encoder, ModelSettings("m", **settings), self._receive)
 
     def _receive(self, report):
         if isinstance(report, Progress):

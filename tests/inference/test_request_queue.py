@@ -1,8 +1,8 @@
-from tokenrig.inference.request_queue import Line
+from tokenrig.inference.request_queue import RequestQueue
 
 
 def test_order_is_kept_and_a_job_leaves_from_wherever_it_stands():
-    line = Line(lambda choice: choice // 10)
+    line = RequestQueue(lambda choice: choice // 10)
     line.extend([10, 20, 11, 21])
     assert [line.take_first() for _ in range(3)] == [10, 20, 11]
     line.put_first(11, 20)

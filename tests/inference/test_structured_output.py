@@ -15,13 +15,13 @@ from tests.inference.rig import ListedVocabulary, fake_rig, words
 from tokenrig.core.events import Finish, Reasoning, Text
 from tokenrig.core.requests import Conversation, Generation, Message, Sampling, TokenIds
 from tokenrig.inference import structured_output as compiling
-from tokenrig.inference.input_processor import Intake
+from tokenrig.inference.input_processor import InputProcessor
 from tokenrig.inference.messages import Answer, Cancel, Submit
 from tokenrig.inference.sampling import Sampler
-from tokenrig.inference.sequence import open_job
-from tokenrig.inference.structured_output import Compiler, Lexicon
+from tokenrig.inference.sequence import create_sequences
+from tokenrig.inference.structured_output import GrammarCompiler, GrammarVocabulary
 from tokenrig.models.huggingface_vocabulary import HuggingFaceVocabulary
-from tokenrig.models.tokenizer import TokenCodec
+from tokenrig.models.tokenizer import PromptTokenizer
 from tokenrig.models.vocabulary import AddedToken
 
 ENDS = [b"</s>", b"<eot>"]
@@ -35,7 +35,7 @@ def new_codec(template=None):
     added = {p.decode(): AddedToken(PIECES.index(p), special=True) for p in ENDS + MARKERS}
     vocabulary = ListedVocabulary(PIECES, {0, 1}, added)
     vocabulary.encode = lambda text, add_start: [PIECES.index(b"a")]
-    return TokenCodec(vocabulary, template, len(PIECES))
+    return PromptTokenizer(vocabulary, template, len(PIECES))
 
 
 def asking(schema, prompt=None, **options):
@@ -46,7 +46,7 @@ def asking(schema, prompt=None, **options):
 def guided(rig, request):
     record = rig.submit(request)
     first, count = record.sequences[0], len(record.sequences)
-    guides = Compiler(rig.codec).guides(first.rules, count, ignore_eos=request.ignore_eos)
+    guides = GrammarCompiler(rig.codec).guides(first.rules, count, ignore_eos=request.ignore_eos)
     for sequence, guide in zip(record.sequences, guides, strict=True):
         sequence.sampler.guide = guide
     return record
@@ -118,11 +118,11 @@ def test_a_grammar_that_cannot_go_on_fails_its_own_request_alone():
 
 def test_checking_the_drawn_token_first_keeps_the_odds_of_a_mask():
     codec = new_codec()
-    (sequence,) = open_job(1, asking({"enum": [3, 4]}), codec, 64)
+    (sequence,) = create_sequences(1, asking({"enum": [3, 4]}), codec, 64)
     logits = np.full(len(PIECES), -30, np.float32)
     logits[[PIECES.index(piece) for piece in (b"3", b"4", b"a")]] = np.log([0.3, 0.1, 0.6])
     chance, counts = random.Random(0), Counter()
-    for guide in Compiler(codec).guides(sequence.rules, 2000, ignore_eos=False):
+    for guide in GrammarCompiler(codec).guides(sequence.rules, 2000, ignore_eos=False):
         sampler = Sampler(Sampling(), {}, [], chance)
         sampler.guide = guide
         counts[PIECES[sampler.choose(logits)]] += 1
@@ -134,7 +134,7 @@ def test_checking_the_drawn_token_first_keeps_the_odds_of_a_mask():
 def test_reasoning_is_parsed_and_counted_unless_the_caller_wants_it_verbatim(verbatim):
     codec = new_codec("{{ messages[0].content }}<think>")
     chat = Conversation((Message("user", "a"),))
-    (sequence,) = open_job(1, Generation((chat,), verbatim=verbatim), codec, 64)
+    (sequence,) = create_sequences(1, Generation((chat,), verbatim=verbatim), codec, 64)
     logits = np.zeros(len(PIECES), np.float32)
     pieces = (b"a", b"</think>", b"b", b"</s>")
     events = [e for piece in pieces for e in sequence.output.add(PIECES.index(piece), logits)]
@@ -145,15 +145,17 @@ def test_reasoning_is_parsed_and_counted_unless_the_caller_wants_it_verbatim(ver
 def test_a_marker_that_the_model_did_not_want_comes_as_its_own_token():
     codec = new_codec("{{ messages[0].content }}{# <think></think> #}")
     request = asking({"type": "array"}, Conversation((Message("user", "a"),)))
-    (sequence,) = open_job(1, request, codec, 64)
-    (guide,) = Compiler(codec).guides(sequence.rules, 1, ignore_eos=False)
+    (sequence,) = create_sequences(1, request, codec, 64)
+    (guide,) = GrammarCompiler(codec).guides(sequence.rules, 1, ignore_eos=False)
     assert {PIECES[token] for token in guide.allowed()} == {b" ", b"[", b"<think>"}
     assert guide.allows(PIECES.index(b"<"))
 
 
 def test_forced_text_is_split_as_the_models_tokenizer_splits_it(smol):
     vocabulary = HuggingFaceVocabulary(Path(smol.original))
-    lexicon = Lexicon(list(map(vocabulary.piece, range(vocabulary.size))), vocabulary.end_ids, ())
+    lexicon = GrammarVocabulary(
+        list(map(vocabulary.piece, range(vocabulary.size))), vocabulary.end_ids, ()
+    )
     for text in ('<tool_call>\n{"name": "get_current_weather", "arguments":', "température 满"):
         assert lexicon(text.encode()) == vocabulary.encode(text, add_start=False)
 
@@ -170,34 +172,34 @@ def test_others_go_ahead_of_a_slow_grammar_and_cancelling_drops_it(monkeypatch):
     monkeypatch.setattr(compiling, "compile_rules", slowly)
     monkeypatch.setattr(sys, "setswitchinterval", lambda _: None)
     sent = queue.SimpleQueue()
-    intake = Intake(new_codec(), 64, sent.put)
-    intake.take(Submit(1, asking(DIGITS)))
+    input_processor = InputProcessor(new_codec(), 64, sent.put)
+    input_processor.take(Submit(1, asking(DIGITS)))
     assert began.wait(30)
-    intake.take(Submit(2, asking({"type": "array"})))
+    input_processor.take(Submit(2, asking({"type": "array"})))
     assert sent.get(timeout=30) == Answer(2, input_tokens=2)
-    assert intake.inbox.get_nowait()[0].job.id == 2
-    intake.take(Cancel(1))
-    assert intake.inbox.get_nowait() == Cancel(1)
+    assert input_processor.inbox.get_nowait()[0].job.id == 2
+    input_processor.take(Cancel(1))
+    assert input_processor.inbox.get_nowait() == Cancel(1)
     release.set()
     assert sent.get(timeout=30).id == 1
-    assert intake.inbox.empty()
+    assert input_processor.inbox.empty()
 
 
 def test_compiling_ends_with_its_request(monkeypatch):
     sent, checked, compiles = queue.SimpleQueue(), [], compiling._compiles
-    intake = Intake(new_codec(), 64, sent.put)
+    input_processor = InputProcessor(new_codec(), 64, sent.put)
 
     def cancel_at_the_third_check(value):
         checked.append(value)
         if len(checked) == 3:
-            intake.take(Cancel(1))
+            input_processor.take(Cancel(1))
         return compiles(value)
 
     monkeypatch.setattr(compiling, "_compiles", cancel_at_the_third_check)
     monkeypatch.setattr(sys, "setswitchinterval", lambda _: None)
     parts = [{"pattern": "^(?!a)"}, *({"const": number} for number in range(100))]
-    intake.take(Submit(1, asking({"prefixItems": parts})))
+    input_processor.take(Submit(1, asking({"prefixItems": parts})))
     assert sent.get(timeout=30).id == 1
     assert len(checked) == 3
-    assert intake.inbox.get_nowait() == Cancel(1)
-    assert intake.inbox.empty()
+    assert input_processor.inbox.get_nowait() == Cancel(1)
+    assert input_processor.inbox.empty()

@@ -21,7 +21,7 @@ from tokenrig.loadtest.exchange import Exchange
 from tokenrig.loadtest.recording.reply_reader import Reply, call_text
 from tokenrig.loadtest.sender.connection import _has_last_event
 from tokenrig.loadtest.sender.sender import pending
-from tokenrig.loadtest.sender.token_budget import Budget
+from tokenrig.loadtest.sender.token_budget import TokenBudget
 from tokenrig.loadtest.target import Target
 from tokenrig.loadtest.workload.translation import TRANSLATIONS
 from tokenrig.protocol.anthropic.request import MessagesRequest
@@ -133,7 +133,7 @@ def test_an_error_in_a_stream_keeps_its_words(endpoint, last):
 
 @both
 def test_the_cap_on_tokens_goes_by_the_servers_count(endpoint):
-    budget = Budget(1000)
+    budget = TokenBudget(1000)
     budget.settle(budget.charge(b"x" * 300, 100), b"x" * 300, exchange(STREAMS[endpoint]))
     assert budget.spent == 39
 

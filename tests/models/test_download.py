@@ -83,7 +83,7 @@ def test_what_arrives_wrong_is_not_kept(hub, tmp_path):
 
 
 def test_a_file_too_large_for_one_request_comes_in_ranges(hub):
-    shorter = "from tokenrig.models import download; download._LONGEST_RANGE = 2**23"
+    shorter = "from tokenrig.models import hub; hub._LONGEST_RANGE = 2**23"
     assert finished(f"{shorter}; {LOCATE}").read_bytes() == WEIGHTS
     assert hub.ranges == [0, 2**23, 2**24]
 

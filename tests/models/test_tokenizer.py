@@ -11,7 +11,7 @@ from tokenrig.backends.llamacpp.backend import LlamaVocabulary
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.requests import Conversation, Message, RawText, TokenIds
 from tokenrig.models.huggingface_vocabulary import HuggingFaceVocabulary
-from tokenrig.models.tokenizer import TokenCodec
+from tokenrig.models.tokenizer import PromptTokenizer
 
 FRAGMENTS = [
     " ",
@@ -34,7 +34,7 @@ PLAIN = st.lists(st.sampled_from([*FRAGMENTS, "|>", "<|im_", "\ufdd0"]), max_siz
 
 
 def codec_of(vocabulary):
-    return TokenCodec(vocabulary, vocabulary.chat_template, vocabulary.size)
+    return PromptTokenizer(vocabulary, vocabulary.chat_template, vocabulary.size)
 
 
 def tiny_codec(folder, tokenizer=None, **settings):
@@ -223,7 +223,7 @@ def test_a_prompt_past_the_limit_is_refused(tmp_path, prompt, param, size):
 
 @pytest.mark.parametrize("id", [-1, 100])
 def test_ids_that_the_model_lacks_are_refused(tmp_path, id):
-    codec = TokenCodec(HuggingFaceVocabulary(tiny.save_tokenizer(tmp_path)), None, 100)
+    codec = PromptTokenizer(HuggingFaceVocabulary(tiny.save_tokenizer(tmp_path)), None, 100)
     with pytest.raises(InvalidInput, match=f"token id {id}; this model's run from 0 to 99"):
         codec.encode(TokenIds((5, id)))
     with pytest.raises(InvalidInput, match=f"token id {id}"):

@@ -6,7 +6,7 @@ from tokenizers import AddedToken
 from tests.support import tiny_transformers as tiny
 from tokenrig.core.requests import Conversation, Generation, Message, RawText, Tool, ToolCall
 from tokenrig.models.huggingface_vocabulary import HuggingFaceVocabulary
-from tokenrig.models.tokenizer import TokenCodec
+from tokenrig.models.tokenizer import PromptTokenizer
 
 TAGS = ("<tool_call>", "</tool_call>", "</tool_response>")
 PLAIN = "{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}<s>"
@@ -28,7 +28,7 @@ def make(folder, template, tool_format="auto", special=(), **settings):
     tokenizer.add_special_tokens(list(special))
     tiny.save_tokenizer(folder, tokenizer, chat_template=template, **settings)
     vocabulary = HuggingFaceVocabulary(folder)
-    codec = TokenCodec(vocabulary, vocabulary.chat_template, vocabulary.size, tool_format)
+    codec = PromptTokenizer(vocabulary, vocabulary.chat_template, vocabulary.size, tool_format)
     return codec, {text: token.id for text, token in vocabulary.added.items()}
 
 

@@ -16,7 +16,7 @@ from tests.support.scripted_server import HANG, ScriptedServer, answer, delta, s
 from tests.support.server import Server, wait_until
 
 KEY = "sk-never-in-a-log-of-rays-0123456789"
-SENDER = "loadtest.sending"
+SENDER = "loadtest.sender"
 
 
 def senders(cluster):

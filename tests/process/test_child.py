@@ -12,7 +12,7 @@ from tokenrig.process.child import Child
 
 ENTRIES = """
 import os, threading
-from tokenrig.cluster.channel import FrameReader
+from tokenrig.process.channel import FrameReader
 
 def shout(channel):
     for text in channel.receive(FrameReader(str)):
@@ -30,8 +30,8 @@ def hang(channel):
 """
 PARENT = """
 import asyncio, os
-from tokenrig.cluster.channel import FrameReader
-from tokenrig.cluster.child import Child
+from tokenrig.process.channel import FrameReader
+from tokenrig.process.child import Child
 
 async def main():
     started = lambda _: print(child.pid, flush=True)

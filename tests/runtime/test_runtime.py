@@ -15,7 +15,7 @@ from tokenrig.core.requests import (
     TokenIds,
     Tool,
 )
-from tokenrig.runtime.model_registry import Catalogue
+from tokenrig.runtime.model_registry import ModelRegistry
 
 WITH_FALLBACK = {"a": ModelSettings("10", fallback=("b",)), "b": 10}
 EMBEDDING = Embedding((RawText("a"),))
@@ -138,14 +138,14 @@ def test_embeddings_fall_back_too(make):
 @pytest.mark.parametrize(("fallback", "words"), [("chta", "Did you mean"), ("alias", "its own")])
 def test_a_fallback_must_be_another_model(fallback, words):
     with pytest.raises(InvalidInput, match=words):
-        Catalogue({"chat": ModelSettings("x", aliases=("alias",), fallback=(fallback,))})
+        ModelRegistry({"chat": ModelSettings("x", aliases=("alias",), fallback=(fallback,))})
 
 
 def test_a_clash_of_names_leaves_the_catalogue_as_it_was():
-    catalogue = Catalogue({"a": ModelSettings("x", aliases=("b",))})
+    model_registry = ModelRegistry({"a": ModelSettings("x", aliases=("b",))})
     with pytest.raises(InvalidInput, match="would mean both"):
-        catalogue.put("b", ModelSettings("y"))
-    assert (list(catalogue.models), catalogue.resolve("b")) == (["a"], "a")
+        model_registry.put("b", ModelSettings("y"))
+    assert (list(model_registry.models), model_registry.resolve("b")) == (["a"], "a")
 
 
 def test_a_context_that_memory_shrank_is_a_warning_at_the_load(make, caplog):

@@ -66,7 +66,7 @@ class Lifecycle(RuleBasedStateMachine):
         self.rig.loop.advance(seconds)
 
     @invariant()
-    def memory_stays_under_the_limit(self):
+    def memory_loaded_models_under_the_limit(self):
         assert sum(engine.size for engine in self.rig.engines) <= LIMIT * MIB
 
     @invariant()

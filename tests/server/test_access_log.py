@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 from starlette.responses import Response
 
-from tokenrig.core.request_memory import Pool
-from tokenrig.server.access_log import Journal
+from tokenrig.core.request_memory import MemoryPool
+from tokenrig.server.access_log import AccessLog
 
 
 def test_a_requests_line_is_whole_and_quoted_without_the_servers_log_format(caplog):
@@ -14,7 +14,7 @@ def test_a_requests_line_is_whole_and_quoted_without_the_servers_log_format(capl
 
     caplog.set_level(logging.INFO, "tokenrig.requests")
     metrics = SimpleNamespace(count=lambda *_: None)
-    journal = Journal(Response(status_code=204), metrics, Pool(2**20), log_prompts=False)
+    journal = AccessLog(Response(status_code=204), metrics, MemoryPool(2**20), log_prompts=False)
     scope = {"type": "http", "method": "GET", "path": "/a\nstatus=500", "headers": []}
     asyncio.run(journal(scope, None, send))
     (line,) = caplog.messages

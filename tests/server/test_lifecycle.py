@@ -29,7 +29,7 @@ source = "absent.gguf"
 """
 FAULT = """
 from tokenrig.core.errors import Unavailable
-from tokenrig.engines.local.scheduler import Scheduler
+from tokenrig.inference.scheduler import Scheduler
 
 def step(self):
     raise Unavailable("The device fell off the bus.")

@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 
 from tests.support.server import TOKENRIG, Server, environment, wait_until
 from tests.support.smol import SMOL
-from tokenrig.server.request_record import Record
+from tokenrig.server.request_record import RequestRecord
 
 CONFIG = f"""
 [server]
@@ -153,7 +153,9 @@ def test_a_log_that_nobody_reads_stops_neither_requests_nor_the_exit(tmp_path):
     ],
 )
 def test_only_a_valid_trace_is_passed_on(parent, kept):
-    record = Record.of(Headers({"traceparent": parent, "tracestate": "a=1", "x-request-id": "a b"}))
+    record = RequestRecord.of(
+        Headers({"traceparent": parent, "tracestate": "a=1", "x-request-id": "a b"})
+    )
     trace = {"traceparent": parent, "tracestate": "a=1"} if kept else {}
     assert record.trace == trace | {"x-request-id": record.id}
     assert record.id.startswith("req_")

@@ -10,7 +10,7 @@ from tests.support.postgres import PASSWORD
 from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.store.database import Database, StoreAway, StoreBusy
 from tokenrig.store.runs import RunStore
-from tokenrig.store.store_probe import Glance, Glancer
+from tokenrig.store.store_probe import StoreProbe, StoreStatus
 from tokenrig.store.users import UserStore
 
 
@@ -19,18 +19,21 @@ def test_each_spelling_names_the_same_database(postgres_url, home, monkeypatch, 
     with contextlib.closing(Database(home)) as database:
         UserStore(database, home).add("ada", "hash", admin=False)
     monkeypatch.setenv("TOKENRIG_DATABASE_URL", postgres_url.replace("postgresql", scheme, 1))
-    with contextlib.closing(Glancer(home)) as glancer:
-        assert glancer.look() == Glance(has_users=True)
+    with contextlib.closing(StoreProbe(home)) as store_probe:
+        assert store_probe.look() == StoreStatus(has_users=True)
     assert not (home / "tokenrig.db").exists()
 
 
 def test_removing_the_last_user_leaves_every_server_of_it_closed(postgres_url, home, tmp_path):
-    with contextlib.closing(Database(home)) as ours, contextlib.closing(Glancer(tmp_path)) as other:
+    with (
+        contextlib.closing(Database(home)) as ours,
+        contextlib.closing(StoreProbe(tmp_path)) as other,
+    ):
         store = UserStore(ours, home)
         store.remove(store.add("ada", "hash", admin=False).id, keep_an_admin=False)
-        assert (other.look(), store.is_closed()) == (Glance(had_users=True), True)
+        assert (other.look(), store.is_closed()) == (StoreStatus(had_users=True), True)
         store.reopen()
-        assert (other.look(), store.is_closed()) == (Glance(), False)
+        assert (other.look(), store.is_closed()) == (StoreStatus(), False)
 
 
 def test_a_missing_driver_gives_the_install_line(home, tmp_path, monkeypatch):

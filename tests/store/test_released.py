@@ -21,9 +21,9 @@ from tests.support.server import run_tokenrig
 from tokenrig.console.context import Person, Site
 from tokenrig.console.saved_tests.document import Test as SavedTest
 from tokenrig.console.saved_tests.launch import prepare_launch
-from tokenrig.console.saved_tests.test_store import Catalog
-from tokenrig.console.secret_store import Vault
-from tokenrig.console.webhooks.webhook_store import Directory
+from tokenrig.console.saved_tests.test_store import SavedTestStore
+from tokenrig.console.secret_store import SecretStore
+from tokenrig.console.webhooks.webhook_store import WebhookStore
 from tokenrig.loadtest.history import History
 from tokenrig.store import tables
 from tokenrig.store.database import Database
@@ -83,13 +83,15 @@ def test_what_an_earlier_console_kept_opens_whole(home, tmp_path, revision):
             user = connection.execute(tables.users.select()).one()
         _, job = JobStore(database).next_in_line()
         queued = msgspec.json.decode(job.document, type=SavedTest)
-        saved = Catalog(site).visible(Person(id=user.id, name=user.name, admin=False), job.test_id)
+        saved = SavedTestStore(site).visible(
+            Person(id=user.id, name=user.name, admin=False), job.test_id
+        )
         launch = prepare_launch(queued, site, tmp_path)
-        webhook = Directory(site).get(*queued.webhooks).value
+        webhook = WebhookStore(site).get(*queued.webhooks).value
     assert argon2.PasswordHasher().verify(user.password_hash, kept["password"])
     assert (job.owner_name, saved.value) == (user.name, queued)
     assert within(kept["test"], msgspec.to_builtins(queued)) == kept["test"]
     assert launch.environment[launch.options.api_key_env] == kept["key"]
     assert (tmp_path / launch.options.dataset).read_text() == kept["upload"]
     sealed = (webhook.sealed_url, webhook.sealed_secret)
-    assert [Vault(home).open(text, "It") for text in sealed] == kept["webhook"]
+    assert [SecretStore(home).open(text, "It") for text in sealed] == kept["webhook"]

@@ -6,7 +6,7 @@ import random
 from tokenrig.chat_format.expected_reply import expect
 from tokenrig.chat_format.grammar.reply import rules_for
 from tokenrig.core.requests import Generation
-from tokenrig.inference.structured_output import Guide, Lexicon, compile_rules
+from tokenrig.inference.structured_output import GrammarMatcher, GrammarVocabulary, compile_rules
 
 END = 256
 _CLOSERS = [bytes([byte]) for byte in b"\"'}]),\n"]
@@ -16,7 +16,7 @@ _CLOSERS = [bytes([byte]) for byte in b"\"'}]),\n"]
 def _lexicon(markers):
     """Every byte, the end, and a token for each marker."""
     pieces = [*(bytes([byte]) for byte in range(256)), b"", *(m.encode() for m in markers)]
-    return Lexicon(pieces, {END}, range(END + 1, len(pieces)))
+    return GrammarVocabulary(pieces, {END}, range(END + 1, len(pieces)))
 
 
 class Grammar:
@@ -36,7 +36,7 @@ class Grammar:
     def walk(self, seed, limit=600):
         """A reply that the grammar allows, or None if it didn't end."""
         chance, pieces, text = random.Random(seed), self._lexicon.pieces, b""
-        guide = Guide(self._matcher.deep_copy(), self._lexicon, ignore_eos=False)
+        guide = GrammarMatcher(self._matcher.deep_copy(), self._lexicon, ignore_eos=False)
         for _ in range(limit):
             if (token := guide.forced()) is None:
                 ids = guide.allowed().tolist()

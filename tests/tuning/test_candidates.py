@@ -5,7 +5,7 @@ from tokenrig.core.errors import InvalidInput
 from tokenrig.models.locate import Located
 from tokenrig.tuning import run
 from tokenrig.tuning.candidates import draw_up, references
-from tokenrig.tuning.model_under_test import Subject
+from tokenrig.tuning.model_under_test import ModelUnderTest
 
 SAFETENSORS = Located("/m", ("model.safetensors",), ("config.json",))
 GGUF = Located("/m", ("m.gguf",))
@@ -18,7 +18,7 @@ def _no_programs(monkeypatch):
 
 def subject(files=SAFETENSORS, others=None, **settings):
     model = ModelSettings("o/m", **{"engine": "llamacpp"} | settings)
-    return Subject("m", model, Settings(models=others or {}), files, files is SAFETENSORS, 4)
+    return ModelUnderTest("m", model, Settings(models=others or {}), files, files is SAFETENSORS, 4)
 
 
 def field(model, asked=None, users=8):

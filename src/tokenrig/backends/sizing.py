@@ -164,7 +164,7 @@ def _remedy(on_gpu: bool) -> str:
     return f"{more}, use smaller weights"
 
 
-class Budget:
+class MemoryBudget:
     def __init__(
         self, limit: int | None = None, ask: Callable[[int, bool], None] | None = None
     ) -> None:

@@ -37,7 +37,7 @@ _THOUGHTS = tuple(dict.fromkeys(thought for version in _ALL for thought in versi
 _Render = Callable[[Sequence[Message], Mapping[str, Any]], str]
 
 
-class Thinking:
+class ReasoningSwitch:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._on: dict[str, object] = {}
@@ -92,7 +92,7 @@ class _Own(NamedTuple):
     style: CallStyle | None
 
 
-class Dialect:
+class ChatFormat:
     """The template is probed for each fact when that is first needed."""
 
     def __init__(
@@ -269,8 +269,8 @@ class Dialect:
         return NativeHistory(self._tool_template, self.format, self._own.style)
 
     @functools.cached_property
-    def _thinking(self) -> Thinking | None:
-        return None if self.template is None else Thinking(self.template)
+    def _thinking(self) -> ReasoningSwitch | None:
+        return None if self.template is None else ReasoningSwitch(self.template)
 
     @functools.cached_property
     def _shown(self) -> str:

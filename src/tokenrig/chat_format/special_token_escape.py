@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from msgspec.structs import asdict, replace
 
-from tokenrig.chat_format.prompt import Dialect
+from tokenrig.chat_format.prompt import ChatFormat
 from tokenrig.chat_format.special_token_marks import Markers, PartialMarkers
 from tokenrig.chat_format.tool_declarations import as_json
 from tokenrig.chat_format.tool_history import arguments_of, has_calls
@@ -15,10 +15,10 @@ _PROBE = (Message("user", "a"), Message("assistant", "b"), Message("user", "c"))
 _AROUND_RESULTS = "<tool_response></tool_response>"
 
 
-class Defuser:
+class SpecialTokenEscaper:
     def __init__(
         self,
-        dialect: Dialect,
+        dialect: ChatFormat,
         added: Collection[str],
         special: set[str],
         *,
@@ -58,11 +58,11 @@ class Defuser:
         return self._thorough.markers_for(request, chat).unescaped(safe)
 
     @functools.cached_property
-    def _thorough(self) -> "Defuser":
+    def _thorough(self) -> "SpecialTokenEscaper":
         # A template may put its tags for reasoning together from pieces.
         sought = self._dialect.literals | {text for text in self._tags if "think" in text}
         markers = functools.partial(PartialMarkers, sought=sought)
-        return Defuser(self._dialect, self._tags, self._special, markers=markers)
+        return SpecialTokenEscaper(self._dialect, self._tags, self._special, markers=markers)
 
     @functools.cached_property
     def _in_tools(self) -> Markers:
@@ -84,15 +84,15 @@ class Defuser:
         return replace(
             request,
             tools=tuple(map(self._tool, request.tools)),
-            response_format=self._in_messages.defuse(request.response_format),
+            response_format=self._in_messages.escape(request.response_format),
         )
 
     def chat(self, chat: Conversation) -> Conversation:
         messages = tuple(map(self._message, chat.messages))
-        return Conversation(messages, self._in_messages.defuse(chat.template_options))
+        return Conversation(messages, self._in_messages.escape(chat.template_options))
 
     def _tool(self, tool: Tool) -> Tool:
-        return Tool(tool.name, *self._in_tools.defuse([tool.description, tool.parameters]))
+        return Tool(tool.name, *self._in_tools.escape([tool.description, tool.parameters]))
 
     def _message(self, message: Message) -> Message:
         if message.role == "tool":
@@ -100,7 +100,7 @@ class Defuser:
         else:
             markers = self._in_replies if message.role == "assistant" else self._in_messages
         texts = {
-            field: markers.defuse(value)
+            field: markers.escape(value)
             for field, value in asdict(message).items()
             if isinstance(value, str) and field != "role"
         }
@@ -108,9 +108,9 @@ class Defuser:
         return replace(message, **texts, tool_calls=calls, parts=())
 
     def _call(self, call: ToolCall) -> ToolCall:
-        marked = ToolCall(**self._in_tools.defuse(asdict(call)))
+        marked = ToolCall(**self._in_tools.escape(asdict(call)))
         # JSON's escapes can spell a token that shows only once they are read.
-        wanted = self._in_tools.defuse(arguments_of(call))
+        wanted = self._in_tools.escape(arguments_of(call))
         if arguments_of(marked) == wanted:
             return marked
         return replace(marked, arguments=as_json(wanted))

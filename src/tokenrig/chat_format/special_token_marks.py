@@ -24,12 +24,12 @@ class Markers:
         self.texts = longest_first
         self._pattern = re.compile(f"({_any_of(longest_first)})")
 
-    def defuse(self, value: Any) -> Any:
+    def escape(self, value: Any) -> Any:
         """Marks every marker, overlapping ones too, in a string or any JSON value."""
         if isinstance(value, list | tuple):
-            return type(value)(map(self.defuse, value))
+            return type(value)(map(self.escape, value))
         if isinstance(value, dict):
-            return {self.defuse(key): self.defuse(item) for key, item in value.items()}
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
         return self._marked(value) if isinstance(value, str) else value
 
     def _marked(self, value: str) -> str:

@@ -32,7 +32,7 @@ from tokenrig.protocol.cortex import LOAD_FAILED, Done, ModelBody, PullRequest, 
 from tokenrig.protocol.keys import key_header
 from tokenrig.protocol.models import Model, ModelList, PullTask
 from tokenrig.protocol.urls import MODELS, is_loopback, parse_address
-from tokenrig.runtime.model_admin import NOT_DOWNLOADED, Roster
+from tokenrig.runtime.model_admin import NOT_DOWNLOADED, ModelAdmin
 from tokenrig.runtime.models_file import AddedFile
 from tokenrig.runtime.runtime import Runtime
 from tokenrig.server.keys import read_keys
@@ -134,28 +134,28 @@ class Home:
         # The command itself says how a pull has ended.
         logging.getLogger("tokenrig.pulls").setLevel(logging.ERROR)
         settings, _ = gather_settings(None, (), {})
-        self._roster = Roster(Runtime(settings), AddedFile(home_folder()))
+        self._model_admin = ModelAdmin(Runtime(settings), AddedFile(home_folder()))
 
     async def models(self) -> list[Model]:
-        return describe_all(self._roster)
+        return describe_all(self._model_admin)
 
     async def begin_pull(self, body: PullRequest) -> PullStarted:
-        return await begin_pull(self._roster, body)
+        return await begin_pull(self._model_admin, body)
 
     async def begin_update(self, name: str) -> PullStarted:
-        return await begin_update(self._roster, ModelBody(model=name))
+        return await begin_update(self._model_admin, ModelBody(model=name))
 
     async def pull_of(self, name: str) -> PullTask | None:
-        return task_of(self._roster.pulls[name])
+        return task_of(self._model_admin.pulls[name])
 
     async def cancel(self, name: str) -> None:
-        await self._roster.cancel(name)
+        await self._model_admin.cancel(name)
 
     async def delete(self, name: str) -> str:
-        return await delete(self._roster, name)
+        return await delete(self._model_admin, name)
 
     async def close(self) -> None:
-        await self._roster.close()
+        await self._model_admin.close()
 
 
 Place = Server | Home

@@ -9,7 +9,7 @@ from tokenrig.cli.settings import gather_settings
 from tokenrig.config.settings import ModelSettings
 from tokenrig.config.values import shown_size
 from tokenrig.core.errors import InvalidInput
-from tokenrig.engines.registry import candidates, kind_of
+from tokenrig.engines.registry import candidates, spec_of
 from tokenrig.models.prune import Needed, Pruned
 from tokenrig.runtime.models_file import added_models
 
@@ -18,7 +18,7 @@ def needed_models(config: Path | None) -> list[Needed]:
     """Those that `tokenrig serve` would have here, and the added ones that they hide."""
     settings, _ = gather_settings(config, (), {})
     models = (*settings.models.values(), *added_models().values())
-    return [Needed(m.source, m.weights, _engines(m)) for m in models if not kind_of(m).remote]
+    return [Needed(m.source, m.weights, _engines(m)) for m in models if not spec_of(m).remote]
 
 
 def _engines(model: ModelSettings) -> list[str]:

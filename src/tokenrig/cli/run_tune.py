@@ -21,7 +21,7 @@ from tokenrig.loadtest.runner.signals import stopping_on
 from tokenrig.tuning.candidates import read_engines
 from tokenrig.tuning.config_output import edit_for, holds
 from tokenrig.tuning.findings import Findings, Row, Trial
-from tokenrig.tuning.model_under_test import Subject, examine
+from tokenrig.tuning.model_under_test import ModelUnderTest, examine
 from tokenrig.tuning.run import Tuning, scratch_folder
 from tokenrig.tuning.workload import Workload
 
@@ -109,7 +109,7 @@ async def _follow(tuning: Tuning, record: str) -> Findings:
     return findings
 
 
-def _write(path: Path, subject: Subject, findings: Findings, json: str | None) -> None:
+def _write(path: Path, subject: ModelUnderTest, findings: Findings, json: str | None) -> None:
     if findings.winner is None or findings.status != "completed":
         cause = "there is no winner" if findings.winner is None else "the search was interrupted"
         show(f"\n{path} was not changed: {cause}.", json)

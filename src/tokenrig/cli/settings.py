@@ -10,8 +10,8 @@ from tokenrig.config.applicability import TAKES
 from tokenrig.config.file import checked, load_settings
 from tokenrig.config.settings import ModelSettings, Settings
 from tokenrig.core.errors import InvalidInput
-from tokenrig.engines.registry import kind_of
-from tokenrig.runtime.model_registry import Catalogue
+from tokenrig.engines.registry import spec_of
+from tokenrig.runtime.model_registry import ModelRegistry
 from tokenrig.runtime.models_file import added_models
 
 log = logging.getLogger("tokenrig")
@@ -36,7 +36,7 @@ def gather_settings(
         file = _USUAL_FILE
         log.info("Using %s", file)
     settings = Settings() if file is None else load_settings(file)
-    configured = Catalogue(settings.models)
+    configured = ModelRegistry(settings.models)
     names = [configured.resolve(name) if name in configured else check_name(name) for name in typed]
     given = {key: value for key, value in options.items() if value is not None}
     models = dict(settings.models)
@@ -64,7 +64,7 @@ def options_for_added(options: Mapping[str, object]) -> dict[str, object]:
 
 def _taken_by(model: ModelSettings, given: Mapping[str, object]) -> dict[str, object]:
     """A remote stays one: its source is a name over there, which no other engine could load."""
-    if kind_of(model).remote:
+    if spec_of(model).remote:
         return {key: value for key, value in given.items() if key == "tool_format"}
     takes = TAKES.get(str(given.get("engine", model.engine)), given)
     return {key: value for key, value in given.items() if key in takes}

@@ -13,7 +13,7 @@ from tokenrig.config.machine import total_memory
 from tokenrig.core import reply as fold
 from tokenrig.core.events import Vectors
 from tokenrig.core.limits import Limits
-from tokenrig.core.request_memory import CURRENT, Allowance, Pool
+from tokenrig.core.request_memory import CURRENT, MemoryPool, RequestMemory
 from tokenrig.core.requests import Embedding, Generation
 from tokenrig.engines.engine import EventStream
 
@@ -22,15 +22,15 @@ USUAL_CONCURRENCY = 64
 
 
 @functools.cache
-def _pool(pid: int) -> Pool:
+def _pool(pid: int) -> MemoryPool:
     """The child of a fork has none of its parent's requests, and so starts with an empty one."""
-    return Pool(total_memory() // 4, setting=None)
+    return MemoryPool(total_memory() // 4, setting=None)
 
 
 @contextlib.contextmanager
-def reply_allowance() -> Iterator[Allowance]:
+def reply_allowance() -> Iterator[RequestMemory]:
     """For one request, on the library's thread. Engines charge it for what they buffer."""
-    with contextlib.closing(Allowance(_pool(os.getpid()))) as allowance:
+    with contextlib.closing(RequestMemory(_pool(os.getpid()))) as allowance:
         token = CURRENT.set(allowance)
         try:
             yield allowance

@@ -16,7 +16,7 @@ from tokenrig.client.backend import Backend, whole_reply
 from tokenrig.client.partial_results import Result
 from tokenrig.client.reply import Reply
 from tokenrig.client.requests import chat_request
-from tokenrig.client.resume_file import Journal, open_journal
+from tokenrig.client.resume_file import ResumeFile, open_journal
 from tokenrig.config.machine import raise_open_file_limit
 from tokenrig.core.errors import OF_THE_REQUEST, TokenrigError
 
@@ -190,7 +190,7 @@ class _Run:
         self,
         backend: Backend,
         batch: Batch,
-        journal: Journal | None,
+        journal: ResumeFile | None,
         pending: list[int],
         most: int,
         results: list[Result],

@@ -16,9 +16,9 @@ from tokenrig.core.errors import InvalidInput, ModelNotFound, TokenrigError
 from tokenrig.core.events import Vectors
 from tokenrig.core.requests import Embedding, Generation
 from tokenrig.engines.engine import EventStream
-from tokenrig.engines.registry import kind_of
+from tokenrig.engines.registry import spec_of
 from tokenrig.protocol.chat import ChatRequest
-from tokenrig.runtime.model_registry import Catalogue
+from tokenrig.runtime.model_registry import ModelRegistry
 from tokenrig.runtime.models_file import added_models
 from tokenrig.runtime.runtime import Runtime
 
@@ -54,13 +54,13 @@ class InProcess:
         self.limits = settings.limits
         self._settings = settings
         self._runtime = Runtime(settings)
-        self._catalogue = self._runtime.catalogue
+        self._model_registry = self._runtime.model_registry
         self._warned: set[str] = set()
 
     def afresh(self) -> "InProcess":
         fresh = InProcess(self._settings)
-        for name, settings in self._catalogue.models.items():
-            fresh._catalogue.put(name, settings)
+        for name, settings in self._model_registry.models.items():
+            fresh._model_registry.put(name, settings)
         return fresh
 
     async def generate(self, model: str, request: Generation) -> EventStream:
@@ -73,8 +73,8 @@ class InProcess:
 
     async def concurrency(self, model: str, wanted: int | None) -> int:
         name = self._name(model)
-        settings = self._catalogue.settings(name)
-        if kind_of(settings).remote:
+        settings = self._model_registry.settings(name)
+        if spec_of(settings).remote:
             return wanted or USUAL_CONCURRENCY
         slots = settings.slots * settings.workers
         if not settings.fallback:
@@ -83,32 +83,32 @@ class InProcess:
         return min(wanted or 2 * slots, slots + self.limits.waiting_requests)
 
     async def identity(self, model: str) -> dict[str, Any]:
-        table = msgspec.to_builtins(self._catalogue.settings(self._name(model)))
+        table = msgspec.to_builtins(self._model_registry.settings(self._name(model)))
         return {key: table[key] for key in _SHAPE_REPLIES if table.get(key, model) != model}
 
     async def load(self, model: str, settings: Mapping[str, object]) -> EngineInfo:
         name = self._name(model)
-        wanted = before = self._catalogue.settings(name)
+        wanted = before = self._model_registry.settings(name)
         if settings:
             table = msgspec.to_builtins(self._original(name)) | {"source": before.source}
             wanted = checked(table | dict(settings), ModelSettings)
         if wanted == before:
             return await self._runtime.load(name)
         # Making one checks the fallbacks.
-        Catalogue({**self._catalogue.models, name: wanted})
-        self._catalogue.put(name, wanted)
+        ModelRegistry({**self._model_registry.models, name: wanted})
+        self._model_registry.put(name, wanted)
         self._runtime.dismiss(name)
         try:
             return await self._runtime.load(name)
         except TokenrigError:
             # Unless another call has changed them, or is trying them, meanwhile.
             unloaded = self._runtime.status(name).state in ("unloaded", "unloading")
-            if unloaded and self._catalogue.models[name] is wanted:
-                self._catalogue.put(name, before)
+            if unloaded and self._model_registry.models[name] is wanted:
+                self._model_registry.put(name, before)
             raise
 
     async def unload(self, model: str) -> None:
-        if model not in self._catalogue and model not in added_models():
+        if model not in self._model_registry and model not in added_models():
             raise ModelNotFound(
                 f"This client has no model {model!r}. models() lists its models.", param="model"
             )
@@ -118,7 +118,7 @@ class InProcess:
         found, added = [], added_models()
         for name in added:
             self._name(name)
-        for name, settings in self._catalogue.models.items():
+        for name, settings in self._model_registry.models.items():
             status = self._runtime.status(name)
             # A name that was only ever a typing error is not a model.
             if name in self._settings.models or name in added or status.history.loads:
@@ -135,13 +135,13 @@ class InProcess:
         return self._settings.models.get(name) or added_models().get(name) or ModelSettings(name)
 
     def _name(self, model: str) -> str:
-        if model not in self._catalogue:
-            self._catalogue.put(model, self._original(model))
-        return self._catalogue.resolve(model)
+        if model not in self._model_registry:
+            self._model_registry.put(model, self._original(model))
+        return self._model_registry.resolve(model)
 
     async def _ready(self, model: str, extra: Mapping[str, object]) -> str:
         name = self._name(model)
-        if not kind_of(self._catalogue.settings(name)).remote:
+        if not spec_of(self._model_registry.settings(name)).remote:
             unknown = extra.keys() - ChatRequest.hints - set(ChatRequest.__struct_fields__)
             for field in sorted(unknown - self._warned):
                 self._warned.add(field)

@@ -40,7 +40,7 @@ class _Line(msgspec.Struct):
     reply: SavedReply | None = None
 
 
-class Journal:
+class ResumeFile:
     """Each line is handed to the system at once, so that killing the process loses none."""
 
     def __init__(self, path: Path, file: BinaryIO, conversations: Sequence[object]) -> None:
@@ -136,7 +136,7 @@ def open_journal(
     settings: Mapping[str, Any],
     options: Mapping[str, Any],
     conversations: Sequence[object],
-) -> Iterator[Journal]:
+) -> Iterator[ResumeFile]:
     given = _plain({name: value for name, value in options.items() if value is not None})
     if "extra" in given:
         # It may hold a key.
@@ -148,7 +148,7 @@ def open_journal(
             file = stack.enter_context(path.open("a+b"))
             _lock(file, path, stack)
             file.seek(0)
-            journal = Journal(path, file, conversations)
+            journal = ResumeFile(path, file, conversations)
             journal.resume(_Header(_KIND, _FORMAT, model, _plain(settings), given))
         except OSError as error:
             raise _unusable(path, error, InvalidInput) from None

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from tokenrig.console.context import Person, Site
-from tokenrig.console.queue.visible_runs import Board
+from tokenrig.console.queue.visible_runs import VisibleRuns
 from tokenrig.console.rendering import Page
 from tokenrig.console.route import Route, Shape
 from tokenrig.console.runs.digest_backfill import Backfill
@@ -163,7 +163,7 @@ class Picked(Shape, frozen=True):
 class Compare:
     def __init__(self, site: Site, backfill: Backfill) -> None:
         self._backfill = backfill
-        self._board, self._digests = Board(site), Digests(site.database)
+        self._board, self._digests = VisibleRuns(site), Digests(site.database)
 
     def routes(self) -> list[Route]:
         return [

@@ -10,7 +10,7 @@ from tokenrig.config.values import shown_size
 from tokenrig.console.context import Site
 from tokenrig.console.rendering import Page
 from tokenrig.console.route import Route, Shape
-from tokenrig.console.server_client import Host
+from tokenrig.console.server_client import ServerClient
 from tokenrig.core.errors import InvalidInput, ModelNotFound
 from tokenrig.loadtest.report.page.formatting import DASH, figure
 from tokenrig.protocol.cortex import Done, PullStarted, Text
@@ -91,7 +91,7 @@ class Chosen(Shape, frozen=True):
 
 class Models:
     def __init__(self, site: Site) -> None:
-        self._host = Host(site.setup)
+        self._host = ServerClient(site.setup)
 
     def routes(self) -> list[Route]:
         return [

@@ -12,7 +12,7 @@ from tokenrig.core.errors import Conflict, TokenrigError
 from tokenrig.store.database import INSUFFICIENT_STORAGE
 
 
-class Vault:
+class SecretStore:
     def __init__(self, home: Path) -> None:
         self._path = home / "secret.key"
 

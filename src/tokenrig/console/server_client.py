@@ -15,7 +15,7 @@ T = TypeVar("T")
 _PATIENCE_S = 24 * 3600
 
 
-class Host:
+class ServerClient:
     """It keeps no connection, so it needs no closing and works on any event loop.
 
     The server's refusals are raised as the errors that they were there.

@@ -19,7 +19,7 @@ _TEXTS = (Text, Reasoning, ToolCallArguments)
 
 
 @dataclass
-class Pool:
+class MemoryPool:
     size: int
     used: int = 0
     # What raises its size. The library's pool follows the machine's memory.
@@ -29,10 +29,10 @@ class Pool:
         return f"{remedy}, or raise {self.setting}." if self.setting else f"{remedy}."
 
 
-class Allowance:
+class RequestMemory:
     """One request's share of a pool. With none, or once it is closed, it counts nothing."""
 
-    def __init__(self, pool: Pool | None = None) -> None:
+    def __init__(self, pool: MemoryPool | None = None) -> None:
         self._pool = pool
         self._held = 0
 
@@ -73,7 +73,7 @@ class Allowance:
 
 
 # Of the request that the running task serves, in a server or in the library.
-CURRENT = ContextVar("allowance", default=Allowance())  # noqa: B039 (it has no pool, so no state)
+CURRENT = ContextVar("allowance", default=RequestMemory())  # noqa: B039 (it has no pool, so no state)
 
 
 def _weight(event: Event) -> int:

@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Kind:
+class EngineSpec:
     # It has `async def start(launch: Launch) -> Engine`, and is imported when first needed.
     module: str
     capabilities: frozenset[Capability] = frozenset()
@@ -51,20 +51,20 @@ _REMOTE = _MANAGED | frozenset[Capability]({"verbosity", "suffix", "media_urls"}
 _TORCH = ("torch", "transformers", "sentence_transformers")
 
 ENGINES = {
-    "native": Kind("local.engine", _LOCAL, local=True),
-    "llamacpp": Kind("local.engine", _LOCAL, needs=("llama_cpp",), local=True),
-    "transformers": Kind("local.engine", _LOCAL, needs=_TORCH, local=True),
-    "openvino": Kind("openvino.engine", _PIPELINE, needs=("openvino_genai",), local=True),
-    "vllm": Kind("managed.engine", _MANAGED, program="vllm"),
-    "llama-server": Kind("managed.engine", _MANAGED - _ECHO, program="llama-server"),
-    "openai": Kind("remote.engine", _REMOTE, remote=True),
-    "azure": Kind("remote.engine", _REMOTE, remote=True),
+    "native": EngineSpec("local.engine", _LOCAL, local=True),
+    "llamacpp": EngineSpec("local.engine", _LOCAL, needs=("llama_cpp",), local=True),
+    "transformers": EngineSpec("local.engine", _LOCAL, needs=_TORCH, local=True),
+    "openvino": EngineSpec("openvino.engine", _PIPELINE, needs=("openvino_genai",), local=True),
+    "vllm": EngineSpec("managed.engine", _MANAGED, program="vllm"),
+    "llama-server": EngineSpec("managed.engine", _MANAGED - _ECHO, program="llama-server"),
+    "openai": EngineSpec("remote.engine", _REMOTE, remote=True),
+    "azure": EngineSpec("remote.engine", _REMOTE, remote=True),
 }
 # What `auto` tries on a CPU, in this order.
 _AUTO = ("native", "llamacpp", "transformers")
 
 
-def kind_of(settings: ModelSettings) -> Kind:
+def spec_of(settings: ModelSettings) -> EngineSpec:
     """The engines among which `auto` chooses are alike in all that is asked before a load."""
     return ENGINES[_AUTO[0] if settings.engine == "auto" else settings.engine]
 
@@ -137,7 +137,7 @@ async def start_engine(launch: Launch) -> Engine:
 
 
 async def _start(launch: Launch) -> Engine:
-    kind = kind_of(launch.settings)
+    kind = spec_of(launch.settings)
     name = f"tokenrig.engines.{kind.module}"
     if not kind.local:
         # aiohttp takes 0.2 s to import, for which every stream would stall.

@@ -13,11 +13,11 @@ import msgspec
 
 from tokenrig.inference import messages
 from tokenrig.inference.messages import Answer, Cancel, Failed, Submit, Threads
-from tokenrig.inference.sequence import Sequence, open_job
-from tokenrig.models.tokenizer import TokenCodec
+from tokenrig.inference.sequence import Sequence, create_sequences
+from tokenrig.models.tokenizer import PromptTokenizer
 
 if TYPE_CHECKING:
-    from tokenrig.inference.structured_output import Compiler
+    from tokenrig.inference.structured_output import GrammarCompiler
 
 Inbox = queue.SimpleQueue[list[Sequence] | Cancel | Threads]
 _Command = Submit | Cancel | Threads | messages.Tokenize | messages.Detokenize
@@ -29,12 +29,12 @@ _LONG_BYTES = 2**18
 _SWITCH_S = 0.0002
 
 
-class Intake:
+class InputProcessor:
     """One thread calls `take`. Long prompts and grammars go to others, so nobody waits for them."""
 
     def __init__(
         self,
-        codec: TokenCodec,
+        codec: PromptTokenizer,
         context: int,
         send: Callable[[Answer | Failed], None],
         *,
@@ -89,7 +89,7 @@ class Intake:
                 return Answer(command.id, tokens)
             case messages.Detokenize():
                 return Answer(command.id, text=codec.decode(command.tokens))
-        sequences = open_job(command.id, command.request, codec, self._context)
+        sequences = create_sequences(command.id, command.request, codec, self._context)
         if not (self._guided and any(sequence.rules for sequence in sequences)):
             self.inbox.put(sequences)
             return Answer(command.id, input_tokens=sequences[0].job.input_tokens)
@@ -98,7 +98,9 @@ class Intake:
         self._pool.submit(self._compile, compiler, command, sequences)
         return None
 
-    def _compile(self, compiler: "Compiler", command: Submit, sequences: list[Sequence]) -> None:
+    def _compile(
+        self, compiler: "GrammarCompiler", command: Submit, sequences: list[Sequence]
+    ) -> None:
         def wanted() -> bool:
             return command.id in self._compiling
 
@@ -119,8 +121,8 @@ class Intake:
         self._send(answer)
 
     @functools.cached_property
-    def _compiler(self) -> "Compiler":
-        from tokenrig.inference.structured_output import Compiler
+    def _compiler(self) -> "GrammarCompiler":
+        from tokenrig.inference.structured_output import GrammarCompiler
 
         sys.setswitchinterval(_SWITCH_S)
-        return Compiler(self._codec)
+        return GrammarCompiler(self._codec)

@@ -23,7 +23,7 @@ class Guess(NamedTuple):
     chances: list[float]
 
 
-class Guesser:
+class NgramProposer:
     """Follows one list of tokens that only grows.
 
     Every new token is scored against what would have been guessed, so that the chances are learnt

@@ -11,14 +11,14 @@ from tokenrig.core.events import Event, Finish, FinishReason, Logprobs, Text, To
 from tokenrig.core.requests import Generation, Prompt, RawText
 from tokenrig.inference.prompt_logprobs import Scores
 from tokenrig.inference.sampling import logprobs
-from tokenrig.models.tokenizer import TokenCodec
+from tokenrig.models.tokenizer import PromptTokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Echo:
     def __init__(
-        self, prompt: Prompt, tokens: list[int], top: int | None, codec: TokenCodec
+        self, prompt: Prompt, tokens: list[int], top: int | None, codec: PromptTokenizer
     ) -> None:
         self._tokens, self._codec = tokens, codec
         self.text = prompt.text if isinstance(prompt, RawText) else codec.decode(tokens)
@@ -41,19 +41,19 @@ class Echo:
 
 
 def scored(
-    choice: int, scores: list[tuple[int, float]], offset: int, codec: TokenCodec
+    choice: int, scores: list[tuple[int, float]], offset: int, codec: PromptTokenizer
 ) -> Logprobs:
     """`scores` has the token itself, and then the likeliest."""
     chosen, *top = (TokenLogprob(codec.piece(id), value) for id, value in scores)
     return Logprobs(choice, chosen, tuple(top), offset)
 
 
-class Output:
+class OutputProcessor:
     def __init__(
         self,
         choice: int,
         request: Generation,
-        codec: TokenCodec,
+        codec: PromptTokenizer,
         *,
         limit: int,
         new_text: bool,

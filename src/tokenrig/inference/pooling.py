@@ -24,7 +24,7 @@ _PORTION_INPUTS, _PORTION_SIZE = 64, 2**15
 _FREE_PADDING, _PADDING_SHARE = 32, 0.2
 
 
-class Reader:
+class EmbeddingInputs:
     def __init__(self, encoder: Encoder, *, truncate: bool) -> None:
         self._encoder = encoder
         self._truncate = truncate
@@ -146,11 +146,11 @@ class _Job:
         return (len(self.inputs[index]) for index in reversed(self.left))
 
 
-class Batcher:
+class EmbeddingBatcher:
     def __init__(
         self, encoder: Encoder, settings: ModelSettings, send: Callable[[Report], None]
     ) -> None:
-        self.reader = Reader(encoder, truncate=settings.truncate)
+        self.reader = EmbeddingInputs(encoder, truncate=settings.truncate)
         self._encoder = encoder
         self._settings = settings
         self._send = send

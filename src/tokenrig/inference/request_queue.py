@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Line(Generic[T]):
+class RequestQueue(Generic[T]):
     """A job leaves without a walk along it: after an overload, a thousand leave at once."""
 
     def __init__(self, job_id: Callable[[T], int]) -> None:

@@ -11,10 +11,10 @@ from tokenrig.inference import policy
 from tokenrig.inference.kv_cache import NO_MATCH, Match, PrefixCache
 from tokenrig.inference.messages import Failed, Progress
 from tokenrig.inference.prompt_logprobs import RecentScores
-from tokenrig.inference.request_queue import Line
+from tokenrig.inference.request_queue import RequestQueue
 from tokenrig.inference.sampling import GrammarFailed
 from tokenrig.inference.sequence import Sequence
-from tokenrig.inference.spec_decode import Drafter, Guesses
+from tokenrig.inference.spec_decode import Guesses, SpecDecoder
 
 
 class Scheduler:
@@ -34,10 +34,10 @@ class Scheduler:
         self._slots = slots
         self._batch_tokens = batch_tokens
         speculates = speculation and backend.rewinds
-        self._drafter = Drafter(backend, cache, batch_tokens) if speculates else None
+        self._spec_decoder = SpecDecoder(backend, cache, batch_tokens) if speculates else None
         self._drafted = self._accepted = 0
         self._scores = RecentScores(backend.capacity)
-        self.waiting = Line[Sequence](lambda sequence: sequence.job.id)
+        self.waiting = RequestQueue[Sequence](lambda sequence: sequence.job.id)
         # Oldest first.
         self.running: list[Sequence] = []
         # After a preemption, nobody is admitted until somebody has left.
@@ -66,7 +66,9 @@ class Scheduler:
             self._admit()
         decodes, slices = policy.plan(self.running, self._batch_tokens)
         # While a prompt is being read, the batch has better uses.
-        guesses = self._drafter.draft(self.running) if self._drafter and not slices else {}
+        guesses = (
+            self._spec_decoder.draft(self.running) if self._spec_decoder and not slices else {}
+        )
         try:
             for batch in [decodes + slices] if self._backend.mixes else [decodes, slices]:
                 # NaN in the first pass sends everyone back to wait.
@@ -182,7 +184,7 @@ class Scheduler:
     def _retire(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self._cache.release(sequence.lane)
-        sequence.lane, sequence.guesser = -1, None
+        sequence.lane, sequence.proposer = -1, None
         self._congested = False
 
     def _fail(self, sequence: Sequence, error: TokenrigError) -> None:

@@ -10,18 +10,18 @@ from tokenrig.backends.backend import Logits, Slice, SummaryRequest
 from tokenrig.chat_format.grammar.reply import Rules, rules_for
 from tokenrig.core.events import Event, Timings, Usage
 from tokenrig.core.requests import Conversation, Generation
-from tokenrig.inference.ngram_proposer import Guesser
-from tokenrig.inference.output_processor import Echo, Output
+from tokenrig.inference.ngram_proposer import NgramProposer
+from tokenrig.inference.output_processor import Echo, OutputProcessor
 from tokenrig.inference.prompt_logprobs import Scores
 from tokenrig.inference.sampling import Sampler
-from tokenrig.models.tokenizer import TokenCodec, empty_prompt
+from tokenrig.models.tokenizer import PromptTokenizer, empty_prompt
 
 # Enough tokens to hold the marker that a prompt ends with, even if it is spelt out.
 _TAIL = 32
 
 
 @dataclass(eq=False)
-class Job:
+class SequenceGroup:
     id: int
     unfinished: int
     reuse_prefix: bool = True
@@ -46,12 +46,12 @@ class Job:
 
 @dataclass(eq=False)
 class Sequence:
-    job: Job
+    job: SequenceGroup
     # The prompt, then the reply so far. Choices share one list until they are admitted.
     tokens: list[int]
     # They are made when first needed, since a hundred thousand choices may be waiting.
     make_sampler: Callable[[int], Sampler]
-    make_output: Callable[[int], Output]
+    make_output: Callable[[int], OutputProcessor]
     # Among the job's choices.
     index: int
     # Usage counts a prompt once, so only its first choice reports what was cached.
@@ -66,7 +66,7 @@ class Sequence:
     suspect: bool = False
     # Never again after NaN, which a wrong guess may have caused.
     may_guess: bool = True
-    guesser: Guesser | None = None
+    proposer: NgramProposer | None = None
     # If its prompt is echoed with logprobs.
     scores: Scores | None = None
     summary_request: SummaryRequest | None = None
@@ -76,7 +76,7 @@ class Sequence:
         return self.make_sampler(self.index)
 
     @functools.cached_property
-    def output(self) -> Output:
+    def output(self) -> OutputProcessor:
         return self.make_output(self.index)
 
     @property
@@ -149,9 +149,11 @@ class Sequence:
         return events
 
 
-def open_job(id: int, request: Generation, codec: TokenCodec, context: int) -> list[Sequence]:
+def create_sequences(
+    id: int, request: Generation, codec: PromptTokenizer, context: int
+) -> list[Sequence]:
     """Tokenizes and checks a request. Only its grammar can refuse it after this."""
-    job = Job(id, request.choices, request.reuse_prefix, request=request)
+    job = SequenceGroup(id, request.choices, request.reuse_prefix, request=request)
     codec.check(request.logit_bias, "logit_bias")
     sequences: list[Sequence] = []
     for prompt in request.prompts:
@@ -172,7 +174,7 @@ def open_job(id: int, request: Generation, codec: TokenCodec, context: int) -> l
         echo = Echo(prompt, tokens, request.top_logprobs, codec) if request.echo else None
         sampler = functools.partial(_sampler, request, tokens)
         output = functools.partial(
-            Output,
+            OutputProcessor,
             request=request,
             codec=codec,
             limit=limit,

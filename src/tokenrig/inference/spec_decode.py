@@ -6,7 +6,7 @@ passes, and so is rounded in the same way.
 
 from tokenrig.backends.backend import MOST_GUESSES, Backend, Cost
 from tokenrig.inference.kv_cache import PrefixCache
-from tokenrig.inference.ngram_proposer import Guess, Guesser
+from tokenrig.inference.ngram_proposer import Guess, NgramProposer
 from tokenrig.inference.sequence import Sequence
 
 MOST_EACH = 15
@@ -48,7 +48,7 @@ def allot(chances: list[list[float]], cost: Cost, spare: int, *, evenly: bool) -
     return best
 
 
-class Drafter:
+class SpecDecoder:
     def __init__(self, backend: Backend, cache: PrefixCache, batch_tokens: int) -> None:
         assert backend.rewinds, "a wrong guess must be taken back"
         self._backend, self._cache, self._batch_tokens = backend, cache, batch_tokens
@@ -73,8 +73,8 @@ class Drafter:
 def _guess(sequence: Sequence, least_chance: float) -> Guess:
     if not sequence.may_guess:
         return Guess([], [])
-    if sequence.guesser is None:
-        sequence.guesser = Guesser(len(sequence.tokens))
+    if sequence.proposer is None:
+        sequence.proposer = NgramProposer(len(sequence.tokens))
     # The pass gives one token more than it has guesses.
     left = sequence.output.limit - sequence.output.count - 1
-    return sequence.guesser.guess(sequence.tokens, min(MOST_EACH, left), least_chance)
+    return sequence.proposer.guess(sequence.tokens, min(MOST_EACH, left), least_chance)

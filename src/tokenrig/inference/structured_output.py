@@ -18,7 +18,7 @@ from tokenrig.chat_format.grammar.lark import json_value
 from tokenrig.chat_format.grammar.reply import Rules, reply_grammar
 from tokenrig.chat_format.grammar.schema import Node
 from tokenrig.inference.sampling import GrammarFailed, Ids
-from tokenrig.models.tokenizer import TokenCodec
+from tokenrig.models.tokenizer import PromptTokenizer
 
 # Merging is quadratic, and only the start of a long forced text is ever used.
 _RUN = 64
@@ -48,7 +48,7 @@ _LIMITS = LLParserLimits(
 )
 
 
-class Lexicon:
+class GrammarVocabulary:
     """The grammar sees just the text that the parser sees, so a marker's token is ordinary bytes.
 
     Its end token is one past the model's, and stands for all of `ends`.
@@ -121,8 +121,8 @@ def _run_of_bytes(pieces: list[bytes]) -> range:
     return range(start, start + 256) if pieces[start : start + 256] == every else range(0)
 
 
-class Guide:
-    def __init__(self, matcher: LLMatcher, lexicon: Lexicon, *, ignore_eos: bool) -> None:
+class GrammarMatcher:
+    def __init__(self, matcher: LLMatcher, lexicon: GrammarVocabulary, *, ignore_eos: bool) -> None:
         self._matcher = matcher
         self._lexicon = lexicon
         self._ends = [] if ignore_eos else lexicon.ends
@@ -164,8 +164,8 @@ class Guide:
             raise GrammarFailed(self._matcher.get_error().partition("\n")[0])
 
 
-class Compiler:
-    def __init__(self, codec: TokenCodec) -> None:
+class GrammarCompiler:
+    def __init__(self, codec: PromptTokenizer) -> None:
         self._codec = codec
         self._lock = threading.Lock()
         self._building = threading.Lock()
@@ -173,7 +173,7 @@ class Compiler:
 
     def guides(
         self, rules: Rules, count: int, *, ignore_eos: bool, wanted: Wanted = lambda: True
-    ) -> list[Guide]:
+    ) -> list[GrammarMatcher]:
         with self._building:
             lexicon = self._lexicon
         key = hashlib.sha256(msgspec.json.encode(rules)).digest()
@@ -185,17 +185,22 @@ class Compiler:
             self._matchers.move_to_end(key)
             if len(self._matchers) > _KEPT:
                 self._matchers.popitem(last=False)
-        return [Guide(matcher.deep_copy(), lexicon, ignore_eos=ignore_eos) for _ in range(count)]
+        return [
+            GrammarMatcher(matcher.deep_copy(), lexicon, ignore_eos=ignore_eos)
+            for _ in range(count)
+        ]
 
     @functools.cached_property
-    def _lexicon(self) -> Lexicon:
+    def _lexicon(self) -> GrammarVocabulary:
         codec = self._codec
         pieces = [codec.visible_piece(token, markup=True) for token in range(codec.size)]
         markers = [token for token in codec.marker_ids if token < codec.size]
-        return Lexicon(pieces, codec.reply_end_ids, markers)
+        return GrammarVocabulary(pieces, codec.reply_end_ids, markers)
 
 
-def compile_rules(rules: Rules, lexicon: Lexicon, wanted: Wanted = lambda: True) -> LLMatcher:
+def compile_rules(
+    rules: Rules, lexicon: GrammarVocabulary, wanted: Wanted = lambda: True
+) -> LLMatcher:
     """Runs on a thread of its own, since an ordinary stack is too small for llguidance."""
     # No more levels can lie on a path than there are objects and arrays.
     levels = min(sum(map(msgspec.json.encode(rules).count, b"{[")), _MOST_LEVELS)
@@ -211,7 +216,7 @@ def compile_rules(rules: Rules, lexicon: Lexicon, wanted: Wanted = lambda: True)
         return compiling.result()
 
 
-def _compile(rules: Rules, lexicon: Lexicon, wanted: Wanted) -> LLMatcher:
+def _compile(rules: Rules, lexicon: GrammarVocabulary, wanted: Wanted) -> LLMatcher:
     """Each attempt enforces less than the one before, but never less of a strict schema."""
     # A large schema repeats its small parts many times.
     compiles = functools.lru_cache(_CHECKS_KEPT)(_compiles)

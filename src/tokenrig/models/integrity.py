@@ -33,7 +33,7 @@ class _Fingerprint(msgspec.Struct, array_like=True):
 def record_conversion(scratch: Path, target: Path) -> None:
     """Notes what the file or folder at `scratch`, which is to become `target`, holds."""
     prints = {
-        str(file.relative_to(scratch)): _Fingerprint(*_glance(file), _checksum(file))
+        str(file.relative_to(scratch)): _Fingerprint(*_store_status(file), _checksum(file))
         for file in cache.files_of(scratch)
     }
     target.with_suffix(".check").write_bytes(msgspec.json.encode(prints))
@@ -64,7 +64,7 @@ def is_intact_download(path: Path, report: Report = None) -> bool:
     if not path.is_symlink():
         # Someone has put a file of their own there, or the file system has no links.
         return True
-    record, now = record_of_download(path), _glance(path)
+    record, now = record_of_download(path), _store_status(path)
     with contextlib.suppress(OSError, msgspec.DecodeError):
         size, modified, sampled = msgspec.json.decode(
             record.read_bytes(), type=tuple[int, int, int]
@@ -83,7 +83,7 @@ def is_intact_download(path: Path, report: Report = None) -> bool:
 def record_download(path: Path) -> None:
     """Notes that the file, as it is now, was found to have its checksum."""
     with contextlib.suppress(Unavailable), cache.making(record_of_download(path)) as scratch:
-        scratch.write_bytes(msgspec.json.encode(_glance(path)))
+        scratch.write_bytes(msgspec.json.encode(_store_status(path)))
 
 
 def record_of_download(path: Path) -> Path:
@@ -123,13 +123,13 @@ def _is_readable(path: Path) -> bool:
 
 
 def _matches(file: Path, known: _Fingerprint) -> bool:
-    size, modified_ns, sampled = _glance(file)
+    size, modified_ns, sampled = _store_status(file)
     if (size, sampled) != (known.size, known.sampled):
         return False
     return modified_ns == known.modified_ns or _checksum(file) == known.whole
 
 
-def _glance(file: Path) -> tuple[int, int, int]:
+def _store_status(file: Path) -> tuple[int, int, int]:
     """The size, the time of the last write, and the CRC-32 of a few places."""
     status = file.stat()
     last = max(0, status.st_size - _SAMPLE_BYTES)

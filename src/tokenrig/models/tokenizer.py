@@ -4,8 +4,8 @@ import functools
 from collections.abc import Collection
 
 from tokenrig.chat_format.expected_reply import Expected
-from tokenrig.chat_format.prompt import Dialect
-from tokenrig.chat_format.special_token_escape import Defuser
+from tokenrig.chat_format.prompt import ChatFormat
+from tokenrig.chat_format.special_token_escape import SpecialTokenEscaper
 from tokenrig.chat_format.special_token_marks import MARK, Markers
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.requests import Conversation, Generation, Prompt, RawText, TokenIds
@@ -15,7 +15,7 @@ from tokenrig.models.vocabulary import Vocabulary
 MOST_CHARACTERS_A_TOKEN = 128
 
 
-class TokenCodec:
+class PromptTokenizer:
     """Several threads may use it at once."""
 
     def __init__(
@@ -73,7 +73,7 @@ class TokenCodec:
                 raise too_long(f"{len(text)} characters", limit, param)
             add_start &= isinstance(prompt, RawText) or self._source is None
             if isinstance(prompt, Conversation) and MARK in text:
-                markers = self._defuser.markers_for(request, prompt)
+                markers = self._escaper.markers_for(request, prompt)
                 tokens = self._encode_marked(text, markers, add_start)
             else:
                 tokens = self._vocabulary.encode(text, add_start=add_start)
@@ -88,11 +88,11 @@ class TokenCodec:
         return text.removeprefix(" ") if self.prefixes_space else text
 
     @functools.cached_property
-    def dialect(self) -> Dialect:
+    def dialect(self) -> ChatFormat:
         """Made on first use, so that a broken template leaves text completions working."""
         vocabulary = self._vocabulary
         own = self._source == vocabulary.chat_template
-        return Dialect(
+        return ChatFormat(
             self._source,
             vocabulary.named_tokens,
             self._tool_format,
@@ -123,13 +123,13 @@ class TokenCodec:
         return {token.id for name, token in self._vocabulary.added.items() if name in text}
 
     @functools.cached_property
-    def _defuser(self) -> Defuser:
-        return Defuser(self.dialect, self._vocabulary.added, self._special)
+    def _escaper(self) -> SpecialTokenEscaper:
+        return SpecialTokenEscaper(self.dialect, self._vocabulary.added, self._special)
 
     def _text(self, request: Generation, prompt: RawText | Conversation) -> str:
         if isinstance(prompt, RawText):
             return prompt.text
-        return self._defuser.render(request, prompt)
+        return self._escaper.render(request, prompt)
 
     def _encode_marked(self, text: str, markers: Markers, add_start: bool) -> list[int]:
         parts = markers.split(text)

@@ -17,7 +17,11 @@ from tokenrig.process.spawn import describe_exit
 
 # The group's leader. Its standard input ends when we do, even by SIGKILL, and then it ends the
 # group. It also keeps the group's number from being reused while we may still signal it.
-_KEEPER = ("/bin/sh", "-c", "trap '' TERM HUP INT; read _; kill -TERM 0; sleep 1; kill -KILL 0")
+_RESULT_WRITER = (
+    "/bin/sh",
+    "-c",
+    "trap '' TERM HUP INT; read _; kill -TERM 0; sleep 1; kill -KILL 0",
+)
 _LONGEST_LINE = 2**13
 # A process that SIGKILL doesn't end is stuck in a driver, and waiting won't help.
 _KILL_PATIENCE_S = 30
@@ -29,8 +33,8 @@ class ProcessGroup:
     def __init__(
         self, command: Sequence[str], environment: Mapping[str, str], on_line: Callable[[str], None]
     ) -> None:
-        self._keeper = subprocess.Popen(
-            _KEEPER,
+        self._result_writer = subprocess.Popen(
+            _RESULT_WRITER,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -44,11 +48,11 @@ class ProcessGroup:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 env=environment,
-                process_group=self._keeper.pid,
+                process_group=self._result_writer.pid,
             )
         except BaseException:
-            self._keeper.kill()
-            self._keeper.communicate()
+            self._result_writer.kill()
+            self._result_writer.communicate()
             raise
         keep_off(None, self._process.pid)
         self._root = psutil.Process(self._process.pid)
@@ -104,7 +108,7 @@ class ProcessGroup:
         found = set(self._tree())
         for pid in psutil.pids():
             with contextlib.suppress(OSError, psutil.Error):
-                if pid != self._keeper.pid and os.getpgid(pid) == self._keeper.pid:
+                if pid != self._result_writer.pid and os.getpgid(pid) == self._result_writer.pid:
                     found.add(psutil.Process(pid))
         return found
 
@@ -113,15 +117,15 @@ class ProcessGroup:
         if grace_s:
             self._signal(signal.SIGTERM, members, grace_s)
         self._signal(signal.SIGKILL, members | self._members(), _KILL_PATIENCE_S)
-        self._keeper.communicate()
+        self._result_writer.communicate()
         self._reader.join(0.2)
 
     def _signal(self, number: int, members: set[psutil.Process], patience_s: float) -> None:
         with contextlib.suppress(OSError):
-            os.killpg(self._keeper.pid, number)
+            os.killpg(self._result_writer.pid, number)
         for process in filter(_is_alive, members):
             with contextlib.suppress(OSError, psutil.Error):
-                if os.getpgid(process.pid) != self._keeper.pid:
+                if os.getpgid(process.pid) != self._result_writer.pid:
                     process.send_signal(number)
         deadline = time.monotonic() + patience_s
         while any(map(_is_alive, members)) and time.monotonic() < deadline:

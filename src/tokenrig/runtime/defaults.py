@@ -7,7 +7,7 @@ import msgspec
 from tokenrig.backends.engine_info import EngineInfo
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.requests import Conversation, Generation, Sampling
-from tokenrig.engines.registry import ENGINES, kind_of
+from tokenrig.engines.registry import ENGINES, spec_of
 
 log = logging.getLogger("tokenrig")
 
@@ -21,7 +21,7 @@ def model_defaults(settings: ModelSettings, info: EngineInfo | None) -> Sampling
 
 def with_defaults(request: Generation, settings: ModelSettings, info: EngineInfo) -> Generation:
     sampling = request.sampling.over(model_defaults(settings, info))
-    if not (isinstance(request.prompts[0], Conversation) or kind_of(settings).remote):
+    if not (isinstance(request.prompts[0], Conversation) or spec_of(settings).remote):
         sampling = sampling.over(_TEXT_COMPLETION)
     return msgspec.structs.replace(request, sampling=sampling)
 

@@ -11,7 +11,7 @@ from tokenrig.backends.engine_info import Activity, EngineInfo
 from tokenrig.config.settings import ModelSettings, size
 from tokenrig.core.errors import TokenrigError
 from tokenrig.engines.engine import Engine
-from tokenrig.engines.registry import kind_of
+from tokenrig.engines.registry import spec_of
 from tokenrig.engines.replicas.replica import Tally
 
 _SECONDS_KEPT = 60
@@ -53,7 +53,7 @@ class Meter:
 
 
 @dataclass(eq=False)
-class Stay:
+class LoadedModel:
     name: str
     settings: ModelSettings
     ray_address: str | None = None
@@ -90,7 +90,7 @@ class Stay:
     @property
     def here(self) -> bool:
         """Whether it takes this machine's cores and memory."""
-        return self.ray_address is None and not kind_of(self.settings).remote
+        return self.ray_address is None and not spec_of(self.settings).remote
 
     @property
     def stated_threads(self) -> int | None:

@@ -12,7 +12,7 @@ from tokenrig.config.applicability import TAKES
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import Conflict, InvalidInput, TokenrigError
 from tokenrig.engines.prepare import Purpose, run_in_child
-from tokenrig.engines.registry import candidates, first_to_succeed, kind_of
+from tokenrig.engines.registry import candidates, first_to_succeed, spec_of
 from tokenrig.models.conversions import discard
 from tokenrig.models.locate import check_local, is_local
 from tokenrig.models.progress import Progress
@@ -87,16 +87,17 @@ class Entry:
     settings: ModelSettings
 
 
-class Roster:
+class ModelAdmin:
     """`options` are settings for each added model whose engine takes them."""
 
     def __init__(
         self, runtime: Runtime, file: AddedFile, options: Mapping[str, Any] | None = None
     ) -> None:
         self.runtime = runtime
-        self._catalogue = runtime.catalogue
+        self._model_registry = runtime.model_registry
         self.entries = {
-            name: Entry("configured", settings) for name, settings in self._catalogue.models.items()
+            name: Entry("configured", settings)
+            for name, settings in self._model_registry.models.items()
         }
         # The last of each model, unless it was cancelled.
         self.pulls: dict[str, Pull] = {}
@@ -104,7 +105,7 @@ class Roster:
         self._options = options or {}
         # Held from a name's check to its change on disk. Never while a model loads or drains.
         self._changing = asyncio.Lock()
-        self._catalogue.is_coming = lambda name: self._running(name) is not None
+        self._model_registry.is_coming = lambda name: self._running(name) is not None
         self._stamp = file.stamp()
         self._added: dict[str, AddedModel] = {}
         self._follow(file.read())
@@ -137,14 +138,14 @@ class Roster:
     async def pull(self, name: str, model: AddedModel) -> Pull:
         """A model that is here already is readied as it is set up, and stays in service."""
         async with self._changing:
-            known = name in self._catalogue
-            name = self._catalogue.resolve(name) if known else name
+            known = name in self._model_registry
+            name = self._model_registry.resolve(name) if known else name
             running = self._running(name)
             settings = self.entries[name].settings if known else model.settings()
             _check_same(name, model, running.settings if running else settings)
             if running is not None:
                 return running
-            if kind_of(settings).remote:
+            if spec_of(settings).remote:
                 raise InvalidInput(f"{name} is a remote, so it has no files to pull.")
 
             async def keep(updated: bool) -> None:
@@ -158,9 +159,9 @@ class Roster:
     async def update(self, name: str) -> Pull:
         """The model serves its old revision until the new one is ready, and is then unloaded."""
         async with self._changing:
-            name = self._catalogue.resolve(name)
+            name = self._model_registry.resolve(name)
             settings = self.entries[name].settings
-            if kind_of(settings).remote:
+            if spec_of(settings).remote:
                 raise InvalidInput(f"{name} is a remote, so it has no files.", code=NOT_DOWNLOADED)
             if is_local(settings.source) or self.entries[name].origin == "imported":
                 raise InvalidInput(
@@ -194,7 +195,7 @@ class Roster:
     async def delete(self, name: str) -> tuple[Entry, int]:
         """What it was, and the bytes that were freed on disk."""
         async with self._changing:
-            name = name if name in self.pulls else self._catalogue.resolve(name)
+            name = name if name in self.pulls else self._model_registry.resolve(name)
             entry = self.entries.get(name) or Entry("pulled", self.pulls[name].settings)
             if entry.origin == "configured":
                 raise InvalidInput(
@@ -234,7 +235,7 @@ class Roster:
         ]
 
     def _check_free(self, name: str) -> None:
-        if check_name(name) in self._catalogue or self._running(name):
+        if check_name(name) in self._model_registry or self._running(name):
             raise _in_use(name)
 
     async def _store(self, name: str, model: AddedModel | None) -> None:
@@ -254,13 +255,13 @@ class Roster:
             if entry.origin in ("pulled", "imported") and added.get(name) != before[name]:
                 self._leave(name)
         for name, model in added.items():
-            if name not in self._catalogue:
+            if name not in self._model_registry:
                 options = {k: v for k, v in self._options.items() if k in TAKES[model.engine]}
                 settings = msgspec.structs.replace(model.settings(), **options)
                 self._enter(name, Entry(model.origin, settings))
 
     def _enter(self, name: str, entry: Entry) -> None:
-        self._catalogue.put(name, entry.settings)
+        self._model_registry.put(name, entry.settings)
         self.entries[name] = entry
         # It would be that of an earlier model of this name.
         self.runtime.status(name).history.error = None
@@ -268,7 +269,7 @@ class Roster:
             self.pulls.pop(name, None)
 
     def _leave(self, name: str) -> None:
-        self._catalogue.remove(name)
+        self._model_registry.remove(name)
         del self.entries[name]
         if not self._running(name):
             self.pulls.pop(name, None)

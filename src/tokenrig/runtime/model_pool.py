@@ -18,10 +18,10 @@ from tokenrig.config.settings import ClusterSettings, ModelSettings, ServerSetti
 from tokenrig.config.values import shown_size
 from tokenrig.core.errors import TokenrigError, Unavailable
 from tokenrig.engines.engine import Engine, Launch
-from tokenrig.engines.registry import kind_of
+from tokenrig.engines.registry import spec_of
 from tokenrig.engines.replicas.engine import Replicas
 from tokenrig.runtime.defaults import log_defaults
-from tokenrig.runtime.loaded_model import History, Meter, Reason, Status, Stay
+from tokenrig.runtime.loaded_model import History, LoadedModel, Meter, Reason, Status
 
 K = TypeVar("K")
 
@@ -75,14 +75,17 @@ class GiveWay(Exception):
         self.wanted = wanted
 
 
-class Memory:
+class MemoryGrants:
     def __init__(
-        self, settings: ServerSettings, stays: Collection[Stay], evict: Callable[[Stay], None]
+        self,
+        settings: ServerSettings,
+        loaded_models: Collection[LoadedModel],
+        evict: Callable[[LoadedModel], None],
     ) -> None:
-        """`stays` is live: its owner calls `changed` whenever one may have made room."""
+        """`loaded_models` is live: its owner calls `changed` whenever one may have made room."""
         self.limit = None if settings.memory_limit is None else size(settings.memory_limit)
         self._patience = seconds(settings.drain_timeout)
-        self._stays = stays
+        self._loaded_models = loaded_models
         self._evict = evict
         self._change = asyncio.Event()
 
@@ -90,52 +93,65 @@ class Memory:
         self._change.set()
         self._change.clear()
 
-    async def claim(self, stay: Stay, wanted: int, *, on_gpu: bool) -> None:
+    async def claim(self, loaded_model: LoadedModel, wanted: int, *, on_gpu: bool) -> None:
         """Without a limit, the machine's memory is one for what runs on the CPU."""
-        if not stay.here:
+        if not loaded_model.here:
             return
-        wanted = stay.stated_memory or wanted
+        wanted = loaded_model.stated_memory or wanted
         if on_gpu and self.limit is None:
             wanted = 0
         limit = self.limit or total_memory()
         if wanted > limit:
-            raise self._refusal(stay, wanted, limit, [])
+            raise self._refusal(loaded_model, wanted, limit, [])
         deadline = asyncio.get_running_loop().time() + self._patience
         try:
-            while wanted > stay.granted and not self._make_room(stay, limit - wanted):
-                if stay.granted and any(o.claiming and o.granted for o in self._others(stay)):
+            while wanted > loaded_model.granted and not self._make_room(
+                loaded_model, limit - wanted
+            ):
+                if loaded_model.granted and any(
+                    o.claiming and o.granted for o in self._others(loaded_model)
+                ):
                     raise GiveWay(wanted)
-                stay.claiming = True
+                loaded_model.claiming = True
                 # A model that is closing ends by itself, and is worth any wait.
-                closing = any(other.drained.is_set() for other in self._others(stay))
+                closing = any(other.drained.is_set() for other in self._others(loaded_model))
                 async with asyncio.timeout_at(None if closing else deadline):
                     await self._change.wait()
         except TimeoutError:
-            raise self._refusal(stay, wanted, limit, self._others(stay)) from None
+            raise self._refusal(loaded_model, wanted, limit, self._others(loaded_model)) from None
         finally:
-            stay.claiming = False
-        stay.granted = wanted
+            loaded_model.claiming = False
+        loaded_model.granted = wanted
         self.changed()
 
-    def _others(self, stay: Stay) -> list[Stay]:
-        return [other for other in self._stays if other is not stay and other.memory]
+    def _others(self, loaded_model: LoadedModel) -> list[LoadedModel]:
+        return [
+            other for other in self._loaded_models if other is not loaded_model and other.memory
+        ]
 
-    def _make_room(self, stay: Stay, room: int) -> bool:
+    def _make_room(self, loaded_model: LoadedModel, room: int) -> bool:
         """Whether the others fit in `room` already. If not, it evicts those that will do it."""
         holders = [
             Holder(o, o.memory, o.last_used if o.idle else None, o.leaving is not None)
-            for o in self._others(stay)
+            for o in self._others(loaded_model)
         ]
         for victim in evictions(holders, room) or ():
             self._evict(victim)
         return sum(holder.size for holder in holders) <= room
 
-    def _refusal(self, stay: Stay, wanted: int, limit: int, busy: list[Stay]) -> Unavailable:
+    def _refusal(
+        self, loaded_model: LoadedModel, wanted: int, limit: int, busy: list[LoadedModel]
+    ) -> Unavailable:
         bound = "memory_limit is" if self.limit else "this machine has"
         # An engine claims its weights first, and its cache only once they are read.
-        needs = "needs at least" if stay.settings.memory is None else "needs"
-        split = f" for {stay.settings.workers} replicas" if stay.settings.workers > 1 else ""
-        facts = f"{stay.name} {needs} {shown_size(wanted)}{split}, and {bound} {shown_size(limit)}"
+        needs = "needs at least" if loaded_model.settings.memory is None else "needs"
+        split = (
+            f" for {loaded_model.settings.workers} replicas"
+            if loaded_model.settings.workers > 1
+            else ""
+        )
+        facts = f"{loaded_model.name} {needs} {shown_size(wanted)}{split}"
+        facts += f", and {bound} {shown_size(limit)}"
         if busy:
             held = ", ".join(f"{other.name} {shown_size(other.memory)}" for other in busy)
             advice = f", of which models in use hold: {held}. Try again when they are idle"
@@ -145,46 +161,50 @@ class Memory:
         return Unavailable(f"{facts}{advice}{more}.", code="insufficient_memory")
 
 
-class Residents:
+class ModelPool:
     def __init__(self, settings: ServerSettings, cluster: ClusterSettings, start: Start) -> None:
         self._settings = settings
         self._cluster = cluster
         self._start = start
         self._cores = usable_cores()
         # In the order in which they began. A model has at most one that is not leaving.
-        self._stays: dict[Stay, asyncio.Task[None]] = {}
-        self._current: dict[str, Stay] = {}
+        self._loaded_models: dict[LoadedModel, asyncio.Task[None]] = {}
+        self._current: dict[str, LoadedModel] = {}
         self._history: defaultdict[str, History] = defaultdict(History)
         evict = functools.partial(self._leave, reason="evicted")
-        self._memory = Memory(settings, self._stays, evict)
+        self._memory = MemoryGrants(settings, self._loaded_models, evict)
         self._closed = False
 
-    def current(self, name: str) -> Stay | None:
+    def current(self, name: str) -> LoadedModel | None:
         return self._current.get(name)
 
     def meter(self, name: str) -> Meter:
         return self._history[name].output
 
-    def admit(self, name: str, settings: ModelSettings) -> Stay:
+    def admit(self, name: str, settings: ModelSettings) -> LoadedModel:
         """The model's stay, which begins now if it has none that takes requests."""
         if self._closed:
             raise Unavailable(_SHUTTING_DOWN)
         if name not in self._current:
-            earlier = self._stays_of(name)
-            stay = self._current[name] = Stay(name, settings, self._cluster.address_for(settings))
-            self._stays[stay] = asyncio.create_task(self._live(stay, earlier))
+            earlier = self._loaded_models_of(name)
+            loaded_model = self._current[name] = LoadedModel(
+                name, settings, self._cluster.address_for(settings)
+            )
+            self._loaded_models[loaded_model] = asyncio.create_task(
+                self._live(loaded_model, earlier)
+            )
         return self._current[name]
 
-    def lease(self, stay: Stay) -> None:
+    def lease(self, loaded_model: LoadedModel) -> None:
         """Until `release`, the model is neither evicted nor idle."""
-        stay.users += 1
-        if stay.users == 1:
-            self._use_changed(stay)
+        loaded_model.users += 1
+        if loaded_model.users == 1:
+            self._use_changed(loaded_model)
 
-    def release(self, stay: Stay) -> None:
-        stay.users -= 1
-        if not stay.users:
-            self._use_changed(stay)
+    def release(self, loaded_model: LoadedModel) -> None:
+        loaded_model.users -= 1
+        if not loaded_model.users:
+            self._use_changed(loaded_model)
 
     def dismiss(self, name: str) -> None:
         if name in self._current:
@@ -192,146 +212,169 @@ class Residents:
 
     async def unload(self, name: str) -> bool:
         """Whether there was anything to unload. Requests that come later load it again."""
-        stays = self._stays_of(name)
+        loaded_models = self._loaded_models_of(name)
         self.dismiss(name)
-        for stay in stays:
-            await stay.gone.wait()
-        return bool(stays)
+        for loaded_model in loaded_models:
+            await loaded_model.gone.wait()
+        return bool(loaded_models)
 
     async def close(self, *, drain: bool) -> None:
         self._closed = True
-        stays = list(self._stays)
-        for stay in stays:
-            self._leave(stay, "shutdown")
+        loaded_models = list(self._loaded_models)
+        for loaded_model in loaded_models:
+            self._leave(loaded_model, "shutdown")
             if not drain:
-                stay.drained.set()
-        for stay in stays:
-            await stay.gone.wait()
+                loaded_model.drained.set()
+        for loaded_model in loaded_models:
+            await loaded_model.gone.wait()
 
     def status(self, name: str) -> Status:
-        stays, history = self._stays_of(name), self._history[name]
-        if not stays:
+        loaded_models, history = self._loaded_models_of(name), self._history[name]
+        if not loaded_models:
             return Status("unloaded", history)
-        stay, engines = stays[-1], [stay.engine for stay in stays if stay.engine is not None]
+        loaded_model, engines = (
+            loaded_models[-1],
+            [
+                loaded_model.engine
+                for loaded_model in loaded_models
+                if loaded_model.engine is not None
+            ],
+        )
         return Status(
-            stay.state,
+            loaded_model.state,
             history,
-            sum(stay.users for stay in stays),
-            stay.engine.info if stay.engine else None,
+            sum(loaded_model.users for loaded_model in loaded_models),
+            loaded_model.engine.info if loaded_model.engine else None,
             engines[0].activity if engines else None,
-            stay.loaded_at,
-            sum(stay.memory for stay in stays),
+            loaded_model.loaded_at,
+            sum(loaded_model.memory for loaded_model in loaded_models),
             sum(engine.resident_bytes() for engine in engines),
-            stay.engine.tallies if isinstance(stay.engine, Replicas) else (),
+            loaded_model.engine.tallies if isinstance(loaded_model.engine, Replicas) else (),
         )
 
-    def _stays_of(self, name: str) -> list[Stay]:
-        return [stay for stay in self._stays if stay.name == name]
+    def _loaded_models_of(self, name: str) -> list[LoadedModel]:
+        return [loaded_model for loaded_model in self._loaded_models if loaded_model.name == name]
 
-    def _leave(self, stay: Stay, reason: Reason) -> None:
-        if stay.leaving is None:
-            stay.leaving = reason
-            del self._current[stay.name]
+    def _leave(self, loaded_model: LoadedModel, reason: Reason) -> None:
+        if loaded_model.leaving is None:
+            loaded_model.leaving = reason
+            del self._current[loaded_model.name]
             asyncio.get_running_loop().call_later(
-                seconds(self._settings.drain_timeout), stay.drained.set
+                seconds(self._settings.drain_timeout), loaded_model.drained.set
             )
-            self._use_changed(stay)
+            self._use_changed(loaded_model)
 
-    def _lost(self, stay: Stay, cause: str) -> None:
+    def _lost(self, loaded_model: LoadedModel, cause: str) -> None:
         log.error("%s", cause)
-        self._leave(stay, "lost")
-        stay.drained.set()
+        self._leave(loaded_model, "lost")
+        loaded_model.drained.set()
 
-    def _use_changed(self, stay: Stay) -> None:
+    def _use_changed(self, loaded_model: LoadedModel) -> None:
         loop = asyncio.get_running_loop()
-        stay.last_used = loop.time()
-        if stay.idle_timer is not None:
-            stay.idle_timer.cancel()
-        if stay.leaving and not stay.users:
-            stay.drained.set()
-        if kind_of(stay.settings).remote:
+        loaded_model.last_used = loop.time()
+        if loaded_model.idle_timer is not None:
+            loaded_model.idle_timer.cancel()
+        if loaded_model.leaving and not loaded_model.users:
+            loaded_model.drained.set()
+        if spec_of(loaded_model.settings).remote:
             return
-        after = stay.settings.idle_unload or self._settings.idle_unload
-        if stay.idle and after is not None:
-            stay.idle_timer = loop.call_later(seconds(after), self._leave, stay, "idle")
+        after = loaded_model.settings.idle_unload or self._settings.idle_unload
+        if loaded_model.idle and after is not None:
+            loaded_model.idle_timer = loop.call_later(
+                seconds(after), self._leave, loaded_model, "idle"
+            )
         self._memory.changed()
-        busy = [s for s in self._stays if s.users and s.here]
+        busy = [s for s in self._loaded_models if s.users and s.here]
         share = thread_share(self._cores, (s.stated_threads for s in busy))
         for other in busy:
             if other.engine is not None:
                 other.engine.use_threads(share)
 
-    async def _live(self, stay: Stay, earlier: list[Stay]) -> None:
-        loading = asyncio.create_task(self._load(stay, earlier))
+    async def _live(self, loaded_model: LoadedModel, earlier: list[LoadedModel]) -> None:
+        loading = asyncio.create_task(self._load(loaded_model, earlier))
         try:
-            await stay.drained.wait()
+            await loaded_model.drained.wait()
         finally:
             # The loop's own end cancels this task, and the model is closed then too.
-            self._leave(stay, "shutdown")
+            self._leave(loaded_model, "shutdown")
             loading.cancel()
             await asyncio.wait([loading])
-            await self._close(stay)
+            await self._close(loaded_model)
 
-    async def _load(self, stay: Stay, earlier: list[Stay]) -> None:
+    async def _load(self, loaded_model: LoadedModel, earlier: list[LoadedModel]) -> None:
         for other in earlier:
             await other.gone.wait()
-        history, began = self._history[stay.name], time.monotonic()
+        history, began = self._history[loaded_model.name], time.monotonic()
         try:
-            stay.engine = await self._launch(stay)
+            loaded_model.engine = await self._launch(loaded_model)
         except Exception as error:
             if not isinstance(error, TokenrigError):
-                log.exception("Loading %s failed unexpectedly.", stay.name)
+                log.exception("Loading %s failed unexpectedly.", loaded_model.name)
                 error = Unavailable(f"Loading it failed unexpectedly: {error!r}")
-            elif stay.users:
+            elif loaded_model.users:
                 # A client may be gone by now, and it isn't the one who can mend this.
-                log.error("%s could not be loaded. %s", stay.name, error.message)
+                log.error("%s could not be loaded. %s", loaded_model.name, error.message)
             history.failed_loads += 1
-            stay.refusal, history.error = error, error.message
-            self._leave(stay, "lost")
-            stay.drained.set()
+            loaded_model.refusal, history.error = error, error.message
+            self._leave(loaded_model, "lost")
+            loaded_model.drained.set()
         else:
-            log_defaults(stay.name, stay.settings, stay.engine.info)
-            if shortage := describe_shortage(stay.settings, stay.engine.info):
-                log.warning("%s: %s", stay.name, shortage)
+            log_defaults(loaded_model.name, loaded_model.settings, loaded_model.engine.info)
+            if shortage := describe_shortage(loaded_model.settings, loaded_model.engine.info):
+                log.warning("%s: %s", loaded_model.name, shortage)
             history.loads += 1
             history.load_seconds += time.monotonic() - began
-            stay.loaded_at, history.error = time.time(), None
-            self._use_changed(stay)
-            stay.settled.set()
+            loaded_model.loaded_at, history.error = time.time(), None
+            self._use_changed(loaded_model)
+            loaded_model.settled.set()
 
-    async def _launch(self, stay: Stay) -> Engine:
+    async def _launch(self, loaded_model: LoadedModel) -> Engine:
         least = 0
 
         async def claim(size: int, *, on_gpu: bool = False) -> None:
-            await self._memory.claim(stay, max(size, least), on_gpu=on_gpu)
+            await self._memory.claim(loaded_model, max(size, least), on_gpu=on_gpu)
 
         threads = self._cores
-        if not kind_of(stay.settings).local:
+        if not spec_of(loaded_model.settings).local:
             # Another program keeps the threads that it starts with.
-            threads = thread_share(threads, (s.stated_threads for s in self._stays if s.here))
-        lost = functools.partial(self._lost, stay)
-        limit = self._memory.limit if stay.ray_address is None else None
-        launch = Launch(stay.name, stay.settings, threads, limit, claim, lost, stay.ray_address)
+            threads = thread_share(
+                threads, (s.stated_threads for s in self._loaded_models if s.here)
+            )
+        lost = functools.partial(self._lost, loaded_model)
+        limit = self._memory.limit if loaded_model.ray_address is None else None
+        launch = Launch(
+            loaded_model.name,
+            loaded_model.settings,
+            threads,
+            limit,
+            claim,
+            lost,
+            loaded_model.ray_address,
+        )
         while True:
             try:
                 return await self._start(launch)
             except GiveWay as yielded:
-                least, stay.granted = yielded.wanted, 0
+                least, loaded_model.granted = yielded.wanted, 0
                 self._memory.changed()
 
-    async def _close(self, stay: Stay) -> None:
-        assert stay.leaving is not None
-        stay.granted, engine, stay.engine = stay.memory, stay.engine, None
-        cut = _SHUTTING_DOWN if self._closed else f"{stay.name} was unloaded."
-        stay.refusal = stay.refusal or Unavailable(cut)
-        stay.settled.set()
+    async def _close(self, loaded_model: LoadedModel) -> None:
+        assert loaded_model.leaving is not None
+        loaded_model.granted, engine, loaded_model.engine = (
+            loaded_model.memory,
+            loaded_model.engine,
+            None,
+        )
+        cut = _SHUTTING_DOWN if self._closed else f"{loaded_model.name} was unloaded."
+        loaded_model.refusal = loaded_model.refusal or Unavailable(cut)
+        loaded_model.settled.set()
         try:
             if engine is not None:
-                self._history[stay.name].unloads[stay.leaving] += 1
+                self._history[loaded_model.name].unloads[loaded_model.leaving] += 1
                 await engine.close()
-                if stay.leaving in _WHY:
-                    log.info("%s: unloaded %s", stay.name, _WHY[stay.leaving])
+                if loaded_model.leaving in _WHY:
+                    log.info("%s: unloaded %s", loaded_model.name, _WHY[loaded_model.leaving])
         finally:
-            del self._stays[stay]
-            stay.gone.set()
+            del self._loaded_models[loaded_model]
+            loaded_model.gone.set()
             self._memory.changed()

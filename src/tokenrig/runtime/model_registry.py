@@ -7,7 +7,7 @@ from tokenrig.core.errors import InvalidInput, ModelNotFound
 from tokenrig.core.validation import suggest
 
 
-class Catalogue:
+class ModelRegistry:
     def __init__(self, models: Mapping[str, ModelSettings]) -> None:
         self.models: Mapping[str, ModelSettings] = dict(models)
         self._names = _names(models)

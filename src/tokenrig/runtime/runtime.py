@@ -23,7 +23,7 @@ from tokenrig.core.large_requests import off_loop_if_large
 from tokenrig.core.requests import Embedding, Generation, Prompt, TokenIds
 from tokenrig.core.validation import check_numbers
 from tokenrig.engines.engine import Engine, EventStream
-from tokenrig.engines.registry import kind_of, start_engine
+from tokenrig.engines.registry import spec_of, start_engine
 from tokenrig.engines.stream import BufferedStream, Head, head_of
 from tokenrig.protocol.extensions import (
     check_embedding_extensions,
@@ -31,9 +31,9 @@ from tokenrig.protocol.extensions import (
     with_extensions,
 )
 from tokenrig.runtime.defaults import with_defaults
-from tokenrig.runtime.loaded_model import Meter, Status, Stay
-from tokenrig.runtime.model_pool import Residents, Start
-from tokenrig.runtime.model_registry import Catalogue
+from tokenrig.runtime.loaded_model import LoadedModel, Meter, Status
+from tokenrig.runtime.model_pool import ModelPool, Start
+from tokenrig.runtime.model_registry import ModelRegistry
 
 # Until the usage says otherwise, each of these is taken for one token.
 _PIECES = frozenset({Text, Reasoning, ToolCallArguments})
@@ -108,37 +108,37 @@ class Answer:
 
 
 class Runtime:
-    """Methods take a model's configured name, as `catalogue.resolve` gives it."""
+    """Methods take a model's configured name, as `model_registry.resolve` gives it."""
 
     def __init__(self, settings: Settings, start: Start = start_engine) -> None:
-        self.catalogue = Catalogue(settings.models)
+        self.model_registry = ModelRegistry(settings.models)
         self._most_waiting = settings.limits.waiting_requests
         self._log_prompts = settings.server.log_prompts
-        self._residents = Residents(settings.server, settings.cluster, start)
+        self._model_pool = ModelPool(settings.server, settings.cluster, start)
 
     def status(self, name: str) -> Status:
-        return self._residents.status(name)
+        return self._model_pool.status(name)
 
     async def load(self, name: str) -> EngineInfo:
         """Loads once, however many ask together, and goes on if they stop waiting."""
-        stay = self._residents.admit(name, self.catalogue.settings(name))
-        await stay.settled.wait()
-        if stay.refusal is not None:
-            raise stay.refusal
-        assert stay.engine is not None
-        return stay.engine.info
+        loaded_model = self._model_pool.admit(name, self.model_registry.settings(name))
+        await loaded_model.settled.wait()
+        if loaded_model.refusal is not None:
+            raise loaded_model.refusal
+        assert loaded_model.engine is not None
+        return loaded_model.engine.info
 
     async def unload(self, name: str) -> bool:
         """Returns when its requests have drained and its memory is free: false if it had none."""
-        return await self._residents.unload(name)
+        return await self._model_pool.unload(name)
 
     def dismiss(self, name: str) -> None:
         """Begins to unload it, so that no later request reaches it as it is loaded now."""
-        self._residents.dismiss(name)
+        self._model_pool.dismiss(name)
 
     async def close(self, *, drain: bool = False) -> None:
         """Refuses new requests. Those in flight fail, with `drain` only after `drain_timeout`."""
-        await self._residents.close(drain=drain)
+        await self._model_pool.close(drain=drain)
 
     async def generate(self, name: str, request: Generation) -> Answer:
         """The caller must close the answer."""
@@ -155,8 +155,8 @@ class Runtime:
         has_ids = _has_ids(request.inputs)
 
         async def embed(name: str) -> tuple[str, Vectors]:
-            settings = self.catalogue.settings(name)
-            if here := not kind_of(settings).remote:
+            settings = self.model_registry.settings(name)
+            if here := not spec_of(settings).remote:
                 check_embedding_extensions(request, truncates=settings.truncate)
                 if has_ids and not (trusts_ids or settings.allow_token_ids):
                     raise _foreign_ids(name)
@@ -172,7 +172,7 @@ class Runtime:
         self, name: str, request: Generation, *, add_start: bool
     ) -> tuple[list[int], int | None]:
         """Also gives the model's context."""
-        settings = self.catalogue.settings(name)
+        settings = self.model_registry.settings(name)
         request = await off_loop_if_large(lambda: _checked(request, settings))
         async with self._using(name, None) as engine:
             tokens = await engine.tokenize(request.prompts[0], add_start=add_start, request=request)
@@ -184,8 +184,8 @@ class Runtime:
 
     def _candidates(self, name: str, *, has_ids: bool) -> list[str]:
         """A model and its fallbacks. Token ids mean other words to a model of another source."""
-        settings = self.catalogue.settings
-        names = [name, *self.catalogue.fallbacks(name)]
+        settings = self.model_registry.settings
+        names = [name, *self.model_registry.fallbacks(name)]
         return [n for n in names if not has_ids or settings(n).source == settings(name).source]
 
     async def _with_fallback(self, names: list[str], attempt: Callable[[str], Awaitable[T]]) -> T:
@@ -212,15 +212,15 @@ class Runtime:
 
     async def _generate(self, request: Generation, begun: bool, name: str) -> Answer:
         """With `begun`, a failure before the first events is raised here."""
-        settings = self.catalogue.settings(name)
+        settings = self.model_registry.settings(name)
         request = await off_loop_if_large(lambda: _checked(request, settings))
-        stay, engine = await self._lease(name, "generate")
+        loaded_model, engine = await self._lease(name, "generate")
         with contextlib.ExitStack() as failing:
-            release = functools.partial(self._residents.release, stay)
+            release = functools.partial(self._model_pool.release, loaded_model)
             failing.callback(release)
             stream = await engine.generate(with_defaults(request, settings, engine.info))
-            meter = self._residents.meter(name)
-            answer = Answer(name, stream, release, meter, always_streams=kind_of(settings).local)
+            meter = self._model_pool.meter(name)
+            answer = Answer(name, stream, release, meter, always_streams=spec_of(settings).local)
             failing.pop_all()
             failing.callback(answer.close)
             if begun:
@@ -230,48 +230,51 @@ class Runtime:
 
     @contextlib.asynccontextmanager
     async def _using(self, name: str, task: Task | None) -> AsyncIterator[Engine]:
-        stay, engine = await self._lease(name, task)
+        loaded_model, engine = await self._lease(name, task)
         try:
             yield engine
         finally:
-            self._residents.release(stay)
+            self._model_pool.release(loaded_model)
 
-    async def _lease(self, name: str, task: Task | None) -> tuple[Stay, Engine]:
-        settings = self.catalogue.settings(name)
+    async def _lease(self, name: str, task: Task | None) -> tuple[LoadedModel, Engine]:
+        settings = self.model_registry.settings(name)
         _check_task(name, task, settings.task)
-        stay = self._residents.admit(name, settings)
-        self._check_queue(stay)
-        self._residents.lease(stay)
+        loaded_model = self._model_pool.admit(name, settings)
+        self._check_queue(loaded_model)
+        self._model_pool.lease(loaded_model)
         try:
-            await stay.settled.wait()
-            if (cause := stay.refusal) is not None:
+            await loaded_model.settled.wait()
+            if (cause := loaded_model.refusal) is not None:
                 # The client's request is not at fault if the model is.
                 code = cause.code if isinstance(cause, Unavailable) else None
                 raise Unavailable(f"{name} could not be loaded. {cause.message}", code=code)
-            assert stay.engine is not None
-            _check_task(name, task, stay.engine.info.task)
+            assert loaded_model.engine is not None
+            _check_task(name, task, loaded_model.engine.info.task)
         except BaseException:
-            self._residents.release(stay)
+            self._model_pool.release(loaded_model)
             raise
-        return stay, stay.engine
+        return loaded_model, loaded_model.engine
 
-    def _check_queue(self, stay: Stay) -> None:
+    def _check_queue(self, loaded_model: LoadedModel) -> None:
         """Nothing waits here for a remote, which has a queue and limits of its own."""
-        asked = stay.settings.slots * stay.settings.workers
-        slots = (stay.engine.info.slots if stay.engine else None) or asked
-        if stay.users >= slots + self._most_waiting and not kind_of(stay.settings).remote:
+        asked = loaded_model.settings.slots * loaded_model.settings.workers
+        slots = (loaded_model.engine.info.slots if loaded_model.engine else None) or asked
+        if (
+            loaded_model.users >= slots + self._most_waiting
+            and not spec_of(loaded_model.settings).remote
+        ):
             raise Overloaded(
-                f"{stay.name} is busy and its queue of {self._most_waiting} is full. Try again "
-                "shortly, or raise waiting_requests under [limits]."
+                f"{loaded_model.name} is busy and its queue of {self._most_waiting} is full. "
+                "Try again shortly, or raise waiting_requests under [limits]."
             )
 
 
 def _checked(request: Generation, settings: ModelSettings) -> Generation:
-    if not kind_of(settings).remote:
+    if not spec_of(settings).remote:
         request = with_extensions(request)
     engine = "local" if settings.engine == "auto" else settings.engine
-    check_capabilities(request, engine, kind_of(settings).capabilities)
-    if kind_of(settings).local:
+    check_capabilities(request, engine, spec_of(settings).capabilities)
+    if spec_of(settings).local:
         # Other servers know other types of format, and take any number that JSON can hold.
         request.json_format()
         check_numbers(request.response_format, "response_format")

@@ -14,11 +14,11 @@ import msgspec
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tokenrig.core.request_memory import CURRENT, Allowance, Pool
+from tokenrig.core.request_memory import CURRENT, MemoryPool, RequestMemory
 from tokenrig.protocol.chunks import FALLBACK_HEADER
 from tokenrig.server.console_messages import is_for_console
 from tokenrig.server.metrics import Metrics
-from tokenrig.server.request_record import Record
+from tokenrig.server.request_record import RequestRecord
 from tokenrig.server.responses import MESSAGES_PATH
 
 log = logging.getLogger("tokenrig.requests")
@@ -28,7 +28,7 @@ _POLLED = frozenset({"/health", "/healthz", "/metrics", "/activity"})
 _BARE = re.compile(r"[\w./:@+-]+", re.ASCII)
 
 
-def _is_routine(scope: Scope, record: Record) -> bool:
+def _is_routine(scope: Scope, record: RequestRecord) -> bool:
     if record.error is not None:
         return False
     if scope["method"] == "GET" and (scope.get("from_console") or is_for_console(scope["path"])):
@@ -36,15 +36,17 @@ def _is_routine(scope: Scope, record: Record) -> bool:
     return scope["path"] in _POLLED
 
 
-class Journal:
-    def __init__(self, app: ASGIApp, metrics: Metrics, pool: Pool, *, log_prompts: bool) -> None:
+class AccessLog:
+    def __init__(
+        self, app: ASGIApp, metrics: Metrics, pool: MemoryPool, *, log_prompts: bool
+    ) -> None:
         self._app = app
         self._metrics = metrics
         self._pool = pool
         self._log_prompts = log_prompts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        record = scope["record"] = Record.of(Headers(scope=scope))
+        record = scope["record"] = RequestRecord.of(Headers(scope=scope))
 
         def noting(message: Message) -> Awaitable[None]:
             if "status" in message:
@@ -59,7 +61,7 @@ class Journal:
                 record.sent_whole = True
             return send(message)
 
-        CURRENT.set(allowance := Allowance(self._pool))
+        CURRENT.set(allowance := RequestMemory(self._pool))
         try:
             await self._app(scope, receive, noting)
         finally:
@@ -70,7 +72,7 @@ class Journal:
             if not _is_routine(scope, record):
                 self._end(scope, record, time.monotonic() - record.began)
 
-    def _end(self, scope: Scope, record: Record, duration_s: float) -> None:
+    def _end(self, scope: Scope, record: RequestRecord, duration_s: float) -> None:
         route = scope["route"].path.replace(":path", "") if "route" in scope else ""
         route = "/console" if is_for_console(scope["path"]) else route
         self._metrics.count(route, record, duration_s)

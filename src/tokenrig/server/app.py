@@ -13,18 +13,18 @@ from starlette.types import ASGIApp
 
 from tokenrig.config.settings import Settings
 from tokenrig.core.errors import InvalidInput, TokenrigError, error_with_status
-from tokenrig.core.request_memory import Pool
-from tokenrig.runtime.model_admin import Roster
-from tokenrig.server.access_log import Journal
-from tokenrig.server.auth import Guard, check_admin, cors_origins
+from tokenrig.core.request_memory import MemoryPool
+from tokenrig.runtime.model_admin import ModelAdmin
+from tokenrig.server.access_log import AccessLog
+from tokenrig.server.auth import Auth, check_admin, cors_origins
 from tokenrig.server.body_reader import BodyReader
-from tokenrig.server.console_proxy import Relay
+from tokenrig.server.console_proxy import ConsoleProxy
 from tokenrig.server.endpoint import Endpoint, for_inference
-from tokenrig.server.inference_routes import Inference
-from tokenrig.server.metrics import Metrics, Monitoring
-from tokenrig.server.model_add_routes import Adding
-from tokenrig.server.model_load_routes import Loading
-from tokenrig.server.model_routes import Models
+from tokenrig.server.inference_routes import InferenceRoutes
+from tokenrig.server.metrics import Metrics, MonitoringRoutes
+from tokenrig.server.model_add_routes import ModelAddRoutes
+from tokenrig.server.model_load_routes import ModelLoadRoutes
+from tokenrig.server.model_routes import ModelRoutes
 from tokenrig.server.openapi import add_console, openapi_document
 from tokenrig.server.request_record import CLIENT_LEFT
 from tokenrig.server.responses import error_response, json_response
@@ -37,31 +37,31 @@ _IN_CORTEX = {
 
 
 def create_app(
-    roster: Roster,
+    model_admin: ModelAdmin,
     settings: Settings,
     keys: Mapping[str, str],
     is_ready: Callable[[], bool],
-    relay: Relay,
+    relay: ConsoleProxy,
     watch: StoreWatch,
     *,
     exposed: bool,
 ) -> ASGIApp:
-    metrics, reader = Metrics(roster.runtime), BodyReader(settings.limits)
-    inference = for_inference(*Inference(roster.runtime, settings, reader).endpoints())
+    metrics, reader = Metrics(model_admin.runtime), BodyReader(settings.limits)
+    inference = for_inference(*InferenceRoutes(model_admin.runtime, settings, reader).endpoints())
     endpoints = [
         *inference,
         *(replace(e, path=_IN_CORTEX[e.path]) for e in inference if e.path in _IN_CORTEX),
-        *for_inference(*Monitoring(metrics, is_ready).endpoints()),
-        *Models(roster, reader).endpoints(),
-        *Loading(roster, reader).endpoints(),
-        *Adding(roster, reader).endpoints(),
+        *for_inference(*MonitoringRoutes(metrics, is_ready).endpoints()),
+        *ModelRoutes(model_admin, reader).endpoints(),
+        *ModelLoadRoutes(model_admin, reader).endpoints(),
+        *ModelAddRoutes(model_admin, reader).endpoints(),
     ]
 
     def route(endpoint: Endpoint) -> Route:
         async def handle(request: Request) -> Response:
             if endpoint.admin:
                 check_admin(request.scope, keys)
-            roster.refresh()
+            model_admin.refresh()
             return await endpoint.handler(request)
 
         return Route(endpoint.path, handle, methods=[endpoint.method])
@@ -74,9 +74,9 @@ def create_app(
     routes = map(route, endpoints)
     handlers = dict.fromkeys((TokenrigError, HTTPException, ClientDisconnect, Exception), _failed)
     api = Starlette(routes=[*routes, Route("/openapi.json", openapi)], exception_handlers=handlers)
-    guarded = Guard(api, relay, watch, settings.server, keys, exposed=exposed)
-    pool = Pool(settings.limits.request_memory)
-    app = Journal(guarded, metrics, pool, log_prompts=settings.server.log_prompts)
+    guarded = Auth(api, relay, watch, settings.server, keys, exposed=exposed)
+    pool = MemoryPool(settings.limits.request_memory)
+    app = AccessLog(guarded, metrics, pool, log_prompts=settings.server.log_prompts)
     if origins := cors_origins(settings.server):
         # Outside the guard: a browser's preflight has no key, and its page must see a refusal.
         shown = ["retry-after", "retry-after-ms", "x-request-id", "x-upstream-request-id"]

@@ -14,7 +14,7 @@ from tokenrig.config.settings import ServerSettings
 from tokenrig.core.errors import Forbidden, TokenrigError, Unauthorized, Unavailable
 from tokenrig.protocol.urls import is_loopback
 from tokenrig.server.console_messages import COOKIE, TOKEN_PREFIX, Standing, is_for_console
-from tokenrig.server.console_proxy import Relay, arrival_of
+from tokenrig.server.console_proxy import ConsoleProxy, arrival_of
 from tokenrig.server.keys import ADMIN_VARIABLE, offered_keys
 from tokenrig.server.request_record import record_of
 from tokenrig.server.responses import error_response
@@ -34,13 +34,13 @@ _PROXY_HEADERS = (
 )
 
 
-class Guard:
+class Auth:
     """Sets the scope's `admin`. The console has its own table of who may do what."""
 
     def __init__(
         self,
         app: ASGIApp,
-        relay: Relay,
+        relay: ConsoleProxy,
         watch: StoreWatch,
         settings: ServerSettings,
         keys: Mapping[str, str],

@@ -21,7 +21,7 @@ from tokenrig.process.channel import FrameReader, frame
 from tokenrig.process.spawn import describe_exit, spawn
 from tokenrig.server.console_messages import Arrival, Logged, Setup, Started
 from tokenrig.server.request_record import record_of
-from tokenrig.store.store_probe import Glance
+from tokenrig.store.store_probe import StoreStatus
 
 log = logging.getLogger("tokenrig")
 
@@ -113,17 +113,17 @@ class ConsoleChild:
             log.error("%s", self.failure or f"The console {ending}.")
 
 
-class Relay:
+class ConsoleProxy:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self._child: ConsoleChild | None = None
         self._closed = self._has_looked = False
         self._pause_s, self._revived_at = 1.0, -math.inf
 
-    def tend(self, glance: Glance) -> None:
+    def tend(self, store_status: StoreStatus) -> None:
         """Starts the console for runs that an earlier server, or a console that died, left."""
         first, self._has_looked, child = not self._has_looked, True, self._child
-        if not (glance.has_work and (child.ended_at is not None if child else first)):
+        if not (store_status.has_work and (child.ended_at is not None if child else first)):
             return
         since = time.monotonic() - self._revived_at
         if since > self._pause_s:

@@ -34,7 +34,7 @@ from tokenrig.protocol.tokens import Detokenized, DetokenizeRequest, Tokenized, 
 from tokenrig.runtime.runtime import Answer, Runtime
 from tokenrig.server.body_reader import BodyReader
 from tokenrig.server.endpoint import Endpoint
-from tokenrig.server.request_record import Record, record_of
+from tokenrig.server.request_record import RequestRecord, record_of
 from tokenrig.server.responses import (
     MESSAGES_PATH,
     DeferredResponse,
@@ -78,7 +78,7 @@ def _tokens_in(prompt: Prompt) -> int:
     return len(prompt.ids) if isinstance(prompt, TokenIds) else 0
 
 
-class Concessions:
+class DroppedOptions:
     def __init__(self) -> None:
         self._logged: set[tuple[str, str]] = set()
 
@@ -110,12 +110,12 @@ class Concessions:
         return result
 
 
-class Inference:
+class InferenceRoutes:
     def __init__(self, runtime: Runtime, settings: Settings, reader: BodyReader) -> None:
         self._runtime = runtime
         self._settings = settings
         self._read = reader.read
-        self._concessions = Concessions()
+        self._dropped_options = DroppedOptions()
 
     def endpoints(self) -> list[Endpoint]:
         chat, chat_chunk = Completion[ChatChoice], Completion[ChatChunkChoice]
@@ -163,7 +163,7 @@ class Inference:
             tokens, _ = await self._runtime.tokenize(name, asked, add_start=True)
             return json_response(TokenCounted(len(tokens)))
 
-        return DeferredResponse(partial(self._concessions.attempt, count, name, body, asked))
+        return DeferredResponse(partial(self._dropped_options.attempt, count, name, body, asked))
 
     async def embed(self, request: Request) -> Response:
         """Give a vector for each text."""
@@ -207,9 +207,9 @@ class Inference:
 
         return DeferredResponse(detokenize)
 
-    def _resolve(self, request: Request, model: str | None) -> tuple[str, Record]:
+    def _resolve(self, request: Request, model: str | None) -> tuple[str, RequestRecord]:
         record = record_of(request.scope)
-        record.model = self._runtime.catalogue.resolve(model)
+        record.model = self._runtime.model_registry.resolve(model)
         return record.model, record
 
     async def _generate(
@@ -231,7 +231,7 @@ class Inference:
             encoder.model, encoder.request = record.fallback or encoder.model, met
             return answer
 
-        start = partial(self._concessions.attempt, generate, name, body, generation)
+        start = partial(self._dropped_options.attempt, generate, name, body, generation)
         if body.stream:
             return StreamedResponse(start, encoder, self._settings.server.keepalive)
         return WholeResponse(start, encoder)

@@ -12,7 +12,7 @@ from tokenrig.config.machine import home_folder, raise_open_file_limit
 from tokenrig.config.settings import Settings, seconds
 from tokenrig.models.leftovers import sweep
 from tokenrig.process.memory import Heap
-from tokenrig.runtime.model_admin import Roster
+from tokenrig.runtime.model_admin import ModelAdmin
 from tokenrig.runtime.models_file import AddedFile
 from tokenrig.runtime.runtime import Runtime
 from tokenrig.server.keys import ADMIN_VARIABLE
@@ -40,24 +40,24 @@ async def serving(
     raise_open_file_limit(2**16)
     sys.setswitchinterval(_SWITCH_S)
     runtime = Runtime(settings)
-    roster = Roster(runtime, AddedFile(home_folder()), for_added)
+    model_admin = ModelAdmin(runtime, AddedFile(home_folder()), for_added)
     sweep()
     loading = asyncio.gather(*map(runtime.load, preload))
     try:
         # Lets the workers start, so that they load while the HTTP libraries are imported.
         await asyncio.wait([loading], timeout=0.02)
-        async with _http(listener, roster, settings, keys, loading.done):
+        async with _http(listener, model_admin, settings, keys, loading.done):
             await loading
             # A full collection would walk all that was imported, while every stream waits.
             gc.freeze()
             releasing = asyncio.create_task(Heap().release_when_quiet())
             try:
-                yield list(roster.entries)
+                yield list(model_admin.entries)
             finally:
                 releasing.cancel()
     finally:
         loading.cancel()
-        await roster.close()
+        await model_admin.close()
         await runtime.close()
         await asyncio.gather(loading, return_exceptions=True)
 
@@ -65,7 +65,7 @@ async def serving(
 @contextlib.asynccontextmanager
 async def _http(
     listener: socket.socket,
-    roster: Roster,
+    model_admin: ModelAdmin,
     settings: Settings,
     keys: Mapping[str, str],
     is_ready: Callable[[], bool],
@@ -75,7 +75,7 @@ async def _http(
     from tokenrig.server.app import create_app
     from tokenrig.server.connection import bounded_protocol
     from tokenrig.server.console_messages import Setup
-    from tokenrig.server.console_proxy import Relay
+    from tokenrig.server.console_proxy import ConsoleProxy
     from tokenrig.server.store_watch import StoreWatch
 
     class Server(uvicorn.Server):
@@ -93,9 +93,11 @@ async def _http(
         login_key=keys.get(ADMIN_VARIABLE),
         ray_address=settings.cluster.ray_address,
     )
-    relay, watch, open_files = Relay(setup), StoreWatch(home_folder()), OpenFileWatch()
+    relay, watch, open_files = ConsoleProxy(setup), StoreWatch(home_folder()), OpenFileWatch()
     config = uvicorn.Config(
-        create_app(roster, settings, keys, is_ready, relay, watch, exposed=is_exposed(listener)),
+        create_app(
+            model_admin, settings, keys, is_ready, relay, watch, exposed=is_exposed(listener)
+        ),
         http=bounded_protocol(settings.limits, listener, open_files),
         ws="none",
         lifespan="off",
@@ -123,7 +125,7 @@ async def _http(
         server.should_exit = True
         await asyncio.wait([running], timeout=seconds(settings.server.drain_timeout))
         # What is still in flight gets an error, which a client can tell from a finished reply.
-        await roster.runtime.close()
+        await model_admin.runtime.close()
         await asyncio.wait([running], timeout=1)
         # These clients have stopped sending or reading.
         for connection in list(server.server_state.connections):

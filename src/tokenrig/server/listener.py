@@ -7,7 +7,7 @@ import socket
 
 from tokenrig.config.machine import home_folder
 from tokenrig.core.errors import InvalidInput, TokenrigError
-from tokenrig.store.store_probe import Glance, Glancer
+from tokenrig.store.store_probe import StoreProbe, StoreStatus
 
 BACKLOG = 4096
 
@@ -39,9 +39,9 @@ def listen(host: str, port: int, *, has_key: bool) -> socket.socket:
         ) from None
 
 
-def look_at_store() -> Glance:
-    with contextlib.closing(Glancer(home_folder())) as glancer:
-        return glancer.look()
+def look_at_store() -> StoreStatus:
+    with contextlib.closing(StoreProbe(home_folder())) as store_probe:
+        return store_probe.look()
 
 
 def is_exposed(listener: socket.socket) -> bool:

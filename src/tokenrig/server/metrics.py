@@ -21,7 +21,7 @@ from starlette.responses import Response
 from tokenrig.runtime.loaded_model import Status
 from tokenrig.runtime.runtime import Runtime
 from tokenrig.server.endpoint import Endpoint
-from tokenrig.server.request_record import Record
+from tokenrig.server.request_record import RequestRecord
 from tokenrig.server.responses import json_response
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
@@ -62,7 +62,7 @@ class Metrics:
         self._ttft = seconds("time_to_first_token", "From a request's arrival.")
         self._queue = seconds("queue_time", "Until a request got a slot.")
 
-    def count(self, route: str, record: Record, duration_s: float) -> None:
+    def count(self, route: str, record: RequestRecord, duration_s: float) -> None:
         model, usage = record.fallback or record.model or "", record.usage
         self._requests.labels(model, route, record.status).inc()
         if record.fallback:
@@ -114,7 +114,7 @@ class _Models(Collector):
             "losses": counter("replica_losses", "Its workers that died or hung.", "replica"),
             "moved": counter("replica_moves", "Requests that left a lost worker.", "replica"),
         }
-        for model in self._runtime.catalogue.models:
+        for model in self._runtime.model_registry.models:
             status = self._runtime.status(model)
             for name, value in _levels(status).items():
                 gauges[name].add_metric([model], value)
@@ -153,7 +153,7 @@ class Health(msgspec.Struct):
     status: Literal["ok", "loading"]
 
 
-class Monitoring:
+class MonitoringRoutes:
     def __init__(self, metrics: Metrics, is_ready: Callable[[], bool]) -> None:
         self._metrics = metrics
         self._is_ready = is_ready

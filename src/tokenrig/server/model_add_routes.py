@@ -20,7 +20,7 @@ from tokenrig.protocol.cortex import (
     PullStarted,
     engine_name,
 )
-from tokenrig.runtime.model_admin import Roster
+from tokenrig.runtime.model_admin import ModelAdmin
 from tokenrig.runtime.models_file import AddedModel, check_name
 from tokenrig.server.body_reader import BodyReader
 from tokenrig.server.endpoint import Endpoint
@@ -28,9 +28,9 @@ from tokenrig.server.model_routes import task_of
 from tokenrig.server.responses import json_response
 
 
-class Adding:
-    def __init__(self, roster: Roster, reader: BodyReader) -> None:
-        self._roster = roster
+class ModelAddRoutes:
+    def __init__(self, model_admin: ModelAdmin, reader: BodyReader) -> None:
+        self._model_admin = model_admin
         self._read = reader.read
 
     def endpoints(self) -> list[Endpoint]:
@@ -46,18 +46,18 @@ class Adding:
         """Begin to download and convert a model. Its entry in /v1/models shows the progress."""
         body, extra = await self._read(request, PullRequest)
         refuse_settings(extra)
-        return json_response(await begin_pull(self._roster, body, extra))
+        return json_response(await begin_pull(self._model_admin, body, extra))
 
     async def update_model(self, request: Request) -> Response:
         """Begin to pull the newest revision of a model. The old one serves until that is ready."""
         body, extra = await self._read(request, ModelBody)
         refuse_settings(extra)
-        return json_response(await begin_update(self._roster, body, extra))
+        return json_response(await begin_update(self._model_admin, body, extra))
 
     async def cancel_pull(self, request: Request) -> Response:
         """Stop a pull or an update. A later one goes on with what this one has downloaded."""
         body, _ = await self._read(request, CancelRequest)
-        if not await self._roster.cancel(body.taskId):
+        if not await self._model_admin.cancel(body.taskId):
             raise ModelNotFound(f"No pull of '{body.taskId[:200]}' is running.", param="taskId")
         return json_response(Done(f"The pull of {body.taskId} is cancelled."))
 
@@ -67,7 +67,7 @@ class Adding:
         refuse_settings(extra)
         try:
             model = model_at(body.modelPath, body.engine, body.tool_format)
-            await self._roster.import_model(body.model, model)
+            await self._model_admin.import_model(body.model, model)
         except ModelNotFound as error:
             raise error_with_status(400, error.message, param="modelPath") from None
         warning = " ".join(unread(extra, body)) or None
@@ -75,13 +75,17 @@ class Adding:
 
     async def delete_model(self, request: Request) -> Response:
         """Unload and forget an added model, and delete its converted weights."""
-        return json_response(Done(await delete(self._roster, request.path_params["id"])))
+        return json_response(Done(await delete(self._model_admin, request.path_params["id"])))
 
 
-async def begin_pull(roster: Roster, body: PullRequest, extra: Collection[str] = ()) -> PullStarted:
+async def begin_pull(
+    model_admin: ModelAdmin, body: PullRequest, extra: Collection[str] = ()
+) -> PullStarted:
     name = check_name(body.id or body.source)
     # A name that is served wins over a file of that name.
-    local = is_local(body.source) and not (body.id is None and name in roster.runtime.catalogue)
+    local = is_local(body.source) and not (
+        body.id is None and name in model_admin.runtime.model_registry
+    )
     model = {
         "origin": "imported" if local else "pulled",
         "source": anchored(body.source) if local else body.source,
@@ -89,21 +93,23 @@ async def begin_pull(roster: Roster, body: PullRequest, extra: Collection[str] =
         "weights": body.weights,
         "tool_format": body.tool_format or "auto",
     }
-    pull, warnings = await roster.pull(name, checked(model, AddedModel)), unread(extra, body)
+    pull, warnings = await model_admin.pull(name, checked(model, AddedModel)), unread(extra, body)
     if model["engine"] not in ("auto", pull.settings.engine):
         warnings.append(f"{name} is here already, and keeps its engine: {pull.settings.engine}.")
     return PullStarted(f"{name} is being pulled.", task_of(pull), " ".join(warnings) or None)
 
 
-async def begin_update(roster: Roster, body: ModelBody, extra: Collection[str] = ()) -> PullStarted:
-    pull = await roster.update(body.model)
+async def begin_update(
+    model_admin: ModelAdmin, body: ModelBody, extra: Collection[str] = ()
+) -> PullStarted:
+    pull = await model_admin.update(body.model)
     warning = " ".join(unread(extra, body)) or None
     return PullStarted(f"{pull.name} is being updated.", task_of(pull), warning)
 
 
-async def delete(roster: Roster, name: str) -> str:
+async def delete(model_admin: ModelAdmin, name: str) -> str:
     """Says what is gone, and what is not."""
-    entry, freed = await roster.delete(name)
+    entry, freed = await model_admin.delete(name)
     said = f"{name} is deleted" + (f", which freed {shown_size(freed)}." if freed > 2**20 else ".")
     if entry.origin != "pulled":
         return f"{said} {entry.settings.source} is untouched."

@@ -16,7 +16,7 @@ from tokenrig.engines.local.gpu import uses_gpu
 from tokenrig.models.locate import anchored
 from tokenrig.protocol.body import Decoded
 from tokenrig.protocol.cortex import LOAD_FAILED, Done, LoadRequest, ModelBody, UnloadRequest
-from tokenrig.runtime.model_admin import Roster
+from tokenrig.runtime.model_admin import ModelAdmin
 from tokenrig.server.body_reader import BodyReader
 from tokenrig.server.endpoint import Endpoint
 from tokenrig.server.model_add_routes import model_at, refuse_settings, unread
@@ -31,13 +31,13 @@ _TEMPLATES = {"prompt_template", "system_prompt", "user_prompt", "ai_prompt"}
 _NO_GPU = "ngl has no effect: it needs the llamacpp engine, in a build that sees a GPU."
 
 
-class Loading:
+class ModelLoadRoutes:
     """A handler runs to its end even if its client leaves, so a failed load is always undone."""
 
-    def __init__(self, roster: Roster, reader: BodyReader) -> None:
-        self._roster = roster
-        self._runtime = roster.runtime
-        self._catalogue = roster.runtime.catalogue
+    def __init__(self, model_admin: ModelAdmin, reader: BodyReader) -> None:
+        self._model_admin = model_admin
+        self._runtime = model_admin.runtime
+        self._model_registry = model_admin.runtime.model_registry
         self._read = reader.read
         self._gpu: asyncio.Task[bool] | None = None
 
@@ -60,7 +60,7 @@ class Loading:
         if self._state(body.model) not in _IN_SERVICE:
             return await self._load(body, extra, failure=500)
         # Whoever hears that it is loaded will use it at once.
-        await self._wait_for(self._catalogue.resolve(body.model), failure=500)
+        await self._wait_for(self._model_registry.resolve(body.model), failure=500)
         raise Conflict(f"{body.model} is already loaded.", param="model")
 
     async def stop_model(self, request: Request) -> Response:
@@ -73,7 +73,7 @@ class Loading:
         body, _ = await self._read(request, UnloadRequest)
         if self._state(body.name()) not in _IN_SERVICE:
             raise Conflict(f"{body.name()} is not loaded.", param="model")
-        return await self._unload(self._catalogue.resolve(body.name()))
+        return await self._unload(self._model_registry.resolve(body.name()))
 
     async def _read_load(self, request: Request) -> Decoded[LoadRequest]:
         """Does all the waiting that comes before a load, so that its checks stay true."""
@@ -85,19 +85,19 @@ class Loading:
         return decoded
 
     def _state(self, name: str) -> str | None:
-        known = name in self._catalogue
-        return self._runtime.status(self._catalogue.resolve(name)).state if known else None
+        known = name in self._model_registry
+        return self._runtime.status(self._model_registry.resolve(name)).state if known else None
 
     def _resolve(self, name: str, *, failure: int) -> str:
         try:
-            return self._catalogue.resolve(name)
+            return self._model_registry.resolve(name)
         except InvalidInput as error:
             raise error_with_status(
                 failure, error.message, param="model", code=error.code
             ) from None
 
     async def _unload(self, name: str) -> Response:
-        self._catalogue.put(name, self._roster.entries[name].settings)
+        self._model_registry.put(name, self._model_admin.entries[name].settings)
         was_loaded = await self._runtime.unload(name)
         return json_response(Done(f"{name} {'is unloaded' if was_loaded else 'was not loaded'}."))
 
@@ -106,7 +106,7 @@ class Loading:
         if templates := sorted(extra.keys() & _TEMPLATES):
             warnings.append(f"The model's own chat template is used, not {', '.join(templates)}.")
         name, is_new = self._enter(body, failure)
-        entry, before = self._roster.entries[name], self._catalogue.models[name]
+        entry, before = self._model_admin.entries[name], self._model_registry.models[name]
         parameters = self._parameters(body, entry.settings)
         if (body.ngl or 0) > 0 and "gpu_layers" not in parameters:
             warnings.append(_NO_GPU)
@@ -118,16 +118,19 @@ class Loading:
                 )
             await self._wait_for(name, failure)
             return _done(name, "is already loaded", warnings)
-        self._catalogue.put(name, wanted)
+        self._model_registry.put(name, wanted)
         try:
             await self._wait_for(name, failure)
         except TokenrigError:
             # Unless it has been deleted, or started anew, meanwhile.
-            if self._roster.entries.get(name) is entry and self._state(name) not in _IN_SERVICE:
+            if (
+                self._model_admin.entries.get(name) is entry
+                and self._state(name) not in _IN_SERVICE
+            ):
                 if is_new:
-                    self._roster.withdraw(name)
-                elif self._catalogue.models[name] is wanted:
-                    self._catalogue.put(name, before)
+                    self._model_admin.withdraw(name)
+                elif self._model_registry.models[name] is wanted:
+                    self._model_registry.put(name, before)
             raise
         return _done(name, "is loaded", warnings)
 
@@ -146,9 +149,9 @@ class Loading:
         if body.path is None:
             return self._resolve(body.model, failure=failure), False
         settings = model_at(body.path, body.engine).settings()
-        if body.model in self._catalogue:
-            name = self._catalogue.resolve(body.model)
-            entry = self._roster.entries[name]
+        if body.model in self._model_registry:
+            name = self._model_registry.resolve(body.model)
+            entry = self._model_admin.entries[name]
             if os.path.realpath(anchored(entry.settings.source)) == os.path.realpath(
                 settings.source
             ):
@@ -160,9 +163,9 @@ class Loading:
                     param="model_path",
                 )
         _with(self._parameters(body, settings), settings)
-        if body.model in self._catalogue:
-            self._roster.withdraw(body.model)
-        self._roster.admit(body.model, settings)
+        if body.model in self._model_registry:
+            self._model_admin.withdraw(body.model)
+        self._model_admin.admit(body.model, settings)
         return body.model, True
 
     async def _wait_for(self, name: str, failure: int) -> None:

@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tokenrig.core.errors import Conflict, InvalidInput
-from tokenrig.engines.registry import ENGINES, has_extra, kind_of
+from tokenrig.engines.registry import ENGINES, has_extra, spec_of
 from tokenrig.protocol.cortex import (
     Done,
     EngineEntry,
@@ -29,7 +29,7 @@ from tokenrig.protocol.models import (
 )
 from tokenrig.runtime.defaults import model_defaults
 from tokenrig.runtime.loaded_model import Status
-from tokenrig.runtime.model_admin import Entry, Pull, Roster
+from tokenrig.runtime.model_admin import Entry, ModelAdmin, Pull
 from tokenrig.server.body_reader import BodyReader
 from tokenrig.server.endpoint import Endpoint, for_inference
 from tokenrig.server.responses import json_response
@@ -37,10 +37,10 @@ from tokenrig.server.responses import json_response
 _CREATED = int(time.time())
 
 
-class Models:
-    def __init__(self, roster: Roster, reader: BodyReader) -> None:
-        self._roster = roster
-        self._runtime = roster.runtime
+class ModelRoutes:
+    def __init__(self, model_admin: ModelAdmin, reader: BodyReader) -> None:
+        self._model_admin = model_admin
+        self._runtime = model_admin.runtime
         self._read = reader.read
 
     def endpoints(self) -> list[Endpoint]:
@@ -58,20 +58,20 @@ class Models:
 
     async def list_models(self, request: Request) -> Response:
         """List the models that requests may name, and those being pulled."""
-        return json_response(ModelList("list", describe_all(self._roster)))
+        return json_response(ModelList("list", describe_all(self._model_admin)))
 
     async def show_model(self, request: Request) -> Response:
         """Describe one model, by name or alias."""
         name = request.path_params["id"]
         if not name:
             return await self.list_models(request)
-        if name not in self._roster.pulls:
-            name = self._runtime.catalogue.resolve(name)
-        return json_response(describe(self._roster, name))
+        if name not in self._model_admin.pulls:
+            name = self._runtime.model_registry.resolve(name)
+        return json_response(describe(self._model_admin, name))
 
     async def list_activity(self, request: Request) -> Response:
         """List the models with their memory, queue and throughput at this moment."""
-        models = [_active(self._roster, model) for model in describe_all(self._roster)]
+        models = [_active(self._model_admin, model) for model in describe_all(self._model_admin)]
         return json_response(ActiveModels(models))
 
     async def is_running(self, request: Request) -> Response:
@@ -89,7 +89,7 @@ class Models:
     async def list_loaded(self, request: Request) -> Response:
         """List the loaded models, with their memory in bytes."""
         loaded = []
-        for name in self._roster.entries:
+        for name in self._model_admin.entries:
             status = self._runtime.status(name)
             if status.state == "loaded" and (info := status.info) and status.loaded_at:
                 since, vram = int(1000 * status.loaded_at), None if info.on_gpu else 0
@@ -106,24 +106,24 @@ class Models:
         return json_response(EngineList("list", engines))
 
     def _loaded(self, name: str, refusal: type[InvalidInput]) -> Status:
-        catalogue = self._runtime.catalogue
-        if name in catalogue:
-            status = self._runtime.status(catalogue.resolve(name))
+        model_registry = self._runtime.model_registry
+        if name in model_registry:
+            status = self._runtime.status(model_registry.resolve(name))
             if status.state == "loaded":
                 return status
         raise refusal(f"{name[:200]} is not loaded.", param="model", code="model_not_loaded")
 
 
-def describe_all(roster: Roster) -> list[Model]:
-    return [describe(roster, name) for name in {**roster.entries, **roster.pulls}]
+def describe_all(model_admin: ModelAdmin) -> list[Model]:
+    return [describe(model_admin, name) for name in {**model_admin.entries, **model_admin.pulls}]
 
 
-def describe(roster: Roster, name: str) -> Model:
-    status, pull = roster.runtime.status(name), roster.pulls.get(name)
-    entry = roster.entries.get(name) or Entry("pulled", roster.pulls[name].settings)
-    settings = roster.runtime.catalogue.models.get(name, entry.settings)
+def describe(model_admin: ModelAdmin, name: str) -> Model:
+    status, pull = model_admin.runtime.status(name), model_admin.pulls.get(name)
+    entry = model_admin.entries.get(name) or Entry("pulled", model_admin.pulls[name].settings)
+    settings = model_admin.runtime.model_registry.models.get(name, entry.settings)
     state: ModelState = status.state
-    if pull is not None and name not in roster.entries:
+    if pull is not None and name not in model_admin.entries:
         state = "pulling" if pull.status == "running" else "failed"
     return Model(
         *(name, "model", _CREATED, "tokenrig", settings.aliases),
@@ -139,9 +139,9 @@ def describe(roster: Roster, name: str) -> Model:
     )
 
 
-def _active(roster: Roster, model: Model) -> ActiveModel:
-    status, entry = roster.runtime.status(model.id), roster.entries.get(model.id)
-    remote = entry is not None and kind_of(entry.settings).remote
+def _active(model_admin: ModelAdmin, model: Model) -> ActiveModel:
+    status, entry = model_admin.runtime.status(model.id), model_admin.entries.get(model.id)
+    remote = entry is not None and spec_of(entry.settings).remote
     info, activity, meter = status.info, status.activity, status.history.output
     return ActiveModel(
         **msgspec.structs.asdict(model),

@@ -11,7 +11,7 @@ from tokenrig.core.version import __version__
 from tokenrig.protocol.errors import ErrorReply
 from tokenrig.server.auth import OPEN_PATHS
 from tokenrig.server.console_messages import DESCRIPTION_PATH, Arrival
-from tokenrig.server.console_proxy import Relay
+from tokenrig.server.console_proxy import ConsoleProxy
 from tokenrig.server.endpoint import Endpoint
 
 _KEY_SCHEMES = {
@@ -57,7 +57,7 @@ def openapi_document(endpoints: Sequence[Endpoint], *, needs_key: bool) -> dict[
     }
 
 
-async def add_console(document: dict[str, Any], relay: Relay) -> None:
+async def add_console(document: dict[str, Any], relay: ConsoleProxy) -> None:
     """The rest of the document holds even if the console can't start."""
     try:
         part = await relay.ask(Arrival(method="GET", path=DESCRIPTION_PATH, standing="admin_key"))

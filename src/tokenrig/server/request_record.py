@@ -26,7 +26,7 @@ _TRACESTATE = re.compile(r"[ -~]{1,1024}")
 
 
 @dataclass
-class Record:
+class RequestRecord:
     id: str
     # The headers that a remote is sent.
     trace: dict[str, str]
@@ -45,7 +45,7 @@ class Record:
     _awaits_token: bool = False
 
     @classmethod
-    def of(cls, headers: Headers) -> "Record":
+    def of(cls, headers: Headers) -> "RequestRecord":
         """A caller's id and trace are kept if they are well formed."""
         id = headers.get("x-request-id", "")
         if not _ID.fullmatch(id):
@@ -82,6 +82,6 @@ class Record:
         self.usage = Usage(vectors.input_tokens)
 
 
-def record_of(scope: Scope) -> Record:
-    record: Record = scope["record"]
+def record_of(scope: Scope) -> RequestRecord:
+    record: RequestRecord = scope["record"]
     return record

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tokenrig.core.errors import TokenrigError, Unavailable
-from tokenrig.store.store_probe import Glance, Glancer, users_signal
+from tokenrig.store.store_probe import StoreProbe, StoreStatus, users_signal
 
 log = logging.getLogger("tokenrig")
 
@@ -19,14 +19,14 @@ _TRUSTED_S = 30
 
 class StoreWatch:
     def __init__(self, home: Path) -> None:
-        self._glancer, self._signal = Glancer(home), users_signal(home)
+        self._store_probe, self._signal = StoreProbe(home), users_signal(home)
         self._looking = asyncio.Lock()
-        self._glance, self._glanced_at = Glance(), 0.0
+        self._store_status, self._glanced_at = StoreStatus(), 0.0
         self._failure: str | None = None
         # The signal's, from before the last look. None until there has been one.
         self._stamp: tuple[int, ...] | None = None
 
-    async def current(self) -> Glance:
+    async def current(self) -> StoreStatus:
         """Raises if the database can't be read."""
         if self._stamp != self._read_stamp():
             async with self._looking:
@@ -34,24 +34,24 @@ class StoreWatch:
                     await self._look()
         if self._failure is not None:
             raise Unavailable(self._failure, code="database_unavailable")
-        return self._glance
+        return self._store_status
 
-    async def follow(self, seen: Callable[[Glance], None]) -> None:
+    async def follow(self, seen: Callable[[StoreStatus], None]) -> None:
         """Until it is cancelled."""
         try:
             while True:
                 async with self._looking:
                     await self._look()
                 if self._failure is None:
-                    seen(self._glance)
+                    seen(self._store_status)
                 await asyncio.sleep(_EVERY_S)
         finally:
-            self._glancer.close()
+            self._store_probe.close()
 
     async def _look(self) -> None:
         stamp = self._read_stamp()
         try:
-            self._glance = await asyncio.to_thread(self._glancer.look)
+            self._store_status = await asyncio.to_thread(self._store_probe.look)
             self._glanced_at, self._failure = time.monotonic(), None
         except Exception as error:
             cause = error.message if isinstance(error, TokenrigError) else type(error).__name__

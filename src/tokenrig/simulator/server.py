@@ -27,7 +27,7 @@ from tokenrig.simulator.requests import (
 )
 from tokenrig.simulator.settings import Settings
 from tokenrig.simulator.stats import Stats
-from tokenrig.simulator.token_scheduler import Job, Pacer
+from tokenrig.simulator.token_scheduler import Job, TokenScheduler
 
 # The system cuts it to its own ceiling.
 _BACKLOG = 65535
@@ -57,7 +57,7 @@ class Endpoint:
         self._default_tokens = settings.tokens
         self._stats = Stats()
         self._quota = Quota(settings.rpm, settings.tpm)
-        self._pacer = Pacer(settings, self._stats)
+        self._scheduler = TokenScheduler(settings, self._stats)
         self._model = Model(
             id=MODEL,
             object="model",
@@ -107,8 +107,8 @@ class Endpoint:
             self._stats.refused += 1
             connection.refuse(verdict.refusal, verdict.headers)
             return
-        connection.pending = job = Job(self._pacer, connection, content, verdict.headers)
-        self._pacer.submit(job, arrived)
+        connection.pending = job = Job(self._scheduler, connection, content, verdict.headers)
+        self._scheduler.submit(job, arrived)
 
     def _page(self, path: str, query: str) -> object:
         if path == "/health":

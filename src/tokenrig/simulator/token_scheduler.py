@@ -20,9 +20,13 @@ _FOLD_EVERY = 2048
 
 class Job:
     def __init__(
-        self, pacer: "Pacer", connection: Connection, content: Content, headers: dict[str, str]
+        self,
+        scheduler: "TokenScheduler",
+        connection: Connection,
+        content: Content,
+        headers: dict[str, str],
     ) -> None:
-        self._pacer = pacer
+        self._scheduler = scheduler
         self.connection, self.content, self.headers = connection, content, headers
         self.arrived = self.admitted = self.first_sent = self.last_sent = self.due = 0.0
         self.over = self.parked = False
@@ -32,13 +36,13 @@ class Job:
     def resume(self) -> None:
         if self.parked:
             self.parked = False
-            self._pacer.schedule(self)
+            self._scheduler.schedule(self)
 
     def abandon(self) -> None:
-        self._pacer.release(self, completed=False)
+        self._scheduler.release(self, completed=False)
 
 
-class Pacer:
+class TokenScheduler:
     def __init__(self, settings: Settings, stats: Stats) -> None:
         self._ttft, self._gap = settings.ttft_s, settings.gap_s
         self._slots = settings.slots or math.inf

@@ -27,7 +27,7 @@ _ANY_JOB = (
 )
 
 
-class Glance(NamedTuple):
+class StoreStatus(NamedTuple):
     has_users: bool = False
     # Runs from the console that have not ended.
     has_work: bool = False
@@ -44,12 +44,12 @@ def users_signal(home: Path) -> Path:
     return home / "users.changed"
 
 
-class Glancer:
+class StoreProbe:
     def __init__(self, home: Path) -> None:
         self._home = home
         self._database: Database | None = None
 
-    def look(self) -> Glance:
+    def look(self) -> StoreStatus:
         """A database that is missing, or older than the console, has none of these."""
         typed = os.environ.get("TOKENRIG_DATABASE_URL")
         if not typed:
@@ -61,14 +61,14 @@ class Glancer:
         self._database = self._database or Database(self._home)
         with self._database.transaction() as connection:
             tables = ("users", "jobs", "sessions")
-            return _glance(lambda sql: connection.exec_driver_sql(sql).first(), tables)
+            return _store_status(lambda sql: connection.exec_driver_sql(sql).first(), tables)
 
     def close(self) -> None:
         if self._database is not None:
             self._database.close()
 
 
-def _look_in_file(path: Path) -> Glance:
+def _look_in_file(path: Path) -> StoreStatus:
     try:
         path.stat()
         try:
@@ -80,7 +80,7 @@ def _look_in_file(path: Path) -> Glance:
                 raise
             return _read(f"{path.as_uri()}?immutable=1")
     except (FileNotFoundError, NotADirectoryError):
-        return Glance()
+        return StoreStatus()
     except (OSError, sqlite3.Error) as error:
         raise TokenrigError(
             f"Cannot read the database {path}: {getattr(error, 'strerror', error)}. Repair it, or "
@@ -88,14 +88,14 @@ def _look_in_file(path: Path) -> Glance:
         ) from None
 
 
-def _read(uri: str) -> Glance:
+def _read(uri: str) -> StoreStatus:
     with contextlib.closing(sqlite3.connect(uri, _PATIENCE_S, uri=True)) as connection:
         tables = [name for (name,) in connection.execute("SELECT name FROM sqlite_master")]
-        return _glance(lambda sql: connection.execute(sql).fetchone(), tables)
+        return _store_status(lambda sql: connection.execute(sql).fetchone(), tables)
 
 
-def _glance(first_row: Callable[[str], object], tables: Collection[str]) -> Glance:
-    return Glance(
+def _store_status(first_row: Callable[[str], object], tables: Collection[str]) -> StoreStatus:
+    return StoreStatus(
         "users" in tables and first_row(_ANY_USER) is not None,
         "jobs" in tables and first_row(_ANY_JOB) is not None,
         # Read after the users, so that a removal in between is never taken for an open server.

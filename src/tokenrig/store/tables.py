@@ -134,7 +134,7 @@ users = Table(
 sessions = Table(
     "sessions",
     metadata,
-    # Of its token, which is not kept. One row may hold `glance.CLOSED_MARK` instead.
+    # Of its token, which is not kept. One row may hold `store_status.CLOSED_MARK` instead.
     Column("digest", AnyText, primary_key=True),
     # None for a sign-in with the admin key.
     Column("user_id", AnyText, ForeignKey("users.id")),

@@ -14,9 +14,9 @@ from tokenrig.core.errors import TokenrigError
 from tokenrig.core.version import __version__
 from tokenrig.engines.registry import ENGINES
 from tokenrig.models import cache
-from tokenrig.tuning.candidate_server import Contender
+from tokenrig.tuning.candidate_server import CandidateServer
 from tokenrig.tuning.findings import Candidate
-from tokenrig.tuning.model_under_test import Subject
+from tokenrig.tuning.model_under_test import ModelUnderTest
 
 PASSAGES = (
     "The ferry left the harbour an hour late, and by the time it reached the island the shops had "
@@ -67,18 +67,20 @@ class Reference(msgspec.Struct, frozen=True):
     predictions: list[str]
 
 
-def stored_reference(subject: Subject) -> Reference | None:
+def stored_reference(subject: ModelUnderTest) -> Reference | None:
     return _recall(_place(subject, "reference"), Reference)
 
 
-async def make_reference(server: Contender, candidate: Candidate, subject: Subject) -> Reference:
+async def make_reference(
+    server: CandidateServer, candidate: Candidate, subject: ModelUnderTest
+) -> Reference:
     passages = [(await server.ask("/tokenize", {"prompt": text}))["tokens"] for text in PASSAGES]
     predictions = await _predict(server, passages)
     return _keep(_place(subject, "reference"), Reference(candidate, passages, predictions))
 
 
 async def find_agreement(
-    server: Contender, candidate: Candidate, subject: Subject, reference: Reference
+    server: CandidateServer, candidate: Candidate, subject: ModelUnderTest, reference: Reference
 ) -> float:
     """It is kept for later searches, unless the engine is a program whose version we can't see."""
     is_ours = ENGINES[candidate.engine].program is None
@@ -91,7 +93,7 @@ async def find_agreement(
     return _keep(place, share) if is_ours else share
 
 
-async def _predict(server: Contender, passages: list[list[int]]) -> list[str]:
+async def _predict(server: CandidateServer, passages: list[list[int]]) -> list[str]:
     predictions = []
     # By length, so that each request finds its prefixes cached by the one before.
     for length in range(_SHORTEST, _LONGEST + 1):
@@ -110,7 +112,7 @@ def _installed(engine: str) -> list[int]:
     return [Path(spec.origin).stat().st_mtime_ns for spec in specs if spec and spec.origin]
 
 
-def _place(subject: Subject, label: str, key: object = None) -> Path:
+def _place(subject: ModelUnderTest, label: str, key: object = None) -> Path:
     assert subject.files is not None
     sample = PASSAGES, _SHORTEST, _LONGEST
     return cache.entry("agreement", label, (sample, subject.files.stamps, key), ".json")

@@ -27,7 +27,7 @@ _NO_LIMIT = aiohttp.ClientTimeout()
 _QUOTED_LINES = 3
 
 
-class Contender:
+class CandidateServer:
     """Starts at once. It can't outlive this process."""
 
     def __init__(self, table: dict[str, Any], context: Settings, scratch: Path) -> None:

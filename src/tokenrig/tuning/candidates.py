@@ -13,7 +13,7 @@ from tokenrig.core.errors import InvalidInput
 from tokenrig.core.validation import suggest
 from tokenrig.engines.registry import ENGINES, has_extra
 from tokenrig.tuning.findings import BITS, Candidate, Row
-from tokenrig.tuning.model_under_test import Subject
+from tokenrig.tuning.model_under_test import ModelUnderTest
 
 _BATCHES = (2048, 128)
 _CACHES = ("q8_0", "f16")
@@ -78,14 +78,14 @@ def read_engines(typed: str | None) -> tuple[str, ...] | None:
     return names
 
 
-def is_installed(subject: Subject, engine: str) -> bool:
+def is_installed(subject: ModelUnderTest, engine: str) -> bool:
     program = ENGINES[engine].program
     if program is None or engine == subject.settings.engine:
         return has_extra(engine)
     return bool(subject.program(engine) or shutil.which(program))
 
 
-def suits(subject: Subject, engine: str, *, on_gpu: bool) -> bool:
+def suits(subject: ModelUnderTest, engine: str, *, on_gpu: bool) -> bool:
     """Whether it has a fair chance to win, here and with this model."""
     if engine in _ON_TORCH:
         return on_gpu and subject.converts
@@ -103,7 +103,12 @@ def install_line(engine: str) -> str:
 
 
 def draw_up(
-    subject: Subject, asked: Sequence[str] | None, users: int, *, speculates: bool, on_gpu: bool
+    subject: ModelUnderTest,
+    asked: Sequence[str] | None,
+    users: int,
+    *,
+    speculates: bool,
+    on_gpu: bool,
 ) -> tuple[Space, list[Row]]:
     """Also gives a row to each engine that is ruled out without a start."""
     present = subject.candidate(subject.settings.engine)
@@ -138,7 +143,7 @@ def draw_up(
     ), ruled_out
 
 
-def references(subject: Subject) -> list[Candidate]:
+def references(subject: ModelUnderTest) -> list[Candidate]:
     """Ways to run the model unquantized, the quickest to start first."""
     if not subject.unquantized:
         return []
@@ -154,13 +159,13 @@ def references(subject: Subject) -> list[Candidate]:
     ]
 
 
-def _weights(subject: Subject, engine: str) -> Sequence[str | None]:
+def _weights(subject: ModelUnderTest, engine: str) -> Sequence[str | None]:
     if not subject.converts or "weights" not in TAKES[engine]:
         return (None,)
     return _COMPUTED if engine in _ON_TORCH else _CONVERTED
 
 
-def _wrong_files(subject: Subject, engine: str) -> str | None:
+def _wrong_files(subject: ModelUnderTest, engine: str) -> str | None:
     if engine == subject.settings.engine:
         return None
     if subject.files is None:

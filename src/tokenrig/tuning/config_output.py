@@ -12,7 +12,7 @@ from tokenrig.config.file import load_settings
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput
 from tokenrig.models.locate import anchored
-from tokenrig.runtime.model_registry import Catalogue
+from tokenrig.runtime.model_registry import ModelRegistry
 from tokenrig.tuning.findings import KNOBS
 from tokenrig.tuning.model_under_test import OF_A_PROGRAM
 
@@ -23,7 +23,7 @@ class Edit(NamedTuple):
 
 
 def holds(path: Path, name: str) -> bool:
-    return path.is_file() and name in Catalogue(load_settings(path).models)
+    return path.is_file() and name in ModelRegistry(load_settings(path).models)
 
 
 def edit_for(path: Path, name: str, table: dict[str, Any]) -> Edit:
@@ -31,12 +31,12 @@ def edit_for(path: Path, name: str, table: dict[str, Any]) -> Edit:
     if path.exists() and not path.is_file():
         raise InvalidInput(f"{path} is not a file. Give --write a configuration file, old or new.")
     models = load_settings(path).models if path.exists() else {}
-    catalogue = Catalogue(models)
-    if name not in catalogue:
+    model_registry = ModelRegistry(models)
+    if name not in model_registry:
         # These name things in the file that the model came from.
         own = {key: value for key, value in table.items() if key not in ("aliases", "fallback")}
         return Edit(edited(path, name, own, ()), [])
-    name = catalogue.resolve(name)
+    name = model_registry.resolve(name)
     there, engine = models[name], table["engine"]
     if os.path.realpath(anchored(there.source)) != os.path.realpath(table["source"]):
         raise InvalidInput(

@@ -37,7 +37,7 @@ def refuse_embedding(name: str) -> InvalidInput:
 
 
 @dataclass(frozen=True)
-class Subject:
+class ModelUnderTest:
     name: str
     # With `auto` resolved.
     settings: ModelSettings
@@ -100,10 +100,10 @@ class Subject:
         return table | self.program(engine)
 
 
-def examine(name: str, context: Settings, cores: int) -> Subject:
+def examine(name: str, context: Settings, cores: int) -> ModelUnderTest:
     """Downloads the model, if that is still to do."""
     settings = context.models[name]
-    if registry.kind_of(settings).remote:
+    if registry.spec_of(settings).remote:
         raise InvalidInput(
             f"{name} is a remote model, whose engine and settings are not ours to change. To find "
             "how much load it holds, run: tokenrig capacity URL --slo ..."
@@ -129,7 +129,7 @@ def examine(name: str, context: Settings, cores: int) -> Subject:
     if settings.engine == "auto":
         settings = asyncio.run(registry.first_to_succeed(name, settings, _prepared))
     settings = msgspec.structs.replace(settings, source=anchored(settings.source))
-    return Subject(name, settings, context, files, _is_unquantized(files), cores)
+    return ModelUnderTest(name, settings, context, files, _is_unquantized(files), cores)
 
 
 async def _prepared(settings: ModelSettings) -> ModelSettings:

@@ -20,10 +20,10 @@ from tokenrig.tuning.candidates import (
     suits,
 )
 from tokenrig.tuning.findings import Candidate, Findings, Row, Status, Trial
-from tokenrig.tuning.model_under_test import Subject
+from tokenrig.tuning.model_under_test import ModelUnderTest
 from tokenrig.tuning.ranking import rank
 from tokenrig.tuning.search import untried
-from tokenrig.tuning.server_pool import Stable
+from tokenrig.tuning.server_pool import ServerPool
 from tokenrig.tuning.tuner import Tuner
 from tokenrig.tuning.workload import Workload
 
@@ -45,13 +45,13 @@ def on_workload(workload: Workload, present: Candidate) -> Iterator[str]:
         )
 
 
-def on_engines(subject: Subject, *, on_gpu: bool) -> Iterator[str]:
+def on_engines(subject: ModelUnderTest, *, on_gpu: bool) -> Iterator[str]:
     for engine in TUNABLE:
         if suits(subject, engine, on_gpu=on_gpu) and not is_installed(subject, engine):
             yield f"{engine} is not installed, and may be faster here. {install_line(engine)}"
 
 
-def on_losses(subject: Subject, winner: Candidate) -> Iterator[str]:
+def on_losses(subject: ModelUnderTest, winner: Candidate) -> Iterator[str]:
     present = subject.settings.engine
     if lost := sorted(ENGINES[present].capabilities - ENGINES[winner.engine].capabilities):
         yield f"Unlike {present}, {winner.engine} refuses requests with: {', '.join(lost)}."
@@ -84,7 +84,7 @@ class Tuning:
 
     def __init__(
         self,
-        subject: Subject,
+        subject: ModelUnderTest,
         workload: Workload,
         scratch: Path,
         *,
@@ -101,12 +101,12 @@ class Tuning:
         self._space, self._ruled_out = draw_up(
             subject, engines, workload.users, speculates=speculates, on_gpu=on_gpu
         )
-        self._stable = Stable(subject, workload, scratch, on_gpu=on_gpu)
+        self._server_pool = ServerPool(subject, workload, scratch, on_gpu=on_gpu)
         self._tuner = Tuner(
             subject,
             workload,
             self._space,
-            self._stable,
+            self._server_pool,
             budget_s=budget_s,
             min_agreement=min_agreement,
             began=began,
@@ -154,7 +154,7 @@ class Tuning:
             yield from on_losses(subject, best)
         yield from on_workload(self._workload, present)
         yield from on_engines(subject, on_gpu=self._on_gpu)
-        yield from on_conversions(self._stable.converted, [present, best or present])
+        yield from on_conversions(self._server_pool.converted, [present, best or present])
 
 
 @contextlib.contextmanager

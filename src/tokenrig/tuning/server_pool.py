@@ -9,9 +9,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tokenrig.config.machine import available_memory, cache_folder
-from tokenrig.tuning.candidate_server import MODEL, Contender
+from tokenrig.tuning.candidate_server import MODEL, CandidateServer
 from tokenrig.tuning.findings import Candidate
-from tokenrig.tuning.model_under_test import Subject, refuse_embedding
+from tokenrig.tuning.model_under_test import ModelUnderTest, refuse_embedding
 from tokenrig.tuning.workload import Workload
 
 _WARMUP_PROMPTS = 32
@@ -19,14 +19,14 @@ _WARMUP_PROMPTS = 32
 _IDLE_SHARE = 0.25
 
 
-class Stable:
+class ServerPool:
     def __init__(
-        self, subject: Subject, workload: Workload, scratch: Path, *, on_gpu: bool
+        self, subject: ModelUnderTest, workload: Workload, scratch: Path, *, on_gpu: bool
     ) -> None:
         self._subject, self._workload, self._scratch = subject, workload, scratch
         # What is free on a GPU is not known here, and vLLM takes nearly all of it.
         self._keeps = not on_gpu and not workload.has_own_prompts
-        self._servers: dict[Candidate, Contender] = {}
+        self._servers: dict[Candidate, CandidateServer] = {}
         self.start_s: dict[Candidate, float] = {}
         # What each engine and format of weights has added to the cache.
         self.converted: dict[tuple[str, str | None], set[Path]] = {}
@@ -35,14 +35,14 @@ class Stable:
     def warm(self) -> frozenset[Candidate]:
         return frozenset(self._servers)
 
-    async def server(self, candidate: Candidate) -> Contender:
+    async def server(self, candidate: Candidate) -> CandidateServer:
         if candidate in self._servers:
             return self._servers[candidate]
         began, subject = time.monotonic(), self._subject
         flattered = candidate.speculation and self._workload.flatters_speculation
         table = subject.table(replace(candidate, speculation=False) if flattered else candidate)
         before = _conversions(subject.settings.source)
-        server = self._servers[candidate] = Contender(table, subject.context, self._scratch)
+        server = self._servers[candidate] = CandidateServer(table, subject.context, self._scratch)
         try:
             await server.ready()
         finally:

@@ -11,10 +11,10 @@ from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.tuning.agreement import Reference, find_agreement, make_reference, stored_reference
 from tokenrig.tuning.candidates import Space, is_coarse
 from tokenrig.tuning.findings import Candidate, Row, State, Trial
-from tokenrig.tuning.model_under_test import Subject
+from tokenrig.tuning.model_under_test import ModelUnderTest
 from tokenrig.tuning.ranking import by_merit, meets
 from tokenrig.tuning.search import Clock, Turn, finalists, next_turn
-from tokenrig.tuning.server_pool import Stable
+from tokenrig.tuning.server_pool import ServerPool
 from tokenrig.tuning.workload import Workload
 
 # Shares of the budget: how long the first trial starts requests, and the most for the reference.
@@ -29,16 +29,21 @@ _CLOSING_S = 2
 class Tuner:
     def __init__(
         self,
-        subject: Subject,
+        subject: ModelUnderTest,
         workload: Workload,
         space: Space,
-        stable: Stable,
+        server_pool: ServerPool,
         *,
         budget_s: float,
         min_agreement: float,
         began: float,
     ) -> None:
-        self._subject, self._workload, self._space, self._stable = subject, workload, space, stable
+        self._subject, self._workload, self._space, self._server_pool = (
+            subject,
+            workload,
+            space,
+            server_pool,
+        )
         self._budget_s = budget_s - min(_CLOSING_S, budget_s / 2)
         self._min_agreement, self._began = min_agreement, began
         self._agreements: dict[object, float] = {}
@@ -63,14 +68,14 @@ class Tuner:
                     self.rows.append(row := await self._screen(turn.candidates[0], turn))
                     tell(row, row.trials[0] if row.trials else None)
                     leaders = (*finalists(self.rows), *by_merit(self.rows)[:1])
-                    await self._stable.keep_only(dict.fromkeys(r.candidate for r in leaders))
+                    await self._server_pool.keep_only(dict.fromkeys(r.candidate for r in leaders))
                 elif not await self._play(turn, tell):
                     break
         finally:
-            await self._stable.keep_only()
+            await self._server_pool.keep_only()
 
     def _clock(self) -> Clock:
-        return Clock(self.elapsed_s, self._budget_s, self._stable.warm)
+        return Clock(self.elapsed_s, self._budget_s, self._server_pool.warm)
 
     async def _find_reference(self, references: Sequence[Candidate]) -> None:
         if not references:
@@ -87,7 +92,7 @@ class Tuner:
 
     async def _make_reference(self, candidate: Candidate) -> Reference | None:
         try:
-            server = await self._stable.server(candidate)
+            server = await self._server_pool.server(candidate)
             return await make_reference(server, candidate, self._subject)
         except InvalidInput:
             raise
@@ -95,7 +100,7 @@ class Tuner:
             self.reference_failure = self.reference_failure or error.message
             return None
         finally:
-            await self._stable.keep_only()
+            await self._server_pool.keep_only()
 
     async def _screen(self, candidate: Candidate, turn: Turn) -> Row:
         row = Row(candidate=candidate, present=candidate == self._space.present)
@@ -105,14 +110,16 @@ class Tuner:
         allowed_s, stage, patience_s = turn.deadline_s - self.elapsed_s, "start", self._patience()
         try:
             async with asyncio.timeout(allowed_s):
-                server = await self._stable.server(candidate)
+                server = await self._server_pool.server(candidate)
                 stage, started_s = "measure of agreement", self.elapsed_s
                 if self.reference is not None and candidate.numerics not in self._agreements:
                     self._agreements[candidate.numerics] = await find_agreement(
                         server, candidate, self._subject, self.reference
                     )
                 agreement = self._agreements.get(candidate.numerics)
-                row = replace(row, agreement=agreement, start_s=self._stable.start_s[candidate])
+                row = replace(
+                    row, agreement=agreement, start_s=self._server_pool.start_s[candidate]
+                )
                 row = replace(row, agreement_s=self.elapsed_s - started_s)
                 if agreement is not None and agreement < self._min_agreement:
                     reason = f"Its agreement is under --min-agreement {self._min_agreement:g}."
@@ -151,7 +158,7 @@ class Tuner:
 
     async def _play(self, turn: Turn, tell: Callable[[Row, Trial | None], None]) -> bool:
         """Whether there was time for the whole round."""
-        await self._stable.keep_only(turn.candidates)
+        await self._server_pool.keep_only(turn.candidates)
         for candidate in turn.candidates:
             index = [row.candidate for row in self.rows].index(candidate)
             row, trial = self.rows[index], None
@@ -159,7 +166,7 @@ class Tuner:
             left_s, hung_s = turn.deadline_s - self.elapsed_s, 5 * usual_s
             try:
                 async with asyncio.timeout(min(left_s, hung_s)):
-                    server = await self._stable.server(candidate)
+                    server = await self._server_pool.server(candidate)
                     trial = await self._workload.trial(server, turn.round, self._length)
                 row = replace(row, unmatched=trial)
             except TimeoutError:
@@ -171,7 +178,9 @@ class Tuner:
                 row = replace(row, state="failed", reason=f"In the final: {error.message}")
             self.rows[index] = row
             tell(row, trial)
-            await self._stable.keep_only([c for c in turn.candidates if trial or c != candidate])
+            await self._server_pool.keep_only(
+                [c for c in turn.candidates if trial or c != candidate]
+            )
         self.rows = [
             replace(row, trials=(*row.trials, row.unmatched), unmatched=None)
             if row.unmatched

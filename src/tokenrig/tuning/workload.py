@@ -17,7 +17,7 @@ from tokenrig.loadtest.runner.run import Run
 from tokenrig.loadtest.runner.watcher import Watcher
 from tokenrig.loadtest.slo import read_slos
 from tokenrig.loadtest.workload.prompt_source import gather
-from tokenrig.tuning.candidate_server import MODEL, Contender
+from tokenrig.tuning.candidate_server import MODEL, CandidateServer
 from tokenrig.tuning.findings import Trial
 
 _KEY = "CANDIDATE_KEY"
@@ -38,9 +38,9 @@ class Workload:
         self._given = {**given, "model": MODEL, "slo": given.get("slo") or [_ALWAYS]}
         if given.get("endpoint") == "embeddings":
             raise InvalidInput("tune compares ways to generate text. Leave --endpoint out.")
-        material = gather(self._plan("http://127.0.0.1", "none", {}), scratch)
-        self.settings, self.warnings = material.settings, material.warnings
-        self._rows, self.repeats_rows = material.rows, False
+        prompt_source = gather(self._plan("http://127.0.0.1", "none", {}), scratch)
+        self.settings, self.warnings = prompt_source.settings, prompt_source.warnings
+        self._rows, self.repeats_rows = prompt_source.rows, False
         assert self.settings.concurrency is not None
         self.users = self.settings.concurrency[0]
 
@@ -58,7 +58,7 @@ class Workload:
         shown = {name: getattr(self.settings, name) for name in _SHOWN}
         return {"concurrency": self.users, **shown}
 
-    async def trial(self, server: Contender, number: int, length: Mapping[str, Any]) -> Trial:
+    async def trial(self, server: CandidateServer, number: int, length: Mapping[str, Any]) -> Trial:
         """Cancelling it ends its requests."""
         seed = (self.settings.seed + number) % 2**53
         plan = self._plan(server.url, server.key, {**length, "seed": seed})

@@ -14,12 +14,12 @@ from tests.support.tiny_gguf import CONTEXT, KINDS, TEMPLATE, TOKENS, write_tiny
 from tokenrig.backends.backend import CacheFull, Slice
 from tokenrig.backends.llamacpp import backend as backend_module
 from tokenrig.backends.llamacpp.backend import LlamaBackend, LlamaModel, LlamaVocabulary
-from tokenrig.backends.sizing import Budget
+from tokenrig.backends.sizing import MemoryBudget
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput, Unavailable
 from tokenrig.core.requests import Conversation, Generation, Message, RawText, Sampling
 from tokenrig.models.huggingface_vocabulary import HuggingFaceVocabulary
-from tokenrig.models.tokenizer import TokenCodec
+from tokenrig.models.tokenizer import PromptTokenizer
 
 # Keys and values of 32 numbers, in two layers and 16 bits.
 TOKEN_BYTES = 2 * 32 * 2 * 2
@@ -100,7 +100,7 @@ def test_recurrent_states_count_against_memory(load, start, monkeypatch, kind, l
 
 
 def test_weights_that_have_been_read_are_counted_once(load, closing, monkeypatch):
-    model, budget = load(), Budget()
+    model, budget = load(), MemoryBudget()
     free = [model.weight_bytes + 2 * 8192 * TOKEN_BYTES]
     monkeypatch.setattr("tokenrig.backends.sizing.available_memory", lambda: free[0])
     budget.claim(model.weight_bytes, on_gpu=False)
@@ -125,7 +125,7 @@ def test_a_cache_is_fitted_to_the_memory_of_its_layers(
     host = model.weight_bytes + host_tokens * TOKEN_BYTES
     monkeypatch.setattr(backend_module, "free_device_memory", lambda kind: gpu_tokens * TOKEN_BYTES)
     monkeypatch.setattr("tokenrig.backends.sizing.available_memory", lambda: host)
-    sizes, _ = model.fit_cache(ModelSettings("m", gpu_layers=gpu_layers), Budget())
+    sizes, _ = model.fit_cache(ModelSettings("m", gpu_layers=gpu_layers), MemoryBudget())
     assert sizes.cache_tokens == cache
 
 
@@ -148,7 +148,7 @@ def test_the_caches_estimate_is_what_llama_cpp_allocates(load, closing, kind, se
     finally:
         backend_module.has_gpu()
     allocated = re.findall(r"(?:KV|RS) buffer size = +([\d.]+) MiB", "".join(lines))
-    estimate = model.fit_cache(settings, Budget())[1] / 2**20
+    estimate = model.fit_cache(settings, MemoryBudget())[1] / 2**20
     # llama.cpp rounds a window's cache up to 256 tokens.
     assert estimate == pytest.approx(sum(map(float, allocated)), abs=0.03)
 
@@ -235,7 +235,7 @@ def smol_rig(smol, start, closing):
     model = closing(LlamaModel(smol.gguf, ModelSettings("m"), with_vocabulary=False))
     backend = start(model, slots=3, cache_tokens=256, batch_tokens=32)
     vocabulary = HuggingFaceVocabulary(Path(smol.original))
-    codec = TokenCodec(vocabulary, vocabulary.chat_template, backend.vocabulary_size)
+    codec = PromptTokenizer(vocabulary, vocabulary.chat_template, backend.vocabulary_size)
     return Rig(backend, backend.context, slots=3, batch_tokens=32, codec=codec)
 
 

@@ -7,7 +7,7 @@ import pytest
 from tests.support.tiny_gguf import BERT_CONTEXT, KINDS, write_tiny_encoder, write_tiny_gguf
 from tokenrig.backends.llamacpp.backend import LlamaModel, LlamaVocabulary
 from tokenrig.backends.llamacpp.encoder import LlamaEncoder, is_for_embedding
-from tokenrig.backends.sizing import Budget
+from tokenrig.backends.sizing import MemoryBudget
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput
 
@@ -31,7 +31,9 @@ def load(closing):
 def start(closing, load):
     def start(path, budget=None, **options):
         model, settings = load(path), ModelSettings(path, **options)
-        return closing(LlamaEncoder(model, LlamaVocabulary(model), settings, 1, budget or Budget()))
+        return closing(
+            LlamaEncoder(model, LlamaVocabulary(model), settings, 1, budget or MemoryBudget())
+        )
 
     return start
 
@@ -118,7 +120,7 @@ def test_texts_are_read_with_the_tokens_around_them(tmp_path, start):
 
 def test_memory_is_claimed_for_the_longest_input(tmp_path, start):
     claims, path = [], write_tiny_gguf(tmp_path / "m", "plain")
-    budget = Budget(ask=lambda size, on_gpu: claims.append(size))
+    budget = MemoryBudget(ask=lambda size, on_gpu: claims.append(size))
     for context in (1024, 2048):
         start(path, budget, context=context)
     assert claims[1] - claims[0] == 1024 * 2 * 2 * 32 * 2

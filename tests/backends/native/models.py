@@ -9,7 +9,7 @@ import numpy as np
 from tokenrig.backends.backend import Slice
 from tokenrig.backends.native.abi import Library
 from tokenrig.backends.native.prepare import prepare_native
-from tokenrig.backends.sizing import Budget
+from tokenrig.backends.sizing import MemoryBudget
 from tokenrig.config.settings import ModelSettings
 from tokenrig.engines.local.native_worker import load_backend
 from tokenrig.inference.messages import Load
@@ -120,10 +120,10 @@ def native(source, *, threads=1, kernels=None, **options):
     settings = ModelSettings(str(source), "native", **{"cache_tokens": 1024} | options)
     load = Load(settings, _prepared(settings.source, settings.weights), threads, None)
     if kernels is not None:
-        yield load_backend(load, Budget(), kernels)
+        yield load_backend(load, MemoryBudget(), kernels)
         return
     with contextlib.closing(Library(load.files.kernels)) as library:
-        yield load_backend(load, Budget(), library)
+        yield load_backend(load, MemoryBudget(), library)
 
 
 def all_logits(backend, tokens, lane=0):

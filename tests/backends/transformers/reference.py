@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from tests.inference.rig import Rig, words
-from tokenrig.backends.sizing import Budget
+from tokenrig.backends.sizing import MemoryBudget
 from tokenrig.config.settings import ModelSettings
 from tokenrig.engines.local.transformers_worker import load_generator
 from tokenrig.engines.prepare_worker import prepare_for
@@ -14,7 +14,7 @@ from tokenrig.inference.messages import Load
 
 def load(source, budget=None, **options):
     settings = ModelSettings(str(source), engine="transformers", **options)
-    return load_generator(Load(settings, prepare_for(settings), 1, None), budget or Budget())
+    return load_generator(Load(settings, prepare_for(settings), 1, None), budget or MemoryBudget())
 
 
 def rig_for(generator, batch_tokens=24, **options):

@@ -18,7 +18,7 @@ from tests.support.tiny_transformers import (
     edit_json,
     save_model,
 )
-from tokenrig.backends.sizing import Budget
+from tokenrig.backends.sizing import MemoryBudget
 from tokenrig.backends.transformers.model_kind import check_steps, choose_task
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput
@@ -80,7 +80,7 @@ def folder(original, tmp_path):
 def start(folder, budget=None, **options):
     load = Load(ModelSettings("m", device="cpu", **options), ModelFiles(None, str(folder)), 1, None)
     with torch.enable_grad():
-        return load_embedder(load, budget or Budget()).encoder
+        return load_embedder(load, budget or MemoryBudget()).encoder
 
 
 def reference(folder):
@@ -138,7 +138,7 @@ def test_the_library_cuts_nothing_and_the_context_can_be_raised(folder):
 
 def test_weights_set_the_precision_and_the_claim(folder):
     claims = []
-    budget = Budget(ask=lambda size, on_gpu: claims.append(size))
+    budget = MemoryBudget(ask=lambda size, on_gpu: claims.append(size))
     full, half = vectors(start(folder, budget)), vectors(start(folder, weights="bf16"))
     assert (full * half).sum(axis=1).min() > 0.99
     assert not np.allclose(full, half, atol=1e-5)

@@ -16,7 +16,7 @@ from tests.support.tiny_transformers import (
     save_model,
     save_tokenizer,
 )
-from tokenrig.backends.sizing import Budget
+from tokenrig.backends.sizing import MemoryBudget
 from tokenrig.backends.transformers.checkpoint import Checkpoint
 from tokenrig.backends.transformers.device import choose_device
 from tokenrig.config.settings import ModelSettings
@@ -97,7 +97,9 @@ def test_weights_keep_their_precision_unless_told_and_are_never_quantized(tmp_pa
 
 def test_memory_is_claimed_before_it_is_taken(folder, monkeypatch):
     claims = []
-    generator = load(folder, Budget(None, lambda size, _: claims.append(size)), cache_tokens=2**20)
+    generator = load(
+        folder, MemoryBudget(None, lambda size, _: claims.append(size)), cache_tokens=2**20
+    )
     pool = sum(layer.nbytes for layer in generator.backend.pool.layers)
     # Two layers of keys and values, in two heads of 16.
     assert pool == 2**20 * 2 * 2 * 2 * 16 * 4
@@ -108,7 +110,7 @@ def test_memory_is_claimed_before_it_is_taken(folder, monkeypatch):
 
     monkeypatch.setattr(Checkpoint, "model", lambda *_: pytest.fail("It was loaded."))
     with pytest.raises(Unavailable, match="No room"):
-        load(folder, Budget(None, refuse))
+        load(folder, MemoryBudget(None, refuse))
 
 
 def test_sizes_follow_the_settings_and_the_model(folder):

@@ -57,7 +57,7 @@ def test_the_token_cap_holds_over_all_levels(tokenrig, slots):
 
 def test_a_quota_on_tokens_is_met_and_named(tokenrig, monkeypatch):
     short_minute = (
-        "from tokenrig.loadtest.simulator import quota; quota.WINDOW_S = 1\n"
+        "from tokenrig.simulator import rate_limits; rate_limits.WINDOW_S = 1\n"
         "from tokenrig.cli.main import main; main()"
     )
     monkeypatch.setattr(simulating, "TOKENRIG", [sys.executable, "-c", short_minute])

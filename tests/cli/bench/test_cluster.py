@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.support.scripted_server import answer
-from tokenrig.loadtest.runner.worker_pool import LocalCrew
+from tokenrig.loadtest.runner.worker_pool import LocalWorkerPool
 from tokenrig.loadtest.sender.messages import Prepare
 
 
@@ -23,24 +23,26 @@ def test_without_ray_the_install_line_is_given(bench, serve, monkeypatch):
 
 @pytest.fixture
 def crews(monkeypatch):
-    made, set_up = [], LocalCrew.set_up
-    monkeypatch.setattr(LocalCrew, "is_redundant", True)
-    monkeypatch.setattr(LocalCrew, "set_up", lambda *given: (made.append(given[0]), set_up(*given)))
+    made, set_up = [], LocalWorkerPool.set_up
+    monkeypatch.setattr(LocalWorkerPool, "is_redundant", True)
+    monkeypatch.setattr(
+        LocalWorkerPool, "set_up", lambda *given: (made.append(given[0]), set_up(*given))
+    )
     return made
 
 
-def kill(crew, sender):
-    crew._processes[sender].kill()
+def kill(worker_pool, sender):
+    worker_pool._processes[sender].kill()
 
 
 @pytest.mark.usefixtures("crews")
 def test_the_load_of_a_sender_lost_before_the_start_is_dealt_again(bench, serve, monkeypatch):
-    def tell(crew, sender, order, tell=LocalCrew.tell):
+    def tell(worker_pool, sender, order, tell=LocalWorkerPool.tell):
         if sender == 0 and isinstance(order, Prepare):
-            kill(crew, sender)
-        tell(crew, sender, order)
+            kill(worker_pool, sender)
+        tell(worker_pool, sender, order)
 
-    monkeypatch.setattr(LocalCrew, "tell", tell)
+    monkeypatch.setattr(LocalWorkerPool, "tell", tell)
     server = serve()
     ran = bench(server.url, "--processes 2 --concurrency 4 --requests 9")
     assert (ran.code, ran.level["requests"]["ok"], len(server.requests)) == (0, 9, 9)
@@ -64,12 +66,12 @@ def test_a_lost_senders_share_of_the_cap_is_not_spent_again(bench, serve, crews)
 
 @pytest.mark.usefixtures("crews")
 def test_a_search_does_not_judge_a_level_that_lost_a_sender(tokenrig, serve, monkeypatch):
-    def go(crew, senders, go=LocalCrew.go):
+    def go(worker_pool, senders, go=LocalWorkerPool.go):
         if len(senders) == 2:
-            kill(crew, 1)
-        return go(crew, senders)
+            kill(worker_pool, 1)
+        return go(worker_pool, senders)
 
-    monkeypatch.setattr(LocalCrew, "go", go)
+    monkeypatch.setattr(LocalWorkerPool, "go", go)
     options = "--processes 2 --max 2 --duration 100ms --slo latency_max<1m --json -"
     ran = tokenrig("capacity", serve(lambda _: [0.02, *answer()]).url, *options.split())
     verdicts = [probe["passed"] for probe in ran.result["capacity"]["probes"] if probe["load"] == 2]

@@ -4,7 +4,7 @@ import pytest
 
 import tokenrig
 from tokenrig.loadtest.rows import Row, Turn
-from tokenrig.loadtest.workload.dataset_cache import write_deck
+from tokenrig.loadtest.workload.dataset_cache import write_dataset_cache
 
 
 def sent(server):
@@ -51,6 +51,6 @@ def test_prompts_of_a_bailian_trace_share_whole_blocks_of_16_words(bench, serve,
 def test_a_file_keeps_the_digest_that_stored_runs_have(tmp_path):
     def digest(block_tokens):
         row = Row((Turn([], 4, 700, (0, 9), block_tokens),), {"seed": 1}, 2.5)
-        return write_deck(tmp_path, [row]).digest
+        return write_dataset_cache(tmp_path, [row]).digest
 
     assert digest(512) == "f52b874e1bb64fcc" != digest(16)

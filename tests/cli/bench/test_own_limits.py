@@ -14,7 +14,7 @@ from tests.support.disks import needs_mounts, with_mounts
 from tests.support.scripted_server import HANG, answer, delta, stream
 from tests.support.server import wait_until
 from tokenrig.loadtest.recording.disk_guard import floor_for
-from tokenrig.loadtest.runner.worker_pool import Crew, LocalCrew, Lost
+from tokenrig.loadtest.runner.worker_pool import LocalWorkerPool, Lost, WorkerPool
 from tokenrig.loadtest.sender import messages
 
 MIB, GIB = 2**20, 2**30
@@ -30,11 +30,11 @@ def is_stopped(process):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(Crew, "patience_s", 2.5)
+    monkeypatch.setattr(WorkerPool, "patience_s", 2.5)
 
 
 def senders():
-    return [p for p in psutil.Process().children() if "sending.process" in " ".join(p.cmdline())]
+    return [p for p in psutil.Process().children() if "sender.process" in " ".join(p.cmdline())]
 
 
 def test_a_frozen_sender_interrupts_the_run_which_keeps_its_requests(bench, serve, impatient):
@@ -52,28 +52,28 @@ def test_a_frozen_sender_interrupts_the_run_which_keeps_its_requests(bench, serv
 
 
 def test_an_order_too_long_for_a_frozen_senders_socket_does_not_hang_the_run(impatient):
-    crew = LocalCrew(1)
+    worker_pool = LocalWorkerPool(1)
     try:
         senders()[0].suspend()
-        crew.tell(0, messages.Ask(bytes(8 * MIB)))
-        ((_, lost),) = crew.listen(60)
+        worker_pool.tell(0, messages.Ask(bytes(8 * MIB)))
+        ((_, lost),) = worker_pool.listen(60)
     finally:
-        crew.close()
+        worker_pool.close()
     assert isinstance(lost, Lost)
-    assert crew.alive == []
+    assert worker_pool.alive == []
 
 
 def test_time_spent_suspended_with_its_senders_is_not_held_against_them(monkeypatch):
-    crew = LocalCrew(1)
+    worker_pool = LocalWorkerPool(1)
     try:
         senders()[0].suspend()
         # An hour passes between any two looks at the clock, as it may after Ctrl-Z.
         hours = iter(range(0, 10**6, 3600))
         clock = type("Clock", (), {"monotonic": lambda: next(hours)})
         monkeypatch.setattr("tokenrig.loadtest.runner.worker_pool.time", clock)
-        assert [crew.listen(0.1) for _ in range(10)] == [[]] * 10
+        assert [worker_pool.listen(0.1) for _ in range(10)] == [[]] * 10
     finally:
-        crew.close()
+        worker_pool.close()
 
 
 def test_a_suspended_run_goes_on_when_resumed_and_is_woken_to_be_stopped(serve, tmp_path, tokenrig):

@@ -8,7 +8,7 @@ from tests.engines.managed.test_chat_prompts import CHAT, PLAIN, SEEING, folded,
 from tests.support.managed import answer, asking, until
 from tokenrig.core.errors import Overloaded
 from tokenrig.core.events import Finish, Logprobs
-from tokenrig.engines.managed.request import Room
+from tokenrig.engines.managed.request import AdmissionQueue
 
 LETTERS = list("ABCDEFGHIJKLMNOPQRST")
 
@@ -78,7 +78,7 @@ async def test_a_reply_on_the_chat_route_gets_room_for_its_longest(stand_in, cha
 
 
 async def test_a_reply_that_needs_more_room_waits_ahead_of_newcomers():
-    room, order, ended = Room(slots=4, tokens=10), [], asyncio.Event()
+    room, order, ended = AdmissionQueue(slots=4, tokens=10), [], asyncio.Event()
 
     async def use(name, tokens, then=None):
         async with room.place(tokens) as trade:

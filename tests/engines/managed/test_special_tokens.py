@@ -8,7 +8,7 @@ import tokenizers
 
 from tests.engines.managed.test_chat_prompts import BOTH, IMAGE, folded, serving
 from tests.support.managed import answer, asking
-from tokenrig.chat_format.prompt import Dialect
+from tokenrig.chat_format.prompt import ChatFormat
 from tokenrig.core.requests import Conversation, Generation, Message, Tool, ToolCall
 from tokenrig.engines.managed.special_tokens import (
     AddedTokens,
@@ -16,7 +16,7 @@ from tokenrig.engines.managed.special_tokens import (
     without_separators,
 )
 from tokenrig.models.huggingface_vocabulary import HuggingFaceVocabulary
-from tokenrig.models.tokenizer import TokenCodec
+from tokenrig.models.tokenizer import PromptTokenizer
 
 # The tiny GGUF file has this token. The stand-in gives it this id.
 END, END_ID = "</s>", 2
@@ -78,7 +78,7 @@ async def test_a_typed_token_gets_a_joiner_on_the_programs_chat_route(stand_in, 
 
 
 def test_tools_stay_strict_on_the_chat_route():
-    special = SpecialTokens(Dialect(TEMPLATE, {}), AddedTokens({END}, {END}))
+    special = SpecialTokens(ChatFormat(TEMPLATE, {}), AddedTokens({END}, {END}))
     sent, _ = special.for_chat_route(Generation((), tools=TOOLS), saying("a"))
     assert sent.tools == (Tool("read", f"Reads up to {JOINED}.", strict=True),)
 
@@ -86,7 +86,7 @@ def test_tools_stay_strict_on_the_chat_route():
 def test_the_tokens_are_those_of_a_local_engine(smol):
     smol_folder = Path(smol.original)
     vocabulary = HuggingFaceVocabulary(smol_folder)
-    codec = TokenCodec(vocabulary, vocabulary.chat_template, vocabulary.size)
+    codec = PromptTokenizer(vocabulary, vocabulary.chat_template, vocabulary.size)
     flagged = {text for text, token in vocabulary.added.items() if token.special}
     special = SpecialTokens(codec.dialect, AddedTokens(vocabulary.added, flagged))
     program = tokenizers.Tokenizer.from_file(str(smol_folder / "tokenizer.json"))

@@ -15,14 +15,14 @@ from tokenrig.config.settings import ModelSettings
 from tokenrig.core.events import Finish, Logprobs, Usage
 from tokenrig.core.requests import Generation, Sampling, TokenIds
 from tokenrig.engines.openvino.pipeline import NanSign, Pipeline
-from tokenrig.engines.openvino.scheduler import Feeder
+from tokenrig.engines.openvino.scheduler import PipelineScheduler
 from tokenrig.inference.messages import Failed
 from tokenrig.inference.sampling import Sampler, logprobs
-from tokenrig.inference.sequence import open_job
+from tokenrig.inference.sequence import create_sequences
 from tokenrig.models.huggingface_vocabulary import HuggingFaceVocabulary
 from tokenrig.models.openvino.prepare import prepare_graph
 from tokenrig.models.openvino.shape import read_shape
-from tokenrig.models.tokenizer import TokenCodec
+from tokenrig.models.tokenizer import PromptTokenizer
 
 PROMPT = (5, 9, 40, 7)
 
@@ -36,9 +36,11 @@ class Rig:
     def __init__(self, folder, cache_tokens=256, graph=None, **settings):
         graph = graph or Path(prepare_graph(str(folder), "f32", lambda _: None).graph)
         settings = ModelSettings("tiny", weights="f32", cache_type="f32", **settings)
-        self.codec = TokenCodec(HuggingFaceVocabulary(folder), None, read_shape(graph).vocabulary)
+        self.codec = PromptTokenizer(
+            HuggingFaceVocabulary(folder), None, read_shape(graph).vocabulary
+        )
         self.pipeline = Pipeline(graph, settings, 1, cache_tokens)
-        self.feeder = Feeder(self.pipeline, settings, self._receive)
+        self.scheduler = PipelineScheduler(self.pipeline, settings, self._receive)
         self.events, self.failures, self.jobs = defaultdict(list), [], 0
 
     def _receive(self, report):
@@ -54,15 +56,15 @@ class Rig:
         prompts = (TokenIds(tuple(prompt)),)
         top = 0 if scored else None
         request = Generation(prompts, options, n, seed=seed, ignore_eos=True, top_logprobs=top)
-        sequences = open_job(self.jobs, request, self.codec, 256)
-        self.feeder.add(sequences)
+        sequences = create_sequences(self.jobs, request, self.codec, 256)
+        self.scheduler.add(sequences)
         return sequences
 
     def finish(self):
         for _ in range(5000):
-            if not self.feeder.busy:
+            if not self.scheduler.busy:
                 return
-            self.feeder.step()
+            self.scheduler.step()
         pytest.fail("The pipeline never came to rest.")
 
 
@@ -89,12 +91,12 @@ def test_choices_that_share_a_prompt_wait_for_it_and_are_all_right(folder):
     rig = Rig(folder, cache_tokens=1024)
     prompt = list(range(10, 110))
     choices = rig.submit(prompt, n=4, max_tokens=8, temperature=1, seed=1)
-    rig.feeder.step()
-    assert rig.feeder.activity[:2] == (1, 3)
-    rig.feeder.step()
-    assert rig.feeder.activity.running == 4
+    rig.scheduler.step()
+    assert rig.scheduler.activity[:2] == (1, 3)
+    rig.scheduler.step()
+    assert rig.scheduler.activity.running == 4
     # Three blocks are shared, and each has at most one of its own.
-    assert rig.feeder.activity.cached_tokens <= 7 * 32
+    assert rig.scheduler.activity.cached_tokens <= 7 * 32
     # These part from the first choice inside a block that it is still filling.
     choices += [rig.submit(prompt + end, max_tokens=8)[0] for end in ([], [4], [4, 5])]
     rig.finish()
@@ -112,9 +114,9 @@ def test_cancelling_frees_the_slot_and_the_cache(folder):
     rig = Rig(folder, slots=1)
     (first,) = rig.submit(range(10, 210))
     rig.submit(range(20, 220), max_tokens=3)
-    rig.feeder.step()
-    assert rig.feeder.activity[:2] == (1, 1)
-    rig.feeder.cancel(1)
+    rig.scheduler.step()
+    assert rig.scheduler.activity[:2] == (1, 1)
+    rig.scheduler.cancel(1)
     rig.finish()
     assert first.output.count == 1
     assert [type(event) for event in rig.events[2][-2:]] == [Finish, Usage]

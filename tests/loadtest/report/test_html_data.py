@@ -144,7 +144,7 @@ def test_failures_of_the_warm_up_are_shown_and_long_bodies_are_cut():
 
 def test_plotly_is_read_and_not_imported():
     code = (
-        "import sys; from tokenrig.loadtest.reports import html; "
+        "import sys; from tokenrig.loadtest.report import html; "
         "print('plotly.js' in html._plotly(), 'plotly' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True False\n"

@@ -44,13 +44,13 @@ def test_a_reply_is_timed_when_it_came_and_not_when_it_was_read():
         yield from answer()
         written.append(time.monotonic_ns())
 
-    def stay_busy():
+    def loaded_model_busy():
         while not written:
             time.sleep(0.01)
         time.sleep(0.2)
         free_again.append(time.monotonic_ns())
 
-    (exchange,) = exchanges(note_when_written, meanwhile=stay_busy)
+    (exchange,) = exchanges(note_when_written, meanwhile=loaded_model_busy)
     assert exchange.started < exchange.ended < free_again[0]
 
 

@@ -16,7 +16,7 @@ import llama_cpp
 import numpy as np
 
 from tokenrig.backends.backend import GPU_COST, CacheFull, Cost, Logits, Slice, step_limits
-from tokenrig.backends.sizing import Budget, Sizes, fit_gguf_cache, gpu_share, spare_across
+from tokenrig.backends.sizing import MemoryBudget, Sizes, fit_gguf_cache, gpu_share, spare_across
 from tokenrig.config.machine import available_memory
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import CannotRun, InvalidInput, Unavailable
@@ -179,7 +179,7 @@ class LlamaModel:
             return
         raise CannotRun(f"{source} is {what}. Name a causal language model, or an embedding model.")
 
-    def fit_cache(self, settings: ModelSettings, budget: Budget) -> tuple[Sizes, int]:
+    def fit_cache(self, settings: ModelSettings, budget: MemoryBudget) -> tuple[Sizes, int]:
         """The sizes that memory allows, and the bytes that a cache of those sizes takes."""
         spare = budget.spare(self.weight_bytes)
         if self.on_gpu:
@@ -273,7 +273,11 @@ class LlamaContext:
 
 class LlamaBackend:
     def __init__(
-        self, model: LlamaModel, settings: ModelSettings, threads: int, budget: Budget | None = None
+        self,
+        model: LlamaModel,
+        settings: ModelSettings,
+        threads: int,
+        budget: MemoryBudget | None = None,
     ) -> None:
         refusal = InvalidInput(
             f"{settings.source} doesn't generate left to right. Use a causal model."
@@ -284,7 +288,7 @@ class LlamaBackend:
             or model.setting("attention.causal") == "false"
         ):
             raise refusal
-        budget = budget or Budget()
+        budget = budget or MemoryBudget()
         (self.context, self.capacity, self.lanes), cache_bytes = model.fit_cache(settings, budget)
         budget.claim(model.weight_bytes + cache_bytes, on_gpu=model.on_gpu)
         self.vocabulary_size: int = c.llama_vocab_n_tokens(model.vocab)

@@ -8,10 +8,10 @@ import numpy as np
 
 from tokenrig.backends.encoder import Matrix, choose_context, scratch_bytes
 from tokenrig.backends.llamacpp.backend import LlamaContext, LlamaModel, c
-from tokenrig.backends.sizing import Budget
+from tokenrig.backends.sizing import MemoryBudget
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput
-from tokenrig.models.tokenizer import TokenCodec
+from tokenrig.models.tokenizer import PromptTokenizer
 from tokenrig.models.vocabulary import Vocabulary
 
 # llama.cpp's number for each.
@@ -40,13 +40,13 @@ class LlamaEncoder:
         vocabulary: Vocabulary,
         settings: ModelSettings,
         threads: int,
-        budget: Budget,
+        budget: MemoryBudget,
     ) -> None:
         model.check_purpose(settings.source)
         self.vocabulary_size: int = c.llama_vocab_n_tokens(model.vocab)
         self.width: int = c.llama_model_n_embd_out(model.handle)
         self._vocabulary = vocabulary
-        self._codec = TokenCodec(vocabulary, None, self.vocabulary_size)
+        self._codec = PromptTokenizer(vocabulary, None, self.vocabulary_size)
         self._causal = _is_causal(model)
         self.pooling = _choose_pooling(model, settings, causal=self._causal)
 

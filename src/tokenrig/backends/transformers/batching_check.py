@@ -33,7 +33,7 @@ class Footprint(NamedTuple):
     lane_bytes: int
 
 
-class Trial:
+class BatchingCheck:
     def __init__(self, network: Network) -> None:
         self._network = network
         chance = random.Random(0)

@@ -4,7 +4,7 @@ import functools
 import json
 
 from tokenrig.chat_format.expected_reply import Expected
-from tokenrig.chat_format.parsing.event_builder import Transcript
+from tokenrig.chat_format.parsing.event_builder import EventBuilder
 from tokenrig.chat_format.parsing.literals import JSON, read_string, read_value
 from tokenrig.chat_format.parsing.markup import (
     Names,
@@ -14,7 +14,7 @@ from tokenrig.chat_format.parsing.markup import (
     skip_closers,
 )
 from tokenrig.chat_format.parsing.tagged import CallEnds, TaggedReader
-from tokenrig.chat_format.parsing.text_stream import Sink, Source, Waits, drop
+from tokenrig.chat_format.parsing.text_stream import Sink, TextStream, Waits, drop
 from tokenrig.chat_format.tool_formats.syntax import (
     Envelope,
     Filler,
@@ -31,7 +31,7 @@ _KEYS = tuple(f"{q}{key}{q}" for key in ("name", *_ARGUMENTS, "id", "type") for 
 
 
 def read_envelope(
-    source: Source, names: Names, out: Transcript, stops: tuple[str, ...]
+    source: TextStream, names: Names, out: EventBuilder, stops: tuple[str, ...]
 ) -> Waits[bool]:
     """False, with nothing given out, if it fails before its name is complete."""
     early: list[str] = []
@@ -63,7 +63,7 @@ def read_envelope(
             return True
 
 
-def _key(source: Source, separator: str) -> Waits[str | None]:
+def _key(source: TextStream, separator: str) -> Waits[str | None]:
     if (yield from read_pattern(source, (separator,))) is None:
         return None
     yield from source.spaces()
@@ -71,7 +71,7 @@ def _key(source: Source, separator: str) -> Waits[str | None]:
     return key[1:-1] if key and (yield from read_pattern(source, (":",))) is not None else None
 
 
-def _member(source: Source, emit: Sink, stops: tuple[str, ...]) -> Waits[None]:
+def _member(source: TextStream, emit: Sink, stops: tuple[str, ...]) -> Waits[None]:
     """Some models write the arguments' JSON inside a string, and null for none."""
     yield from source.spaces()
     if quote := (yield from source.takes(*_QUOTES)):
@@ -89,7 +89,7 @@ def _unescaped(piece: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _stray(source: Source, text: Sink, stops: tuple[str, ...]) -> Waits[bool]:
+def _stray(source: TextStream, text: Sink, stops: tuple[str, ...]) -> Waits[bool]:
     """A member that has no place in a call becomes text, unless the limit cut its key off."""
     if (yield from read_or_leave(source, (",",))) is None:
         return False
@@ -113,7 +113,7 @@ def _stray(source: Source, text: Sink, stops: tuple[str, ...]) -> Waits[bool]:
 class Calls:
     """A call commits at the character that completes its name. After that it stays a call."""
 
-    def __init__(self, source: Source, expected: Expected, out: Transcript) -> None:
+    def __init__(self, source: TextStream, expected: Expected, out: EventBuilder) -> None:
         self._source = source
         self._parameters = {tool.name: tool.parameters for tool in expected.tools}
         self._names = Names(self._parameters)

@@ -12,7 +12,7 @@ from tokenrig.core.events import Event, Reasoning, Text, ToolCallArguments, Tool
 _Make = Callable[[str], Event]
 
 
-class Transcript:
+class EventBuilder:
     def __init__(self, choice: int, expected: Expected, stops: Sequence[str]) -> None:
         self._choice = choice
         self._expected = expected

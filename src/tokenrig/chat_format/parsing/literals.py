@@ -8,7 +8,7 @@ import math
 import re
 from json.encoder import encode_basestring
 
-from tokenrig.chat_format.parsing.text_stream import Sink, Source, Waits, needles
+from tokenrig.chat_format.parsing.text_stream import Sink, TextStream, Waits, needles
 from tokenrig.chat_format.tool_formats.syntax import Value
 
 JSON = Value()
@@ -26,7 +26,7 @@ def escaped(text: str) -> str:
     return encode_basestring(text)[1:-1]
 
 
-def read_value(source: Source, emit: Sink, stops: tuple[str, ...], style: Value) -> Waits[None]:
+def read_value(source: TextStream, emit: Sink, stops: tuple[str, ...], style: Value) -> Waits[None]:
     """Ends with the value, or before one of `stops` that is outside a string."""
     quotes = (*_QUOTES, style.quote) if style.quote else (*_QUOTES, *_RAW_QUOTES)
     tokens = needles(*stops, *quotes, *_PUNCTUATION)
@@ -69,7 +69,7 @@ def read_value(source: Source, emit: Sink, stops: tuple[str, ...], style: Value)
             return
 
 
-def read_string(source: Source, quote: str, emit: Sink, style: Value) -> Waits[bool]:
+def read_string(source: TextStream, quote: str, emit: Sink, style: Value) -> Waits[bool]:
     """From after its first quote. Each piece is escaped for JSON. False if it never closes."""
     raw, quote = quote in _RAW_QUOTES, quote.removeprefix("r")
     ends = needles(quote) if quote == style.quote else needles(quote, "\\")
@@ -86,7 +86,7 @@ def read_string(source: Source, quote: str, emit: Sink, style: Value) -> Waits[b
 
 def to_json(text: str) -> tuple[str, object] | None:
     """A whole text as JSON, and its value, if it is one literal. Its numbers are floats."""
-    source, pieces = Source(), list[str]()
+    source, pieces = TextStream(), list[str]()
     source.feed(text.strip())
     source.end(cut=False)
     next(read_value(source, pieces.append, (), JSON), None)
@@ -99,7 +99,7 @@ def to_json(text: str) -> tuple[str, object] | None:
     return (written, value) if source.exhausted else None
 
 
-def _bare_key(source: Source, stops: tuple[str, ...], style: Value) -> Waits[str]:
+def _bare_key(source: TextStream, stops: tuple[str, ...], style: Value) -> Waits[str]:
     """Gemma writes every key so, and one such as og:title ends only at its last colon."""
     pieces: list[str] = []
     yield from source.until(needles(*stops, *(":,}" if style.quote else ":,}=)")), pieces.append)
@@ -128,7 +128,7 @@ def _scalar(word: str) -> str:
     return _WORDS.get(word, word)
 
 
-def _escape(source: Source, *, python: bool) -> Waits[str]:
+def _escape(source: TextStream, *, python: bool) -> Waits[str]:
     """From after the backslash. One that escapes nothing is itself, as in Python."""
     letter = yield from source.peek()
     if not letter or letter in '"\\bfnrt' or (letter == "/" and not python):
@@ -148,7 +148,7 @@ def _escape(source: Source, *, python: bool) -> Waits[str]:
     return json.dumps(chr(int(digits, 16)))[1:-1]
 
 
-def _digits(source: Source, most: int, allowed: str) -> Waits[str]:
+def _digits(source: TextStream, most: int, allowed: str) -> Waits[str]:
     digits = ""
     while len(digits) < most and (digit := (yield from source.peek())) and digit in allowed:
         digits += source.take(1)

@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterable
 
-from tokenrig.chat_format.parsing.text_stream import Source, Waits, needles
+from tokenrig.chat_format.parsing.text_stream import TextStream, Waits, needles
 from tokenrig.chat_format.tool_formats.syntax import (
     LONGEST_NAME,
     NAME_CHARACTER,
@@ -28,7 +28,7 @@ class Names:
     def __init__(self, names: Iterable[str]) -> None:
         self._names = sorted(names)
 
-    def read(self, source: Source, ends: str) -> Waits[str | None]:
+    def read(self, source: TextStream, ends: str) -> Waits[str | None]:
         """Gives up at the first character that rules a call out. The end is left unread."""
         name = ""
         while _IN_NAME(character := (yield from source.peek())):
@@ -38,7 +38,7 @@ class Names:
         complete = name and character and character in ends
         return name if complete and self._nearest(name) == name else None
 
-    def read_in(self, source: Source, head: Pattern) -> Waits[str | None]:
+    def read_in(self, source: TextStream, head: Pattern) -> Waits[str | None]:
         """Reads a call's head up to the end of its name."""
         slot = head[place := name_place(head)]
         assert isinstance(slot, Name)
@@ -57,7 +57,7 @@ def name_place(head: Pattern) -> int:
     return next(place for place, piece in enumerate(head) if isinstance(piece, Name))
 
 
-def read_pattern(source: Source, pattern: Pattern) -> Waits[Words | None]:
+def read_pattern(source: TextStream, pattern: Pattern) -> Waits[Words | None]:
     """The words in it, or None if the text differs. It must hold no name."""
     words: Words = {}
     for place, piece in enumerate(pattern):
@@ -73,7 +73,7 @@ def read_pattern(source: Source, pattern: Pattern) -> Waits[Words | None]:
     return words
 
 
-def read_or_leave(source: Source, pattern: Pattern) -> Waits[Words | None]:
+def read_or_leave(source: TextStream, pattern: Pattern) -> Waits[Words | None]:
     """Within a call. What differs is left unread, unless the text ends inside the markup."""
     start = source.hold()
     words = yield from read_pattern(source, pattern)
@@ -85,7 +85,7 @@ def read_or_leave(source: Source, pattern: Pattern) -> Waits[Words | None]:
     return words
 
 
-def skip_closers(source: Source, pattern: Pattern) -> Waits[list[str]]:
+def skip_closers(source: TextStream, pattern: Pattern) -> Waits[list[str]]:
     """Models leave some of them out. Gives those that did not come."""
     missing = []
     for marker in markers_in(pattern):
@@ -94,7 +94,7 @@ def skip_closers(source: Source, pattern: Pattern) -> Waits[list[str]]:
     return missing
 
 
-def _word(source: Source, end: str, piece: Key | Kind | Filler) -> Waits[str | None]:
+def _word(source: TextStream, end: str, piece: Key | Kind | Filler) -> Waits[str | None]:
     word, ends = "", "\n{" if isinstance(piece, Filler) else "\n"
     while not (yield from source.sees(needles(end))):
         character = yield from source.peek()

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from tokenrig.chat_format.expected_reply import Expected
 from tokenrig.chat_format.parsing.calls import Calls
-from tokenrig.chat_format.parsing.event_builder import Transcript
-from tokenrig.chat_format.parsing.text_stream import Needles, Source, Waits, needles
+from tokenrig.chat_format.parsing.event_builder import EventBuilder
+from tokenrig.chat_format.parsing.text_stream import Needles, TextStream, Waits, needles
 from tokenrig.chat_format.tool_formats.syntax import Format, Syntax, Thought, markers_in
 from tokenrig.core.events import Event, Finish, FinishReason
 
@@ -18,8 +18,8 @@ class ReplyParser:
 
     def __init__(self, choice: int, expected: Expected, stops: Sequence[str] = ()) -> None:
         self._choice = choice
-        self._source = Source()
-        self._out = Transcript(choice, expected, stops)
+        self._source = TextStream()
+        self._out = EventBuilder(choice, expected, stops)
         self._calls = Calls(self._source, expected, self._out)
         self._expected = expected
         self._openers = self._openers_now()

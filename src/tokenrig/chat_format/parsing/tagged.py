@@ -7,7 +7,7 @@ from json.encoder import encode_basestring
 from typing import Any, NamedTuple
 
 from tokenrig.chat_format.argument_types import ANY, argument_kinds, kind_of
-from tokenrig.chat_format.parsing.event_builder import Transcript
+from tokenrig.chat_format.parsing.event_builder import EventBuilder
 from tokenrig.chat_format.parsing.literals import JSON, escaped, read_value, to_json
 from tokenrig.chat_format.parsing.markup import (
     Names,
@@ -16,7 +16,7 @@ from tokenrig.chat_format.parsing.markup import (
     read_pattern,
     skip_closers,
 )
-from tokenrig.chat_format.parsing.text_stream import Sink, Source, Waits, drop, needles
+from tokenrig.chat_format.parsing.text_stream import Sink, TextStream, Waits, drop, needles
 from tokenrig.chat_format.tool_formats.syntax import Key, Kind, Pattern, Tagged, markers_in
 
 _STRING = frozenset({"string"})
@@ -40,11 +40,11 @@ class TaggedReader:
 
     def __init__(
         self,
-        source: Source,
+        source: TextStream,
         body: Tagged,
         parameters: Mapping[str, Any] | None,
         ends: CallEnds | None,
-        out: Transcript,
+        out: EventBuilder,
     ) -> None:
         self._source = source
         self._body = body

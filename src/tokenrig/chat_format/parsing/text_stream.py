@@ -37,7 +37,7 @@ def needles(*markers: str) -> Needles:
     )
 
 
-class Source:
+class TextStream:
     """Keeps only what is unread or held, and copies held text only to go back into it."""
 
     def __init__(self) -> None:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from tokenrig.console.context import Site
-from tokenrig.console.queue.notifier import Announcer
-from tokenrig.console.queue.run_process import Execution
-from tokenrig.console.server_client import Host
-from tokenrig.console.webhooks.webhook_store import Directory
+from tokenrig.console.queue.notifier import Notifier
+from tokenrig.console.queue.run_process import RunProcess
+from tokenrig.console.server_client import ServerClient
+from tokenrig.console.webhooks.webhook_store import WebhookStore
 from tokenrig.core.errors import TokenrigError
 from tokenrig.loadtest.history import remove, unstarted
 from tokenrig.loadtest.recording.recovery import recover
@@ -44,9 +44,9 @@ class Dispatcher:
         self._jobs, self._runs = JobStore(site.database), RunStore(site.database)
         # A console that takes the place of one that died goes by the same name.
         self._name = f"{socket.gethostname()} {site.setup.url}"
-        self.webhooks = Directory(site)
-        self.announcer = Announcer(site, self.webhooks, self._name)
-        self._executions: dict[asyncio.Task[None], Execution] = {}
+        self.webhooks = WebhookStore(site)
+        self.notifier = Notifier(site, self.webhooks, self._name)
+        self._executions: dict[asyncio.Task[None], RunProcess] = {}
         # The database went away during its commit.
         self._in_doubt: _Claim | None = None
         self._woken = asyncio.Event()
@@ -70,13 +70,13 @@ class Dispatcher:
                 execution.interrupt()
             await dispatching
             await asyncio.gather(*self._executions)
-            await self._survive("notify webhooks", self.announcer.close)
+            await self._survive("notify webhooks", self.notifier.close)
 
     async def _dispatch(self) -> None:
         while not self._closing:
             self._woken.clear()
             await self._survive("start a run", self._start_next)
-            await self._survive("notify webhooks", self.announcer.catch_up)
+            await self._survive("notify webhooks", self.notifier.catch_up)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._woken.wait(), _LOOK_S)
 
@@ -100,7 +100,7 @@ class Dispatcher:
                 return
             claim = await asyncio.to_thread(self._claim, *upcoming)
         if claim:
-            execution = Execution(self._site, claim.job, claim.folder)
+            execution = RunProcess(self._site, claim.job, claim.folder)
             task = asyncio.create_task(self._survive("end a run", execution.carry_out))
             self._executions[task] = execution
             task.add_done_callback(self._executions.pop)
@@ -153,7 +153,7 @@ class Dispatcher:
         """A model that is loading would fail a run against it, and disturb any other."""
         if not self._server_is_ready:
             with contextlib.suppress(TokenrigError, TimeoutError):
-                health = Host(self._site.setup).call("GET", "/health", dict[str, Any])
+                health = ServerClient(self._site.setup).call("GET", "/health", dict[str, Any])
                 await asyncio.wait_for(health, 2)
                 self._server_is_ready = True
         return self._server_is_ready

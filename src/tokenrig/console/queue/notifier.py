@@ -12,7 +12,7 @@ import msgspec
 from tokenrig.console.context import Site
 from tokenrig.console.webhooks.delivery import PATIENCE_S
 from tokenrig.console.webhooks.message import Event, Message, about
-from tokenrig.console.webhooks.webhook_store import Directory, Webhook
+from tokenrig.console.webhooks.webhook_store import Webhook, WebhookStore
 from tokenrig.loadtest.result import Result
 from tokenrig.store.database import StoreError
 from tokenrig.store.documents import Kept
@@ -31,8 +31,8 @@ class _Chosen(msgspec.Struct):
     webhooks: list[str] = []
 
 
-class Announcer:
-    def __init__(self, site: Site, directory: Directory, console: str) -> None:
+class Notifier:
+    def __init__(self, site: Site, directory: WebhookStore, console: str) -> None:
         self._directory, self._console = directory, console
         self._jobs, self._url = JobStore(site.database), site.setup.settings.url
         self._looking = asyncio.Lock()

@@ -7,11 +7,11 @@ import msgspec
 
 from tokenrig.console.context import Person, Site
 from tokenrig.console.queue.dispatcher import Dispatcher
-from tokenrig.console.queue.visible_runs import Board
+from tokenrig.console.queue.visible_runs import VisibleRuns
 from tokenrig.console.route import Route
 from tokenrig.console.saved_tests.document import Test
 from tokenrig.console.saved_tests.launch import plan_test, planned_settings
-from tokenrig.console.saved_tests.test_store import Catalog
+from tokenrig.console.saved_tests.test_store import SavedTestStore
 from tokenrig.core.errors import Conflict
 from tokenrig.loadtest.history import ask_to_stop, remove
 from tokenrig.loadtest.recording.result_writer import now
@@ -33,7 +33,7 @@ class Deleted(msgspec.Struct, frozen=True):
 class QueueApi:
     def __init__(self, site: Site, dispatcher: Dispatcher) -> None:
         self._site, self._dispatcher = site, dispatcher
-        self._board, self._catalog = Board(site), Catalog(site)
+        self._board, self._catalog = VisibleRuns(site), SavedTestStore(site)
         self._jobs, self._runs = JobStore(site.database), RunStore(site.database)
 
     def routes(self) -> list[Route]:
@@ -66,7 +66,7 @@ class QueueApi:
             raise Conflict(
                 "The run was asked to stop, and has not ended yet. Delete it when it has."
             )
-        await self._dispatcher.announcer.catch_up()
+        await self._dispatcher.notifier.catch_up()
         # The dispatcher finishes what takes longer.
         await asyncio.to_thread(remove, self._site.home, self._runs, run_id, 0.5)
         return Deleted(run_id)

@@ -64,7 +64,7 @@ class Allowance:
         )
 
 
-class Execution:
+class RunProcess:
     def __init__(self, site: Site, job: Job, folder: RunFolder) -> None:
         self._site, self._job, self._folder = site, job, folder
         self._store = RunStore(site.database)

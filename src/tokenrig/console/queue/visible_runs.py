@@ -9,7 +9,7 @@ from tokenrig.core.errors import NotFound
 from tokenrig.loadtest.metrics.result_builder import warned
 from tokenrig.loadtest.recording.recovery import recover
 from tokenrig.loadtest.result import Result, read_result
-from tokenrig.loadtest.runner.progress_file import Bulletin
+from tokenrig.loadtest.runner.progress_file import ProgressFile
 from tokenrig.store.jobs import Among, Job, JobStore
 from tokenrig.store.runs import RUNNING, RunStore, StoredRun
 
@@ -27,7 +27,7 @@ class Place(msgspec.Struct, frozen=True):
     reason: str
 
 
-class Board:
+class VisibleRuns:
     def __init__(self, site: Site) -> None:
         self._site = site
         self._jobs, self._runs = JobStore(site.database), RunStore(site.database)
@@ -71,9 +71,9 @@ class Board:
             reason = "It waits for another run to end, which it would disturb."
         return Place(ahead + 1, reason)
 
-    def progress(self, result: Result) -> Bulletin | None:
+    def progress(self, result: Result) -> ProgressFile | None:
         """None unless it is running, and on this machine."""
-        return Bulletin.read(self._site.home, result.id) if result.status == RUNNING else None
+        return ProgressFile.read(self._site.home, result.id) if result.status == RUNNING else None
 
     def _entry(self, run: StoredRun, job: Job | None) -> Entry:
         if run.status == RUNNING:

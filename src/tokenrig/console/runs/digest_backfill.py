@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 
-from tokenrig.console.runs.export_worker import Chore, Worker
+from tokenrig.console.runs.export_worker import ExportTask, Worker
 from tokenrig.core.errors import TokenrigError
 from tokenrig.loadtest.metrics.digests import Digests
 from tokenrig.loadtest.result import Result
@@ -63,7 +63,7 @@ class Backfill:
 
 
 async def _make_digests(run_id: str) -> None:
-    with contextlib.closing(Worker(Chore(run_id, "digests"))) as worker:
+    with contextlib.closing(Worker(ExportTask(run_id, "digests"))) as worker:
         await worker.accepted()
         async for _ in worker.pieces():
             pass

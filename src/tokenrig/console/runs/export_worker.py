@@ -26,7 +26,7 @@ _NICENESS = 15
 _PIECE = 2**16
 
 
-class Chore(msgspec.Struct, frozen=True):
+class ExportTask(msgspec.Struct, frozen=True):
     run_id: str
     what: Literal["digests", "report", "requests", "chunks"]
     format: str = ""
@@ -35,9 +35,9 @@ class Chore(msgspec.Struct, frozen=True):
 class Worker:
     """Starts at once. Whoever makes one closes it, which ends the work wherever it is."""
 
-    def __init__(self, chore: Chore) -> None:
+    def __init__(self, export_task: ExportTask) -> None:
         self._process, self._socket = spawn(_ENTRY, os.environ, own_session=False)
-        self._socket.sendall(frame(chore))
+        self._socket.sendall(frame(export_task))
         self._socket.setblocking(False)
 
     async def accepted(self) -> None:
@@ -79,20 +79,24 @@ def run(channel: Channel) -> None:
 
 
 def _carry_out(channel: Channel) -> None:
-    chore = channel.receive_one(Chore)
+    export_task = channel.receive_one(ExportTask)
     os.nice(_NICENESS)
     with History() as history, os.fdopen(channel.connection.detach(), "wb", _PIECE) as file:
         try:
-            result = history.result(chore.run_id)
-            write = find_writer(chore.format) if chore.what in ("requests", "chunks") else None
+            result = history.result(export_task.run_id)
+            write = (
+                find_writer(export_task.format)
+                if export_task.what in ("requests", "chunks")
+                else None
+            )
         except InvalidInput as error:
             file.write(msgspec.json.encode(error.message) + b"\n")
             return
         file.write(b"\n")
         file.flush()
         if write:
-            export(history, result, write, file, chunks=chore.what == "chunks")
-        elif chore.what == "report":
+            export(history, result, write, file, chunks=export_task.what == "chunks")
+        elif export_task.what == "report":
             from tokenrig.loadtest.report.html import render_report
 
             file.write(render_report(history, result).encode(errors="replace"))

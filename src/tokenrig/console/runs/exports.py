@@ -8,9 +8,9 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from tokenrig.console.context import Person
-from tokenrig.console.queue.visible_runs import Board
+from tokenrig.console.queue.visible_runs import VisibleRuns
 from tokenrig.console.route import Shape
-from tokenrig.console.runs.export_worker import Chore, Worker
+from tokenrig.console.runs.export_worker import ExportTask, Worker
 from tokenrig.core.errors import InvalidInput, Unavailable
 from tokenrig.loadtest.result import Result
 
@@ -33,7 +33,7 @@ class ExportQuery(Shape, frozen=True):
 
 
 class Exports:
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: VisibleRuns) -> None:
         self._board = board
         self._workers: set[Worker] = set()
 
@@ -56,7 +56,7 @@ class Exports:
                 f"{_MOST_AT_ONCE} exports are going on. Try again when one has ended.",
                 code="too_many_exports",
             )
-        worker = Worker(Chore(result.id, what, kind))
+        worker = Worker(ExportTask(result.id, what, kind))
         self._workers.add(worker)
         download = _Download(worker, self._workers, headers)
         try:

@@ -5,7 +5,7 @@ import importlib.util
 import msgspec
 
 from tokenrig.console.context import Person
-from tokenrig.console.queue.visible_runs import Board, Entry
+from tokenrig.console.queue.visible_runs import Entry, VisibleRuns
 from tokenrig.console.rendering import Page
 from tokenrig.console.runs.digest_backfill import Backfill
 from tokenrig.console.runs.exports import FORMATS
@@ -66,7 +66,7 @@ class Details(msgspec.Struct, frozen=True, kw_only=True):
 
 class Overview:
     def __init__(
-        self, board: Board, digests: Digests, live: LiveCharts, backfill: Backfill
+        self, board: VisibleRuns, digests: Digests, live: LiveCharts, backfill: Backfill
     ) -> None:
         self._board, self._digests, self._live = board, digests, live
         self._backfill = backfill

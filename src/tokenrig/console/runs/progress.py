@@ -2,10 +2,10 @@
 
 import msgspec
 
-from tokenrig.console.queue.visible_runs import Board, Entry, Place
+from tokenrig.console.queue.visible_runs import Entry, Place, VisibleRuns
 from tokenrig.loadtest.report.page.formatting import span
 from tokenrig.loadtest.result import Result, Status
-from tokenrig.loadtest.runner.progress_file import Bulletin
+from tokenrig.loadtest.runner.progress_file import ProgressFile
 
 
 class Standing(msgspec.Struct, frozen=True):
@@ -13,14 +13,14 @@ class Standing(msgspec.Struct, frozen=True):
     levels_ended: int
     place: Place | None
     # None also for a run that goes on on another machine.
-    progress: Bulletin | None
+    progress: ProgressFile | None
     # Of the current level or warm-up, from 0 to 1, where its length is known.
     share: float | None
     heading: str
     remark: str
 
 
-def standing(board: Board, entry: Entry) -> Standing:
+def standing(board: VisibleRuns, entry: Entry) -> Standing:
     result = entry.result
     place, progress = board.place(entry), board.progress(result)
     share, heading, remark = None, result.status.capitalize(), ""
@@ -32,7 +32,7 @@ def standing(board: Board, entry: Entry) -> Standing:
     return Standing(result.status, len(result.levels), place, progress, share, heading, remark)
 
 
-def _heading(result: Result, progress: Bulletin) -> str:
+def _heading(result: Result, progress: ProgressFile) -> str:
     levels = len(result.settings.loads())
     which = f", level {min(progress.level + 1, levels)} of {levels}" if levels > 1 else ""
     if result.search:
@@ -47,7 +47,7 @@ def _heading(result: Result, progress: Bulletin) -> str:
     }[progress.stage]
 
 
-def _extent(progress: Bulletin) -> tuple[float | None, str]:
+def _extent(progress: ProgressFile) -> tuple[float | None, str]:
     if progress.stage not in ("warmup", "measuring"):
         return None, ""
     shares, parts = [], []

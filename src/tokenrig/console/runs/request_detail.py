@@ -9,7 +9,7 @@ import msgspec
 import numpy
 
 from tokenrig.console.context import Person
-from tokenrig.console.queue.visible_runs import Board
+from tokenrig.console.queue.visible_runs import VisibleRuns
 from tokenrig.console.rendering import Page
 from tokenrig.console.runs.paging import (
     LevelIndex,
@@ -134,7 +134,7 @@ class RequestDetail(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class OneRequest:
-    def __init__(self, board: Board, store: RequestStore) -> None:
+    def __init__(self, board: VisibleRuns, store: RequestStore) -> None:
         self._board, self._store = board, store
 
     def detail(self, person: Person, run_id: str, query: RequestQuery) -> RequestDetail:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from tokenrig.console.context import Person
-from tokenrig.console.queue.visible_runs import Board
+from tokenrig.console.queue.visible_runs import VisibleRuns
 from tokenrig.console.rendering import Page
 from tokenrig.console.runs.paging import LevelIndex, PageNumber, PageSize, Paging, Query
 from tokenrig.console.runs.run_list import summary
@@ -64,7 +64,7 @@ class RequestList(msgspec.Struct, frozen=True):
 
 
 class Requests:
-    def __init__(self, board: Board, store: RequestStore) -> None:
+    def __init__(self, board: VisibleRuns, store: RequestStore) -> None:
         self._board, self._store = board, store
 
     def listed(self, person: Person, run_id: str, query: RequestsQuery) -> RequestList:

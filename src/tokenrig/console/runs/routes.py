@@ -1,7 +1,7 @@
 """The routes that read runs. Those that start, stop and delete them are the queue's."""
 
 from tokenrig.console.context import Site
-from tokenrig.console.queue.visible_runs import Board
+from tokenrig.console.queue.visible_runs import VisibleRuns
 from tokenrig.console.route import Route
 from tokenrig.console.runs.digest_backfill import Backfill
 from tokenrig.console.runs.exports import MEDIA_TYPES, Exports
@@ -15,7 +15,7 @@ from tokenrig.store.requests import RequestStore
 
 
 def run_routes(site: Site, backfill: Backfill) -> list[Route]:
-    board, store = Board(site), RequestStore(site.database)
+    board, store = VisibleRuns(site), RequestStore(site.database)
     listing, requests, request = Listing(board), Requests(board, store), OneRequest(board, store)
     overview = Overview(board, Digests(site.database), LiveCharts(store), backfill)
     download, files = Exports(board).download, tuple(MEDIA_TYPES.values())

@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 
 from tokenrig.console.context import Person
-from tokenrig.console.queue.visible_runs import Board, Entry
+from tokenrig.console.queue.visible_runs import Entry, VisibleRuns
 from tokenrig.console.rendering import Page
 from tokenrig.console.runs.paging import PageNumber, PageSize, Paging, Query
 from tokenrig.console.runs.progress import standing
@@ -62,7 +62,7 @@ class RunList(msgspec.Struct, frozen=True):
 
 
 class Listing:
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: VisibleRuns) -> None:
         self._board = board
 
     def runs(self, person: Person, query: RunsQuery) -> RunList:

@@ -9,7 +9,7 @@ from tokenrig.console.context import Site
 from tokenrig.console.saved_tests.document import Test
 from tokenrig.console.saved_tests.launch import bench_options, cluster_for, file_names
 from tokenrig.console.targets.target import KEY_VARIABLE, Access, Target, with_query
-from tokenrig.console.uploads.upload_store import Shelf
+from tokenrig.console.uploads.upload_store import UploadStore
 from tokenrig.loadtest.options import Options, flag
 
 _QUERY_VARIABLE = "TARGET_QUERY"
@@ -24,7 +24,7 @@ class Command(msgspec.Struct, frozen=True):
 
 
 def command_for(test: Test, target: Target, site: Site) -> Command:
-    files = file_names(test, Shelf(site))
+    files = file_names(test, UploadStore(site))
     options = bench_options(test, Access(target), files, cluster_for(test, site))
     command = "tokenrig capacity" if options.by else "tokenrig bench"
     words, variables = [f"{command} {shlex.quote(target.url)}"], {}

@@ -13,8 +13,8 @@ from tokenrig.console.saved_tests.document import Message, Test
 from tokenrig.console.saved_tests.field_labels import on_its_field
 from tokenrig.console.targets.target import KEY_VARIABLE, Access
 from tokenrig.console.targets.target_store import PREFIX as SERVED
-from tokenrig.console.targets.target_store import TargetBook
-from tokenrig.console.uploads.upload_store import Shelf
+from tokenrig.console.targets.target_store import TargetStore
+from tokenrig.console.uploads.upload_store import UploadStore
 from tokenrig.core.errors import InvalidInput
 from tokenrig.loadtest.options import Options, read_options
 from tokenrig.loadtest.plan import Plan, make_plan
@@ -35,7 +35,7 @@ class Launch(msgspec.Struct, frozen=True):
 def prepare_launch(test: Test, site: Site, folder: Path) -> Launch:
     """Blocks while it writes the test's files into `folder`, which must exist."""
     plan, access = plan_test(test, site)
-    write_files(test, Shelf(site), folder)
+    write_files(test, UploadStore(site), folder)
     return Launch(plan.options, access.environment(), str(folder))
 
 
@@ -48,8 +48,8 @@ def planned_settings(test: Test, site: Site) -> Settings:
 
 def plan_test(test: Test, site: Site, folder: Path | None = None) -> tuple[Plan, Access]:
     with on_its_field("target"):
-        access = TargetBook(site).open(test.target)
-    files = file_names(test, Shelf(site))
+        access = TargetStore(site).open(test.target)
+    files = file_names(test, UploadStore(site))
     with on_its_field("target", files="messages" if test.messages else None):
         options = bench_options(test, access, files, cluster_for(test, site))
         return make_plan(options, access.environment(), folder), access
@@ -60,12 +60,12 @@ def cluster_for(test: Test, site: Site) -> str | None:
     return None if test.target.startswith(SERVED) else site.setup.ray_address
 
 
-def file_names(test: Test, shelf: Shelf) -> dict[str, str]:
+def file_names(test: Test, upload_store: UploadStore) -> dict[str, str]:
     """By option. Messages are a dataset of one row."""
     names = {"dataset": MESSAGES_FILE} if test.messages else {}
     for field, upload_id in test.uploads():
         with on_its_field(field):
-            upload = shelf.get(upload_id)
+            upload = upload_store.get(upload_id)
         if upload.kind != (kind := "image" if field == "messages" else field):
             raise InvalidInput(f"{upload.name} is no {kind}. Upload it as one.", param=field)
         if kind != "image":
@@ -91,24 +91,24 @@ def bench_options(
     return read_options({**own, **files, **of_the_target, "name": test.name, "ray": ray})
 
 
-def write_files(test: Test, shelf: Shelf, folder: Path) -> None:
+def write_files(test: Test, upload_store: UploadStore, folder: Path) -> None:
     if test.messages:
-        (folder / MESSAGES_FILE).write_bytes(messages_file(test, shelf))
+        (folder / MESSAGES_FILE).write_bytes(messages_file(test, upload_store))
     for upload_id in filter(None, (test.dataset, test.trace)):
-        shelf.write_out(upload_id, folder)
+        upload_store.write_out(upload_id, folder)
 
 
-def messages_file(test: Test, shelf: Shelf) -> bytes:
-    messages = [{"role": m.role, "content": _content(m, shelf)} for m in test.messages]
+def messages_file(test: Test, upload_store: UploadStore) -> bytes:
+    messages = [{"role": m.role, "content": _content(m, upload_store)} for m in test.messages]
     return msgspec.json.encode({"messages": messages}) + b"\n"
 
 
-def _content(message: Message, shelf: Shelf) -> str | list[dict[str, Any]]:
+def _content(message: Message, upload_store: UploadStore) -> str | list[dict[str, Any]]:
     if not message.images:
         return message.text
     parts: list[dict[str, Any]] = [{"type": "text", "text": message.text}] if message.text else []
     for image in message.images:
-        data = base64.b64encode(b"".join(shelf.content(image.upload))).decode()
-        url = f"data:{shelf.get(image.upload).media_type};base64,{data}"
+        data = base64.b64encode(b"".join(upload_store.content(image.upload))).decode()
+        url = f"data:{upload_store.get(image.upload).media_type};base64,{data}"
         parts.append({"type": "image_url", "image_url": {"url": url}})
     return parts

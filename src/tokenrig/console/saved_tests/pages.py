@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from tokenrig.console.context import Person, Site
-from tokenrig.console.queue.visible_runs import Board
+from tokenrig.console.queue.visible_runs import VisibleRuns
 from tokenrig.console.rendering import Page
 from tokenrig.console.route import Route, Shape
 from tokenrig.console.saved_tests.command import as_typed, command_for
 from tokenrig.console.saved_tests.document import Test, TestOptions
 from tokenrig.console.saved_tests.field_labels import LABELS
 from tokenrig.console.saved_tests.launch import file_names, planned_settings
-from tokenrig.console.saved_tests.test_store import Catalog
-from tokenrig.console.targets.target_store import TargetBook
-from tokenrig.console.uploads.upload_store import Shelf
+from tokenrig.console.saved_tests.test_store import SavedTestStore
+from tokenrig.console.targets.target_store import TargetStore
+from tokenrig.console.uploads.upload_store import UploadStore
 from tokenrig.core.errors import InvalidInput, NotFound
 from tokenrig.loadtest.workload.synthetic import DEFAULT_INPUT_TOKENS
 
@@ -63,8 +63,8 @@ class _Start(Shape, frozen=True):
 
 class TestPages:
     def __init__(self, site: Site) -> None:
-        self._site, self._catalog, self._board = site, Catalog(site), Board(site)
-        self._targets, self._shelf = TargetBook(site), Shelf(site)
+        self._site, self._catalog, self._board = site, SavedTestStore(site), VisibleRuns(site)
+        self._targets, self._upload_store = TargetStore(site), UploadStore(site)
 
     def routes(self) -> list[Route]:
         return [
@@ -116,7 +116,7 @@ class TestPages:
             "problem": problem,
             "command": command,
             "load": describe_load(test),
-            "prompts": describe_prompts(test, file_names(test, self._shelf)),
+            "prompts": describe_prompts(test, file_names(test, self._upload_store)),
             "values": _values(test.options),
             "labels": LABELS,
             "webhooks": [webhooks[each] for each in test.webhooks if each in webhooks],
@@ -133,7 +133,7 @@ class TestPages:
             "labels": LABELS,
             "targets": self._targets.all(),
             "webhooks": self._catalog.webhook_names(),
-            "files": file_names(test, self._shelf),
+            "files": file_names(test, self._upload_store),
         }
         return Page("definitions/form.html", context)
 

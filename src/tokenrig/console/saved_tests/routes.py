@@ -8,10 +8,10 @@ from tokenrig.console.route import Route
 from tokenrig.console.saved_tests.command import Command, command_for
 from tokenrig.console.saved_tests.document import Test
 from tokenrig.console.saved_tests.launch import MESSAGES_FILE, messages_file
-from tokenrig.console.saved_tests.test_store import Catalog
+from tokenrig.console.saved_tests.test_store import SavedTestStore
 from tokenrig.console.saved_tests.validation import check_fields
-from tokenrig.console.targets.target_store import TargetBook
-from tokenrig.console.uploads.upload_store import Shelf
+from tokenrig.console.targets.target_store import TargetStore
+from tokenrig.console.uploads.upload_store import UploadStore
 from tokenrig.core.errors import NotFound
 from tokenrig.store.documents import Kept
 
@@ -29,8 +29,8 @@ class TestList(msgspec.Struct, frozen=True):
 
 class TestApi:
     def __init__(self, site: Site) -> None:
-        self._site, self._catalog = site, Catalog(site)
-        self._targets, self._shelf = TargetBook(site), Shelf(site)
+        self._site, self._catalog = site, SavedTestStore(site)
+        self._targets, self._upload_store = TargetStore(site), UploadStore(site)
 
     def routes(self) -> list[Route]:
         one = "/api/tests/{test_id}"
@@ -93,7 +93,7 @@ class TestApi:
         if not test.messages:
             raise NotFound("This test has no messages.")
         headers = {"content-disposition": f'attachment; filename="{MESSAGES_FILE}"'}
-        return Response(messages_file(test, self._shelf), 200, headers, "application/jsonl")
+        return Response(messages_file(test, self._upload_store), 200, headers, "application/jsonl")
 
     def _command(self, test: Test) -> Command:
         return command_for(test, self._targets.get(test.target), self._site)

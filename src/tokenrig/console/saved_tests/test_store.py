@@ -5,8 +5,8 @@ from msgspec.structs import replace
 
 from tokenrig.console.context import Person, Site
 from tokenrig.console.saved_tests.document import Test
-from tokenrig.console.saved_tests.validation import check_fields, check_material
-from tokenrig.console.uploads.upload_store import Shelf
+from tokenrig.console.saved_tests.validation import check_fields, check_prompt_source
+from tokenrig.console.uploads.upload_store import UploadStore
 from tokenrig.core.errors import InvalidInput, NotFound
 from tokenrig.store import tables
 from tokenrig.store.documents import Documents, Kept
@@ -16,9 +16,9 @@ class _Named(msgspec.Struct):
     name: str
 
 
-class Catalog:
+class SavedTestStore:
     def __init__(self, site: Site) -> None:
-        self._site, self._shelf = site, Shelf(site)
+        self._site, self._upload_store = site, UploadStore(site)
         self._documents = Documents(site.database, tables.tests, Test)
         self._webhooks = Documents(site.database, tables.webhooks, _Named)
 
@@ -37,7 +37,7 @@ class Catalog:
 
     def change(self, person: Person, test_id: str, test: Test) -> Kept[Test]:
         self._check(person, test, self.visible(person, test_id).value)
-        self._shelf.sweep()
+        self._upload_store.sweep()
         self._documents.replace(test_id, test)
         return self.visible(person, test_id)
 
@@ -47,7 +47,7 @@ class Catalog:
 
     def remove(self, person: Person, test_id: str) -> None:
         self.visible(person, test_id)
-        self._shelf.sweep()
+        self._upload_store.sweep()
         self._documents.remove(test_id)
 
     def webhook_names(self) -> dict[str, str]:
@@ -57,4 +57,4 @@ class Catalog:
         check_fields(test, self._site, person, before)
         if set(test.webhooks) - self.webhook_names().keys():
             raise InvalidInput("There is no such webhook. Choose another.", param="webhooks")
-        check_material(test, self._site)
+        check_prompt_source(test, self._site)

@@ -10,7 +10,7 @@ from tokenrig.console.context import Person, Site
 from tokenrig.console.saved_tests.document import Test
 from tokenrig.console.saved_tests.field_labels import on_its_field
 from tokenrig.console.saved_tests.launch import MESSAGES_FILE, cluster_for, plan_test, write_files
-from tokenrig.console.uploads.upload_store import Shelf
+from tokenrig.console.uploads.upload_store import UploadStore
 from tokenrig.core.errors import Forbidden, InvalidInput
 from tokenrig.loadtest.result import Settings
 from tokenrig.loadtest.workload.prompt_source import gather
@@ -29,10 +29,10 @@ def check_fields(test: Test, site: Site, person: Person, before: Test | None) ->
         raise InvalidInput("Give the test a name.", param="name")
     _check_reach(test, site, person, before)
     _check_messages(test)
-    shelf, image_bytes = Shelf(site), 0
+    upload_store, image_bytes = UploadStore(site), 0
     for field, upload_id in test.uploads():
         with on_its_field(field):
-            upload = shelf.visible(person, upload_id).value
+            upload = upload_store.visible(person, upload_id).value
         image_bytes += upload.bytes if field == "messages" else 0
     if image_bytes > MOST_IMAGE_BYTES:
         raise InvalidInput(
@@ -42,18 +42,18 @@ def check_fields(test: Test, site: Site, person: Person, before: Test | None) ->
     _check_size(plan_test(test, site)[0].settings)
 
 
-def check_material(test: Test, site: Site) -> None:
+def check_prompt_source(test: Test, site: Site) -> None:
     """Reads the test's files as its run will. The tokenizer may need a download, so it waits."""
     field = "messages" if test.messages else "trace" if test.trace else "dataset"
-    with site.scratch() as deck:
-        files = deck / "files"
+    with site.scratch() as dataset_cache:
+        files = dataset_cache / "files"
         files.mkdir()
         plan, _ = plan_test(test, site, files)
-        write_files(test, Shelf(site), files)
+        write_files(test, UploadStore(site), files)
         plan = dataclasses.replace(plan, settings=replace(plan.settings, tokenizer=None))
         with on_its_field(field, files=field):
             try:
-                gather(plan, deck)
+                gather(plan, dataset_cache)
             except InvalidInput as error:
                 if test.messages:
                     message = error.message.replace(f"{MESSAGES_FILE}, line 1", "Messages")

@@ -9,11 +9,11 @@ from tokenrig.console.context import Person, Site
 from tokenrig.console.rendering import Page
 from tokenrig.console.route import Route, Shape
 from tokenrig.console.saved_tests.field_labels import on_its_field
-from tokenrig.console.saved_tests.test_store import Catalog
+from tokenrig.console.saved_tests.test_store import SavedTestStore
 from tokenrig.console.targets.connection_test import Trial, plan_trial, try_once
 from tokenrig.console.targets.form import Secret, TargetDraft
 from tokenrig.console.targets.target import Access, Target
-from tokenrig.console.targets.target_store import TargetBook
+from tokenrig.console.targets.target_store import TargetStore
 
 
 class TargetList(msgspec.Struct, frozen=True):
@@ -42,7 +42,7 @@ class _Notice(Shape, frozen=True):
 
 class TargetRoutes:
     def __init__(self, site: Site) -> None:
-        self._book, self._catalog = TargetBook(site), Catalog(site)
+        self._target_store, self._catalog = TargetStore(site), SavedTestStore(site)
 
     def routes(self) -> list[Route]:
         one = "/api/targets/{target_id}"
@@ -60,45 +60,45 @@ class TargetRoutes:
         ]
 
     def list_page(self, person: Person, query: _Notice) -> Page:
-        context = {"targets": self._book.all(), "uses": self._uses(person)}
+        context = {"targets": self._target_store.all(), "uses": self._uses(person)}
         return Page("targets/list.html", context | {"dropped": query.dropped})
 
     def new_page(self) -> Page:
         return Page("targets/form.html", {"target": None})
 
     def edit_page(self, target_id: str) -> Page:
-        return Page("targets/form.html", {"target": self._book.get_added(target_id)})
+        return Page("targets/form.html", {"target": self._target_store.get_added(target_id)})
 
     def list_targets(self) -> TargetList:
         """List the served models and the added targets, without their secrets."""
-        return TargetList(self._book.all())
+        return TargetList(self._target_store.all())
 
     def show_target(self, target_id: str) -> Target:
         """Show a target, without its secrets."""
-        return self._book.get(target_id)
+        return self._target_store.get(target_id)
 
     def add_target(self, body: TargetDraft) -> Target:
         """Add a target. Its key, its headers and its URL's query are encrypted."""
-        return self._book.save(self._book.preview(body, None)[0], None)
+        return self._target_store.save(self._target_store.preview(body, None)[0], None)
 
     def change_target(self, target_id: str, body: TargetDraft) -> ChangedTarget:
         """Replace a target. Secrets that are left out stay, unless the URL's origin changes."""
-        access, dropped = self._book.preview(body, target_id)
-        saved = self._book.save(access, target_id)
+        access, dropped = self._target_store.preview(body, target_id)
+        saved = self._target_store.save(access, target_id)
         return ChangedTarget(**msgspec.structs.asdict(saved), dropped=dropped)
 
     def delete_target(self, person: Person, target_id: str) -> DeletedTarget:
         """Delete a target. Tests that use it, and their runs, are kept."""
-        self._book.remove(target_id)
+        self._target_store.remove(target_id)
         return DeletedTarget(target_id, self._uses(person)[target_id])
 
     async def try_target(self, target_id: str) -> Trial:
         """Send one small request to a target, and give the reply or the cause."""
-        return await _try(await run_in_threadpool(self._book.open, target_id))
+        return await _try(await run_in_threadpool(self._target_store.open, target_id))
 
     async def try_draft(self, body: TargetTrialDraft) -> Trial:
         """Try a target, or a change of one, without saving it."""
-        access, _ = await run_in_threadpool(self._book.preview, body, body.id)
+        access, _ = await run_in_threadpool(self._target_store.preview, body, body.id)
         return await _try(access)
 
     def _uses(self, person: Person) -> Counter[str]:

@@ -10,7 +10,7 @@ from urllib.parse import quote, urlsplit
 import msgspec
 
 from tokenrig.console.context import Site
-from tokenrig.console.secret_store import Vault
+from tokenrig.console.secret_store import SecretStore
 from tokenrig.console.targets.form import (
     Secret,
     TargetDraft,
@@ -63,9 +63,9 @@ def _models(setup: Setup) -> list[Model]:
         raise Unavailable("The server did not list its models. Try again in a moment.") from None
 
 
-class TargetBook:
+class TargetStore:
     def __init__(self, site: Site) -> None:
-        self._setup, self._vault = site.setup, Vault(site.home)
+        self._setup, self._secret_store = site.setup, SecretStore(site.home)
         self._documents = Documents(site.database, tables.targets, StoredTarget)
 
     def all(self) -> list[Target]:
@@ -108,7 +108,7 @@ class TargetBook:
         return access, dropped
 
     def save(self, access: Access, target_id: str | None) -> Target:
-        target, seal = access.target, self._vault.seal
+        target, seal = access.target, self._secret_store.seal
         stored = StoredTarget(
             name=target.name,
             url=target.url,
@@ -138,7 +138,7 @@ class TargetBook:
 
     def _with_secrets(self, access: Access, name: str, sealed: Mapping[Secret, str]) -> Access:
         clear = {
-            secret: self._vault.open(text, f"A secret of the target '{name}' (its {secret})")
+            secret: self._secret_store.open(text, f"A secret of the target '{name}' (its {secret})")
             for secret, text in sealed.items()
         }
         headers = msgspec.json.decode(clear["headers"]) if "headers" in clear else access.headers

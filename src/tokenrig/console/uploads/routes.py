@@ -19,7 +19,7 @@ from tokenrig.console.context import Person, Site
 from tokenrig.console.route import Route, Shape
 from tokenrig.console.saved_tests.field_labels import reworded
 from tokenrig.console.saved_tests.validation import MOST_IMAGE_BYTES
-from tokenrig.console.uploads.upload_store import Kind, Shelf, Upload
+from tokenrig.console.uploads.upload_store import Kind, Upload, UploadStore
 from tokenrig.core.errors import InvalidInput, TokenrigError, TooLarge
 from tokenrig.loadtest.datasets.reader import read_rows
 from tokenrig.loadtest.options import read_columns
@@ -112,7 +112,7 @@ class SavedUpload(Upload, frozen=True, kw_only=True):
 
 class UploadRoutes:
     def __init__(self, site: Site) -> None:
-        self._site, self._shelf = site, Shelf(site)
+        self._site, self._upload_store = site, UploadStore(site)
         self._limit = read_size("upload_limit", site.setup.settings.upload_limit)
 
     def routes(self) -> list[Route]:
@@ -138,17 +138,19 @@ class UploadRoutes:
 
     def show_upload(self, person: Person, upload_id: str) -> SavedUpload:
         """Show an upload's name, size, rows and warnings."""
-        return saved_upload(self._shelf.visible(person, upload_id))
+        return saved_upload(self._upload_store.visible(person, upload_id))
 
     def content(self, person: Person, upload_id: str) -> Response:
         """Download an upload."""
-        upload = self._shelf.visible(person, upload_id).value
+        upload = self._upload_store.visible(person, upload_id).value
         how = "inline" if upload.kind == "image" else "attachment"
         headers = {
             "content-disposition": f"{how}; filename*=UTF-8''{quote(upload.name)}",
             "content-length": str(upload.bytes),
         }
-        return StreamingResponse(self._shelf.content(upload_id), 200, headers, upload.media_type)
+        return StreamingResponse(
+            self._upload_store.content(upload_id), 200, headers, upload.media_type
+        )
 
     async def _receive(self, request: Request, path: Path, declared: Declaration) -> None:
         limit, remedy = self._limit, "Upload a smaller one, or ask an admin to raise upload_limit."
@@ -166,8 +168,8 @@ class UploadRoutes:
 
     def _keep(self, path: Path, declared: Declaration, person: Person) -> SavedUpload:
         upload = inspect(path, declared, self._limit)
-        self._shelf.sweep()
-        return saved_upload(self._shelf.add(upload, path, person.id))
+        self._upload_store.sweep()
+        return saved_upload(self._upload_store.add(upload, path, person.id))
 
 
 def saved_upload(kept: Kept[Upload]) -> SavedUpload:

@@ -31,7 +31,7 @@ class Upload(msgspec.Struct, frozen=True, kw_only=True):
     warnings: list[str] = []
 
 
-class Shelf:
+class UploadStore:
     def __init__(self, site: Site) -> None:
         self._documents = Documents(site.database, tables.uploads, Upload)
         self._tests = Documents(site.database, tables.tests, Test)

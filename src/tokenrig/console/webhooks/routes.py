@@ -11,7 +11,7 @@ from tokenrig.console.rendering import Page
 from tokenrig.console.route import Route, Shape
 from tokenrig.console.webhooks.delivery import TITLES, Kind
 from tokenrig.console.webhooks.message import TRIAL
-from tokenrig.console.webhooks.webhook_store import Delivery, Directory, Webhook
+from tokenrig.console.webhooks.webhook_store import Delivery, Webhook, WebhookStore
 from tokenrig.core.errors import InvalidInput
 from tokenrig.store.documents import Kept
 
@@ -37,7 +37,7 @@ class WebhookList(msgspec.Struct, frozen=True):
     webhooks: list[WebhookView]
 
 
-def webhook_routes(site: Site, directory: Directory) -> list[Route]:
+def webhook_routes(site: Site, directory: WebhookStore) -> list[Route]:
     def page(person: Person) -> Page:
         context = {"kinds": TITLES, "linked": site.setup.settings.url is not None}
         return Page("webhooks/list.html", {**context, "webhooks": listing(person).webhooks})

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenrig.console.context import Site
-from tokenrig.console.secret_store import Vault
+from tokenrig.console.secret_store import SecretStore
 from tokenrig.console.webhooks.delivery import Kind, post
 from tokenrig.console.webhooks.message import Message
 from tokenrig.core.errors import InvalidInput, NotFound, TokenrigError
@@ -37,10 +37,10 @@ class Webhook(msgspec.Struct, frozen=True, kw_only=True):
     last_delivery: Delivery | None = None
 
 
-class Directory:
+class WebhookStore:
     def __init__(self, site: Site) -> None:
         self._documents = Documents(site.database, tables.webhooks, Webhook)
-        self._vault = Vault(site.home)
+        self._secret_store = SecretStore(site.home)
         self._changing = threading.Lock()
 
     def all(self) -> list[Kept[Webhook]]:
@@ -78,8 +78,8 @@ class Directory:
     async def deliver(self, kept: Kept[Webhook], message: Message) -> Delivery:
         webhook, sealed = kept.value, kept.value.sealed_secret
         try:
-            url = self._vault.open(webhook.sealed_url, "Its URL")
-            secret = self._vault.open(sealed, "Its secret") if sealed else None
+            url = self._secret_store.open(webhook.sealed_url, "Its URL")
+            secret = self._secret_store.open(sealed, "Its secret") if sealed else None
             error = await post(webhook.kind, url, secret, message)
         except TokenrigError as failure:
             error = failure.message
@@ -97,7 +97,7 @@ class Directory:
             name=_name(name),
             kind=kind,
             host=_host(url.strip()),
-            sealed_url=self._vault.seal(url.strip()),
+            sealed_url=self._secret_store.seal(url.strip()),
             sealed_secret=self._sealed_secret(kind, secret),
         )
 
@@ -106,7 +106,7 @@ class Directory:
             return None
         if kind != "feishu":
             raise InvalidInput("Only Feishu takes a secret. Leave it empty.", param="secret")
-        return self._vault.seal(secret)
+        return self._secret_store.seal(secret)
 
 
 def _name(name: str) -> str:

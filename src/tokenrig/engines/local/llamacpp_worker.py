@@ -11,7 +11,7 @@ from tokenrig.backends.llamacpp.backend import (
     has_gpu,
 )
 from tokenrig.backends.llamacpp.encoder import LlamaEncoder, is_for_embedding
-from tokenrig.backends.sizing import Budget
+from tokenrig.backends.sizing import MemoryBudget
 from tokenrig.engines.local.worker import Embedder, Generator, serve
 from tokenrig.inference.messages import Load
 from tokenrig.models.gguf_vocabulary import is_wordpiece
@@ -30,7 +30,7 @@ def run(channel: Channel) -> None:
     serve(channel, _load)
 
 
-def _load(load: Load, budget: Budget) -> Generator | Embedder:
+def _load(load: Load, budget: MemoryBudget) -> Generator | Embedder:
     settings, files = load.settings, load.files
     assert files.gguf is not None
     vocabulary: Vocabulary | None = None

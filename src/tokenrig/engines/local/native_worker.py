@@ -9,7 +9,7 @@ from tokenrig.backends.native.architectures import graph_of
 from tokenrig.backends.native.backend import SPARE_PAGES, NativeBackend, map_weights, memory_needed
 from tokenrig.backends.native.packing import WEIGHTS, layout_of
 from tokenrig.backends.native.program import Limits
-from tokenrig.backends.sizing import Budget, choose_sizes
+from tokenrig.backends.sizing import MemoryBudget, choose_sizes
 from tokenrig.engines.local.worker import Generator, serve
 from tokenrig.inference.messages import Load
 from tokenrig.models.gguf_file import read_gguf
@@ -22,7 +22,7 @@ def run(channel: Channel) -> None:
     serve(channel, _load)
 
 
-def _load(load: Load, budget: Budget) -> Generator:
+def _load(load: Load, budget: MemoryBudget) -> Generator:
     settings, files = load.settings, load.files
     assert files.packed is not None
     assert files.kernels is not None
@@ -41,7 +41,7 @@ def _load(load: Load, budget: Budget) -> Generator:
     return Generator(backend, vocabulary, info)
 
 
-def load_backend(load: Load, budget: Budget, kernels: Kernels) -> NativeBackend:
+def load_backend(load: Load, budget: MemoryBudget, kernels: Kernels) -> NativeBackend:
     settings, files = load.settings, load.files
     assert files.gguf is not None
     assert files.packed is not None

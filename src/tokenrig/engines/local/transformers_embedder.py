@@ -13,7 +13,7 @@ from sentence_transformers.sentence_transformer.modules import Normalize, Poolin
 
 from tokenrig.backends.encoder import Matrix, choose_context, scratch_bytes
 from tokenrig.backends.engine_info import EngineInfo
-from tokenrig.backends.sizing import Budget
+from tokenrig.backends.sizing import MemoryBudget
 from tokenrig.backends.transformers import device
 from tokenrig.backends.transformers.checkpoint import blamed
 from tokenrig.backends.transformers.model_kind import check_steps
@@ -26,7 +26,7 @@ _POOLING = {"mean": "mean", "cls": "cls", "last": "lasttoken"}
 _UNLIMITED = 2**31 - 1
 
 
-def load_embedder(load: Load, budget: Budget) -> Embedder:
+def load_embedder(load: Load, budget: MemoryBudget) -> Embedder:
     settings, files = load.settings, load.files
     assert files.original is not None
     check_steps(Path(files.original), trusted=settings.trust_remote_code)

@@ -8,9 +8,9 @@ import torch
 
 from tokenrig.backends.backend import Backend, Slice
 from tokenrig.backends.engine_info import EngineInfo
-from tokenrig.backends.sizing import Budget, choose_sizes
+from tokenrig.backends.sizing import MemoryBudget, choose_sizes
 from tokenrig.backends.transformers.attention import Unbatchable
-from tokenrig.backends.transformers.batching_check import Trial
+from tokenrig.backends.transformers.batching_check import BatchingCheck
 from tokenrig.backends.transformers.checkpoint import (
     Checkpoint,
     blamed,
@@ -40,7 +40,7 @@ _SINGLE_LANES = 3
 _ACTIVATION_BYTES, _LOGIT_BYTES = 96, 10
 
 
-def load_generator(load: Load, budget: Budget) -> Generator:
+def load_generator(load: Load, budget: MemoryBudget) -> Generator:
     settings = load.settings
     assert load.files.original is not None
     set_up(load.threads)
@@ -81,7 +81,12 @@ def load_generator(load: Load, budget: Budget) -> Generator:
 
 class _Fitting:
     def __init__(
-        self, network: Network, settings: ModelSettings, budget: Budget, weights: int, spare: int
+        self,
+        network: Network,
+        settings: ModelSettings,
+        budget: MemoryBudget,
+        weights: int,
+        spare: int,
     ) -> None:
         self._network, self._settings, self._budget = network, settings, budget
         self._weight_bytes, self._spare = weights, spare
@@ -90,7 +95,7 @@ class _Fitting:
         self._steady = steady_context(network.config, self._row_tokens)
         # As far as the chosen backend would go with memory to spare.
         self.model_context = self._longest
-        self._trial = Trial(network)
+        self._trial = BatchingCheck(network)
         self.notes: list[str] = []
 
     def backend(self) -> tuple[Backend, int]:
@@ -167,7 +172,7 @@ def run(channel: Channel) -> None:
     serve(channel, _load)
 
 
-def _load(load: Load, budget: Budget) -> Generator | Embedder:
+def _load(load: Load, budget: MemoryBudget) -> Generator | Embedder:
     settings, folder = load.settings, load.files.original
     assert folder is not None
     if choose_task(Path(folder), settings.source, settings.task) == "generate":

@@ -15,18 +15,18 @@ from typing import NamedTuple
 from tokenrig.backends.backend import Backend
 from tokenrig.backends.encoder import Encoder
 from tokenrig.backends.engine_info import EngineInfo
-from tokenrig.backends.sizing import Budget
+from tokenrig.backends.sizing import MemoryBudget
 from tokenrig.config.applicability import unused_by_task
 from tokenrig.core.errors import Failure, TokenrigError
 from tokenrig.core.textfile import read_text
 from tokenrig.inference import messages
-from tokenrig.inference.input_processor import Intake
+from tokenrig.inference.input_processor import InputProcessor
 from tokenrig.inference.kv_cache import PrefixCache
 from tokenrig.inference.messages import Answer, Cancel, Failed, Load, Loaded, Progress, Threads
-from tokenrig.inference.pooling import Batcher, Reader
+from tokenrig.inference.pooling import EmbeddingBatcher, EmbeddingInputs
 from tokenrig.inference.scheduler import Scheduler
 from tokenrig.models.sampling_defaults import read_advice
-from tokenrig.models.tokenizer import TokenCodec
+from tokenrig.models.tokenizer import PromptTokenizer
 from tokenrig.models.vocabulary import Vocabulary
 from tokenrig.process.affinity import Bindings
 from tokenrig.process.channel import Channel, FrameReader
@@ -50,7 +50,7 @@ class Embedder(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def receive_load(channel: Channel) -> tuple[Iterator[messages.Command], Load, Budget]:
+def receive_load(channel: Channel) -> tuple[Iterator[messages.Command], Load, MemoryBudget]:
     commands = channel.receive(FrameReader[messages.Command](messages.Command))
     load = next(commands)
     assert isinstance(load, Load)
@@ -60,10 +60,12 @@ def receive_load(channel: Channel) -> tuple[Iterator[messages.Command], Load, Bu
         if not isinstance(next(commands, None), messages.Granted):
             raise ConnectionError
 
-    return commands, load, Budget(load.memory_limit, claim)
+    return commands, load, MemoryBudget(load.memory_limit, claim)
 
 
-def serve(channel: Channel, load_model: Callable[[Load, Budget], Generator | Embedder]) -> None:
+def serve(
+    channel: Channel, load_model: Callable[[Load, MemoryBudget], Generator | Embedder]
+) -> None:
     commands, load, budget = receive_load(channel)
     try:
         model = load_model(load, budget)
@@ -83,8 +85,8 @@ def _generate(
     notes = _notes(load, model, f"cache {backend.capacity} tokens") + remarks
     if settings.speculation and not backend.rewinds:
         notes.append("no speculation: this model's cache can't take a wrong guess back")
-    intake = Intake(codec, backend.context, channel.send)
-    inbox, bindings, heap = intake.inbox, Bindings(), Heap()
+    input_processor = InputProcessor(codec, backend.context, channel.send)
+    inbox, bindings, heap = input_processor.inbox, Bindings(), Heap()
     cache = PrefixCache(backend, backend.context, reuse=settings.prefix_cache)
     scheduler = Scheduler(
         backend,
@@ -98,7 +100,7 @@ def _generate(
     def take_commands() -> None:
         for command in commands:
             assert not isinstance(command, Load | messages.Granted | messages.Embed)
-            intake.take(command)
+            input_processor.take(command)
 
     gc.freeze()
     threading.Thread(target=take_commands, daemon=True).start()
@@ -123,14 +125,14 @@ def _generate(
 
 def open_codec(
     load: Load, vocabulary: Vocabulary, size: int, info: EngineInfo
-) -> tuple[TokenCodec, EngineInfo, list[str]]:
+) -> tuple[PromptTokenizer, EngineInfo, list[str]]:
     """With what `info` and the log should say of its template and its sampling."""
     settings, template, notes = load.settings, vocabulary.chat_template, []
     if load.template is not None:
         template = load.template
     elif settings.chat_template is not None:
         template = read_text(Path(settings.chat_template))
-    codec = TokenCodec(vocabulary, template, size, settings.tool_format)
+    codec = PromptTokenizer(vocabulary, template, size, settings.tool_format)
     advised, skipped = read_advice(load.files)
     info = dataclasses.replace(info, advised_sampling=advised, skipped_sampling=skipped)
     if template is None:
@@ -139,7 +141,7 @@ def open_codec(
     return codec, info, [*notes, _format_note(codec)]
 
 
-def _format_note(codec: TokenCodec) -> str:
+def _format_note(codec: PromptTokenizer) -> str:
     try:
         name, native = codec.dialect.format.name, codec.dialect.native
     except TokenrigError as error:
@@ -151,7 +153,7 @@ def _embed(
     channel: Channel, commands: Iterator[messages.Command], load: Load, model: Embedder
 ) -> None:
     encoder, bindings, heap = model.encoder, Bindings(), Heap()
-    batcher = Batcher(encoder, load.settings, channel.send)
+    batcher = EmbeddingBatcher(encoder, load.settings, channel.send)
     inbox = queue.SimpleQueue[messages.Command]()
 
     def take_commands() -> None:
@@ -182,7 +184,9 @@ def _embed(
             return
 
 
-def _look_up(command: messages.Tokenize | messages.Detokenize, reader: Reader) -> Answer | Failed:
+def _look_up(
+    command: messages.Tokenize | messages.Detokenize, reader: EmbeddingInputs
+) -> Answer | Failed:
     try:
         if isinstance(command, messages.Tokenize):
             return Answer(command.id, reader.tokenize(command.prompt, add_start=command.add_start))

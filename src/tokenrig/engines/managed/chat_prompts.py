@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tokenrig.chat_format import message_order
 from tokenrig.chat_format.expected_reply import Expected, callable_tools
 from tokenrig.chat_format.grammar.reply import rules_for
-from tokenrig.chat_format.prompt import Dialect
+from tokenrig.chat_format.prompt import ChatFormat
 from tokenrig.chat_format.tool_formats import VERSIONS
 from tokenrig.chat_format.tool_history import has_calls
 from tokenrig.chat_format.tool_prompt import describe_response_format, teach
@@ -37,7 +37,7 @@ _PROBE = Message("user", "a probe of the template")
 
 
 @dataclass(frozen=True)
-class Brief:
+class ProgramRequest:
     """What the program is asked in place of a request."""
 
     request: Generation
@@ -53,8 +53,10 @@ class Brief:
     joiner: str = ""
 
 
-class Chats:
-    def __init__(self, program: Program, dialect: Dialect, markup: Fields, renders: bool) -> None:
+class ChatPrompts:
+    def __init__(
+        self, program: Program, dialect: ChatFormat, markup: Fields, renders: bool
+    ) -> None:
         """`renders`: whether a prompt that is rendered here would reach the model intact."""
         self._program = program
         self._dialect = dialect
@@ -70,21 +72,21 @@ class Chats:
         )
 
     @classmethod
-    async def open(cls, program: Program, client: Client) -> "Chats":
+    async def open(cls, program: Program, client: Client) -> "ChatPrompts":
         single = [m for m in _TELLING if len(await program.encode_text(client, m, False)) == 1]
         chat, for_tools, named = program.templates
         chosen = program.launch.settings.tool_format
         try:
-            dialect = Dialect(chat, named, chosen, tool_source=for_tools, tokens=single)
+            dialect = ChatFormat(chat, named, chosen, tool_source=for_tools, tokens=single)
         except InvalidInput:
             # The program's Jinja may take what ours doesn't.
-            dialect = Dialect(None, named, chosen, tokens=single)
+            dialect = ChatFormat(None, named, chosen, tokens=single)
         format = await asyncio.to_thread(lambda: dialect.format)
         markup = await program.keep_markup(client, format)
         renders = await _can_render(program, client, dialect)
         return await asyncio.to_thread(cls, program, dialect, markup, renders)
 
-    def brief(self, request: Generation) -> Brief:
+    def brief(self, request: Generation) -> ProgramRequest:
         """For a request of one chat. It renders templates, so it runs on a thread."""
         chat, dialect = request.prompts[0], self._dialect
         assert isinstance(chat, Conversation)
@@ -96,7 +98,7 @@ class Chats:
             return dataclasses.replace(self._as_chat(sent), joiner=joiner)
         text, separator = self._special.render(request, chat)
         expected = None if request.verbatim else dialect.expected(request, text)
-        return Brief(
+        return ProgramRequest(
             replace(_plain(request), prompts=(RawText(text),)),
             rendered=True,
             reading=Reading(expected, self._strays, counts_reasoning=True) if expected else None,
@@ -105,7 +107,7 @@ class Chats:
             separator=separator,
         )
 
-    def _as_chat(self, request: Generation) -> Brief:
+    def _as_chat(self, request: Generation) -> ProgramRequest:
         """Through the program's chat route, with its parser for calls if it has one."""
         program, dialect, chat = self._program, self._dialect, request.prompts[0]
         assert isinstance(chat, Conversation)
@@ -129,7 +131,7 @@ class Chats:
             self._check_strict(request)
             if request.allowed_replies and dialect.reasons:
                 raise unsupported("guided_choice", "Use response_format, with an enum.")
-            return Brief(sent, reasons=dialect.reasons, outline=choices_outline(request))
+            return ProgramRequest(sent, reasons=dialect.reasons, outline=choices_outline(request))
 
         text = dialect.render(request, chat) if dialect.template else ""
         expected = dialect.expected(request, text)
@@ -143,7 +145,7 @@ class Chats:
         outline = self._outline(request, after if waits else expected, text, reasons=reasons)
         read = after if their_thoughts else expected
         reading = Reading(read, self._strays, not their_thoughts) if read else None
-        return Brief(sent, False, dialect.reasons, reading, outline, self._markup)
+        return ProgramRequest(sent, False, dialect.reasons, reading, outline, self._markup)
 
     def _fitted(
         self, request: Generation, messages: Sequence[Message], chat: Conversation
@@ -178,7 +180,7 @@ class Chats:
         return outline_of(rules, self._program.enforcer.narrowed) if rules else None
 
 
-async def _can_render(program: Program, client: Client, dialect: Dialect) -> bool:
+async def _can_render(program: Program, client: Client, dialect: ChatFormat) -> bool:
     if (template := dialect.template) is None:
         return False
     # Some vision models' templates read content in a form that only their programs make for them.

@@ -9,9 +9,9 @@ import aiohttp
 import msgspec
 
 from tokenrig.core.errors import TokenrigError
-from tokenrig.engines.remote.connection import Link, Upstream
+from tokenrig.engines.remote.connection import ConnectionPool, Upstream
 from tokenrig.engines.remote.engine import RemoteEngine
-from tokenrig.engines.remote.request import Exchange
+from tokenrig.engines.remote.request import RemoteRequest
 from tokenrig.protocol.sse import EventDecoder
 from tokenrig.protocol.upstream.bodies import Fields
 from tokenrig.protocol.upstream.failures import bad_reply
@@ -27,7 +27,7 @@ _SPARE_CONNECTIONS = 64
 _KEEP_S = 4
 
 
-class _SocketLink(Link):
+class _SocketLink(ConnectionPool):
     def __init__(self, upstream: Upstream, socket: Path, slots: int) -> None:
         super().__init__(upstream)
         self._socket = socket
@@ -59,7 +59,7 @@ class Client(RemoteEngine):
         if route.startswith("/"):
             address, path = msgspec.structs.replace(address, base=""), route[1:]
         url, data, decoder = address.url(path), msgspec.json.encode(body), EventDecoder()
-        exchange = Exchange(self.link, "POST", url, data, {**trace, **_ONE_USE}, streamed=True)
+        exchange = RemoteRequest(self.link, "POST", url, data, {**trace, **_ONE_USE}, streamed=True)
         with contextlib.closing(exchange):
             with self._expecting(route):
                 await exchange.open()

@@ -19,7 +19,7 @@ from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.core.events import Vectors
 from tokenrig.core.requests import Conversation, Embedding, Generation, Prompt, RawText, TokenIds
 from tokenrig.engines.engine import EventStream, Launch, load_or_close
-from tokenrig.engines.managed.chat_prompts import Brief, Chats
+from tokenrig.engines.managed.chat_prompts import ChatPrompts, ProgramRequest
 from tokenrig.engines.managed.client import OTHER_VERSION, Client
 from tokenrig.engines.managed.command import (
     check_passed,
@@ -29,8 +29,8 @@ from tokenrig.engines.managed.command import (
 from tokenrig.engines.managed.grammar_outline import choices_outline
 from tokenrig.engines.managed.llama_server import LlamaServer
 from tokenrig.engines.managed.program import Facts, Plan, Program
-from tokenrig.engines.managed.program_process import Recipe
-from tokenrig.engines.managed.request import Job, Order, Room
+from tokenrig.engines.managed.program_process import ProcessSpec
+from tokenrig.engines.managed.request import AdmissionQueue, ManagedRequest, Order
 from tokenrig.engines.managed.special_tokens import without_separators
 from tokenrig.engines.managed.supervisor import Supervisor
 from tokenrig.engines.managed.vllm import Vllm
@@ -86,7 +86,7 @@ async def start(launch: Launch) -> "ManagedEngine":
     environment = inherited_environment(os.environ, command[0])
     plan = await asyncio.to_thread(program.plan, command, has_gpu(environment | settings.env))
     await launch.claim(plan.memory, on_gpu=plan.on_gpu)
-    recipe = Recipe(
+    recipe = ProcessSpec(
         launch.name,
         settings,
         [*command, *plan.arguments, *settings.args],
@@ -101,13 +101,13 @@ async def start(launch: Launch) -> "ManagedEngine":
 class ManagedEngine:
     info: EngineInfo
     _facts: Facts
-    _room: Room
+    _room: AdmissionQueue
 
     def __init__(self, program: Program, supervisor: Supervisor) -> None:
         self._program = program
         self._supervisor = supervisor
         self._slots = program.launch.settings.slots
-        self._chats: Chats | None = None
+        self._chats: ChatPrompts | None = None
         self._opening = asyncio.Lock()
 
     async def load(self, plan: Plan) -> None:
@@ -117,7 +117,7 @@ class ManagedEngine:
         # Memory that is set aside is not resident until it is used.
         await launch.claim(max(plan.memory, self.resident_bytes()), on_gpu=plan.on_gpu)
         advised, skipped = await asyncio.to_thread(read_advice, program.files)
-        self._room = Room(self._slots, facts.cache_tokens)
+        self._room = AdmissionQueue(self._slots, facts.cache_tokens)
         self.info = EngineInfo(
             program.name,
             plan.task,
@@ -148,7 +148,7 @@ class ManagedEngine:
     async def generate(self, request: Generation) -> EventStream:
         self._check_ids(request.logit_bias, "logit_bias")
         orders = [await self._order(request, prompt) for prompt in request.prompts]
-        job = Job(request, orders, self._program, self._supervisor, self._room)
+        job = ManagedRequest(request, orders, self._program, self._supervisor, self._room)
         with contextlib.ExitStack() as failing:
             failing.callback(job.stream.close)
             with contextlib.suppress(TimeoutError):
@@ -193,7 +193,9 @@ class ManagedEngine:
         await self._supervisor.close()
 
     async def _as_ids(self, item: RawText | TokenIds) -> TokenIds:
-        return TokenIds(tuple(await self._encode(Brief(Generation((item,))), {}, add_start=True)))
+        return TokenIds(
+            tuple(await self._encode(ProgramRequest(Generation((item,))), {}, add_start=True))
+        )
 
     async def _order(self, request: Generation, prompt: Prompt) -> Order:
         """The prompt is measured first, so that the limits are the same on every engine."""
@@ -226,15 +228,17 @@ class ManagedEngine:
         must_call = body.get("tool_choice", "auto") not in ("auto", "none")
         return Order(route, body, len(tokens), stops, brief.reading, brief.joiner, must_call)
 
-    async def _brief(self, request: Generation) -> Brief:
+    async def _brief(self, request: Generation) -> ProgramRequest:
         if not isinstance(request.prompts[0], Conversation):
-            return Brief(request, outline=choices_outline(request))
+            return ProgramRequest(request, outline=choices_outline(request))
         async with self._opening:
             if self._chats is None:
-                self._chats = await self._ask(lambda client: Chats.open(self._program, client))
+                self._chats = await self._ask(
+                    lambda client: ChatPrompts.open(self._program, client)
+                )
         return await asyncio.to_thread(self._chats.brief, request)
 
-    async def _encode(self, brief: Brief, body: Fields, add_start: bool) -> list[int]:
+    async def _encode(self, brief: ProgramRequest, body: Fields, add_start: bool) -> list[int]:
         prompt, add_start = brief.request.prompts[0], add_start and not brief.rendered
         if isinstance(prompt, TokenIds):
             self._check_ids(prompt.ids, "prompt")

@@ -24,7 +24,7 @@ from tokenrig.engines.managed.gbnf import Grammars
 from tokenrig.engines.managed.grammar_outline import Outline
 from tokenrig.engines.managed.program import Facts, Plan, Program, Templates, template_fields
 from tokenrig.engines.managed.replies import Reply, ReplyInParts
-from tokenrig.engines.managed.schema_support import Enforcer
+from tokenrig.engines.managed.schema_support import SchemaSupport
 from tokenrig.engines.managed.special_tokens import AddedTokens
 from tokenrig.models.gguf_cache import CacheShape, cache_shape
 from tokenrig.models.gguf_file import Array, read_gguf
@@ -70,7 +70,9 @@ class LlamaServer(Program):
     # Recent versions answer /slots in the middle of a step, even one that hangs.
     step_route = "/lora-adapters"
     names_stop = False
-    enforcer = Enforcer(frozenset({"date", "time", "date-time", "uuid"}), frozenset({"integer"}))
+    enforcer = SchemaSupport(
+        frozenset({"date", "time", "date-time", "uuid"}), frozenset({"integer"})
+    )
     chat_flags = (
         *("--reasoning", "-rea", "--think", "--chat-template", "--skip-chat-parsing"),
         *("--no-jinja", "--prefill-assistant"),

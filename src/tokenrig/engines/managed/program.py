@@ -16,7 +16,7 @@ from tokenrig.engines.managed.client import Ask, Client
 from tokenrig.engines.managed.command import Reserved
 from tokenrig.engines.managed.grammar_outline import Outline
 from tokenrig.engines.managed.replies import Reply
-from tokenrig.engines.managed.schema_support import Enforcer
+from tokenrig.engines.managed.schema_support import SchemaSupport
 from tokenrig.engines.managed.special_tokens import AddedTokens
 from tokenrig.models.files import ModelFiles
 from tokenrig.models.vocabulary import Vocabulary
@@ -73,7 +73,7 @@ class Program(ABC):
     step_route: ClassVar[str | None] = None
     # If not, we match stop strings.
     names_stop: ClassVar[bool] = True
-    enforcer: ClassVar[Enforcer]
+    enforcer: ClassVar[SchemaSupport]
     # Flags that take effect only if the program itself writes a chat's prompt and reads its reply.
     chat_flags: ClassVar[tuple[str, ...]]
     # Whether it comes with parsers for many models, and uses them on every chat that it is sent.

@@ -71,7 +71,7 @@ class LastLines:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ProcessSpec:
     model: str
     settings: ModelSettings
     command: list[str] = field(repr=False)
@@ -83,10 +83,10 @@ class Recipe:
         return f"the {self.settings.engine} of {self.model}"
 
 
-class Run:
+class ProgramProcess:
     """Starts at once. Whoever makes one must close it."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: ProcessSpec) -> None:
         settings, key = recipe.settings, secrets.token_hex(24)
         self._recipe = recipe
         self._title = f"The {settings.engine} of {recipe.model}"

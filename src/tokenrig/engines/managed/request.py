@@ -32,7 +32,7 @@ from tokenrig.protocol.upstream.reader import ReplyReader
 log = logging.getLogger("tokenrig")
 
 
-class Room:
+class AdmissionQueue:
     def __init__(self, slots: int, tokens: int | None) -> None:
         self._slots = slots
         self._tokens = tokens
@@ -104,7 +104,7 @@ class Order(NamedTuple):
     must_call: bool
 
 
-class Job:
+class ManagedRequest:
     """Starts at once, and runs until it is done or its stream is closed."""
 
     def __init__(
@@ -113,7 +113,7 @@ class Job:
         orders: list[Order],
         program: Program,
         supervisor: Supervisor,
-        room: Room,
+        room: AdmissionQueue,
     ) -> None:
         self._request = request
         self._one = msgspec.structs.replace(request, prompts=request.prompts[:1], n=1)

@@ -19,7 +19,7 @@ _IRREGULAR = re.compile(r"\(\?[^:]|\\[1-9bBpPk]")
 
 
 @dataclass(frozen=True)
-class Enforcer:
+class SchemaSupport:
     # The values of `format` that it knows, and the types whose bounds it keeps.
     formats: frozenset[str]
     bounded: frozenset[str]

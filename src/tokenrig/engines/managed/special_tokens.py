@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import asdict, replace
 
-from tokenrig.chat_format.prompt import Dialect
-from tokenrig.chat_format.special_token_escape import Defuser
+from tokenrig.chat_format.prompt import ChatFormat
+from tokenrig.chat_format.special_token_escape import SpecialTokenEscaper
 from tokenrig.chat_format.special_token_marks import MARK, Markers, PartialMarkers
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.requests import Conversation, Generation, Message
@@ -44,29 +44,29 @@ class Rendered(NamedTuple):
 
 
 class SpecialTokens:
-    def __init__(self, dialect: Dialect, added: AddedTokens) -> None:
+    def __init__(self, dialect: ChatFormat, added: AddedTokens) -> None:
         self._dialect = dialect
         self._added = added
-        self._defuser = Defuser(dialect, added.every, added.special)
+        self._escaper = SpecialTokenEscaper(dialect, added.every, added.special)
 
     def render(self, request: Generation, chat: Conversation) -> Rendered:
-        text = self._defuser.render(request, chat)
+        text = self._escaper.render(request, chat)
         if MARK not in text:
             return Rendered(text)
-        markers = self._defuser.markers_for(request, chat)
+        markers = self._escaper.markers_for(request, chat)
         parts, separator = markers.split(text), _unused(_SEPARATORS, text)
         parts[::2] = _separated(parts[::2], markers, separator)
         return Rendered("".join(parts), separator)
 
     def for_chat_route(self, request: Generation, chat: Conversation) -> tuple[Generation, str]:
         """The request with a joiner in each typed token, and that joiner if any was typed."""
-        defuser = self._thorough if self._forms_token(request, chat) else self._defuser
-        marked = defuser.chat(chat)
+        escaper = self._thorough if self._forms_token(request, chat) else self._escaper
+        marked = escaper.chat(chat)
         messages = tuple(
-            replace(message, parts=_marked_parts(given, defuser))
+            replace(message, parts=_marked_parts(given, escaper))
             for message, given in zip(marked.messages, chat.messages, strict=True)
         )
-        sent = defuser.request(request)
+        sent = escaper.request(request)
         tools = (
             replace(tool, strict=given.strict)
             for tool, given in zip(sent.tools, request.tools, strict=True)
@@ -80,19 +80,21 @@ class SpecialTokens:
 
     def _forms_token(self, request: Generation, chat: Conversation) -> bool:
         """Whether the template makes a token of a text that held none, as by deleting from it."""
-        defuser = self._defuser
+        escaper = self._escaper
         try:
-            safe = defuser.render(request, chat)
-            usual = self._dialect.render(defuser.request(request), defuser.chat(chat))
+            safe = escaper.render(request, chat)
+            usual = self._dialect.render(escaper.request(request), escaper.chat(chat))
         except InvalidInput:
             # The program's Jinja may take what ours doesn't.
             return False
-        markers = defuser.markers_for(request, chat)
+        markers = escaper.markers_for(request, chat)
         return markers.found_in(safe) != markers.found_in(usual)
 
     @functools.cached_property
-    def _thorough(self) -> Defuser:
-        return Defuser(self._dialect, *self._added, markers=lambda texts: PartialMarkers(texts, ()))
+    def _thorough(self) -> SpecialTokenEscaper:
+        return SpecialTokenEscaper(
+            self._dialect, *self._added, markers=lambda texts: PartialMarkers(texts, ())
+        )
 
 
 def without_separators(tokens: Sequence[int], separator: Sequence[int]) -> list[int]:
@@ -112,13 +114,13 @@ def without_separators(tokens: Sequence[int], separator: Sequence[int]) -> list[
     return kept
 
 
-def _marked_parts(message: Message, defuser: Defuser) -> tuple[dict[str, Any], ...]:
+def _marked_parts(message: Message, escaper: SpecialTokenEscaper) -> tuple[dict[str, Any], ...]:
     """Texts in a row become one, since a template would join the halves of a token."""
     parts: list[dict[str, Any]] = []
     for is_text, row in itertools.groupby(message.parts, lambda part: part["type"] in _TEXT_PARTS):
         if is_text:
             alone = Message(message.role, "".join(part[part["type"]] for part in row))
-            (marked,) = defuser.chat(Conversation((alone,))).messages
+            (marked,) = escaper.chat(Conversation((alone,))).messages
             parts.append({"type": "text", "text": marked.content})
         else:
             parts += row
@@ -132,7 +134,7 @@ def _separated(runs: Iterable[str], markers: Markers, separator: str) -> list[st
 
     def separate(run: str) -> str:
         places = set()
-        for after in itertools.accumulate(map(len, markers.defuse(run).split(MARK)[:-1])):
+        for after in itertools.accumulate(map(len, markers.escape(run).split(MARK)[:-1])):
             # A mark follows a marker's first character. Of markers that begin alike, a cut in
             # the shortest is a cut in all.
             tried = (run[after - 1 : after - 1 + length] for length in lengths)

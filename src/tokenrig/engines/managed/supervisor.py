@@ -10,7 +10,7 @@ from typing import TypeVar
 from tokenrig.config.settings import seconds
 from tokenrig.core.errors import TokenrigError, Unavailable
 from tokenrig.engines.managed.client import Client
-from tokenrig.engines.managed.program_process import Recipe, Run
+from tokenrig.engines.managed.program_process import ProcessSpec, ProgramProcess
 
 log = logging.getLogger("tokenrig")
 
@@ -24,10 +24,10 @@ GRACE_S = 5.0
 
 
 class Supervisor:
-    def __init__(self, recipe: Recipe, on_lost: Callable[[str], None]) -> None:
+    def __init__(self, recipe: ProcessSpec, on_lost: Callable[[str], None]) -> None:
         self._recipe = recipe
         self._on_lost = on_lost
-        self._run: Run | None = None
+        self._run: ProgramProcess | None = None
         # Set while the run takes requests, and for good once there is a `_refusal`.
         self._settled = asyncio.Event()
         self._refusal: str | None = None
@@ -43,7 +43,7 @@ class Supervisor:
         self._watcher = asyncio.create_task(self._watch())
 
     @contextlib.asynccontextmanager
-    async def using(self, *, computing: bool = False) -> AsyncIterator[Run]:
+    async def using(self, *, computing: bool = False) -> AsyncIterator[ProgramProcess]:
         """Waits out a restart, for at most `start_timeout`."""
         try:
             async with asyncio.timeout(seconds(self._recipe.settings.start_timeout)):
@@ -60,7 +60,7 @@ class Supervisor:
 
     async def ask(self, question: Callable[[Client], Awaitable[T]]) -> T:
         """For what is harmless to repeat: if it finds the program gone, it waits for the next."""
-        run: Run | None = None
+        run: ProgramProcess | None = None
         try:
             async with self.using() as run:
                 return await question(run.client)
@@ -79,8 +79,8 @@ class Supervisor:
         if self._run is not None:
             await self._run.close(cause, GRACE_S)
 
-    async def start(self) -> Run:
-        run = self._run = Run(self._recipe)
+    async def start(self) -> ProgramProcess:
+        run = self._run = ProgramProcess(self._recipe)
         try:
             await run.started()
         except TokenrigError as error:

@@ -20,7 +20,7 @@ from tokenrig.engines.managed.client import Ask, Client
 from tokenrig.engines.managed.command import Reserved
 from tokenrig.engines.managed.grammar_outline import Either, Free, Json, Maybe, Outline
 from tokenrig.engines.managed.program import MODEL, Facts, Plan, Program, Templates, template_fields
-from tokenrig.engines.managed.schema_support import Enforcer
+from tokenrig.engines.managed.schema_support import SchemaSupport
 from tokenrig.engines.managed.special_tokens import AddedTokens
 from tokenrig.models.selection import MODULES
 from tokenrig.models.tokenizer_config import ListedToken, read_description
@@ -104,7 +104,7 @@ class Vllm(Program):
     socket_flag = "--uds"
     # For the sockets between its own processes, which take requests with no key.
     folder_variable = "VLLM_RPC_BASE_PATH"
-    enforcer = Enforcer(frozenset(_FORMATS.split()), frozenset({"integer", "number"}))
+    enforcer = SchemaSupport(frozenset(_FORMATS.split()), frozenset({"integer", "number"}))
     chat_flags = (
         *("--tool-call-parser", "--reasoning-", "--structured-outputs-config"),
         *("--default-chat-template-kwargs", "--chat-template-", "--tokenizer"),

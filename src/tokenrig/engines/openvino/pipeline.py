@@ -64,7 +64,7 @@ class NanSign(NamedTuple):
         return self.even_among >= _IMPLAUSIBLE_TIE
 
 
-class Ticket:
+class PipelineHandle:
     """One sequence in the pipeline."""
 
     def __init__(self, handle: Any, nan_sign: NanSign) -> None:
@@ -143,7 +143,7 @@ class Pipeline:
         limit: int,
         seed: int = 0,
         scored: bool = False,
-    ) -> Ticket:
+    ) -> PipelineHandle:
         config = genai.GenerationConfig()
         # `Output` decides when a reply is over. The pipeline insists on an end token all the same.
         config.max_new_tokens, config.ignore_eos = limit, True
@@ -166,7 +166,7 @@ class Pipeline:
         config.logprobs = int(scored or not sign.conclusive)
         ids = ov.Tensor(np.array([tokens], np.int64))
         try:
-            return Ticket(self._native.add_request(next(self._ids), ids, config), sign)
+            return PipelineHandle(self._native.add_request(next(self._ids), ids, config), sign)
         except RuntimeError as error:
             raise TokenrigError(f"OpenVINO refused the request: {cause_of(error)}.") from None
 

@@ -12,10 +12,10 @@ from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import Failure, TokenrigError
 from tokenrig.core.events import Event, Usage
 from tokenrig.core.requests import Generation
-from tokenrig.engines.openvino.pipeline import BLOCK, NanSign, Pipeline, Ticket, blocks
+from tokenrig.engines.openvino.pipeline import BLOCK, NanSign, Pipeline, PipelineHandle, blocks
 from tokenrig.inference import policy
 from tokenrig.inference.messages import Failed, Progress
-from tokenrig.inference.request_queue import Line
+from tokenrig.inference.request_queue import RequestQueue
 from tokenrig.inference.sequence import Sequence
 
 
@@ -36,16 +36,16 @@ class Entry:
         return self.sequence.computed == 0
 
 
-class Feeder:
+class PipelineScheduler:
     def __init__(
         self, pipeline: Pipeline, settings: ModelSettings, emit: Callable[[Progress | Failed], None]
     ) -> None:
         self._pipeline = pipeline
         self._settings = settings
         self._emit = emit
-        self._waiting = Line[Entry](lambda entry: entry.sequence.job.id)
+        self._waiting = RequestQueue[Entry](lambda entry: entry.sequence.job.id)
         # Oldest first.
-        self._running: dict[Entry, Ticket] = {}
+        self._running: dict[Entry, PipelineHandle] = {}
         # After the pipeline has dropped sequences, they run one at a time until one has ended.
         self._congested = False
 

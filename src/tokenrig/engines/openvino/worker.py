@@ -7,22 +7,22 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tokenrig.backends.engine_info import EngineInfo
-from tokenrig.backends.sizing import Budget, choose_sizes
+from tokenrig.backends.sizing import MemoryBudget, choose_sizes
 from tokenrig.core.errors import Failure, TokenrigError
 from tokenrig.engines.local.worker import open_codec, receive_load
 from tokenrig.engines.openvino.pipeline import CACHE_TYPES, Pipeline
-from tokenrig.engines.openvino.scheduler import Feeder
+from tokenrig.engines.openvino.scheduler import PipelineScheduler
 from tokenrig.inference import messages
-from tokenrig.inference.input_processor import Intake
+from tokenrig.inference.input_processor import InputProcessor
 from tokenrig.inference.messages import Cancel, Load, Loaded, Progress
 from tokenrig.models.huggingface_vocabulary import HuggingFaceVocabulary
 from tokenrig.models.openvino.shape import read_shape
-from tokenrig.models.tokenizer import TokenCodec
+from tokenrig.models.tokenizer import PromptTokenizer
 from tokenrig.process.channel import Channel
 from tokenrig.process.memory import Heap
 
 # A step holds the GIL, so prompts are prepared between steps. Decoding waits this long for that.
-_INTAKE_S = 0.02
+_INPUT_PROCESSOR_S = 0.02
 # The weights are mapped from their file, and copied into the order that the kernels read.
 _WEIGHT_COPIES = 2
 
@@ -36,16 +36,21 @@ def run(channel: Channel) -> None:
         channel.send(messages.Failed(messages.LOADING, Failure.of(error)))
         return
     assert loaded.info.context is not None
-    intake = Intake(codec, loaded.info.context, channel.send, guided=False)
+    input_processor = InputProcessor(codec, loaded.info.context, channel.send, guided=False)
     gc.freeze()
     channel.send(loaded)
     try:
-        _generate(channel, commands, intake, Feeder(pipeline, load.settings, channel.send))
+        _generate(
+            channel,
+            commands,
+            input_processor,
+            PipelineScheduler(pipeline, load.settings, channel.send),
+        )
     except TokenrigError as error:
         channel.send(messages.Broken(error.message))
 
 
-def _load(load: Load, budget: Budget) -> tuple[Pipeline, TokenCodec, Loaded]:
+def _load(load: Load, budget: MemoryBudget) -> tuple[Pipeline, PromptTokenizer, Loaded]:
     settings, files = load.settings, load.files
     assert files.graph is not None
     assert files.original is not None
@@ -81,7 +86,10 @@ def _load(load: Load, budget: Budget) -> tuple[Pipeline, TokenCodec, Loaded]:
 
 
 def _generate(
-    channel: Channel, commands: Iterator[messages.Command], intake: Intake, feeder: Feeder
+    channel: Channel,
+    commands: Iterator[messages.Command],
+    input_processor: InputProcessor,
+    scheduler: PipelineScheduler,
 ) -> None:
     idle, heap = threading.Event(), Heap()
     idle.set()
@@ -90,19 +98,19 @@ def _generate(
         for command in commands:
             assert not isinstance(command, Load | messages.Granted | messages.Embed)
             idle.clear()
-            intake.take(command)
+            input_processor.take(command)
             idle.set()
 
     threading.Thread(target=take_commands, daemon=True).start()
     while True:
-        deadline = time.monotonic() + _INTAKE_S
+        deadline = time.monotonic() + _INPUT_PROCESSOR_S
         while not idle.is_set() and (left := deadline - time.monotonic()) > 0:
             idle.wait(left)
-        while not (feeder.busy and intake.inbox.empty()):
-            item = heap.wait_for(intake.inbox)
+        while not (scheduler.busy and input_processor.inbox.empty()):
+            item = heap.wait_for(input_processor.inbox)
             if isinstance(item, Cancel):
-                feeder.cancel(item.id)
-                channel.send(Progress([], feeder.activity))
+                scheduler.cancel(item.id)
+                channel.send(Progress([], scheduler.activity))
             elif isinstance(item, list):
-                feeder.add(item)
-        feeder.step()
+                scheduler.add(item)
+        scheduler.step()

@@ -55,7 +55,7 @@ class Upstream:
     event_bytes: int = MAX_EVENT_BYTES
 
 
-class Link:
+class ConnectionPool:
     def __init__(self, upstream: Upstream) -> None:
         self.upstream = upstream
         self._tls = _tls(upstream.ca_bundle)

@@ -16,10 +16,10 @@ from tokenrig.core.events import Event, Vectors
 from tokenrig.core.large_requests import off_loop_if_large
 from tokenrig.core.requests import Conversation, Embedding, Generation, Prompt
 from tokenrig.engines.engine import EventStream, Launch
-from tokenrig.engines.remote.connection import Link, Upstream
-from tokenrig.engines.remote.request import Exchange
+from tokenrig.engines.remote.connection import ConnectionPool, Upstream
+from tokenrig.engines.remote.request import RemoteRequest
 from tokenrig.engines.remote.settings import configured
-from tokenrig.engines.remote.tool_prompt import ParsedStream, Teacher
+from tokenrig.engines.remote.tool_prompt import ParsedStream, ToolPrompter
 from tokenrig.engines.stream import Head
 from tokenrig.protocol import urls
 from tokenrig.protocol.upstream.bodies import Fields, embedding_body, generation_body
@@ -47,9 +47,9 @@ class RemoteStream:
 
     def __init__(
         self,
-        exchange: Exchange,
+        exchange: RemoteRequest,
         request: Generation,
-        link: Link,
+        link: ConnectionPool,
         negotiation: Negotiation,
         on_taken: Callable[[Negotiation], None],
     ) -> None:
@@ -120,7 +120,7 @@ async def start(launch: Launch) -> "RemoteEngine":
     if settings.tool_format == "auto":
         return RemoteEngine(upstream)
     format, opened = any_version(settings.tool_format), settings.reasoning_opened
-    return TaughtEngine(upstream, Teacher(launch.name, format, reasoning_opened=opened))
+    return ToolPromptEngine(upstream, ToolPrompter(launch.name, format, reasoning_opened=opened))
 
 
 class RemoteEngine:
@@ -131,7 +131,7 @@ class RemoteEngine:
     def __init__(self, upstream: Upstream) -> None:
         self.upstream = upstream
         self.info = EngineInfo(upstream.engine, upstream.task)
-        self.link = Link(upstream)
+        self.link = ConnectionPool(upstream)
         self._known = self._dialect = Dialect.of(
             upstream.address,
             upstream.model,
@@ -195,7 +195,9 @@ class RemoteEngine:
             root = address.base.removesuffix("/v1") if address.base.endswith("/v1") else ""
             address, path = msgspec.structs.replace(address, base=root), path[1:]
         data = None if body is None else msgspec.json.encode(body)
-        with contextlib.closing(Exchange(self.link, method, address.url(path), data, {})) as sent:
+        with contextlib.closing(
+            RemoteRequest(self.link, method, address.url(path), data, {})
+        ) as sent:
             return await sent.whole()
 
     async def close(self, cause: TokenrigError | None = None) -> None:
@@ -220,7 +222,7 @@ class RemoteEngine:
     @contextlib.contextmanager
     def _posting(
         self, route: str, negotiation: Negotiation, trace: Mapping[str, str]
-    ) -> Iterator[Exchange]:
+    ) -> Iterator[RemoteRequest]:
         """A failure closes the exchange."""
 
         async def respell(refusal: TokenrigError) -> bytes | TokenrigError:
@@ -228,7 +230,7 @@ class RemoteEngine:
             return _encode(negotiation.body) if again else negotiation.error
 
         url, body = self.upstream.address.url(route), negotiation.body
-        exchange = Exchange(
+        exchange = RemoteRequest(
             self.link, "POST", url, _encode(body), trace, streamed="stream" in body, respell=respell
         )
         try:
@@ -246,17 +248,17 @@ class RemoteEngine:
         )
 
 
-class TaughtEngine(RemoteEngine):
+class ToolPromptEngine(RemoteEngine):
     """A remote with a `tool_format`."""
 
-    def __init__(self, upstream: Upstream, teacher: Teacher) -> None:
+    def __init__(self, upstream: Upstream, tool_prompter: ToolPrompter) -> None:
         super().__init__(upstream)
-        self._teacher = teacher
+        self._tool_prompter = tool_prompter
 
     async def generate(self, request: Generation) -> EventStream:
         if not isinstance(chat := request.prompts[0], Conversation):
             return await super().generate(request)
-        plain, expected = await off_loop_if_large(lambda: self._teacher.plain(request, chat))
+        plain, expected = await off_loop_if_large(lambda: self._tool_prompter.plain(request, chat))
         return ParsedStream(await super().generate(plain), expected, request.choices, request.stop)
 
 

@@ -15,7 +15,7 @@ from aiohttp.http import HttpProcessingError
 
 from tokenrig.core.errors import TokenrigError, Unavailable, error_with_status
 from tokenrig.core.request_memory import CURRENT
-from tokenrig.engines.remote.connection import CONNECT_TIMEOUT, Link, Upstream
+from tokenrig.engines.remote.connection import CONNECT_TIMEOUT, ConnectionPool, Upstream
 from tokenrig.protocol.upstream.failures import (
     LONGEST_WAIT,
     asked_wait,
@@ -39,7 +39,7 @@ _MAX_ERROR_BYTES = 2**16
 _LINGER = 1.0
 
 
-def broken(link: Link, fault: Exception) -> TokenrigError:
+def broken(link: ConnectionPool, fault: Exception) -> TokenrigError:
     """aiohttp's own texts are not used: they repeat URLs, which may hold keys."""
     name, remedy = link.upstream.name, link.upstream.unreachable_remedy
     if link.proxy:
@@ -75,7 +75,7 @@ def timed_out(upstream: Upstream, *, silent: bool) -> TokenrigError:
     return error_with_status(504, message, code="upstream_timeout")
 
 
-def redirected(link: Link, status: int) -> TokenrigError:
+def redirected(link: ConnectionPool, status: int) -> TokenrigError:
     return bad_reply(
         f"The answer of {link.upstream.name} has status {status}. No redirect is followed, since "
         "the key would go with it. Give the final address.",
@@ -91,12 +91,12 @@ def _cause(error: OSError) -> str:
     return os.strerror(error.errno).lower() if error.errno else "no address of the host answered"
 
 
-class Exchange:
+class RemoteRequest:
     """Whoever makes one must close it. One timer serves both time limits, and no read moves it."""
 
     def __init__(
         self,
-        link: Link,
+        link: ConnectionPool,
         method: str,
         url: str,
         body: bytes | None,

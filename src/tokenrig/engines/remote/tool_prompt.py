@@ -36,7 +36,7 @@ _Written = Text | Reasoning | ToolCallArguments
 _CALLED = ("tool_calls", "function_call")
 
 
-class Teacher:
+class ToolPrompter:
     def __init__(self, name: str, format: Format, *, reasoning_opened: bool) -> None:
         self._name = name
         self._format = format

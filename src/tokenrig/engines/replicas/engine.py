@@ -25,7 +25,7 @@ from tokenrig.process.placement import Node
 log = logging.getLogger("tokenrig")
 
 
-class Provisions:
+class SharedResources:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
         self._preparing: asyncio.Future[ModelFiles] | None = None
@@ -66,7 +66,7 @@ class Replicas:
     def __init__(self, launch: Launch, start_one: Start) -> None:
         count = launch.settings.workers
         self._launch = launch
-        self._provisions = Provisions(launch)
+        self._provisions = SharedResources(launch)
         self._turns = itertools.count(1)
         self._change = asyncio.Event()
         self._started = False

@@ -27,7 +27,7 @@ class Span(NamedTuple):
     ok: bool
 
 
-class Referee:
+class EarlyStop:
     """The recorder's thread calls `ended`, and the run's calls `should_leave`."""
 
     def __init__(self, settings: Settings) -> None:

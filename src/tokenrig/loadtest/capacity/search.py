@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tokenrig.loadtest.capacity import quota
 from tokenrig.loadtest.capacity.bisection import MOST_LEVELS, bracket, next_load
 from tokenrig.loadtest.capacity.document import Capacity, Probe, Quota
-from tokenrig.loadtest.capacity.early_stop import ALLOWED, Referee
+from tokenrig.loadtest.capacity.early_stop import ALLOWED, EarlyStop
 from tokenrig.loadtest.capacity.quota import Demand
 from tokenrig.loadtest.capacity.summary_text import summary, verdict
 from tokenrig.loadtest.capacity.verdict import assess, demand
@@ -154,15 +154,15 @@ class Search(Run):
         loads = {capacity.by: (*(probe.load for probe in capacity.probes), load)}
         # Stored first, so that the level's requests can be read even if the tester is killed.
         self._result = replace(self._result, settings=replace(self._result.settings, **loads))
-        self._keeper.save(self._result)
+        self._result_writer.save(self._result)
         duration_s = level_duration_s(
             self._settings, load, like, repeat=load == capacity.load, for_quota=self._for_quota
         )
         # A server that goes on with abandoned requests answers a new one only after them.
         warmup = max(self._settings.warmup, bool(levels) and _left_work_behind(levels[-1]))
         settings = replace(self._settings, **loads, duration_s=duration_s, warmup=int(warmup))
-        self._referee = Referee(settings)
-        self._stages.adopt(settings, MOST_LEVELS, self._referee)
+        self._early_stop = EarlyStop(settings)
+        self._stages.adopt(settings, MOST_LEVELS, self._early_stop)
         self._level(len(levels))
         if len(self._result.levels) > len(levels):
             self._watcher.level_judged(verdict(self._capacity.probes[-1]))
@@ -174,11 +174,11 @@ class Search(Run):
 
     def _review(self, index: int, samples: Samples) -> None:
         self._ends.append(time.monotonic())
-        capacity, referee, settings = self._capacity, self._referee, self._settings
+        capacity, early_stop, settings = self._capacity, self._early_stop, self._settings
         level, probes = self._result.levels[index], capacity.probes
-        limits = referee.quota or capacity.quota or (Quota() if referee.refusals else None)
-        probe = assess(settings, level, samples, self._after_burst(index), referee, limits)
-        self._spent = bool(referee.refusals) or may_meet(limits, demand(settings, level))
+        limits = early_stop.quota or capacity.quota or (Quota() if early_stop.refusals else None)
+        probe = assess(settings, level, samples, self._after_burst(index), early_stop, limits)
+        self._spent = bool(early_stop.refusals) or may_meet(limits, demand(settings, level))
         if self._stages.lost_load or not (self._stages.may_go_on or probe.left_early):
             probe = Probe(load=probe.load, passed=None)
         elif limits == Quota() and capacity.quota is None:
@@ -188,16 +188,16 @@ class Search(Run):
             probe = Probe(load=probe.load, passed=None, left_early=probe.left_early, knee=knee)
         elif probe.passed and self._spent and not self._for_quota:
             probe = Probe(load=probe.load, passed=None, knee=probe.knee)
-        levels = [*self._result.levels[:index], _with_loss(level, referee)]
+        levels = [*self._result.levels[:index], _with_loss(level, early_stop)]
         capacity = conclude(replace(capacity, quota=limits), [*probes, probe])
         capacity = described(capacity, settings, levels)
         self._result = replace(self._result, levels=levels, capacity=capacity)
 
     def _after_burst(self, index: int) -> Samples | None:
-        level, burst = self._result.levels[index], self._referee.burst
+        level, burst = self._result.levels[index], self._early_stop.burst
         if not burst or level.requests.ok < 2 * burst or all(v.met for v in level.slos):
             return None
-        return Samples(r for r in self._keeper.recorder.records(index) if r.number >= burst)
+        return Samples(r for r in self._result_writer.recorder.records(index) if r.number >= burst)
 
     def _accepted_load(self, level: Level) -> float | None:
         """The steady load that would send what was accepted in the last minute."""
@@ -229,8 +229,8 @@ def _left_work_behind(level: Level) -> bool:
     return bool(level.requests.cancelled) or any(cause in level.errors for cause in _ABANDONED)
 
 
-def _with_loss(level: Level, referee: Referee) -> Level:
+def _with_loss(level: Level, early_stop: EarlyStop) -> Level:
     """The requests that lost an SLO may be the cancelled ones, which enter no figure."""
-    _, lost = referee.left_for or (None, None)
+    _, lost = early_stop.left_for or (None, None)
     slos = [Verdict(v.slo, None, False) if v.met and v.slo == lost else v for v in level.slos]
     return replace(level, slos=slos)

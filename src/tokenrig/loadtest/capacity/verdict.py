@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tokenrig.loadtest.capacity import quota
 from tokenrig.loadtest.capacity.document import Cause, Probe, Quota
-from tokenrig.loadtest.capacity.early_stop import Referee, Span
+from tokenrig.loadtest.capacity.early_stop import EarlyStop, Span
 from tokenrig.loadtest.capacity.quota import Demand
 from tokenrig.loadtest.metrics.client_saturation import fell_short
 from tokenrig.loadtest.metrics.distributions import Floats
@@ -73,7 +73,7 @@ def assess(
     level: Level,
     samples: Samples,
     after_burst: Samples | None,
-    referee: Referee,
+    early_stop: EarlyStop,
     limits: Quota | None,
 ) -> Probe:
     """`after_burst` is given if it holds enough requests to judge times by."""
@@ -86,8 +86,8 @@ def assess(
     missed = [(slo, verdict) for slo, verdict in judged if not verdict.met]
     cause: Cause | None = None
     slo = None
-    if referee.left_for:
-        cause, slo = referee.left_for
+    if early_stop.left_for:
+        cause, slo = early_stop.left_for
     elif missed:
         # With no success, times are undefined, and errors are the reason.
         cause, slo = "slo", max(missed, key=lambda pair: _used(*pair))[0].text
@@ -95,8 +95,8 @@ def assess(
         cause = "queue"
     taken = quota.share(limits, demand(settings, level))
     errors = next(each for each in slos if each.metric == ERRORS)
-    if referee.refusals and (level.concurrency or slo == errors.text):
-        blamed = referee.refusals.most_common(1)[0][0]
+    if early_stop.refusals and (level.concurrency or slo == errors.text):
+        blamed = early_stop.refusals.most_common(1)[0][0]
         cause = taken[1] if taken and blamed == "quota" else blamed
     elif not cause and taken and taken[0] > _OVER_THE_QUOTA + errors.bound / 100:
         # A quota that refills as it is spent lets this through for a while, but not for long.
@@ -108,12 +108,12 @@ def assess(
         passed=cause is None,
         cause=cause,
         slo=slo,
-        left_early=referee.left_for is not None,
+        left_early=early_stop.left_for is not None,
         burst_excused=cause is None and not all(verdict.met for verdict in level.slos),
         alone=cause == "slo" and level.client.peak_in_flight <= 1,
         used=max((_used(*pair) for pair in judged if pair[0].metric != ERRORS), default=None),
     )
-    knees = [load / taken[0] if taken else None, _knee(level, referee) if cause else None]
+    knees = [load / taken[0] if taken else None, _knee(level, early_stop) if cause else None]
     return replace(probe, knee=min(filter(None, knees), default=None))
 
 
@@ -149,8 +149,8 @@ def _was_the_tester(level: Level, missed: Sequence[tuple[Slo, Verdict]]) -> bool
     )
 
 
-def _knee(level: Level, referee: Referee) -> float | None:
-    slots, answer_s = served_at_once(referee.spans)
+def _knee(level: Level, early_stop: EarlyStop) -> float | None:
+    slots, answer_s = served_at_once(early_stop.spans)
     if not 0 < slots < level.client.peak_in_flight or level.requests.failed:
         return None
     return slots if level.concurrency else answer_s and slots / answer_s

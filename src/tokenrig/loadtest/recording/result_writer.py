@@ -25,7 +25,7 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
-class Keeper:
+class ResultWriter:
     def __init__(
         self,
         store: RunStore,

@@ -13,17 +13,17 @@ from msgspec.structs import replace
 from tokenrig.config.machine import home_folder, raise_open_file_limit
 from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.loadtest.plan import Plan
-from tokenrig.loadtest.recording.result_writer import Keeper, now
+from tokenrig.loadtest.recording.result_writer import ResultWriter, now
 from tokenrig.loadtest.result import Result, Settings
 from tokenrig.loadtest.run_folder import TOKENIZER_NOTE, RunFolder
 from tokenrig.loadtest.runner.model_discovery import deployment, only_model
 from tokenrig.loadtest.runner.progress_file import Posting
 from tokenrig.loadtest.runner.run import Run
 from tokenrig.loadtest.runner.watcher import Watcher
-from tokenrig.loadtest.runner.worker_pool import Crew, LocalCrew, Lost
+from tokenrig.loadtest.runner.worker_pool import LocalWorkerPool, Lost, WorkerPool
 from tokenrig.loadtest.sender import messages
 from tokenrig.loadtest.workload.bodies import is_reasoning_model
-from tokenrig.loadtest.workload.prompt_source import Material, gather
+from tokenrig.loadtest.workload.prompt_source import PromptSource, gather
 from tokenrig.protocol.urls import is_loopback
 from tokenrig.store.database import Database
 from tokenrig.store.runs import RunStore
@@ -45,8 +45,8 @@ def prepare_run(plan: Plan, watcher: Watcher, claimed_id: str | None = None) -> 
     """
     run_id = claimed_id or new_run_id()
     with contextlib.ExitStack() as stack, contextlib.ExitStack() as unless_stored:
-        crew, plan = _muster(plan)
-        stack.callback(crew.close)
+        worker_pool, plan = _muster(plan)
+        stack.callback(worker_pool.close)
         home = home_folder()
         store = RunStore(stack.enter_context(contextlib.closing(Database(home))))
         RunFolder.sweep(home)
@@ -54,15 +54,15 @@ def prepare_run(plan: Plan, watcher: Watcher, claimed_id: str | None = None) -> 
         stack.callback(folder.close)
         if not claimed_id:
             unless_stored.callback(folder.delete)
-        material = gather(plan, folder.path)
-        plan = dataclasses.replace(plan, secrets=material.secrets)
-        if material.tokenizer:
-            folder.leave_note(TOKENIZER_NOTE, material.tokenizer.source)
+        prompt_source = gather(plan, folder.path)
+        plan = dataclasses.replace(plan, secrets=prompt_source.secrets)
+        if prompt_source.tokenizer:
+            folder.leave_note(TOKENIZER_NOTE, prompt_source.tokenizer.source)
         started_at = now()
-        _set_up(crew, plan, material, folder, watcher)
-        settings, error = material.settings, None
+        _set_up(worker_pool, plan, prompt_source, folder, watcher)
+        settings, error = prompt_source.settings, None
         try:
-            settings = replace(settings, model=settings.model or _find_model(crew, plan))
+            settings = replace(settings, model=settings.model or _find_model(worker_pool, plan))
         except InvalidInput:
             raise
         except TokenrigError as failure:
@@ -75,18 +75,26 @@ def prepare_run(plan: Plan, watcher: Watcher, claimed_id: str | None = None) -> 
             error=error,
             started_at=started_at,
             settings=_without_secrets(settings, plan),
-            warnings=[*_loopback_warning(plan), *material.warnings, *warnings],
+            warnings=[*_loopback_warning(plan), *prompt_source.warnings, *warnings],
             capacity=plan.capacity or UNSET,
         )
-        count_tokens = material.tokenizer.count if material.tokenizer else None
+        count_tokens = prompt_source.tokenizer.count if prompt_source.tokenizer else None
         if claimed_id:
             store.set_result(run_id, result.status, result.to_json())
         else:
             store.create(run_id, result.to_json())
-        keeper = Keeper(store, folder, result, count_tokens)
+        result_writer = ResultWriter(store, folder, result, count_tokens)
         unless_stored.pop_all()
         kind = _search() if plan.capacity else Run
-        yield kind(plan, settings, material.rows, result, crew, keeper, Posting(folder, watcher))
+        yield kind(
+            plan,
+            settings,
+            prompt_source.rows,
+            result,
+            worker_pool,
+            result_writer,
+            Posting(folder, watcher),
+        )
 
 
 def _search() -> type[Run]:
@@ -96,18 +104,18 @@ def _search() -> type[Run]:
     return Search
 
 
-def _muster(plan: Plan) -> tuple[Crew, Plan]:
+def _muster(plan: Plan) -> tuple[WorkerPool, Plan]:
     """The plan that it gives has the number of senders, which may depend on the cluster."""
     if plan.settings.ray is None:
         _check_file_limit(plan)
-        return LocalCrew(plan.settings.processes), plan
-    from tokenrig.loadtest.runner.ray_worker_pool import ClusterCrew
+        return LocalWorkerPool(plan.settings.processes), plan
+    from tokenrig.loadtest.runner.ray_worker_pool import RayWorkerPool
 
     # Each sender takes a socket and a spool's file here.
     raise_open_file_limit(_OPEN_LOOP_FILES)
-    crew = ClusterCrew(plan.settings.ray, plan.options.processes)
-    settings = replace(plan.settings, processes=len(crew.alive), nodes=crew.nodes)
-    return crew, dataclasses.replace(plan, settings=settings)
+    worker_pool = RayWorkerPool(plan.settings.ray, plan.options.processes)
+    settings = replace(plan.settings, processes=len(worker_pool.alive), nodes=worker_pool.nodes)
+    return worker_pool, dataclasses.replace(plan, settings=settings)
 
 
 def _check_file_limit(plan: Plan) -> None:
@@ -146,7 +154,11 @@ def _loopback_warning(plan: Plan) -> Iterator[str]:
 
 
 def _set_up(
-    crew: Crew, plan: Plan, material: Material, folder: RunFolder, watcher: Watcher
+    worker_pool: WorkerPool,
+    plan: Plan,
+    prompt_source: PromptSource,
+    folder: RunFolder,
+    watcher: Watcher,
 ) -> None:
     setup = messages.Setup(
         sender=0,
@@ -155,21 +167,21 @@ def _set_up(
         secrets=plan.secrets,
         timeouts_s=(plan.settings.timeout_s, plan.settings.idle_timeout_s),
         folder=None,
-        words=list(material.words),
+        words=list(prompt_source.words),
         origin=time.monotonic_ns(),
         echo=watcher.echoes,
         endpoint=plan.settings.endpoint,
         open_files=_open_files(plan),
     )
-    crew.set_up(setup, folder.path)
+    worker_pool.set_up(setup, folder.path)
 
 
-def _find_model(crew: Crew, plan: Plan) -> str:
+def _find_model(worker_pool: WorkerPool, plan: Plan) -> str:
     if name := deployment(plan.target.address):
         return name
-    crew.tell(0, messages.Ask(plan.target.models_request()))
+    worker_pool.tell(0, messages.Ask(plan.target.models_request()))
     while True:
-        for _, report in crew.listen(1):
+        for _, report in worker_pool.listen(1):
             if isinstance(report, messages.Answer):
                 return only_model(report.exchange, plan.target.address, plan.secrets)
             if isinstance(report, Lost):

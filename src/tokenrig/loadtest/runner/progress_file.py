@@ -15,7 +15,7 @@ from tokenrig.loadtest.runner.watcher import Progress, Stage, Watcher
 _EVERY_S = 0.4
 
 
-class Bulletin(msgspec.Struct, frozen=True, kw_only=True):
+class ProgressFile(msgspec.Struct, frozen=True, kw_only=True):
     # `waiting` is for a Retry-After or a quota, and `storing` follows each warm-up and level.
     stage: Literal["preparing", "waiting", "warmup", "measuring", "storing"] = "preparing"
     # From 0; and its load in words, such as "8 users".
@@ -33,7 +33,7 @@ class Bulletin(msgspec.Struct, frozen=True, kw_only=True):
     output_tokens: int = 0
 
     @classmethod
-    def read(cls, home: Path, run_id: str) -> "Bulletin | None":
+    def read(cls, home: Path, run_id: str) -> "ProgressFile | None":
         """None if the run's folder is not on this machine, or is gone."""
         with contextlib.suppress(msgspec.DecodeError):
             return msgspec.json.decode(RunFolder.peek(home, run_id, PROGRESS_NOTE) or "", type=cls)
@@ -46,7 +46,7 @@ class Posting(Watcher):
     def __init__(self, folder: RunFolder, watcher: Watcher) -> None:
         self._folder, self._watcher = folder, watcher
         self.echoes = watcher.echoes
-        self._bulletin = Bulletin()
+        self._progress_file = ProgressFile()
         self._level = 0
         self._posted_at = 0.0
 
@@ -54,23 +54,23 @@ class Posting(Watcher):
         self._watcher.run_began(run_id)
 
     def waiting(self, seconds: float) -> None:
-        self._post(Bulletin(stage="waiting", level=self._level, duration_s=seconds))
+        self._post(ProgressFile(stage="waiting", level=self._level, duration_s=seconds))
         self._watcher.waiting(seconds)
 
     def stage_began(self, stage: Stage) -> None:
-        bulletin = Bulletin(
+        progress_file = ProgressFile(
             stage="warmup" if stage.warmup else "measuring",
             level=self._level,
             label=stage.label,
             requests=stage.requests,
             duration_s=stage.duration_s,
         )
-        self._post(bulletin)
+        self._post(progress_file)
         self._watcher.stage_began(stage)
 
     def progress(self, progress: Progress) -> None:
-        self._bulletin = replace(
-            self._bulletin,
+        self._progress_file = replace(
+            self._progress_file,
             elapsed_s=round(progress.elapsed_s, 2),
             started=progress.started,
             in_flight=progress.in_flight,
@@ -79,14 +79,14 @@ class Posting(Watcher):
             output_tokens=progress.tally.output_tokens,
         )
         if time.monotonic() - self._posted_at > _EVERY_S:
-            self._post(self._bulletin)
+            self._post(self._progress_file)
         self._watcher.progress(progress)
 
     def echo(self, data: bytes, *, last: bool) -> None:
         self._watcher.echo(data, last=last)
 
     def stage_ended(self) -> None:
-        self._post(replace(self._bulletin, stage="storing", in_flight=0))
+        self._post(replace(self._progress_file, stage="storing", in_flight=0))
         self._watcher.stage_ended()
 
     def level_ended(self, level: Level) -> None:
@@ -96,6 +96,6 @@ class Posting(Watcher):
     def level_judged(self, verdict: str) -> None:
         self._watcher.level_judged(verdict)
 
-    def _post(self, bulletin: Bulletin) -> None:
-        self._bulletin, self._posted_at = bulletin, time.monotonic()
-        self._folder.leave_note(PROGRESS_NOTE, msgspec.json.encode(bulletin).decode())
+    def _post(self, progress_file: ProgressFile) -> None:
+        self._progress_file, self._posted_at = progress_file, time.monotonic()
+        self._folder.leave_note(PROGRESS_NOTE, msgspec.json.encode(progress_file).decode())

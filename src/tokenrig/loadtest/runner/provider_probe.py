@@ -20,13 +20,13 @@ from tokenrig.loadtest.plan import Plan
 from tokenrig.loadtest.recording.reply_reader import Failed, Reply
 from tokenrig.loadtest.result import Settings
 from tokenrig.loadtest.rows import Row, Turn
-from tokenrig.loadtest.runner.worker_pool import Crew, Lost
+from tokenrig.loadtest.runner.worker_pool import Lost, WorkerPool
 from tokenrig.loadtest.sender import messages
 from tokenrig.loadtest.sender.first_requests import spelling_refusal
 from tokenrig.loadtest.sender.refusals import pause_after
-from tokenrig.loadtest.sender.token_budget import Budget
+from tokenrig.loadtest.sender.token_budget import TokenBudget
 from tokenrig.loadtest.workload.bodies import Bodies, Draft
-from tokenrig.loadtest.workload.dataset_cache import DeckFolder
+from tokenrig.loadtest.workload.dataset_cache import DatasetCacheFolder
 from tokenrig.protocol.upstream.changes import (
     CHANGES,
     NO_EFFORT,
@@ -154,15 +154,20 @@ class Prober:
         self,
         plan: Plan,
         settings: Settings,
-        crew: Crew,
+        worker_pool: WorkerPool,
         folder: Path,
         must_stop: Callable[[], bool],
     ) -> None:
-        self._plan, self._settings, self._crew, self._must_stop = plan, settings, crew, must_stop
+        self._plan, self._settings, self._worker_pool, self._must_stop = (
+            plan,
+            settings,
+            worker_pool,
+            must_stop,
+        )
         self._folder, self._bodies = folder, Bodies(settings, plan.target.address)
         self._route, self.dialect = self._bodies.route, self._bodies.dialect
         self._has_probed = False
-        self._budget: Budget | None = None
+        self._budget: TokenBudget | None = None
         # From a probe's first refusal to the one that no spelling got past.
         self._dead_ends: dict[Failed, Failed] = {}
         # A sender that died while it sent a probe.
@@ -198,7 +203,7 @@ class Prober:
         if self._has_probed:
             return 0
         self._has_probed = True
-        self._budget = budget = None if tokens_left is None else Budget(tokens_left)
+        self._budget = budget = None if tokens_left is None else TokenBudget(tokens_left)
         try:
             for probe in self._probes:
                 if not self._learn_from(probe):
@@ -258,7 +263,9 @@ class Prober:
         charged = budget.charge(body, PROBE_TOKENS) if budget else 0
         if charged is None or self._must_stop():
             raise _Abandoned
-        self._crew.tell(self._crew.alive[0], messages.Ask(self._plan.target.post_request(body)))
+        self._worker_pool.tell(
+            self._worker_pool.alive[0], messages.Ask(self._plan.target.post_request(body))
+        )
         while (exchange := self._listen(_LISTEN_S)) is None:
             pass
         if budget:
@@ -267,7 +274,7 @@ class Prober:
 
     def _listen(self, seconds: float) -> Exchange | None:
         answer = None
-        for _, report in self._crew.listen(seconds):
+        for _, report in self._worker_pool.listen(seconds):
             if isinstance(report, messages.Answer):
                 answer = report.exchange
             elif isinstance(report, Lost):
@@ -282,12 +289,12 @@ def _rows(settings: Settings, folder: Path) -> Iterator[Row]:
     if not (settings.dataset or settings.trace):
         yield Row((Turn(),))
         return
-    deck = DeckFolder(folder).open()
-    reach = len(deck.times_s)
+    dataset_cache = DatasetCacheFolder(folder).open()
+    reach = len(dataset_cache.times_s)
     # Senders take rows in strides, so one that runs ahead of the others reaches further.
     if settings.processes == 1 and (settings.requests or settings.requests_per_user):
         each = (settings.requests_per_user or 0) * sum(settings.concurrency or ())
         levels = len(settings.loads())
         reach = min(reach, each + levels * ((settings.requests or 0) + settings.warmup))
-    for row in map(deck.row, range(reach)):
+    for row in map(dataset_cache.row, range(reach)):
         yield replace(row, turns=row.turns[: settings.turns]) if settings.turns else row

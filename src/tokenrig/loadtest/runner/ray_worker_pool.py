@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from tokenrig.core.errors import TokenrigError, Unavailable
 from tokenrig.loadtest.exchange import MS, Sent
 from tokenrig.loadtest.recording.spool import SpoolWriter
-from tokenrig.loadtest.runner.worker_pool import ENTRY, Crew
+from tokenrig.loadtest.runner.worker_pool import ENTRY, WorkerPool
 from tokenrig.loadtest.sender import messages
-from tokenrig.loadtest.workload.dataset_cache import pieces_of_deck
+from tokenrig.loadtest.workload.dataset_cache import pieces_of_dataset_cache
 from tokenrig.process.placement import Placement
 from tokenrig.process.ray.bridge import Bridge
 
@@ -42,7 +42,7 @@ class Skew:
             self.ahead = their_time - (asked + answered) // 2
 
 
-class ClusterCrew(Crew):
+class RayWorkerPool(WorkerPool):
     """Without a `size`, there is a sender on each node that offers CPUs."""
 
     is_redundant = True
@@ -81,9 +81,9 @@ class ClusterCrew(Crew):
             self._bridge.started(member)
             self._spools.append(SpoolWriter(folder, sender))
             self.tell(sender, setup.for_sender(sender))
-        for name, data in pieces_of_deck(folder):
+        for name, data in pieces_of_dataset_cache(folder):
             for sender in self.alive:
-                self.tell(sender, messages.DeckPiece(name, data))
+                self.tell(sender, messages.DatasetCachePiece(name, data))
 
     def go(self, senders: Iterable[int]) -> int:
         skews = {sender: self._skews[sender] for sender in senders}

@@ -10,12 +10,12 @@ from tokenrig.loadtest.failure_remedies import explain
 from tokenrig.loadtest.model_names import mixed_models
 from tokenrig.loadtest.plan import Plan
 from tokenrig.loadtest.recording.reply_reader import Failed
-from tokenrig.loadtest.recording.result_writer import Keeper, now
+from tokenrig.loadtest.recording.result_writer import ResultWriter, now
 from tokenrig.loadtest.result import Result, Settings, Status
 from tokenrig.loadtest.runner.provider_probe import Prober
 from tokenrig.loadtest.runner.stages import Stages
 from tokenrig.loadtest.runner.watcher import Watcher
-from tokenrig.loadtest.runner.worker_pool import Crew
+from tokenrig.loadtest.runner.worker_pool import WorkerPool
 
 if TYPE_CHECKING:
     from tokenrig.loadtest.metrics.samples import Samples
@@ -31,15 +31,23 @@ class Run:
         settings: Settings,
         rows: int | None,
         result: Result,
-        crew: Crew,
-        keeper: Keeper,
+        worker_pool: WorkerPool,
+        result_writer: ResultWriter,
         watcher: Watcher,
     ) -> None:
         self._plan, self._settings, self._rows, self._result = plan, settings, rows, result
-        self._keeper, self._watcher = keeper, watcher
-        self._prober = Prober(plan, settings, crew, keeper.recorder.folder, self._must_stop)
+        self._result_writer, self._watcher = result_writer, watcher
+        self._prober = Prober(
+            plan, settings, worker_pool, result_writer.recorder.folder, self._must_stop
+        )
         self._stages = Stages(
-            crew, keeper.recorder, settings, watcher, self._must_stop, self._prober, self._adjusted
+            worker_pool,
+            result_writer.recorder,
+            settings,
+            watcher,
+            self._must_stop,
+            self._prober,
+            self._adjusted,
         )
         self._adjustment_warning: str | None = None
         self._stop_asked = self._stopped = False
@@ -58,7 +66,7 @@ class Run:
         from tokenrig.loadtest.metrics.result_builder import closed, warned
 
         result = closed(warned(self._result, *self._last_words()), *self._ending(), ended_at=now())
-        unstored = self._keeper.finish(result)
+        unstored = self._result_writer.finish(result)
         return warned(result, unstored) if unstored else result
 
     def _levels(self) -> None:
@@ -76,38 +84,38 @@ class Run:
         self._result = replace(
             result, adjustments=clauses, warnings=[*others, self._adjustment_warning]
         )
-        self._keeper.save(self._result)
+        self._result_writer.save(self._result)
 
     def _review(self, index: int, samples: "Samples") -> None:
         """A search judges each level here, before it is stored."""
 
     def _may_go_on(self) -> bool:
-        return not (self._result.error or self._keeper.error) and self._stages.may_go_on
+        return not (self._result.error or self._result_writer.error) and self._stages.may_go_on
 
     def _must_stop(self) -> bool:
-        self._stopped = self._stopped or self._stop_asked or self._keeper.was_asked_to_stop()
+        self._stopped = self._stopped or self._stop_asked or self._result_writer.was_asked_to_stop()
         return self._stopped
 
     def _level(self, level: int) -> None:
-        stages, keeper = self._stages, self._keeper
+        stages, result_writer = self._stages, self._result_writer
         if stages.settings.warmup:
             stages.perform(level, warmup=True)
-            keeper.catch_up()
+            result_writer.catch_up()
         measured = not stages.settings.warmup or stages.may_go_on
         if measured:
             stages.perform(level, warmup=False)
-            keeper.catch_up()
+            result_writer.catch_up()
         # Not imported sooner, so that the first request isn't kept waiting for numpy.
         from tokenrig.loadtest.metrics.digests import Digests
         from tokenrig.loadtest.metrics.level import Effort
         from tokenrig.loadtest.metrics.result_builder import warned, with_level
 
-        digests = Digests(keeper.database)
-        reading = digests.read(self._result, level, keeper.recorder.records(level))
+        digests = Digests(result_writer.database)
+        reading = digests.read(self._result, level, result_writer.recorder.records(level))
         samples = reading.samples
         starts = samples.every["start_s"]
         self._sending_s = float(starts.max() - starts.min()) if len(starts) else 0
-        recording_lag_s = keeper.recorder.tally.recording_lag_s
+        recording_lag_s = result_writer.recorder.tally.recording_lag_s
         effort = Effort(stages.lags_ms, stages.cpu_share, recording_lag_s, stages.lost_load)
         cut_short = stages.left_early or stages.lost_load or not stages.may_go_on
         self._result, stages.losses = warned(self._result, *stages.losses), []
@@ -116,11 +124,11 @@ class Run:
         )
         if len(self._result.levels) > level:
             self._review(level, samples)
-        keeper.save(self._result)
+        result_writer.save(self._result)
         for cause, _ in samples.outcomes.errors.most_common(1):
             self._chief_failure = Failed(cause, samples.outcomes.examples[cause])
         if len(self._result.levels) > level:
-            if keeper.is_writing:
+            if result_writer.is_writing:
                 # Whatever goes wrong, the digest can be made again, and the run can't.
                 with contextlib.suppress(Exception):
                     digests.keep(self._result, level, reading)
@@ -128,7 +136,7 @@ class Run:
 
     def _ending(self) -> tuple[Status, str | None]:
         stages = self._stages
-        if error := stages.error or self._keeper.error:
+        if error := stages.error or self._result_writer.error:
             return "interrupted", error
         if self._result.error:
             return "failed", self._result.error

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Mapping
 import msgspec
 
 from tokenrig.core.errors import TokenrigError
-from tokenrig.loadtest.capacity.early_stop import Referee
+from tokenrig.loadtest.capacity.early_stop import EarlyStop
 from tokenrig.loadtest.exchange import SECOND
 from tokenrig.loadtest.recording.recorder import Background, Recorder, Tally
 from tokenrig.loadtest.recording.reply_reader import Failed
 from tokenrig.loadtest.result import Settings, describe_load
 from tokenrig.loadtest.runner.provider_probe import Prober
 from tokenrig.loadtest.runner.watcher import Progress, Stage, Watcher
-from tokenrig.loadtest.runner.worker_pool import Crew, Lost
+from tokenrig.loadtest.runner.worker_pool import Lost, WorkerPool
 from tokenrig.loadtest.sender import messages
 
 LISTEN_S = 0.25
@@ -23,7 +23,7 @@ LISTEN_S = 0.25
 class Stages:
     def __init__(
         self,
-        crew: Crew,
+        worker_pool: WorkerPool,
         recorder: Recorder,
         settings: Settings,
         watcher: Watcher,
@@ -33,11 +33,11 @@ class Stages:
     ) -> None:
         self._prober, self._on_learnt = prober, on_learnt
         self._has_restarted = False
-        self._crew, self._recorder, self.settings = crew, recorder, settings
+        self._worker_pool, self._recorder, self.settings = worker_pool, recorder, settings
         self._watcher, self._must_stop = watcher, must_stop
         self._trusted = False
         self._most_levels = len(settings.loads())
-        self._referee: Referee | None = None
+        self._early_stop: EarlyStop | None = None
         self._first_place = self._paused_until = 0
         self.rows_reached = self.tokens_spent = 0
         # Why the run can't go on: the cap, the server's refusal, or a fault of our own.
@@ -57,11 +57,11 @@ class Stages:
 
     @property
     def left_early(self) -> bool:
-        return self._referee is not None and self._referee.left_for is not None
+        return self._early_stop is not None and self._early_stop.left_for is not None
 
-    def adopt(self, settings: Settings, most_levels: int, referee: Referee) -> None:
+    def adopt(self, settings: Settings, most_levels: int, early_stop: EarlyStop) -> None:
         """For a search, each of whose levels has its own load and length."""
-        self.settings, self._most_levels, self._referee = settings, most_levels, referee
+        self.settings, self._most_levels, self._early_stop = settings, most_levels, early_stop
 
     def rest_until(self, moment_s: float) -> None:
         self._paused_until = max(self._paused_until, round(moment_s * SECOND))
@@ -71,14 +71,16 @@ class Stages:
         self._wait_out_refusals()
         if self._prober.requests_differ:
             self._learn(self._describe(level, warmup))
-        referee = None if warmup else self._referee
-        self._recorder.tally = Tally(referee.ended if referee else None)
+        early_stop = None if warmup else self._early_stop
+        self._recorder.tally = Tally(early_stop.ended if early_stop else None)
         self.lost_load, stage = False, self._describe(level, warmup)
         endings = None if self.may_go_on else [messages.Done()]
         with Background(self._recorder) as background:
             try:
                 while endings is None:
-                    endings = self._follow(self._order(level, warmup), stage, background, referee)
+                    endings = self._follow(
+                        self._order(level, warmup), stage, background, early_stop
+                    )
             finally:
                 self._watcher.stage_ended()
         reached = max(done.rows_reached for done in endings)
@@ -125,7 +127,9 @@ class Stages:
             # A trace is warmed up by one user.
             users = users or 1
         requests = settings.warmup if warmup else settings.requests
-        senders = self._crew.alive[: min(filter(None, (settings.processes, users, requests)))]
+        senders = self._worker_pool.alive[
+            : min(filter(None, (settings.processes, users, requests)))
+        ]
         seats = min(filter(None, (users or len(senders), requests)))
         cap, allowances = settings.max_total_tokens, {}
         for place, sender in enumerate(senders):
@@ -141,11 +145,11 @@ class Stages:
                 tokens_left=allowances[sender],
                 trusted=self._trusted,
                 most_levels=self._most_levels,
-                tell_pending=self._referee is not None,
+                tell_pending=self._early_stop is not None,
                 dialect=self._prober.dialect,
                 may_restart=not (self._trusted or self._has_restarted) and self._prober.can_learn,
             )
-            self._crew.tell(sender, order)
+            self._worker_pool.tell(sender, order)
         return allowances
 
     def _describe(self, level: int, warmup: bool) -> Stage:
@@ -162,7 +166,7 @@ class Stages:
         senders: Mapping[int, int | None],
         stage: Stage,
         background: Background,
-        referee: Referee | None,
+        early_stop: EarlyStop | None,
     ) -> list[messages.Done] | None:
         """None if the load must be dealt again, for a lost sender or in another spelling."""
         endings: dict[int, messages.Done] = {}
@@ -172,7 +176,7 @@ class Stages:
         ready, start, stopping, misdealt = 0, None, False, False
         underway = restarting = False
         while len(endings) < len(senders):
-            for sender, report in self._crew.listen(LISTEN_S):
+            for sender, report in self._worker_pool.listen(LISTEN_S):
                 match report:
                     case messages.Ready():
                         ready += 1
@@ -201,7 +205,7 @@ class Stages:
                             # Cut off but alive, it may spend all that it was allowed.
                             spent = 0 if start is None else senders[sender] or 0
                             endings[sender] = messages.Done(tokens_spent=spent)
-            self.error = self.error or self._crew.error
+            self.error = self.error or self._worker_pool.error
             if doubts and not self._trusted and len(doubts.keys() | endings.keys()) >= len(senders):
                 self.refusal = next(iter(doubts.values()))
             try:
@@ -217,7 +221,7 @@ class Stages:
                 self._tell_all(senders, messages.Stop(discard=True))
             elif start is None and ready == len(senders) and not stopping:
                 self._watcher.stage_began(stage)
-                start = self._crew.go(senders)
+                start = self._worker_pool.go(senders)
             elif start is not None:
                 started = sum(pulse.started for pulse in pulses.values())
                 in_flight = sum(
@@ -229,8 +233,8 @@ class Stages:
                 )
                 going = [pulse for sender, pulse in pulses.items() if sender not in endings]
                 pending = (request for pulse in going for request in pulse.pending)
-                if referee and going and not stopping:
-                    stopping = referee.should_leave(elapsed_s, started, pending)
+                if early_stop and going and not stopping:
+                    stopping = early_stop.should_leave(elapsed_s, started, pending)
                     if stopping:
                         self._tell_all(senders, messages.Stop())
         if restarting:
@@ -238,7 +242,7 @@ class Stages:
         return None if misdealt and self.may_go_on else list(endings.values())
 
     def _note_loss(self, lost: Lost, stage: Stage, *, with_load: bool) -> None:
-        if not (self._crew.is_redundant and self._crew.alive):
+        if not (self._worker_pool.is_redundant and self._worker_pool.alive):
             self.error = self.error or lost.cause
             return
         self.lost_load = self.lost_load or with_load
@@ -251,4 +255,4 @@ class Stages:
 
     def _tell_all(self, senders: Iterable[int], order: messages.Order) -> None:
         for sender in senders:
-            self._crew.tell(sender, order)
+            self._worker_pool.tell(sender, order)

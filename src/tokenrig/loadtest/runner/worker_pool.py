@@ -36,7 +36,7 @@ class Lost(msgspec.Struct, frozen=True):
     cause: str
 
 
-class Crew(abc.ABC):
+class WorkerPool(abc.ABC):
     """Senders go by number. Every time that is told or heard is on this process's clock."""
 
     # Whether a run goes on when a sender is lost.
@@ -151,7 +151,7 @@ class Crew(abc.ABC):
     def _end(self, sender: int) -> None: ...
 
 
-class LocalCrew(Crew):
+class LocalWorkerPool(WorkerPool):
     """They start at once, and load their code while the run gets ready."""
 
     def __init__(self, size: int) -> None:

@@ -13,7 +13,7 @@ import httptools
 
 from tokenrig.config.values import shown_size
 from tokenrig.loadtest.exchange import SECOND, Exchange, Fault
-from tokenrig.loadtest.sender.kernel_timestamps import Stamper
+from tokenrig.loadtest.sender.kernel_timestamps import TimestampingReader
 
 # The event loop, the spool, the resolver, certificates and late imports need files as well. Some
 # of those report a lack of them as if the server were at fault.
@@ -142,9 +142,9 @@ class Connection(asyncio.Protocol):
         self._resources = resources or Resources()
         self._loop = asyncio.get_running_loop()
         self._response: _Response | None = None
-        self._stamper: Stamper | None = None
+        self._stamper: TimestampingReader | None = None
 
-    def read_by(self, stamper: Stamper) -> None:
+    def read_by(self, stamper: TimestampingReader) -> None:
         self._give_up_reading = stamper.take_over(self._transport, self)
         self._stamper = stamper
 

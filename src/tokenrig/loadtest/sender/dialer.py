@@ -14,7 +14,7 @@ from time import monotonic_ns
 from tokenrig.loadtest.exchange import Exchange, Fault
 from tokenrig.loadtest.network import Route
 from tokenrig.loadtest.sender.connection import Connection, Resources, Timeouts
-from tokenrig.loadtest.sender.kernel_timestamps import Stamper
+from tokenrig.loadtest.sender.kernel_timestamps import TimestampingReader
 from tokenrig.protocol.proxies import Proxy
 from tokenrig.protocol.urls import ApiAddress
 
@@ -88,7 +88,7 @@ class Dialer:
         self._patience_s = min(_CONNECT_S, timeouts.total_s)
         self._tls = route.tls_context()
         # TLS is read by the event loop, which has only the time of the read to give.
-        self._stamper = Stamper() if sys.platform == "linux" and not self._tls else None
+        self._stamper = TimestampingReader() if sys.platform == "linux" and not self._tls else None
         self._keeps_alive: bool | None = None
         self._on_probation: Connection | None = None
 

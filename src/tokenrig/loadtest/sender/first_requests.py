@@ -42,7 +42,7 @@ def _error_event(body: bytes) -> bytes:
     return body
 
 
-class Opening:
+class FirstRequests:
     """Keeps refused requests out of the record until it is known whether the stage starts again.
 
     Refusals come faster than answers, so it waits for the requests that were sent beside the first

@@ -40,7 +40,7 @@ def is_worth_resting(reads_per_s: float, streams: int, requests_per_s: float) ->
     return busy and reads_per_s <= 200 * streams and requests_per_s <= 5 * streams
 
 
-class Stamper:
+class TimestampingReader:
     def __init__(self) -> None:
         if sys.platform != "linux":
             raise NotImplementedError

@@ -19,7 +19,7 @@ from tokenrig.loadtest.sender.refusals import pause_after
 from tokenrig.loadtest.sender.sender import Sender
 from tokenrig.loadtest.workload.bodies import Bodies
 from tokenrig.loadtest.workload.conversation import Conversation, Script, Supply
-from tokenrig.loadtest.workload.dataset_cache import Deck
+from tokenrig.loadtest.workload.dataset_cache import DatasetCache
 from tokenrig.loadtest.workload.synthetic import SyntheticPrompts
 
 # How many requests to make ahead for each user.
@@ -199,13 +199,17 @@ def _ramped(time_s: float, ramp_s: float) -> float:
     return math.sqrt(2 * ramp_s * time_s) if time_s < ramp_s / 2 else time_s + ramp_s / 2
 
 
-def make_load(setup: Setup, stage: Prepare, open_deck: Callable[[], Deck]) -> ClosedLoop | OpenLoop:
+def make_load(
+    setup: Setup, stage: Prepare, open_dataset_cache: Callable[[], DatasetCache]
+) -> ClosedLoop | OpenLoop:
     settings, share = msgspec.json.decode(stage.settings, type=Settings), stage.share
     # A trace's own prompts would warm the cache for its replay.
     replay = settings.trace is not None and not stage.warmup
-    deck = open_deck() if replay or settings.dataset else None
+    dataset_cache = open_dataset_cache() if replay or settings.dataset else None
     synthetic = SyntheticPrompts(setup.words, settings.seed, stage.most_levels)
-    script = Script(settings, synthetic, deck, stage.level, stage.first_place, stage.first_row)
+    script = Script(
+        settings, synthetic, dataset_cache, stage.level, stage.first_place, stage.first_row
+    )
     supply = Supply(script, Bodies(settings, setup.route.address, stage.dialect), share.numbers())
     seed = f"{settings.seed}/{stage.level}/{stage.warmup}"
     thinking = Thinking(settings.think_time_s, f"{seed}/{share.sender}")
@@ -218,8 +222,8 @@ def make_load(setup: Setup, stage: Prepare, open_deck: Callable[[], Deck]) -> Cl
     _, rate = settings.loads()[stage.level]
     if rate and settings.arrival:
         times = arrivals(rate, settings.arrival, settings.burstiness, ramp_s, seed)
-    elif replay and deck:
-        times = (time / (settings.trace_speed or 1) for time in deck.times_s)
+    elif replay and dataset_cache:
+        times = (time / (settings.trace_speed or 1) for time in dataset_cache.times_s)
     else:
         return ClosedLoop(share, length, supply, thinking, ramp_s, settings.timeout_s)
     # Every sender works out the whole schedule, so that together they keep its shape.

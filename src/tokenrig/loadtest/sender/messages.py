@@ -60,7 +60,7 @@ class Setup(_Message, frozen=True):
         return msgspec.structs.replace(self, sender=sender, echo=self.echo and sender == 0)
 
 
-class DeckPiece(_Message, frozen=True):
+class DatasetCachePiece(_Message, frozen=True):
     file: str
     data: bytes
 
@@ -185,7 +185,7 @@ class Done(_Message, frozen=True):
     error: str | None = None
 
 
-Order = Setup | DeckPiece | AskTime | Ask | Prepare | Go | Clear | Underway | Stop
+Order = Setup | DatasetCachePiece | AskTime | Ask | Prepare | Go | Clear | Underway | Stop
 Report = (
     Time
     | Shipped

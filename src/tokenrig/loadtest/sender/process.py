@@ -22,11 +22,11 @@ from tokenrig.loadtest.recording.spool import SpoolWriter
 from tokenrig.loadtest.sender import messages
 from tokenrig.loadtest.sender.connection import Timeouts
 from tokenrig.loadtest.sender.dialer import Dialer, Pool
-from tokenrig.loadtest.sender.first_requests import Opening
+from tokenrig.loadtest.sender.first_requests import FirstRequests
 from tokenrig.loadtest.sender.load_loops import make_load, sleep_until
 from tokenrig.loadtest.sender.refusals import Trial
 from tokenrig.loadtest.sender.sender import Echoer, Sender
-from tokenrig.loadtest.workload.dataset_cache import DeckCopy, DeckFolder
+from tokenrig.loadtest.workload.dataset_cache import DatasetCacheCopy, DatasetCacheFolder
 from tokenrig.process.channel import Channel, FrameReader, frame
 from tokenrig.protocol.secrets import Secrets
 
@@ -200,7 +200,7 @@ class _Post:
         self._setup, self._uplink, self._tell, self._tasks = setup, uplink, uplink.tell, tasks
         raise_open_file_limit(setup.open_files)
         folder = Path(os.fsdecode(setup.folder)) if setup.folder else None
-        self._deck = DeckFolder(folder) if folder else DeckCopy()
+        self._dataset_cache = DatasetCacheFolder(folder) if folder else DatasetCacheCopy()
         self._spool = SpoolWriter(folder, setup.sender) if folder else None
         self._outbox = Outbox((self._spool or uplink).add, setup.secrets)
         # The run watches the disk too, but it may be suspended while its senders go on.
@@ -212,8 +212,8 @@ class _Post:
 
     def obey(self, order: messages.Order) -> None:
         match order:
-            case messages.DeckPiece() if isinstance(self._deck, DeckCopy):
-                self._deck.add(order.file, order.data)
+            case messages.DatasetCachePiece() if isinstance(self._dataset_cache, DatasetCacheCopy):
+                self._dataset_cache.add(order.file, order.data)
             case messages.AskTime():
                 self._tell(messages.Time(order.asked, monotonic_ns()))
             case messages.Ask():
@@ -248,14 +248,16 @@ class _Post:
             trial.ended(sent.number, sent.exchange)
             self._outbox.put(sent)
 
-        opening = self._opening = Opening(self._setup, self._tell, keep, active=stage.may_restart)
+        opening = self._opening = FirstRequests(
+            self._setup, self._tell, keep, active=stage.may_restart
+        )
         sender = Sender(self._setup, stage, Pool(self._dialer), trial, opening, echoer)
         vitals = Vitals()
         self._sending = asyncio.create_task(self._send(stage, sender, vitals))
         self._tasks.create_task(self._oversee(self._sending, sender, vitals))
 
     async def _send(self, stage: messages.Prepare, sender: Sender, vitals: Vitals) -> None:
-        load = make_load(self._setup, stage, self._deck.open)
+        load = make_load(self._setup, stage, self._dataset_cache.open)
         if self._spool:
             self._spool.open()
         gc.collect()

@@ -8,10 +8,10 @@ from time import monotonic_ns
 from tokenrig.loadtest.exchange import MS, Exchange, Fault, Sent
 from tokenrig.loadtest.sender.connection import Connection
 from tokenrig.loadtest.sender.dialer import Pool
-from tokenrig.loadtest.sender.first_requests import Opening
+from tokenrig.loadtest.sender.first_requests import FirstRequests
 from tokenrig.loadtest.sender.messages import Echo, Pending, Prepare, Pulse, Setup
 from tokenrig.loadtest.sender.refusals import Trial
-from tokenrig.loadtest.sender.token_budget import Budget
+from tokenrig.loadtest.sender.token_budget import TokenBudget
 from tokenrig.loadtest.workload.conversation import Conversation
 
 # Headers, comments and a chunk with only a role come at once, even to a request that is queued.
@@ -79,12 +79,12 @@ class Sender:
         stage: Prepare,
         pool: Pool,
         trial: Trial,
-        opening: Opening,
+        opening: FirstRequests,
         echoer: Echoer | None,
     ) -> None:
         self.pool = pool
         self.trial, self.opening = trial, opening
-        self.budget = None if stage.tokens_left is None else Budget(stage.tokens_left)
+        self.budget = None if stage.tokens_left is None else TokenBudget(stage.tokens_left)
         self.started = self.rows_reached = 0
         self.paused_until = 0
         self._setup, self._stage, self._echoer = setup, stage, echoer

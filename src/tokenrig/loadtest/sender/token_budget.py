@@ -15,7 +15,7 @@ _BLOCK_COUNT = re.compile(rb'"(input|output|cache_\w+_input)_tokens"\s*:\s*(\d{1
 _FINAL = re.compile(rb'"stop_reason"\s*:\s*"|"total_tokens"')
 
 
-class Budget:
+class TokenBudget:
     """A request is charged the most that it may cost, and is put right by the server's count."""
 
     def __init__(self, tokens: int) -> None:

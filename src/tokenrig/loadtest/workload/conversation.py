@@ -11,7 +11,7 @@ from tokenrig.loadtest.recording.reply_reader import Reply
 from tokenrig.loadtest.result import Settings
 from tokenrig.loadtest.rows import Row, Turn
 from tokenrig.loadtest.workload.bodies import Bodies
-from tokenrig.loadtest.workload.dataset_cache import Deck, holds_prompt
+from tokenrig.loadtest.workload.dataset_cache import DatasetCache, holds_prompt
 from tokenrig.loadtest.workload.synthetic import DEFAULT_INPUT_TOKENS, SyntheticPrompts
 
 _PREPARED_BYTES = 32 * 2**20
@@ -22,12 +22,17 @@ class Script:
         self,
         settings: Settings,
         synthetic: SyntheticPrompts,
-        deck: Deck | None,
+        dataset_cache: DatasetCache | None,
         level: int,
         first_place: int = 0,
         first_row: int = 0,
     ) -> None:
-        self._settings, self._synthetic, self._deck, self._level = settings, synthetic, deck, level
+        self._settings, self._synthetic, self._dataset_cache, self._level = (
+            settings,
+            synthetic,
+            dataset_cache,
+            level,
+        )
         self._first_place, self._first_row = first_place, first_row
         self._shared = settings.prefix_tokens or 0
         self._prefix = synthetic.prefix(level, self._shared) if self._shared else None
@@ -35,10 +40,10 @@ class Script:
     def row(self, index: int) -> Row:
         """Every turn that it gives has its text."""
         most = self._settings.turns
-        if self._deck is None:
+        if self._dataset_cache is None:
             row = Row((Turn(),) * (most or 1))
         else:
-            row = self._deck.row(self._first_row + index)
+            row = self._dataset_cache.row(self._first_row + index)
             if holds_prompt(row):
                 return row
         first = (self._first_place + index) * (most or 1)

@@ -35,7 +35,7 @@ class Contents(msgspec.Struct):
     secrets: set[str] = set()
 
 
-def write_deck(folder: Path, rows: Iterable[Row]) -> Contents:
+def write_dataset_cache(folder: Path, rows: Iterable[Row]) -> Contents:
     """A trace's rows are put in the order of their times, which then start at zero."""
     contents, digest = Contents(), hashlib.sha256()
     ends, times = array("q", [0]), array("d")
@@ -53,24 +53,26 @@ def write_deck(folder: Path, rows: Iterable[Row]) -> Contents:
     return contents
 
 
-def pieces_of_deck(folder: Path) -> Iterator[tuple[str, bytes]]:
-    """For a `DeckCopy`. There are none if the run has no deck."""
+def pieces_of_dataset_cache(folder: Path) -> Iterator[tuple[str, bytes]]:
+    """For a `DatasetCacheCopy`. There are none if the run has no deck."""
     for name in _FILES if (folder / _ROWS).exists() else ():
         with (folder / name).open("rb") as file:
             while data := file.read(_PIECE_BYTES):
                 yield name, data
 
 
-class DeckFolder:
+class DatasetCacheFolder:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def open(self) -> "Deck":
+    def open(self) -> "DatasetCache":
         with contextlib.ExitStack() as stack:
-            return Deck({n: stack.enter_context((self._folder / n).open("rb")) for n in _FILES})
+            return DatasetCache(
+                {n: stack.enter_context((self._folder / n).open("rb")) for n in _FILES}
+            )
 
 
-class DeckCopy:
+class DatasetCacheCopy:
     """On another machine. Its files have no names, so they go with the process, however it ends."""
 
     def __init__(self) -> None:
@@ -86,16 +88,16 @@ class DeckCopy:
         except OSError as error:
             self._failure = error
 
-    def open(self) -> "Deck":
+    def open(self) -> "DatasetCache":
         if self._failure:
             raise TokenrigError(
                 f"A node cannot keep its copy of the prompts: {self._failure.strerror}. Free some "
                 "space there, or start Ray with another TMPDIR."
             )
-        return Deck(self._files)
+        return DatasetCache(self._files)
 
 
-class Deck:
+class DatasetCache:
     def __init__(self, files: Mapping[str, IO[bytes]]) -> None:
         self._rows = _mapped(files[_ROWS])
         self._places = _mapped(files[_PLACES]).cast("q")

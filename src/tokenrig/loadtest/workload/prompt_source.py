@@ -12,13 +12,13 @@ from tokenrig.loadtest.options import Options, read_columns
 from tokenrig.loadtest.plan import Plan
 from tokenrig.loadtest.result import Settings
 from tokenrig.loadtest.tokenizer import Tokenizer
-from tokenrig.loadtest.workload.dataset_cache import Contents, write_deck
+from tokenrig.loadtest.workload.dataset_cache import Contents, write_dataset_cache
 from tokenrig.loadtest.workload.synthetic import WORDS
 from tokenrig.protocol.secrets import Secrets
 
 
 @dataclass(frozen=True)
-class Material:
+class PromptSource:
     settings: Settings
     secrets: Secrets
     tokenizer: Tokenizer | None
@@ -28,7 +28,7 @@ class Material:
     warnings: list[str]
 
 
-def gather(plan: Plan, folder: Path) -> Material:
+def gather(plan: Plan, folder: Path) -> PromptSource:
     options, settings = plan.options, plan.settings
     warnings: list[str] = []
     contents, turns = None, settings.turns or 1
@@ -51,7 +51,7 @@ def gather(plan: Plan, folder: Path) -> Material:
     tokenizer = Tokenizer(settings.tokenizer) if settings.tokenizer else None
     words = tokenizer.single_tokens(WORDS) if tokenizer and makes_up else WORDS
     secrets = plan.secrets.joined(Secrets.of(contents.secrets if contents else ()))
-    return Material(
+    return PromptSource(
         settings, secrets, tokenizer, words, contents.rows if contents else None, warnings
     )
 
@@ -70,7 +70,7 @@ def _read(path: Path, plan: Plan, folder: Path, warnings: list[str]) -> Contents
         note=warnings.append,
     )
     try:
-        return write_deck(folder, rows)
+        return write_dataset_cache(folder, rows)
     except OSError as error:
         raise TokenrigError(
             f"Cannot keep the rows of {path} in {folder}: {error.strerror}. Free some space, or "
