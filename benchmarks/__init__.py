@@ -1,1 +1,1 @@
-"""Speed, measured against peers. docs/performance.md has the commands and the figures."""
+"""Speed, measured against peers. docs/reference/performance.md has the commands and the figures."""

@@ -40,7 +40,9 @@ def script_of(page):
     return script
 
 
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if script_of(page)]
+PAGES = [
+    page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))) if script_of(page)
+]
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +59,7 @@ def stand_ins(smol, tmp_path_factory):
 
 
 def test_the_librarys_page_is_among_them():
-    assert ROOT / "docs/library.md" in PAGES
+    assert ROOT / "docs/serve/library.md" in PAGES
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

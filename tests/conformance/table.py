@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tests.conformance.features import FEATURES
 
-PAGE = Path(__file__).parents[2] / "docs" / "engines.md"
+PAGE = Path(__file__).parents[2] / "docs/serve/engines.md"
 ENGINES = (
     *("native", "llamacpp", "transformers", "openvino"),
     *("llama-server", "vllm", "openai", "azure"),

@@ -1,4 +1,4 @@
-"""The recipe in docs/deployment.md, as it is written there, with a real nginx."""
+"""The recipe in docs/operate/deployment.md, as it is written there, with a real nginx."""
 
 import contextlib
 import http.client
@@ -19,7 +19,7 @@ from tests.support.server import Server, answer_on, run_tokenrig, wait_until
 from tests.support.users import PASSWORD
 
 NGINX = shutil.which("nginx") or shutil.which("/usr/sbin/nginx")
-PAGE = Path(__file__).parents[2] / "docs/deployment.md"
+PAGE = Path(__file__).parents[2] / "docs/operate/deployment.md"
 
 
 def block(language):
