@@ -16,7 +16,7 @@ from tests.support.tiny_transformers import SHAPE, edit_json, save_model, save_n
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import CannotRun
 from tokenrig.engines.prepare import prepare_in_child
-from tokenrig.engines.prepare_worker import attempt, check_description
+from tokenrig.engines.prepare_process import attempt, check_description
 from tokenrig.engines.registry import first_to_succeed
 
 WHISPER = {

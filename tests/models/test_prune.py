@@ -7,7 +7,7 @@ from filelock import FileLock
 from tests.support.caches import new_cache
 from tests.support.tiny_transformers import edit_json
 from tokenrig.config.settings import ModelSettings
-from tokenrig.engines.prepare_worker import attempt
+from tokenrig.engines.prepare_process import attempt
 from tokenrig.models import leftovers, usage
 from tokenrig.models.cache import entry, making
 from tokenrig.models.prepare import prepare

@@ -15,7 +15,7 @@ from tests.support.server import run_tokenrig
 from tests.support.stored_runs import record, store_run
 from tokenrig.core.errors import TokenrigError
 from tokenrig.loadtest.history import History
-from tokenrig.loadtest.result import Summary
+from tokenrig.loadtest.stored_result import Summary
 from tokenrig.store.database import Database, StoreError
 from tokenrig.store.requests import Key, RequestStore
 from tokenrig.store.runs import RunStore

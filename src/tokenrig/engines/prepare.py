@@ -63,7 +63,7 @@ async def run_in_child(settings: ModelSettings, report: Report, purpose: Purpose
             report(message.progress)
 
     reader = FrameReader[Prepared](Prepared)
-    child = Child("tokenrig.engines.prepare_worker:run", reader, receive, os.environ)
+    child = Child("tokenrig.engines.prepare_process:run", reader, receive, os.environ)
     try:
         await child.connect()
         child.send(Order(settings, report is not None, purpose))

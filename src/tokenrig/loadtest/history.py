@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from tokenrig.config.machine import home_folder
 from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.loadtest.recording.result_writer import now
-from tokenrig.loadtest.result import DAMAGED, Result, Status, Summary, read_result, read_summary
+from tokenrig.loadtest.result import Result, Status
 from tokenrig.loadtest.run_folder import RunFolder
+from tokenrig.loadtest.stored_result import DAMAGED, Summary, read_result, read_summary
 from tokenrig.store.database import Database, StoreBusy, StoreError
 from tokenrig.store.records import Record
 from tokenrig.store.runs import QUEUED, RUNNING, RunStore, StoredRun

@@ -3,7 +3,6 @@
 Documents are also stored, so a field that is added needs a default.
 """
 
-from datetime import UTC, datetime
 from typing import Any, Literal
 
 import msgspec
@@ -11,16 +10,10 @@ import msgspec
 from tokenrig.core.textfile import json_text
 from tokenrig.loadtest.capacity.document import Capacity
 from tokenrig.loadtest.rows import Endpoint
-from tokenrig.store.runs import StoredRun
 
 TokenSource = Literal["usage", "tokenizer", "chunks"]
 Status = Literal["queued", "running", "completed", "failed", "stopped", "interrupted"]
 Arrival = Literal["poisson", "constant", "gamma"]
-
-DAMAGED = (
-    "The stored result of this run is damaged. Restore the database from a backup, or remove the "
-    "run with 'tokenrig runs rm'."
-)
 
 
 class Distribution(msgspec.Struct, frozen=True):
@@ -246,61 +239,3 @@ def describe_load(concurrency: int | None, rate: float | None) -> str:
     if rate is not None:
         return f"{rate:g} {'request' if rate == 1 else 'requests'}/s"
     return "the trace's load"
-
-
-class SettingsSummary(msgspec.Struct, frozen=True, kw_only=True, gc=False):
-    url: str
-    endpoint: str = "chat"
-    model: str | None
-    concurrency: tuple[int, ...] | None = None
-    rate: tuple[float, ...] | None = None
-    trace: str | None = None
-
-
-class LevelSummary(msgspec.Struct, frozen=True, gc=False):
-    requests: Counts
-    input_tokens: int | None
-    output_tokens: int | None
-
-
-class Summary(msgspec.Struct, frozen=True, kw_only=True):
-    """A few of `Result`'s fields. The decoder skips the others without building them."""
-
-    id: str
-    name: str | None = None
-    status: Status
-    started_at: str
-    ended_at: str | None = None
-    slo_met: bool | None = None
-    settings: SettingsSummary
-    levels: list[LevelSummary] = []
-    search: Capacity | None = msgspec.field(name="capacity", default=None)
-
-    @classmethod
-    def of(cls, result: Result) -> "Summary":
-        return msgspec.json.decode(msgspec.json.encode(result), type=cls)
-
-
-def read_result(run: StoredRun) -> Result:
-    try:
-        return Result.from_json(run.document)
-    except msgspec.DecodeError:
-        return damaged_result(run)
-
-
-def read_summary(run: StoredRun) -> Summary:
-    try:
-        return msgspec.json.decode(run.document, type=Summary)
-    except msgspec.DecodeError:
-        return Summary.of(damaged_result(run))
-
-
-def damaged_result(run: StoredRun) -> Result:
-    """Stands in for one that can't be read, so that the run can still be listed and removed."""
-    return Result(
-        id=run.id,
-        status="interrupted",
-        error=DAMAGED,
-        started_at=datetime.fromtimestamp(run.alive_at, UTC).isoformat(timespec="milliseconds"),
-        settings=Settings(url="", model=None),
-    )

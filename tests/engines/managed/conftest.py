@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.managed import StandIn
 from tokenrig.engines.managed import engine, supervisor
-from tokenrig.engines.prepare_worker import prepare_for
+from tokenrig.engines.prepare_process import prepare_for
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -7,7 +7,8 @@ import msgspec
 from tokenrig.cli.render.columns import columns, one_line
 from tokenrig.core.textfile import json_text
 from tokenrig.loadtest.capacity.summary_text import headline
-from tokenrig.loadtest.result import Counts, SettingsSummary, Summary
+from tokenrig.loadtest.result import Counts
+from tokenrig.loadtest.stored_result import SettingsSummary, Summary
 
 _TITLES = ("ID", "Status", "Load", "OK", "Failed", "Model", "Name")
 _OF_RESULT = ("id", "name", "status", "started_at", "ended_at", "slo_met")

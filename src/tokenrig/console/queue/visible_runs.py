@@ -8,8 +8,9 @@ from tokenrig.console.context import Person, Site
 from tokenrig.core.errors import NotFound
 from tokenrig.loadtest.metrics.result_builder import warned
 from tokenrig.loadtest.recording.recovery import recover
-from tokenrig.loadtest.result import Result, read_result
+from tokenrig.loadtest.result import Result
 from tokenrig.loadtest.runner.progress_file import ProgressFile
+from tokenrig.loadtest.stored_result import read_result
 from tokenrig.store.jobs import Among, Job, JobStore
 from tokenrig.store.runs import RUNNING, RunStore, StoredRun
 

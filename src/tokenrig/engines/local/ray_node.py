@@ -8,7 +8,7 @@ import sys
 
 from tokenrig.core.errors import CannotRun, Failure, InvalidInput
 from tokenrig.engines.local.environment import worker_environment
-from tokenrig.engines.prepare_worker import attempt
+from tokenrig.engines.prepare_process import attempt
 from tokenrig.engines.registry import candidates
 from tokenrig.inference.messages import LOADING, Failed, Fetch, Fetched, Note
 from tokenrig.models.progress import by_quarters

@@ -15,7 +15,7 @@ from tokenrig.loadtest.metrics.result_builder import closed, warned, with_level
 from tokenrig.loadtest.metrics.samples import Samples
 from tokenrig.loadtest.recording.measurement import Yardstick
 from tokenrig.loadtest.recording.recorder import Recorder
-from tokenrig.loadtest.result import Result, damaged_result
+from tokenrig.loadtest.result import Result
 from tokenrig.loadtest.run_folder import (
     CAUSE_NOTE,
     RESULT_NOTE,
@@ -23,6 +23,7 @@ from tokenrig.loadtest.run_folder import (
     TOKENIZER_NOTE,
     RunFolder,
 )
+from tokenrig.loadtest.stored_result import damaged_result
 from tokenrig.loadtest.tokenizer import Tokenizer
 from tokenrig.store.database import StoreError
 from tokenrig.store.records import CANCELLED, Chunks, Record
