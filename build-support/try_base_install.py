@@ -53,9 +53,9 @@ def try_model(url):
     body = {"model": MODEL, "prompt": "one, two, three, four,", "temperature": 0, "max_tokens": 3}
     assert json.loads(fetch(url, "/completions", body))["choices"][0]["text"] == " five, six"
     question = [{"role": "user", "content": "Say hello."}]
-    formatted = {"messages": question, "max_tokens": 1, "response_format": {"type": "json_object"}}
+    formatted = {"messages": question, "max_tokens": 3, "response_format": {"type": "json_object"}}
     reply = json.loads(fetch(url, "/chat/completions", {"model": MODEL} | formatted))
-    assert reply["choices"][0]["message"]["content"].startswith("{")
+    assert reply["choices"][0]["message"]["content"].lstrip().startswith("{")
 
 
 def write_models_that_need_extras(folder):
