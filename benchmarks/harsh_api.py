@@ -21,8 +21,8 @@ from urllib.parse import urlencode
 
 import jsonschema
 
-from benchmarks.mutants import ODD, field_by_field
-from benchmarks.valid_bodies import BODIES, CONSOLE_BODIES
+from tests.support.fuzzing.mutants import ODD, field_by_field
+from tests.support.fuzzing.valid_bodies import BODIES, CONSOLE_BODIES
 from tests.support.server import Answer, Server
 from tests.support.stored_runs import failure, record, store_run
 from tests.support.tiny_gguf import write_tiny_encoder, write_tiny_gguf

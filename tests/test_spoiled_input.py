@@ -7,9 +7,9 @@ from itertools import islice
 
 import pytest
 
-from benchmarks.harsh_readers import datasets, streams, tool_calls
-from benchmarks.mutants import field_by_field
-from benchmarks.valid_bodies import BODIES
+from tests.support.fuzzing.mutants import field_by_field
+from tests.support.fuzzing.readers import datasets, streams, tool_calls
+from tests.support.fuzzing.valid_bodies import BODIES
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.limits import Limits
 from tokenrig.protocol.anthropic.request import MessagesRequest

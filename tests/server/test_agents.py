@@ -10,7 +10,7 @@ import openai
 import pydantic
 import pytest
 
-from benchmarks.conversations import APIS, TURNS
+from tests.support.conversations import APIS, TURNS
 from tests.support.server import Server
 from tests.support.smol import SMOL
 from tests.support.tiny_gguf import write_tiny_gguf

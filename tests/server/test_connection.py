@@ -17,9 +17,9 @@ import uvicorn
 import uvloop
 from uvicorn.server import ServerState
 
-from benchmarks.soak import narrow_socket
-from benchmarks.soak_replies import PATHS, read_reply
-from benchmarks.soak_traffic import body_for
+from tests.support.faults.soak import narrow_socket
+from tests.support.faults.strict_replies import PATHS, read_reply
+from tests.support.faults.traffic import body_for
 from tests.support.scripted_server import DONE, ScriptedServer, answer, delta, stream
 from tests.support.server import Server, wait_until
 from tokenrig.core.limits import Limits

@@ -7,11 +7,11 @@ import sys
 
 import pytest
 
-from benchmarks.holdings import Holdings, busy_count, cap_memory
-from benchmarks.overload import overload
-from benchmarks.soak import OPTIONS, Soak, narrow_socket, soak
-from benchmarks.soak_replies import PATHS, Fault, read_reply
-from benchmarks.soak_traffic import body_for
+from tests.support.faults.overload import overload
+from tests.support.faults.resource_usage import Holdings, busy_count, cap_memory
+from tests.support.faults.soak import OPTIONS, Soak, narrow_socket, soak
+from tests.support.faults.strict_replies import PATHS, Fault, read_reply
+from tests.support.faults.traffic import body_for
 from tests.support.server import Server, wait_until
 from tests.support.tiny_gguf import write_tiny_gguf
 

@@ -8,8 +8,8 @@ from contextlib import closing
 import pytest
 import uvloop
 
-from benchmarks.soak_replies import PATHS
-from benchmarks.soak_traffic import body_for
+from tests.support.faults.strict_replies import PATHS
+from tests.support.faults.traffic import body_for
 from tests.support.scripted_server import ScriptedServer, refuse
 from tests.support.server import Server
 from tokenrig.config.settings import ModelSettings, Settings

@@ -9,9 +9,9 @@ import sys
 
 import pytest
 
-from benchmarks.holdings import cap_memory
-from benchmarks.soak_replies import PATHS, read_reply
-from benchmarks.soak_traffic import body_for
+from tests.support.faults.resource_usage import cap_memory
+from tests.support.faults.strict_replies import PATHS, read_reply
+from tests.support.faults.traffic import body_for
 from tests.support.scripted_server import DONE, ScriptedServer, delta, stream
 from tests.support.server import Server, answer_on
 from tests.support.tiny_gguf import CONTEXT, write_tiny_encoder, write_tiny_gguf

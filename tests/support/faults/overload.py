@@ -20,9 +20,9 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from benchmarks.holdings import Holdings, cap_memory
-from benchmarks.soak_replies import PATHS, Fault, read_reply, require
-from benchmarks.soak_traffic import body_for
+from tests.support.faults.resource_usage import Holdings, cap_memory
+from tests.support.faults.strict_replies import PATHS, Fault, read_reply, require
+from tests.support.faults.traffic import body_for
 from tests.support.server import Server
 from tests.support.tiny_gguf import write_tiny_gguf
 from tokenrig.config.machine import raise_open_file_limit

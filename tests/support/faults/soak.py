@@ -19,9 +19,9 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.holdings import Holdings, busy_count
-from benchmarks.soak_replies import PATHS, Fault, read_reply, require
-from benchmarks.soak_traffic import MARKER, Request, Traffic
+from tests.support.faults.resource_usage import Holdings, busy_count
+from tests.support.faults.strict_replies import PATHS, Fault, read_reply, require
+from tests.support.faults.traffic import MARKER, Request, Traffic
 from tests.support.server import Server, answer_on, wait_until
 from tokenrig.core.limits import Limits
 

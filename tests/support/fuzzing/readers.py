@@ -27,10 +27,10 @@ import msgspec
 import pyarrow
 import pyarrow.parquet
 
-from benchmarks.mutants import field_by_field, in_pieces, spoiled
-from benchmarks.valid_bodies import BODIES
-from benchmarks.valid_replies import REPLIES
 from tests.loadtest.test_apis import exchange
+from tests.support.fuzzing.mutants import field_by_field, in_pieces, spoiled
+from tests.support.fuzzing.valid_bodies import BODIES
+from tests.support.fuzzing.valid_replies import REPLIES
 from tests.support.replies import parse_pieces
 from tokenrig.chat_format.expected_reply import Expected
 from tokenrig.chat_format.tool_formats import VERSIONS, any_version

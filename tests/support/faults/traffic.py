@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Callable
 from typing import NamedTuple
 
-from benchmarks.soak_replies import PATHS, Choice, read_reply, require
+from tests.support.faults.strict_replies import PATHS, Choice, read_reply, require
 from tests.support.server import Server
 
 MARKER = re.compile(r"zq[0-9]{9}")
