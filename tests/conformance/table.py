@@ -28,8 +28,9 @@ class PassedOn(NamedTuple):
 
 
 class Absent(NamedTuple):
-    """The request is served, and the reply lacks this."""
+    """The answer lacks something: the check raises `Missing` with exactly these words."""
 
+    words: str
     shown = "no"
 
 
@@ -49,7 +50,7 @@ _REMOTE = {
 _UNENFORCED = ("required_call", "named_call", "single_calls", "strict_tool", "streamed_call")
 _NO_EMBEDDINGS = {
     **dict.fromkeys(("embeddings", "embedded_tokens", "dimensions"), Refused("embed")),
-    "wrong_task": Absent(),
+    "wrong_task": Absent("a refusal"),
 }
 _OPENVINO = {
     **_LOCAL,
@@ -63,8 +64,8 @@ _OPENVINO = {
     "logit_bias": Refused("logit_bias"),
     "repetition_penalty": Refused("repetition_penalty"),
     "scoring": Refused("echo"),
-    "cached_tokens": Absent(),
-    "unenforceable": Absent(),
+    "cached_tokens": Absent("prompt_tokens_details"),
+    "unenforceable": Absent("the keyword in the refusal"),
 }
 DIFFERENCES = {
     "native": _LOCAL | _NO_EMBEDDINGS,

@@ -1,16 +1,17 @@
 import json
+from functools import partial
+from types import SimpleNamespace
 
 import openai
 import pytest
 
 from tests.conformance.features import FEATURES
+from tests.conformance.features.row import Missing, reported
 from tests.conformance.table import DIFFERENCES, PAGE, Absent, PassedOn, Refused, with_table
 
 
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize("check", FEATURES, ids=lambda check: check.__name__)
-def test_an_engine_does_what_the_table_says(engine, subject, check):
-    match DIFFERENCES[engine].get(check.__name__):
+def assert_conforms(subject, check, difference):
+    match difference:
         case None:
             check(subject)
         case Refused(words):
@@ -23,11 +24,29 @@ def test_an_engine_does_what_the_table_says(engine, subject, check):
                 check(subject)
             assert raised.value.code == "unsupported_parameter"
             assert words in json.dumps(subject.provider.requests[-1].body)
-        case Absent():
-            with pytest.raises((AssertionError, AttributeError, pytest.fail.Exception)):
+        case Absent(words):
+            with pytest.raises(Missing) as raised:
                 check(subject)
+            assert str(raised.value) == words
         case other:
             pytest.skip(other.__doc__)
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("check", FEATURES, ids=lambda check: check.__name__)
+def test_an_engine_does_what_the_table_says(engine, subject, check):
+    assert_conforms(subject, check, DIFFERENCES[engine].get(check.__name__))
+
+
+@pytest.mark.parametrize(
+    ("field", "failure"),
+    [("present", pytest.fail.Exception), ("also_absent", AssertionError), ("typo", AttributeError)],
+)
+def test_a_row_marked_absent_fails_unless_that_very_field_is_missing(field, failure):
+    reply = SimpleNamespace(present=1, absent=None, also_absent=None)
+    assert_conforms(reply, partial(reported, field="absent"), Absent("absent"))
+    with pytest.raises(failure):
+        assert_conforms(reply, partial(reported, field=field), Absent("absent"))
 
 
 def test_the_docs_hold_the_table():

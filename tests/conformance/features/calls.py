@@ -4,7 +4,7 @@ import json
 
 import jsonschema
 
-from tests.conformance.features.row import feature, refusal
+from tests.conformance.features.row import Missing, feature, refusal
 from tests.conformance.subjects import QUESTION_TOKENS
 
 ASKING = "When is high tide in Brest?"
@@ -107,7 +107,8 @@ def unenforceable(subject):
     """A 400 for a `strict` schema that can't be enforced; any other is, as far as it can be"""
     ports = {"type": "array", "items": {"enum": ["Brest"]}, "maxItems": 1, "uniqueItems": True}
     schema = {"type": "object", "properties": {"ports": ports}, "required": ["ports"]}
-    assert "uniqueItems" in refusal(ask, subject, tools=[tool("a", schema, strict=True)]).message
+    if "uniqueItems" not in refusal(ask, subject, tools=[tool("a", schema, strict=True)]).message:
+        raise Missing("the keyword in the refusal")
     wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema, "strict": True}}
     assert "uniqueItems" in refusal(subject.chat, response_format=wanted).message
     reply = ask(subject, tools=[tool("a", schema)], tool_choice=named("a"))

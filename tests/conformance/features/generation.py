@@ -8,7 +8,7 @@ import openai
 import psutil
 import pytest
 
-from tests.conformance.features.row import feature, refusal
+from tests.conformance.features.row import feature, refusal, reported
 from tests.conformance.subjects import CONTEXT, QUESTION, QUESTION_TOKENS, SLOTS
 from tests.support.server import wait_until
 
@@ -219,7 +219,7 @@ def cached_tokens(subject):
     """Prefix reuse, shown in `cached_tokens`"""
     prompt = "again and " * 80
     first, second = (subject.complete(prompt + end, max_tokens=1).usage for end in "ab")
-    assert first.prompt_tokens_details.cached_tokens < 8
+    assert reported(first, "prompt_tokens_details").cached_tokens < 8
     assert 128 <= second.prompt_tokens_details.cached_tokens < second.prompt_tokens
 
 

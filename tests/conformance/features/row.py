@@ -3,10 +3,13 @@
 from collections import defaultdict
 
 import openai
-import pytest
 
 # By module.
 ROWS = defaultdict(list)
+
+
+class Missing(AssertionError):
+    """The server answered, but its answer lacks what the argument names."""
 
 
 def feature(check):
@@ -15,6 +18,16 @@ def feature(check):
 
 
 def refusal(call, *arguments, **options):
-    with pytest.raises(openai.BadRequestError) as raised:
+    """The 400 that the call must get."""
+    try:
         call(*arguments, **options)
-    return raised.value
+    except openai.BadRequestError as error:
+        return error
+    raise Missing("a refusal")
+
+
+def reported(reply, field):
+    """The value of an optional field, which the reply must have."""
+    if (value := getattr(reply, field)) is None:
+        raise Missing(field)
+    return value
