@@ -5,29 +5,11 @@ import pytest
 from tokenrig.core.errors import error_with_status
 from tokenrig.protocol.secrets import Secrets
 from tokenrig.protocol.upstream.failures import (
-    asked_wait,
     backoff,
     may_pass,
     passed_headers,
     read_error,
 )
-
-NOON, LATER = "Thu, 01 Jan 1970 12:00:00 GMT", "Thu, 01 Jan 1970 12:00:07 GMT"
-
-
-@pytest.mark.parametrize(
-    ("headers", "wait"),
-    [
-        ({"retry-after-ms": "250", "retry-after": "9"}, 0.25),
-        ({"retry-after-ms": "soon", "retry-after": "1.5"}, 1.5),
-        ({"retry-after": LATER}, 4),
-        ({"retry-after": LATER, "date": NOON}, 7),
-        ({"retry-after": NOON}, 0),
-        *(({"retry-after": text}, None) for text in ("", "-1", "nan", "inf", "Thu, 99 Jan")),
-    ],
-)
-def test_the_wait_that_is_asked_for(headers, wait):
-    assert asked_wait(headers, now=12 * 3600 + 3) == wait
 
 
 def test_waits_double_up_to_a_limit_and_are_never_less_than_asked():

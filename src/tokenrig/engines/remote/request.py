@@ -16,9 +16,9 @@ from aiohttp.http import HttpProcessingError
 from tokenrig.core.errors import TokenrigError, Unavailable, error_with_status
 from tokenrig.core.request_memory import CURRENT
 from tokenrig.engines.remote.connection import CONNECT_TIMEOUT, ConnectionPool, Upstream
+from tokenrig.protocol.retry_after import parse_retry_after
 from tokenrig.protocol.upstream.failures import (
     LONGEST_WAIT,
-    asked_wait,
     backoff,
     bad_reply,
     may_pass,
@@ -248,7 +248,7 @@ class RemoteRequest:
             body = b""
         remedy = self._upstream.key_remedy if response.status == 401 else ""
         error = read_error(response.status, body, self._link.secrets, remedy)
-        error.retry_after = asked_wait(response.headers, time.time())
+        error.retry_after = parse_retry_after(response.headers.get, time.time())
         return error
 
     async def _read_up_to(self, limit: int) -> bytes:

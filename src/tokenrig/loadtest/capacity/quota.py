@@ -1,9 +1,12 @@
 """Per-minute quotas: how replies show one, and how much of it a load takes."""
 
+import math
 import re
+import time
 from typing import NamedTuple
 
 from tokenrig.loadtest.capacity.document import Cause, Quota
+from tokenrig.protocol.retry_after import parse_retry_after
 from tokenrig.store.records import Record
 
 WINDOW_S = 60.0
@@ -12,7 +15,7 @@ _HEADERS = ("x-ratelimit-limit-{}", "anthropic-ratelimit-{}-limit")
 _PER_MINUTE = re.compile(r"per.min|/min|\b[rt]pm\b|rate.?limit", re.I)
 _OF_TOKENS = re.compile(r"\btpm\b|tokens?.(per|rate)|tokens/", re.I)
 _OF_REQUESTS = re.compile(r"\brpm\b|(requests?|calls?).(per|rate)|requests/", re.I)
-# A full queue asks for less.
+# A 429 that asks for this long a wait is taken for a quota. A full queue asks for a shorter one.
 _QUOTA_PAUSE_S = 5
 
 
@@ -44,7 +47,7 @@ def refusal(record: Record) -> Cause | None:
     if _OF_REQUESTS.search(said):
         return "requests_quota"
     headers = record.transcript.headers if record.transcript else {}
-    long_pause = _count(headers.get("retry-after", "")) >= _QUOTA_PAUSE_S
+    long_pause = math.ceil(parse_retry_after(headers.get, time.time()) or 0) >= _QUOTA_PAUSE_S
     return "quota" if long_pause or _PER_MINUTE.search(said) else None
 
 

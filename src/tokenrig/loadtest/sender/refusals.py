@@ -1,7 +1,6 @@
 """What to do when the server says no: wait, or give up on a run that can't work."""
 
 import asyncio
-import math
 import re
 import time
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from tokenrig.loadtest.exchange import Exchange
 from tokenrig.loadtest.recording.reply_reader import Failed, Reply, refusal
 from tokenrig.loadtest.rows import Endpoint
 from tokenrig.loadtest.sender.messages import Accepted, Doubt
+from tokenrig.protocol.retry_after import parse_retry_after
 
 # Without it, a timed level would spin on a server that has gone, or that names no time to wait.
 _USUAL_PAUSE_S = 0.1
@@ -31,27 +31,8 @@ def pause_after(exchange: Exchange) -> float:
         return _USUAL_PAUSE_S
     if exchange.status != 429:
         return 0
-    if (milliseconds := _number(exchange.header("retry-after-ms"))) is not None:
-        return milliseconds / 1000
-    asked = exchange.header("retry-after")
-    if (seconds := _number(asked)) is not None:
-        return seconds
-    if not asked:
-        return _USUAL_PAUSE_S
-    from email.utils import parsedate_to_datetime
-
-    try:
-        return max(0, parsedate_to_datetime(asked).timestamp() - time.time())
-    except (ValueError, OverflowError):
-        return _USUAL_PAUSE_S
-
-
-def _number(text: str) -> float | None:
-    try:
-        number = float(text)
-    except ValueError:
-        return None
-    return number if 0 <= number < math.inf else None
+    asked = parse_retry_after(exchange.header, time.time())
+    return _USUAL_PAUSE_S if asked is None else asked
 
 
 class Trial:

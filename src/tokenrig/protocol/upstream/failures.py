@@ -1,11 +1,8 @@
 """A remote's errors and headers as ours, and whether to try again."""
 
-import email.utils
 import json
-import math
 import re
 from collections.abc import Mapping
-from datetime import UTC
 from typing import Any
 
 from tokenrig.core.errors import OF_THE_REQUEST, TokenrigError, error_with_status
@@ -129,20 +126,6 @@ def passed_headers(given: Mapping[str, str], secrets: Secrets) -> dict[str, str]
     }
 
 
-def asked_wait(headers: Mapping[str, str], now: float) -> float | None:
-    """In seconds. `now` is the time of day, for a `Retry-After` that is a date."""
-    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
-        try:
-            wait = float(headers.get(name, "")) * unit
-        except ValueError:
-            continue
-        if math.isfinite(wait) and wait >= 0:
-            return wait
-    until = _date(headers.get("retry-after", ""))
-    # The remote's clock is the one that the date is on.
-    return None if until is None else max(0, until - (_date(headers.get("date", "")) or now))
-
-
 def may_pass(error: TokenrigError, should_retry: str | None = None) -> bool:
     """Whether the same request may succeed later. `should_retry` is that header's value."""
     if should_retry in ("true", "false"):
@@ -190,11 +173,3 @@ def _status(detail: dict[str, Any], code: str | None, kind: str | None) -> int:
         if re.fullmatch(r"[45][0-9][0-9]", given := str(detail.get(name))):
             return int(given)
     return _STATUSES.get(code or "") or _STATUSES.get(kind or "", BAD_GATEWAY)
-
-
-def _date(text: str) -> float | None:
-    try:
-        moment = email.utils.parsedate_to_datetime(text)
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    except (ValueError, OverflowError):
-        return None
