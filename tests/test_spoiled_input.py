@@ -1,4 +1,4 @@
-"""Short forms of benchmarks/harsh_readers.py and benchmarks/harsh_api.py."""
+"""Short runs of the fuzz cases that benchmarks.harsh_readers and benchmarks.harsh_api use."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""Short forms of the soak and the overload in benchmarks/, and replies that outgrow memory."""
+"""Short runs of the soak and overload tests, and replies that outgrow their memory limit."""
 
 import contextlib
 import json
@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.support.faults.overload import overload
-from tests.support.faults.resource_usage import Holdings, busy_count, cap_memory
+from tests.support.faults.resource_usage import ResourceUsage, busy_count, cap_memory
 from tests.support.faults.soak import OPTIONS, Soak, narrow_socket, soak
 from tests.support.faults.strict_replies import PATHS, Fault, read_reply
 from tests.support.faults.traffic import body_for
@@ -53,9 +53,9 @@ def test_the_soak_would_notice_a_strangers_reply_or_a_cut_one(served):
 
 
 def test_the_soak_would_notice_a_leak():
-    before = Holdings(50, 300, 20, 3, 1, 0)
+    before = ResourceUsage(50, 300, 20, 3, 1, 0)
     assert before.leaks(before) == []
-    assert len(Holdings(90, 500, 21, 6, 2, 1).leaks(before)) == len(before)
+    assert len(ResourceUsage(90, 500, 21, 6, 2, 1).leaks(before)) == len(before)
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,13 @@
-"""Ten times the requests that a model's slots and queue hold, each with a long reply.
+"""Floods a server with ten times the requests that a model's slots and queue hold.
 
-    python -m benchmarks.overload [SHAPE]... [--slots 32] [--waiting 1024] [--mib 1]
-
-It starts its own server on loopback, with a tiny model and capped memory, and exits with 1 if it
-finds a fault. The shapes are small, large (--mib of text), items (--mib of tiny values), choices.
+`python -m benchmarks.overload` runs it at full size, and the tests with a short queue.
 """
 
-import argparse
 import asyncio
 import contextlib
 import io
 import json
 import statistics
-import tempfile
 import time
 from collections import Counter
 from http.client import parse_headers
@@ -20,19 +15,15 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from tests.support.faults.resource_usage import Holdings, cap_memory
+from tests.support.faults.resource_usage import ResourceUsage
 from tests.support.faults.strict_replies import PATHS, Fault, read_reply, require
 from tests.support.faults.traffic import body_for
 from tests.support.server import Server
-from tests.support.tiny_gguf import write_tiny_gguf
-from tokenrig.config.machine import raise_open_file_limit
 
 SHAPES = ("small", "large", "items", "choices")
 # Requests that are on their way and have no answer yet.
 _AT_ONCE = 200
 _PIECE = 2**18
-# Long enough for the server and the worker to give freed memory back.
-_QUIET_S = 5
 
 
 def bodies(shape: str, size: int) -> dict[str, bytes]:
@@ -132,9 +123,9 @@ async def _read_on(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -
 
 def overload(server: Server, shape: str, capacity: int, size: int) -> dict:
     """Memory goes back only after a quiet spell, so it is not judged here."""
-    before, worker, flood = Holdings.at_rest(server), server.worker, Flood(server)
+    before, worker, flood = ResourceUsage.at_rest(server), server.worker, Flood(server)
     asyncio.run(flood.run(bodies(shape, size), 10 * capacity))
-    after = Holdings.at_rest(server)
+    after = ResourceUsage.at_rest(server)
     faults = [f"{count} times {fault}" for fault, count in flood.faults.items()]
     faults += [leak for leak in after.leaks(before) if "_mib" not in leak]
     if server.ask(PATHS["chat"], body_for("chat", "a", 1)).status != 200 or server.worker != worker:
@@ -151,33 +142,3 @@ def overload(server: Server, shape: str, capacity: int, size: int) -> dict:
 def _spread(times: list[float]) -> dict[str, int]:
     ms = [round(1000 * one) for one in times] or [0]
     return {"median": round(statistics.median(ms)), "max": max(ms)}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("shapes", nargs="*", default=SHAPES)
-    parser.add_argument("--slots", type=int, default=32)
-    parser.add_argument("--waiting", type=int, default=1024)
-    parser.add_argument("--mib", type=float, default=1)
-    given, faults = parser.parse_args(), 0
-    if unknown := set(given.shapes) - set(SHAPES):
-        parser.error(f"{unknown.pop()} is no shape. Choose among {', '.join(SHAPES)}.")
-    raise_open_file_limit(2**16)
-    config = f"[limits]\nwaiting_requests = {given.waiting}"
-    for shape in given.shapes:
-        with tempfile.TemporaryDirectory() as home:
-            model = write_tiny_gguf(f"{home}/tiny.gguf", "plain")
-            with Server(model, "--slots", given.slots, config=config, TOKENRIG_HOME=home) as server:
-                cap_memory(server, 2048)
-                capacity, size = given.slots + given.waiting, int(given.mib * 2**20)
-                result = overload(server, shape, capacity, size)
-                time.sleep(_QUIET_S)
-                after = Holdings.at_rest(server)
-                result["after_mib"] = {"server": after.server_mib, "worker": after.worker_mib}
-        faults += len(result["faults"])
-        print(shape, json.dumps(result), flush=True)
-    raise SystemExit(bool(faults))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,4 @@
-"""What a server holds at rest, to compare before and after it has been mistreated."""
+"""An idle server's memory, files, threads and children, to compare before and after a test."""
 
 import re
 import time
@@ -12,7 +12,7 @@ _SETTLE_S = 60
 _BUSY = ("requests_in_flight", "sequences_running", "sequences_waiting")
 
 
-class Holdings(NamedTuple):
+class ResourceUsage(NamedTuple):
     server_mib: int
     worker_mib: int
     open_files: int
@@ -21,7 +21,7 @@ class Holdings(NamedTuple):
     requests_and_slots: int
 
     @classmethod
-    def at_rest(cls, server: Server) -> "Holdings":
+    def at_rest(cls, server: Server) -> "ResourceUsage":
         """Once it is idle and has closed its last connection, or else as it is after a minute."""
         deadline = time.monotonic() + _SETTLE_S
         process = psutil.Process(server.process.pid)
@@ -42,7 +42,7 @@ class Holdings(NamedTuple):
             busy,
         )
 
-    def leaks(self, before: "Holdings") -> list[str]:
+    def leaks(self, before: "ResourceUsage") -> list[str]:
         """Allocators keep some freed memory, and asyncio's pool keeps the threads that it made."""
         most = before._replace(
             server_mib=before.server_mib + 24,

@@ -1,11 +1,8 @@
-"""Mixed traffic from rude clients, while a worker is killed again and again.
+"""A soak test: mixed traffic from clients that leave or stall, while workers are killed.
 
-    python -m benchmarks.soak [--model M] [--seconds 600] [--kill-every 60] [--replicas N]
-
-It starts its own server on loopback, and exits with 1 if it finds a fault.
+`python -m benchmarks.soak` runs it for ten minutes, and the tests for a few seconds.
 """
 
-import argparse
 import contextlib
 import http.client
 import json
@@ -13,13 +10,12 @@ import random
 import re
 import select
 import socket
-import tempfile
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support.faults.resource_usage import Holdings, busy_count
+from tests.support.faults.resource_usage import ResourceUsage, busy_count
 from tests.support.faults.strict_replies import PATHS, Fault, read_reply, require
 from tests.support.faults.traffic import MARKER, Request, Traffic
 from tests.support.server import Server, answer_on, wait_until
@@ -48,7 +44,7 @@ class Soak:
         self._markers: set[str] = set()
         self._lock = threading.Lock()
 
-    def run(self, seconds: float, kill_every: float) -> Holdings:
+    def run(self, seconds: float, kill_every: float) -> ResourceUsage:
         """The first kill comes half a period in. Returns what the server holds afterwards."""
         stop = threading.Event()
         stalled: list[tuple[Request, http.client.HTTPConnection, float]] = []
@@ -71,7 +67,7 @@ class Soak:
         # The last worker may have been killed with nobody left to ask for another.
         self._finish(request := self.traffic.bulky(self._chance), self._send(request), float("inf"))
         wait_until(self._is_whole)
-        return Holdings.at_rest(self._server)
+        return ResourceUsage.at_rest(self._server)
 
     def _kill(self) -> None:
         wait_until(self._is_whole)
@@ -181,24 +177,3 @@ def soak(server: Server, seconds: float, kill_every: float) -> dict:
         "before": before._asdict(),
         "after": after._asdict(),
     }
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--seconds", type=float, default=600)
-    parser.add_argument("--kill-every", type=float, default=60)
-    parser.add_argument("--replicas", type=int)
-    given = parser.parse_args()
-    replicas = ("--replicas", given.replicas) if given.replicas else ()
-    with (
-        tempfile.TemporaryDirectory() as home,
-        Server(given.model, *OPTIONS, *replicas, TOKENRIG_HOME=home) as server,
-    ):
-        result = soak(server, given.seconds, given.kill_every)
-    print(json.dumps(result, indent=2))
-    raise SystemExit(bool(result["faults"]))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,21 +1,14 @@
-"""Whether spoiled input crashes or hangs the readers of streams, tool calls and datasets.
-
-    python -m benchmarks.harsh_readers [--seconds 30] [--seed 0] [READER ...]
+"""Endless fuzz cases for the readers of streams, tool calls and datasets.
 
 A reader may only refuse with one of our own errors. Streams and tool calls must also read the same
 however they are split.
 """
 
-import argparse
 import gzip
 import io
 import json
 import random
-import signal
-import sys
 import tempfile
-import time
-import traceback
 from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
@@ -27,7 +20,7 @@ import msgspec
 import pyarrow
 import pyarrow.parquet
 
-from tests.loadtest.test_apis import exchange
+from tests.support.api_streams import exchange
 from tests.support.fuzzing.mutants import field_by_field, in_pieces, spoiled
 from tests.support.fuzzing.valid_bodies import BODIES
 from tests.support.fuzzing.valid_replies import REPLIES
@@ -46,7 +39,6 @@ from tokenrig.protocol.upstream.reader import ReplyReader
 
 # The last argument of each is its input.
 Cases = Iterator[partial[None]]
-HANG_S = 5
 ROWS: list[Any] = [
     {"timestamp": 1.5, "prompt": "a", "system": "b", "max_tokens": 3, "stop": ["c"], "seed": 1},
     {"time": "2024-01-31 14:05:09.25+01:00", "instruction": "a", "input": "b"},
@@ -152,44 +144,3 @@ def datasets(chance: random.Random) -> Cases:
             if chance.random() < 0.5:
                 suffix, data = "jsonl", chance.choice(odd)
             yield partial(read, Path(folder, f"rows.{suffix}"), data)
-
-
-def hung(*_: object) -> None:
-    raise RuntimeError(f"One input took over {HANG_S} s.")
-
-
-def main() -> None:
-    readers = {reader.__name__: reader for reader in (streams, tool_calls, datasets)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("readers", nargs="*", default=list(readers), help=", ".join(readers))
-    parser.add_argument("--seconds", type=float, default=30, help="for each reader")
-    parser.add_argument("--seed", type=int, default=0)
-    given = parser.parse_args()
-    signal.signal(signal.SIGALRM, hung)
-    faults = set()
-    for name in given.readers:
-        count, deadline = 0, time.monotonic() + given.seconds
-        for read in readers[name](random.Random(given.seed)):
-            if time.monotonic() > deadline:
-                break
-            count += 1
-            signal.alarm(HANG_S)
-            try:
-                read()
-            except Exception as error:
-                place = traceback.extract_tb(error.__traceback__)[-1]
-                if (fault := (type(error), place.filename, place.lineno)) not in faults:
-                    faults.add(fault)
-                    print(
-                        f"{read.args[-1]!a:.700}",
-                        ascii(error)[:300],
-                        *traceback.format_tb(error.__traceback__, -3),
-                        sep="\n",
-                    )
-            signal.alarm(0)
-        print(f"{name}: {count} inputs", flush=True)
-    sys.exit(f"{len(faults)} kinds of fault" if faults else 0)
-
-
-if __name__ == "__main__":
-    main()

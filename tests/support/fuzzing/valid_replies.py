@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from tests.loadtest.test_apis import FINAL, STREAMS
+from tests.support.api_streams import FINAL, STREAMS
 
 _TIMINGS = {"timings": {"queue_ms": 1, "prefill_ms": 2, "decode_ms": 3}}
 _DETAILS = {
