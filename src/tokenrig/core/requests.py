@@ -16,7 +16,11 @@ TokenCount = Annotated[int, Meta(ge=1, le=2**63 - 1)]
 
 
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """How tokens are chosen. `None` leaves a value to the model's configuration."""
+    """How tokens are chosen. `None` leaves a value to the model's configuration.
+
+    An engine refuses a new field, here or in `Generation`, until its `EngineSpec` lists the field's
+    name among its capabilities.
+    """
 
     temperature: Temperature | None = None
     top_p: Share | None = None
@@ -28,6 +32,7 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
     max_tokens: TokenCount | None = None
 
     def over(self, defaults: "Sampling") -> "Sampling":
+        """Returns these values, with those that are not set taken from `defaults`."""
         given = msgspec.structs.asdict(self).items()
         return msgspec.structs.replace(defaults, **{k: v for k, v in given if v is not None})
 
@@ -43,7 +48,7 @@ class ToolCall(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaul
 
 class Message(msgspec.Struct, frozen=True, omit_defaults=True):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    # All of its text.
+    # The message's text. If the content came in parts, their texts are joined here.
     content: str
     name: str | None = None
     reasoning_content: str | None = None
@@ -89,7 +94,7 @@ class JsonFormat(NamedTuple):
     schema: dict[str, Any]
     # Whether a schema that can't be enforced in full is an error.
     strict: bool
-    # Where the request has the schema, for errors.
+    # The parameter that holds the schema, for error messages.
     param: str
 
 
@@ -106,7 +111,7 @@ class Generation(msgspec.Struct, frozen=True, omit_defaults=True):
     # None asks for no logprobs; 0 for the chosen token's alone.
     top_logprobs: int | None = None
     tools: tuple[Tool, ...] = ()
-    # Without tools, these two are None.
+    # These two are None if there are no tools.
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     # In OpenAI's format. Plain text is None.
@@ -120,13 +125,13 @@ class Generation(msgspec.Struct, frozen=True, omit_defaults=True):
     newer_limit_name: bool = False
     # Whether the caller gave its tools as `functions`, and reads a call as `function_call`.
     older_call_fields: bool = False
-    # Whether a local engine may start from what it has cached, which changes rounding.
+    # Whether a local engine may use its prefix cache, which can change how the logits are rounded.
     reuse_prefix: bool = True
     # Whether a local engine leaves reasoning and calls in the text, as the model wrote them.
     verbatim: bool = False
     # Whether the caller reads the events as they come. If not, an engine may deliver all at once.
     streamed: bool = True
-    # Hints and unknown fields, which only openai and azure pass on.
+    # Hints and unknown fields. Only remote engines pass them on.
     extra: dict[str, Any] = {}
     # Headers that tie this request to the caller's: x-request-id, traceparent and tracestate.
     trace: dict[str, str] = {}
@@ -134,7 +139,7 @@ class Generation(msgspec.Struct, frozen=True, omit_defaults=True):
     echo: bool = False
     # Whether nothing is generated, whatever `max_tokens` is.
     prompt_only: bool = False
-    # Fields that the caller would rather go without than be refused for.
+    # Options that are dropped, instead of refused, if the model can't honour them.
     preferences: tuple[str, ...] = ()
 
     @property
@@ -146,7 +151,7 @@ class Generation(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.response_format is not None or bool(self.allowed_replies)
 
     def json_format(self) -> JsonFormat | None:
-        """What `response_format` asks for. Refuses a type that only some other server knows."""
+        """Returns the schema that `response_format` asks for, and refuses an unknown type."""
         given = self.response_format
         if given is None:
             return None

@@ -13,7 +13,6 @@ import msgspec
 
 from tokenrig.config.applicability import check_applicable, inapplicable
 from tokenrig.config.settings import ModelSettings, check_placement
-from tokenrig.core.capabilities import Capability
 from tokenrig.core.errors import CannotRun, InvalidInput, TokenrigError
 from tokenrig.core.extras import install_line
 from tokenrig.engines.engine import Engine, Launch
@@ -31,7 +30,7 @@ T = TypeVar("T")
 class EngineSpec:
     # It has `async def start(launch: Launch) -> Engine`, and is imported when first needed.
     module: str
-    capabilities: frozenset[Capability] = frozenset()
+    capabilities: frozenset[str] = frozenset()
     # What its extra installs. The extra has the engine's name.
     needs: tuple[str, ...] = ()
     # What it runs, unless `command` says otherwise.
@@ -41,13 +40,13 @@ class EngineSpec:
     remote: bool = False
 
 
-_PIPELINE = frozenset[Capability]({"tools", "reasoning_effort"})
-_ECHO = frozenset[Capability]({"echo"})
-_LOCAL = (_PIPELINE | _ECHO) | frozenset[Capability](
+_PIPELINE = frozenset({"tools", "reasoning_effort"})
+_ECHO = frozenset({"echo"})
+_LOCAL = (_PIPELINE | _ECHO) | frozenset(
     {"response_format", "enforced_calls", "logit_bias", "top_logprobs", "repetition_penalty"}
 )
-_MANAGED = _LOCAL | frozenset[Capability]({"media"})
-_REMOTE = _MANAGED | frozenset[Capability]({"verbosity", "suffix", "media_urls"})
+_MANAGED = _LOCAL | frozenset({"media"})
+_REMOTE = _MANAGED | frozenset({"verbosity", "suffix", "media_urls"})
 _TORCH = ("torch", "transformers", "sentence_transformers")
 
 ENGINES = {
