@@ -7,8 +7,8 @@ import transformers
 from tests.inference.rig import Rig, words
 from tokenrig.backends.sizing import MemoryBudget
 from tokenrig.config.settings import ModelSettings
-from tokenrig.engines.local.transformers_worker import load_generator
 from tokenrig.engines.prepare_process import prepare_for
+from tokenrig.engines.transformers.worker import load_generator
 from tokenrig.inference.messages import Load
 
 

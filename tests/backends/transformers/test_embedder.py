@@ -22,7 +22,7 @@ from tokenrig.backends.sizing import MemoryBudget
 from tokenrig.backends.transformers.model_kind import check_steps, choose_task
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput
-from tokenrig.engines.local.transformers_embedder import load_embedder
+from tokenrig.engines.transformers.embedder import load_embedder
 from tokenrig.inference.messages import Load
 from tokenrig.models.files import ModelFiles
 

@@ -104,7 +104,9 @@ class LocalEngine:
         # Threads are bound through OpenMP, and native has a thread pool of its own instead.
         uses_openmp = launch.settings.engine != "native"
         self._bound = uses_openmp and alone and 1 < self._threads == len(CORES)
-        self._entry = worker or f"tokenrig.engines.local.{launch.settings.engine}_worker:run"
+        name = launch.settings.engine
+        module = "local.native_worker" if name == "native" else f"{name}.worker"
+        self._entry = worker or f"tokenrig.engines.{module}:run"
         reader = FrameReader[Report](Report)
         if launch.ray_address is None:
             environment = worker_environment(os.environ, every_core=self._bound)

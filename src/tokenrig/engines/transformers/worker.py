@@ -177,7 +177,7 @@ def _load(load: Load, budget: MemoryBudget) -> Generator | Embedder:
     assert folder is not None
     if choose_task(Path(folder), settings.source, settings.task) == "generate":
         return load_generator(load, budget)
-    from tokenrig.engines.local.transformers_embedder import load_embedder
+    from tokenrig.engines.transformers.embedder import load_embedder
 
     return load_embedder(load, budget)
 

@@ -1,0 +1,1 @@
+"""The llamacpp engine: our scheduler over llama.cpp's library, in a worker."""
