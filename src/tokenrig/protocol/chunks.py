@@ -1,4 +1,9 @@
-"""Reads what an OpenAI-style server answers: a chunk of a stream, a whole reply, or an error."""
+"""Reads what an OpenAI-style server answers: a chunk of a stream, a whole reply, or an error.
+
+The `Given*` structs are that JSON with every provider's variations, and they alone know where a
+provider puts its text, reasoning, usage and errors. The load tester reduces them to a `Chunk`
+(`read_chunk`). The gateway turns the same structs into events (`upstream/reader.py`).
+"""
 
 import json
 from typing import Annotated, Any, TypeVar
@@ -51,7 +56,7 @@ class Chunk(msgspec.Struct, frozen=True, gc=False):
     blank: bool = False
     # The model reasoned, and what is streamed of that may be a summary or nothing.
     reasoning_withheld: bool = False
-    # Only if it holds a choice other than the first: each one's index, and its part of this chunk.
+    # Each choice's index and its part of this chunk. Empty if only choice 0 is present.
     parts: "tuple[tuple[int, Chunk], ...]" = ()
 
 
@@ -61,10 +66,8 @@ def read_chunk(data: bytes, *, begun: bool = False) -> Chunk:
     Until the reply has `begun`, a delta that names a role only opens it, and is not blank.
     """
     body = decode_reply(data, _DECODER)
-    if body.error or body.object == "error":
-        return Chunk(error=error_message(data))
-    if body.x_groq and body.x_groq.error:
-        return Chunk(error=error_message(msgspec.json.encode(body.x_groq.error)))
+    if error := body.error_json(data):
+        return Chunk(error=error_message(error))
     choices = body.choices or []
     chunk = _joined(choices, body, begun)
     if not choices or (len(choices) == 1 and not choices[0].index):
@@ -89,13 +92,12 @@ def _joined(choices: "list[GivenChoice]", body: "GivenBody", begun: bool) -> Chu
         if delta is None:
             text += choice.text or ""
             continue
-        text += text_of(delta.content) or delta.refusal or ""
-        reasoning += delta.reasoning_content or delta.reasoning or ""
-        if isinstance(delta.content, list):
-            reasoning += "".join(text_of(part.thinking) or "" for part in delta.content)
+        content, thought = delta.texts()
+        text += content or delta.refusal or ""
+        reasoning += thought or ""
         if delta.tool_calls:
             calls += tuple(read_call(place, call) for place, call in enumerate(delta.tool_calls))
-    usage = whole_usage(body.given_usage)
+    usage = whole_usage(body.given_usage) if body.usage or body.x_groq else None
     timings = None if body.timings is None else read_timings(body.timings)
     blank = stepped and not (text or reasoning or calls or finish)
     return Chunk(text, reasoning, calls, finish, usage, timings, None, name_of(body.model), blank)
@@ -104,8 +106,8 @@ def _joined(choices: "list[GivenChoice]", body: "GivenBody", begun: bool) -> Chu
 def read_embeddings(data: bytes) -> tuple[int, Chunk]:
     """How many vectors a reply holds, and the rest of it. The numbers themselves are skipped."""
     body = decode_reply(data, _EMBEDDINGS_DECODER)
-    if body.error or body.object == "error":
-        return 0, Chunk(error=error_message(data))
+    if error := body.error_json(data):
+        return 0, Chunk(error=error_message(error))
     vectors = sum(len(item.embedding) > len(b"null") for item in body.data or ())
     return vectors, Chunk(usage=read_usage(body.usage), model=name_of(body.model))
 
@@ -123,9 +125,6 @@ def error_message(body: bytes) -> str:
         else:
             value = value[0] if isinstance(value, list) else None
     return value.encode(errors="replace").decode() if value else text
-
-
-_Count = Annotated[int, msgspec.Meta(ge=-(2**53), le=2**53)] | None
 
 
 class _Function(msgspec.Struct):
@@ -146,7 +145,7 @@ class _Part(msgspec.Struct):
     thinking: "str | list[_Part] | None" = None
 
 
-class GivenDelta(msgspec.Struct):
+class GivenDelta(msgspec.Struct, gc=False):
     role: Any = None
     content: str | list[_Part] | None = None
     refusal: str | None = None
@@ -154,8 +153,16 @@ class GivenDelta(msgspec.Struct):
     reasoning: str | None = None
     tool_calls: list[GivenToolCall] | None = None
 
+    def texts(self) -> tuple[str | None, str | None]:
+        """Its content and its reasoning, from whichever fields the provider uses for them."""
+        content, reasoning = self.content, self.reasoning_content or self.reasoning
+        if isinstance(content, list):
+            reasoning = reasoning or "".join(_text_of(part.thinking) or "" for part in content)
+            return _text_of(content), reasoning
+        return content, reasoning
 
-class GivenChoice(msgspec.Struct):
+
+class GivenChoice(msgspec.Struct, gc=False):
     index: Any = None
     delta: GivenDelta | None = None
     message: GivenDelta | None = None
@@ -164,19 +171,19 @@ class GivenChoice(msgspec.Struct):
 
 
 class _Details(msgspec.Struct):
-    cached_tokens: _Count = None
-    reasoning_tokens: _Count = None
+    cached_tokens: Count = None
+    reasoning_tokens: Count = None
 
 
 class GivenUsage(msgspec.Struct):
-    prompt_tokens: _Count = None
-    completion_tokens: _Count = None
-    total_tokens: _Count = None
+    prompt_tokens: Count = None
+    completion_tokens: Count = None
+    total_tokens: Count = None
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
 
 
-class GivenBody(msgspec.Struct):
+class GivenBody(msgspec.Struct, gc=False):
     choices: list[GivenChoice] | None = None
     usage: GivenUsage | None = None
     timings: Any = None
@@ -189,6 +196,14 @@ class GivenBody(msgspec.Struct):
     @property
     def given_usage(self) -> GivenUsage | None:
         return self.usage or (self.x_groq.usage if self.x_groq else None)
+
+    def error_json(self, data: bytes) -> bytes | None:
+        """The JSON of the error that it reports, if any. `data` is what it was decoded from."""
+        if self.error or self.object == "error":
+            return data
+        if self.x_groq and self.x_groq.error:
+            return msgspec.json.encode({"error": self.x_groq.error})
+        return None
 
 
 class _Vector(msgspec.Struct):
@@ -232,7 +247,7 @@ def decode_reply(
         raise MalformedChunk(f"The reply is not in {format}: {error}.") from None
 
 
-def text_of(content: str | list[_Part] | None) -> str | None:
+def _text_of(content: str | list[_Part] | None) -> str | None:
     return "".join(part.text or "" for part in content) if isinstance(content, list) else content
 
 
@@ -263,7 +278,11 @@ def whole_usage(usage: GivenUsage | None) -> ReportedUsage | None:
 
 
 def with_total(counts: ReportedUsage, total: int | None) -> ReportedUsage:
-    """xAI and Gemini count reasoning in the total alone, and others count the cache there."""
+    """Adds to the output the tokens that only the total includes.
+
+    xAI and Gemini report reasoning in that way. Other servers add cached tokens to the total, and
+    those are not output.
+    """
     if counts.input_tokens is None or counts.output_tokens is None:
         return counts
     beyond = (total or 0) - counts.input_tokens - counts.output_tokens
@@ -278,12 +297,12 @@ def with_total(counts: ReportedUsage, total: int | None) -> ReportedUsage:
 
 
 def name_of(model: Any) -> str | None:
-    """Azure's first chunk has an empty one."""
+    """None for an empty name, which Azure sends in its first chunk."""
     return model if model and isinstance(model, str) else None
 
 
 def read_timings(timings: Any) -> ReportedTimings | None:
-    """Other servers keep other things under this name."""
+    """Gives None for a `timings` field of another shape, which some servers send."""
     try:
         given = msgspec.convert(timings or {}, _Timings)
     except msgspec.ValidationError:

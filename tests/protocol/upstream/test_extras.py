@@ -40,6 +40,36 @@ def test_padding_and_empty_fields_are_no_extras():
     assert extras_of(chunk, event({"type": "ping"})) is None
 
 
+_TEXT_CHUNKS = st.fixed_dictionaries(
+    {
+        "choices": st.tuples(
+            st.fixed_dictionaries(
+                {
+                    "delta": st.sampled_from(
+                        [{"content": "a"}, {"reasoning": "r"}, {"thought_signature": "s"}]
+                    )
+                },
+                optional={"token_ids": st.sampled_from([None, [7]])},
+            )
+        )
+    },
+    optional={
+        "system_fingerprint": st.sampled_from([None, "one", "two", 3]),
+        "service_tier": st.sampled_from([None, "flex"]),
+        "provider": st.sampled_from(["x", "y"]),
+    },
+)
+
+
+@given(st.lists(_TEXT_CHUNKS, min_size=1, max_size=8))
+def test_decoding_plain_chunks_only_once_changes_no_event(chunks):
+    stream = list(map(event, chunks))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(reader_module, "_MAX_PLAIN_MISSES", 0)
+        decoded_twice = read(*stream)
+    assert read(*stream) == decoded_twice
+
+
 def test_pieces_are_joined_and_repetitions_are_not():
     def chunk(token, **message):
         return event({"choices": [{"delta": message, "token_ids": [token]}], "citations": ["u"]})

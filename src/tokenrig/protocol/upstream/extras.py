@@ -45,15 +45,17 @@ class _Pieces(list[str]):
 
 
 class ExtrasReader:
-    def __init__(self, secrets: Secrets, most_bytes: int) -> None:
+    def __init__(self, secrets: Secrets, max_bytes: int) -> None:
         self._secrets = secrets
-        self._room = most_bytes
+        self._bytes_left = max_bytes
         self._reply: Fields = {}
         self._last_of_reply: Fields = {}
         self._usage: Fields = {}
         self._choices: dict[int, Fields] = {}
         self._messages: dict[int, Fields] = {}
         self._signed: set[int] = set()
+        # Until a message has had a field of the remote's own, there can be no `signatures`.
+        self.has_message_fields = False
 
     def read(self, data: bytes) -> list[Fields]:
         """Takes a chunk that is known to be in OpenAI's format. Gives its choices as they came."""
@@ -64,7 +66,7 @@ class ExtrasReader:
             return []
         # Most servers repeat theirs in every chunk.
         if (own := _own(body, _OF_REPLY)) and own != self._last_of_reply:
-            self._last_of_reply = self._charged(own)
+            self._last_of_reply = self._within_limit(own)
             self._reply.update(own)
         if usage := _own(body.get("usage"), _OF_USAGE):
             for name, known in _DETAILS.items():
@@ -74,16 +76,17 @@ class ExtrasReader:
 
     def read_choice(self, index: int, choice: Fields) -> None:
         if own := _own(choice, _OF_CHOICE):
-            _extend(self._choices.setdefault(index, {}), self._charged(own))
+            _extend(self._choices.setdefault(index, {}), self._within_limit(own))
 
     def read_message(self, index: int, message: Fields, *, whole: bool) -> list[Fields]:
         """Takes a message or a piece of one. Gives the own fields of each of its calls."""
         if own := _own(message, _OF_MESSAGE):
+            self.has_message_fields = True
             gathered = self._messages.setdefault(index, {})
-            for name, value in self._charged(own).items():
+            for name, value in self._within_limit(own).items():
                 gathered[name] = value if whole else _continued(name, gathered.get(name), value)
         calls = message.get("tool_calls")
-        return [self._charged(_own(call, _OF_CALL)) for call in calls] if calls else []
+        return [self._within_limit(_own(call, _OF_CALL)) for call in calls] if calls else []
 
     def signatures(self, index: int) -> list[Extras]:
         """The choice's signatures so far, the first time that it has any."""
@@ -100,9 +103,9 @@ class ExtrasReader:
         found += [] if index else [self._reply, self._usage]
         return [Extras(index, *map(self._finished, found))] if any(found) else []
 
-    def _charged(self, fields: Fields) -> Fields:
-        self._room -= len(msgspec.json.encode(fields)) if fields else 0
-        if self._room < 0:
+    def _within_limit(self, fields: Fields) -> Fields:
+        self._bytes_left -= len(msgspec.json.encode(fields)) if fields else 0
+        if self._bytes_left < 0:
             raise bad_reply("The remote's reply has too much besides its text. Ask for less.")
         return fields
 

@@ -1,4 +1,4 @@
-"""From the bytes of a remote's reply, streamed or whole, to events."""
+"""Turns the bytes of a remote's reply, streamed or whole, into events, logprobs included."""
 
 import codecs
 import math
@@ -31,7 +31,6 @@ from tokenrig.protocol.chunks import (
     GivenUsage,
     MalformedChunk,
     decode_reply,
-    text_of,
     whole_usage,
 )
 from tokenrig.protocol.secrets import Secrets
@@ -66,7 +65,7 @@ class _Entry(msgspec.Struct):
     top_logprobs: "list[_Entry] | None" = None
 
 
-class GivenLogprobs(msgspec.Struct):
+class _GivenLogprobs(msgspec.Struct):
     content: list[_Entry] | None = None
     refusal: list[_Entry] | None = None
     tokens: list[str] | None = None
@@ -74,7 +73,7 @@ class GivenLogprobs(msgspec.Struct):
     top_logprobs: list[dict[str, float | None] | None] | None = None
 
 
-class LogprobReader:
+class _LogprobReader:
     """For one choice. Offsets are counted here, since a remote's may include the prompt."""
 
     def __init__(self, choice: int, top: int, *, echo: bool = False) -> None:
@@ -85,7 +84,7 @@ class LogprobReader:
         self._offset = 0
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def read(self, given: GivenLogprobs) -> Iterator[Logprobs]:
+    def read(self, given: _GivenLogprobs) -> Iterator[Logprobs]:
         for chosen, others in _tokens(given):
             # Text completions list the chosen token even when it is not among the likeliest.
             top = sorted(others, key=lambda entry: -entry.logprob)[: self._top]
@@ -96,7 +95,7 @@ class LogprobReader:
             self._offset += len(self._characters.decode(chosen.piece))
 
 
-def _tokens(given: GivenLogprobs) -> Iterator[tuple[TokenLogprob, list[TokenLogprob]]]:
+def _tokens(given: _GivenLogprobs) -> Iterator[tuple[TokenLogprob, list[TokenLogprob]]]:
     if entries := given.content or given.refusal:
         for entry in entries:
             yield _of_entry(entry), list(map(_of_entry, entry.top_logprobs or ()))
@@ -125,7 +124,7 @@ def _finite(logprob: float | None) -> float:
 
 class _Choice(GivenChoice):
     index: int | None = None
-    logprobs: GivenLogprobs | None = None
+    logprobs: _GivenLogprobs | None = None
     # vLLM puts a token's id here too.
     stop_reason: Any = None
     error: Any = None
@@ -135,8 +134,43 @@ class _Body(GivenBody):
     choices: list[_Choice] | None = None  # type: ignore[assignment]
 
 
+# Finding a remote's own fields takes a second, untyped decoding of the chunk. Most chunks hold
+# only a piece of text, and these three structs prove it in the first decoding: they refuse any
+# field that is not listed, and any value in a field that is typed `None`.
+class _PlainDelta(GivenDelta, forbid_unknown_fields=True):
+    content: str | None = None
+    tool_calls: None = None
+
+
+class _PlainChoice(_Choice, forbid_unknown_fields=True):
+    delta: _PlainDelta | None = None
+    message: None = None
+    error: None = None
+    # vLLM, SGLang and OpenRouter send these as null.
+    token_ids: None = None
+    matched_stop: None = None
+    native_finish_reason: None = None
+
+
+class _PlainBody(_Body, forbid_unknown_fields=True):
+    choices: list[_PlainChoice] | None = None  # type: ignore[assignment]
+    usage: None = None
+    error: None = None
+    x_groq: None = None
+    id: str | None = None
+    created: int | None = None
+    obfuscation: str | None = None
+    # Own fields that remotes repeat in every chunk. They need reading only when they change.
+    system_fingerprint: str | None = None
+    service_tier: str | None = None
+    provider: str | None = None
+
+
 _NO_COUNTS = GivenUsage()
 _DECODER = msgspec.json.Decoder(_Body, strict=False)
+_PLAIN_DECODER = msgspec.json.Decoder(_PlainBody)
+# After this many chunks in a row that were not plain, the rest of the reply is not tried as such.
+_MAX_PLAIN_MISSES = 4
 
 
 class ReplyReader:
@@ -161,6 +195,9 @@ class ReplyReader:
         """
         self._wants_extras = extras
         self._extras = ExtrasReader(secrets, MAX_BODY_BYTES)
+        self._plain_misses = 0
+        # The repeated own fields of the previous chunk, if it was plain.
+        self._repeated: tuple[str | None, ...] | None = None
         self._count = request.choices
         self._top = request.top_logprobs
         self._echo = request.echo
@@ -172,22 +209,22 @@ class ReplyReader:
         self._seen: set[int] = set()
         self._finishes: dict[int, Finish] = {}
         self._calls: dict[int, Calls] = {}
-        self._logprobs: dict[int, LogprobReader] = {}
+        self._logprobs: dict[int, _LogprobReader] = {}
         self._usage = GivenUsage()
         self._timings: Timings | None = None
         # Once it has ended, well or with `error`, it takes no more bytes.
         self.ended = False
-        # It comes after the events that were last returned.
+        # The caller raises this after it has passed on the events that `feed` last returned.
         self.error: TokenrigError | None = None
 
     def feed(self, data: bytes) -> list[Event]:
-        """No bytes is the end of the body."""
+        """Empty `data` marks the end of the body."""
         events: list[Event] = []
         try:
             if self._events is not None:
                 items = self._events.feed(data) if data else self._events.finish()
             else:
-                items = self._gather(data)
+                items = self._buffer(data)
             for item in items:
                 if item[:1] != b"{":
                     if item.strip() == sse.DONE:
@@ -205,7 +242,7 @@ class ReplyReader:
                 self.error = bad_reply(self._secrets.quote(error.message), error.code or "")
         return events
 
-    def _gather(self, data: bytes) -> list[bytes]:
+    def _buffer(self, data: bytes) -> list[bytes]:
         self._body += data
         if len(self._body) > MAX_BODY_BYTES:
             raise too_large()
@@ -216,15 +253,31 @@ class ReplyReader:
                 return self._events.feed(bytes(self._body))
         return [] if data else [bytes(self._body)]
 
+    def _decode_with_extras(self, data: bytes) -> tuple[_Body, bool]:
+        """Also says whether the chunk may hold own fields that have not been read yet."""
+        if self._plain_misses < _MAX_PLAIN_MISSES:
+            try:
+                body = _PLAIN_DECODER.decode(data)
+            except (ValueError, RecursionError):
+                self._plain_misses += 1
+                self._repeated = None
+            else:
+                repeated = body.system_fingerprint, body.service_tier, body.provider
+                changed = repeated != self._repeated
+                self._plain_misses, self._repeated = 0, repeated
+                return body, changed
+        return decode_reply(data, _DECODER), True
+
     def _read(self, data: bytes, events: list[Event]) -> None:
-        body = decode_reply(data, _DECODER)
-        if body.error or body.object == "error":
-            raise read_error(None, data, self._secrets)
-        if body.x_groq and body.x_groq.error:
-            raise read_error(None, msgspec.json.encode({"error": body.x_groq.error}), self._secrets)
-        plain = self._extras.read(data) if self._wants_extras else []
+        if self._wants_extras:
+            body, has_extras = self._decode_with_extras(data)
+        else:
+            body, has_extras = decode_reply(data, _DECODER), False
+        if error := body.error_json(data):
+            raise read_error(None, error, self._secrets)
+        untyped = self._extras.read(data) if has_extras else None
         for place, choice in enumerate(body.choices or ()):
-            given = plain[place] if plain else {}
+            given = untyped[place] if untyped else {}
             index = place if choice.index is None else choice.index
             if index not in self._seen:
                 if not 0 <= index < self._count:
@@ -232,7 +285,7 @@ class ReplyReader:
                 self._seen.add(index)
             if choice.logprobs is not None and self._top is not None:
                 if index not in self._logprobs:
-                    self._logprobs[index] = LogprobReader(index, self._top, echo=self._echo)
+                    self._logprobs[index] = _LogprobReader(index, self._top, echo=self._echo)
                 events += self._logprobs[index].read(choice.logprobs)
             if given:
                 self._extras.read_choice(index, given)
@@ -245,22 +298,19 @@ class ReplyReader:
                 events.append(Text(index, choice.text))
             if choice.finish_reason or choice.error:
                 self._note_finish(index, choice)
-        if (usage := body.given_usage) is not None:
+        if (body.usage or body.x_groq) and (usage := body.given_usage) is not None:
             self._usage = self._usage if usage == _NO_COUNTS else usage
         if body.timings is not None:
             self._timings = _timings(body.timings) or self._timings
 
     def _read_delta(
-        self, index: int, delta: GivenDelta, plain: Fields | None, events: list[Event], whole: bool
+        self, index: int, delta: GivenDelta, given: Fields | None, events: list[Event], whole: bool
     ) -> None:
-        of_calls = self._extras.read_message(index, plain, whole=whole) if plain else []
-        content, thought = delta.content, delta.reasoning_content or delta.reasoning
-        if isinstance(content, list):
-            thought = thought or "".join(text_of(part.thinking) or "" for part in content)
-            content = text_of(content)
+        of_calls = self._extras.read_message(index, given, whole=whole) if given else []
+        content, thought = delta.texts()
         if thought:
             events.append(Reasoning(index, thought))
-        if plain and (content or delta.tool_calls):
+        if self._extras.has_message_fields and (content or delta.tool_calls):
             events += self._extras.signatures(index)
         if content:
             events.append(Text(index, content))
@@ -318,7 +368,7 @@ def _counted(given: GivenUsage, timings: Timings | None) -> Usage:
 
 
 def _timings(given: Any) -> Timings | None:
-    """Only a tokenrig server gives all three, and none is made up."""
+    """Only a tokenrig server reports all three timings. Partial ones are dropped."""
     try:
         return msgspec.convert(given, Timings)
     except msgspec.ValidationError:
