@@ -1,4 +1,4 @@
-"""How an endpoint is reached: through which proxy, and trusting which authority."""
+"""The route to the endpoint under test: its address, its proxy and the authorities to trust."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ import msgspec
 
 from tokenrig.config.values import typed_path
 from tokenrig.core.errors import InvalidInput
-from tokenrig.protocol.proxies import Proxy, find_proxy
+from tokenrig.protocol.proxies import Proxy, ca_file_problem, find_proxy, tls_context
 from tokenrig.protocol.urls import ApiAddress
 
 # OpenSSL reads SSL_CERT_FILE and SSL_CERT_DIR by itself.
@@ -24,7 +24,7 @@ class Route(msgspec.Struct, frozen=True):
     proxy: Proxy | None = None
     # Trusted besides the system's authorities. A path that is not UTF-8 needs to be bytes.
     ca_file: bytes | None = None
-    # Likewise, as PEM.
+    # More authorities, as PEM text.
     ca_text: str | None = None
 
     @property
@@ -32,21 +32,14 @@ class Route(msgspec.Struct, frozen=True):
         return "https" in (self.address.scheme, self.proxy and self.proxy.address.scheme)
 
     def tls_context(self) -> ssl.SSLContext | None:
-        if not self.uses_tls:
-            return None
-        context = ssl.create_default_context()
-        if self.ca_file:
-            context.load_verify_locations(self.ca_file)
-        if self.ca_text:
-            context.load_verify_locations(cadata=self.ca_text)
-        return context
+        return tls_context(self.ca_file, self.ca_text) if self.uses_tls else None
 
     def portable(self) -> "Route":
-        """For another machine, which has none of this one's files."""
+        """A copy for another machine, which holds the certificates in place of their paths."""
         found: list[bytes] = []
         files = (os.fsdecode(self.ca_file or b""), os.environ.get("SSL_CERT_FILE"))
         for file in filter(None, files if self.uses_tls else ()):
-            # `ca_file` has been checked, and OpenSSL too passes over the other if it is missing.
+            # `ca_file` has been checked, and OpenSSL itself ignores a missing SSL_CERT_FILE.
             with contextlib.suppress(OSError):
                 found += _CERTIFICATE.findall(Path(file).read_bytes())
         return Route(self.address, self.proxy, ca_text=b"\n".join(found).decode() or None)
@@ -62,12 +55,9 @@ def find_route(address: ApiAddress, ca_file: str | None, environment: Mapping[st
     for source, typed in sources.items():
         if typed:
             path = typed_path(typed).absolute()
-            try:
-                ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
-            except OSError as error:
-                reason = "no certificate" if isinstance(error, ssl.SSLError) else error.strerror
+            if reason := ca_file_problem(path):
                 raise InvalidInput(
                     f"Cannot read {path}: {reason}. Give {source} a file of PEM certificates."
-                ) from None
+                )
             return Route(address, route.proxy, os.fsencode(path))
     return route

@@ -1,9 +1,13 @@
-"""Which proxy the environment names for an address."""
+"""How an outgoing connection reaches its server: by which proxy, and trusting which certificate
+authorities. The gateway, the load tester and the console's webhooks all follow these rules.
+"""
 
 import base64
 import ipaddress
 import os
+import ssl
 from collections.abc import Mapping
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import msgspec
@@ -14,10 +18,18 @@ from tokenrig.protocol.urls import ApiAddress, parse_address
 
 class Proxy(msgspec.Struct, frozen=True):
     address: ApiAddress
+    # The value for the Proxy-Authorization header.
     authorization: str | None
+
+    @property
+    def url(self) -> str:
+        """Without the login."""
+        return f"{self.address.scheme}://{self.address.authority}"
 
 
 def find_proxy(address: ApiAddress, environment: Mapping[str, str]) -> Proxy | None:
+    """Reads HTTPS_PROXY, HTTP_PROXY, ALL_PROXY and NO_PROXY. A lower-case name comes first."""
+
     def variable(*names: str) -> tuple[str, str]:
         spellings = (spelt for name in names for spelt in (name, name.upper()))
         return next(((n, environment[n]) for n in spellings if environment.get(n)), ("", ""))
@@ -29,7 +41,7 @@ def find_proxy(address: ApiAddress, environment: Mapping[str, str]) -> Proxy | N
         parts = urlsplit(typed.strip() if "://" in typed else f"http://{typed.strip()}")
         proxy = parse_address(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}")
     except (ValueError, InvalidInput):
-        # Not repeated, since it may hold a password.
+        # The message leaves the URL out, since it may hold a password.
         raise InvalidInput(
             f"{name} is not an http:// or https:// proxy's URL. Mend it, or add {address.host} "
             "to NO_PROXY."
@@ -41,7 +53,7 @@ def find_proxy(address: ApiAddress, environment: Mapping[str, str]) -> Proxy | N
 
 
 def _is_exempt(address: ApiAddress, no_proxy: str) -> bool:
-    """As curl reads it: hosts with their subdomains, host:port, networks, or a star."""
+    """Reads NO_PROXY as curl does: hosts with their subdomains, host:port, networks, or a star."""
     for entry in no_proxy.lower().replace(",", " ").split():
         name = entry.lstrip("*.")
         for host in (address.host, address.authority, f"{address.host}:{address.port}"):
@@ -54,3 +66,26 @@ def _is_exempt(address: ApiAddress, no_proxy: str) -> bool:
         except ValueError:
             continue
     return False
+
+
+def tls_context(ca_file: str | bytes | None = None, ca_text: str | None = None) -> ssl.SSLContext:
+    """Trusts the system's authorities, and also those in a PEM file and in a PEM text."""
+    context = ssl.create_default_context()
+    if ca_file:
+        context.load_verify_locations(ca_file)
+    if ca_text:
+        context.load_verify_locations(cadata=ca_text)
+    return context
+
+
+def ca_file_problem(path: str | Path) -> str | None:
+    """Why the file cannot be read as PEM certificates, in a few words. None if it can."""
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
+    except ssl.SSLError:
+        return "no certificate"
+    except OSError as error:
+        return error.strerror or "unreadable"
+    except ValueError:
+        return "not a path"
+    return None

@@ -11,7 +11,7 @@ from yarl import URL
 from tokenrig.config.settings import Task
 from tokenrig.core.errors import InvalidInput, TokenrigError, Unavailable
 from tokenrig.core.version import __version__
-from tokenrig.protocol.proxies import find_proxy
+from tokenrig.protocol.proxies import ca_file_problem, find_proxy, tls_context
 from tokenrig.protocol.secrets import Secrets
 from tokenrig.protocol.sse import MAX_EVENT_BYTES
 from tokenrig.protocol.urls import ApiAddress
@@ -63,7 +63,7 @@ class ConnectionPool:
         self._headers = self._unless_given(_USUAL_HEADERS) | dict(upstream.headers)
         # aiohttp's own reading takes a thread for each request, and also sends .netrc's keys.
         proxy = find_proxy(upstream.address, os.environ) if upstream.use_proxy else None
-        self.proxy = f"{proxy.address.scheme}://{proxy.address.authority}" if proxy else None
+        self.proxy = proxy.url if proxy else None
         login = proxy and proxy.authorization
         self._for_proxy = {"Proxy-Authorization": login} if login else {}
         if upstream.address.scheme == "http":
@@ -120,12 +120,9 @@ class ConnectionPool:
 def _tls(ca_bundle: str | None) -> ssl.SSLContext | bool:
     if ca_bundle is None:
         return True
-    context = ssl.create_default_context()
-    try:
-        context.load_verify_locations(ca_bundle)
-    except (OSError, ValueError):
+    if ca_file_problem(ca_bundle):
         raise InvalidInput(
             f"ca_bundle must name a file of PEM certificates, and {ca_bundle} is not one.",
             param="ca_bundle",
-        ) from None
-    return context
+        )
+    return tls_context(ca_bundle)
