@@ -31,7 +31,7 @@ from tokenrig.store.jobs import JobStore
 from tokenrig.store.tables import REVISION
 
 RELEASED = Path(__file__).with_name("released")
-REVISIONS = sorted({REVISION, *(path.stem for path in RELEASED.iterdir())})
+REVISIONS = sorted({REVISION, *(path.stem for path in RELEASED.glob("????.*"))})
 
 
 def restore(home, revision):
