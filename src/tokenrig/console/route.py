@@ -1,4 +1,4 @@
-"""One row of the table that the router, the OpenAPI document and the test of access read."""
+"""A row of the console's route table, from which the router and the OpenAPI document are made."""
 
 import typing
 from collections.abc import Callable
@@ -17,12 +17,14 @@ class Shape(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 
 @dataclass(frozen=True)
 class Route:
-    """Pages are GET alone, under /console. Every change is JSON under /api.
+    """A page (GET, under /console) or an API call (under /api). Every change is an API call.
 
-    The handler's parameters are filled by name: `person`, `request`, `body` and `query` (each read
-    as its annotation), and those of the path. It returns a `Page`, a `Response`, or what becomes
-    JSON. Unless it is a coroutine, it runs in a thread. Its docstring is its OpenAPI summary,
-    and `Annotated[Response, T]` says there that a response holds a T.
+    The handler declares what it needs. A `Request` and a `Person` are passed by their type. `body`
+    and `query` are validated against their annotations, and other names come from the path.
+
+    The handler returns a `Page`, a `Response`, or a value to send as JSON. It runs in a thread
+    unless it is a coroutine. Its docstring is its OpenAPI summary, and the return type
+    `Annotated[Response, T]` documents a response whose JSON is a `T`.
     """
 
     method: Literal["GET", "POST", "PUT", "DELETE"]

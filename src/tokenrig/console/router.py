@@ -1,7 +1,11 @@
-"""Answers a request by the route table: who asks, whether they may, and how a failure is shown.
+"""Turns the route table into a Starlette app.
 
-Niceness can't be taken back, and children inherit their thread's. So only the threads that make
-pages are lowered, and runs must be started from others, in sessions of their own.
+Starlette matches the path and the method. Around each handler, this module checks access, validates
+the query and the body, and turns the result or the error into a page or JSON.
+
+Handlers run at a lower CPU priority, so that pages don't slow the models down. A priority can't be
+raised again, and a child process inherits that of the thread that starts it. So only the handlers'
+threads are lowered, and load tests are started from the main thread, in sessions of their own.
 """
 
 import contextlib
@@ -59,16 +63,22 @@ _HEADERS = {
 Identify = Callable[[Request], Person]
 
 
-async def read_arguments(
+async def _read_arguments(
     route: Route, request: Request, person: Person | None, reader: BodyReader
 ) -> dict[str, Any]:
-    wanted = route.annotations
-    offered = {"person": person, "request": request, **request.path_params}
-    if "query" in wanted:
-        offered["query"] = _typed(_query(request, wanted["query"]), wanted["query"], strict=False)
-    if "body" in wanted:
-        offered["body"] = _typed(await reader.read_object(request), wanted["body"], strict=True)
-    return {name: offered[name] for name in wanted if name != "return"}
+    arguments: dict[str, Any] = {}
+    for name, annotation in route.annotations.items():
+        if annotation is Request:
+            arguments[name] = request
+        elif annotation is Person:
+            arguments[name] = person
+        elif name == "query":
+            arguments[name] = _typed(_query(request, annotation), annotation, strict=False)
+        elif name == "body":
+            arguments[name] = _typed(await reader.read_object(request), annotation, strict=True)
+        elif name != "return":
+            arguments[name] = request.path_params[name]
+    return arguments
 
 
 def _query(request: Request, shape: Any) -> dict[str, Any]:
@@ -96,7 +106,7 @@ def lower_session() -> None:
             Path("/proc/self/autogroup").write_text(str(_NICENESS))
 
 
-async def in_lowered_thread(work: Callable[..., T], /, *values: object, **named: object) -> T:
+async def _in_lowered_thread(work: Callable[..., T], /, *values: object, **named: object) -> T:
     return await run_in_threadpool(_lowered, partial(work, *values, **named))
 
 
@@ -157,14 +167,14 @@ class Router:
 
     async def _call(self, route: Route, request: Request, person: Person | None) -> Response:
         reader = self._reader if person else self._strangers_reader
-        arguments = await read_arguments(route, request, person, reader)
+        arguments = await _read_arguments(route, request, person, reader)
         if inspect.iscoroutinefunction(route.handler):
             answer = await route.handler(**arguments)
         else:
-            answer = await in_lowered_thread(route.handler, **arguments)
+            answer = await _in_lowered_thread(route.handler, **arguments)
         if isinstance(answer, Page):
             path = request.scope["path"]
-            return await in_lowered_thread(self._renderer.render, answer, person, path)
+            return await _in_lowered_thread(self._renderer.render, answer, person, path)
         return answer if isinstance(answer, Response) else json_response(answer)
 
     def _failure(self, error: TokenrigError, request: Request, person: Person | None) -> Response:
