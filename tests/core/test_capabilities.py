@@ -2,10 +2,10 @@
 
 import pytest
 
+from tokenrig.config.engine_specs import ENGINES
 from tokenrig.core.capabilities import BASELINE, DERIVED, check_capabilities, supported_sampling
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.requests import Generation, RawText, Sampling
-from tokenrig.engines.registry import ENGINES
 
 PROMPTS = (RawText("Hello"),)
 

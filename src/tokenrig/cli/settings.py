@@ -6,9 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from tokenrig.config.applicability import TAKES
 from tokenrig.config.file import checked, load_settings
-from tokenrig.config.settings import ModelSettings, Settings
+from tokenrig.config.settings import ENGINE_SETTINGS, ModelSettings, Settings
 from tokenrig.core.errors import InvalidInput
 from tokenrig.engines.registry import spec_of
 from tokenrig.runtime.model_registry import ModelRegistry
@@ -66,7 +65,7 @@ def _taken_by(model: ModelSettings, given: Mapping[str, object]) -> dict[str, ob
     """A remote stays one: its source is a name over there, which no other engine could load."""
     if spec_of(model).remote:
         return {key: value for key, value in given.items() if key == "tool_format"}
-    takes = TAKES.get(str(given.get("engine", model.engine)), given)
+    takes = ENGINE_SETTINGS.get(str(given.get("engine", model.engine)), given)
     return {key: value for key, value in given.items() if key in takes}
 
 

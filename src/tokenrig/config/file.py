@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from tokenrig.config.engine_specs import engine_spec
 from tokenrig.config.settings import ModelSettings, Settings
 from tokenrig.config.values import typed_path
 from tokenrig.core.errors import InvalidInput
@@ -110,7 +111,7 @@ def _anchored(model: ModelSettings, folder: Path) -> ModelSettings:
     readings = filter(None, (source, source.rpartition(":")[0]))
     # Unlike pathlib, os.path doesn't raise for a name that is too long, or an unknown ~user.
     is_path = surely_path or any(os.path.exists(folder / name) for name in readings)  # noqa: PTH110
-    if is_path and model.engine not in ("openai", "azure"):
+    if is_path and not engine_spec(model.engine).remote:
         changes["source"] = str(folder.absolute() / source)
     for key in ("chat_template", "ca_bundle"):
         if (path := getattr(model, key)) is not None:

@@ -1,17 +1,19 @@
 """Makes a model's files ready for its engine. It runs in a process of its own.
 
-The libraries are imported late, since each is there only with its extra and takes seconds.
+The engine's spec names the file format, and any functions of the engine's own that prepare or check
+the files. Those are imported only when called, since their libraries are optional and slow to load.
 """
 
 import contextlib
 import functools
+import pkgutil
 import signal
 import sys
 from pathlib import Path
 
 import msgspec
 
-from tokenrig.backends.native.prepare import prepare_native
+from tokenrig.config.engine_specs import engine_spec
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import Failure, InvalidInput, TokenrigError
 from tokenrig.engines.prepare import Order, Prepared, Purpose
@@ -37,17 +39,14 @@ class _Stored(msgspec.Struct):
 
 
 def check_description(settings: ModelSettings, folder: Path) -> None:
-    """Of a safetensors model that runs as it is. Its weights need not be in `folder` yet."""
+    """Checks an unconverted safetensors model. Its weights need not be in `folder` yet."""
     if settings.task is None:
         check_config(settings.source, folder, [file.name for file in folder.iterdir()])
-    if settings.engine == "transformers":
-        from tokenrig.backends.transformers import preflight
-
-        preflight.check_description(settings, folder)
+    _run_check(engine_spec(settings.engine).check_config, settings, folder)
 
 
 def check_files(settings: ModelSettings, files: ModelFiles) -> None:
-    """What we convert or pack was checked as it was made. This checks all else."""
+    """Checks files that are used as they came. Converted ones were checked as they were made."""
     if files.packed is not None or files.graph is not None:
         return
     if files.gguf is None:
@@ -55,20 +54,19 @@ def check_files(settings: ModelSettings, files: ModelFiles) -> None:
         _check_safetensors(settings, Path(files.original))
     elif files.original is None:
         read_gguf(files.gguf)
-        if settings.engine == "llamacpp":
-            from tokenrig.backends.llamacpp.backend import check_without_weights
+        _run_check(engine_spec(settings.engine).check_weights, settings, Path(files.gguf))
 
-            check_without_weights(files.gguf, settings)
+
+def _run_check(function: str | None, settings: ModelSettings, path: Path) -> None:
+    if function is not None:
+        pkgutil.resolve_name(function)(settings, path)
 
 
 def _check_safetensors(settings: ModelSettings, folder: Path) -> None:
     check_description(settings, folder)
     for shard in locate(str(folder), "safetensors").weights:
         _check_shard(folder / shard)
-    if settings.engine == "transformers":
-        from tokenrig.backends.transformers import preflight
-
-        preflight.check_weights(settings, folder)
+    _run_check(engine_spec(settings.engine).check_weights, settings, folder)
 
 
 def _check_shard(path: Path) -> None:
@@ -88,9 +86,10 @@ def _check_shard(path: Path) -> None:
 
 
 def prepare_for(settings: ModelSettings, report: Report = None) -> ModelFiles:
+    if (function := engine_spec(settings.engine).prepare) is not None:
+        files: ModelFiles = pkgutil.resolve_name(function)(settings, report)
+        return files
     form = _form_for(settings)
-    if settings.engine == "native":
-        return prepare_native(settings, report)
     if form == "openvino":
         return prepare_graph(settings.source, settings.weights, report)
     if form == "gguf":
@@ -132,9 +131,10 @@ def run(channel: Channel) -> None:
 
 
 def _form_for(settings: ModelSettings) -> Form:
-    if settings.engine in ("transformers", "vllm"):
-        return "safetensors and code" if settings.trust_remote_code else "safetensors"
-    return "openvino" if settings.engine == "openvino" else "gguf"
+    file_format = engine_spec(settings.engine).file_format
+    if file_format == "safetensors" and settings.trust_remote_code:
+        return "safetensors and code"
+    return file_format
 
 
 def _check_for(settings: ModelSettings) -> Check:

@@ -1,4 +1,7 @@
-"""The table of engines, and how `auto` chooses among them."""
+"""Starts a model's engine, and chooses one when the setting is `auto`.
+
+The engines themselves are listed in `config/engine_specs.py`.
+"""
 
 import asyncio
 import contextlib
@@ -6,15 +9,18 @@ import importlib
 import importlib.util
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeVar
 
 import msgspec
 
-from tokenrig.config.applicability import check_applicable, inapplicable
+from tokenrig.config.engine_specs import AUTO_ENGINES, EngineSpec, engine_spec
+from tokenrig.config.engine_specs import ENGINES as ENGINES
 from tokenrig.config.settings import ModelSettings, check_placement
+from tokenrig.core.capabilities import check_capabilities
 from tokenrig.core.errors import CannotRun, InvalidInput, TokenrigError
 from tokenrig.core.extras import install_line
+from tokenrig.core.requests import Generation
 from tokenrig.engines.engine import Engine, Launch
 from tokenrig.engines.local import gpu
 from tokenrig.engines.replicas import engine as replicas
@@ -26,46 +32,12 @@ log = logging.getLogger("tokenrig")
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class EngineSpec:
-    # It has `async def start(launch: Launch) -> Engine`, and is imported when first needed.
-    module: str
-    capabilities: frozenset[str] = frozenset()
-    # What its extra installs. The extra has the engine's name.
-    needs: tuple[str, ...] = ()
-    # What it runs, unless `command` says otherwise.
-    program: str | None = None
-    # Whether it computes in a worker of ours.
-    local: bool = False
-    remote: bool = False
-
-
-_PIPELINE = frozenset({"tools", "reasoning_effort"})
-_ECHO = frozenset({"echo"})
-_LOCAL = (_PIPELINE | _ECHO) | frozenset(
-    {"response_format", "enforced_calls", "logit_bias", "top_logprobs", "repetition_penalty"}
-)
-_MANAGED = _LOCAL | frozenset({"media"})
-_REMOTE = _MANAGED | frozenset({"verbosity", "suffix", "media_urls"})
-_TORCH = ("torch", "transformers", "sentence_transformers")
-
-ENGINES = {
-    "native": EngineSpec("local.engine", _LOCAL, local=True),
-    "llamacpp": EngineSpec("local.engine", _LOCAL, needs=("llama_cpp",), local=True),
-    "transformers": EngineSpec("local.engine", _LOCAL, needs=_TORCH, local=True),
-    "openvino": EngineSpec("openvino.engine", _PIPELINE, needs=("openvino_genai",), local=True),
-    "vllm": EngineSpec("managed.engine", _MANAGED, program="vllm"),
-    "llama-server": EngineSpec("managed.engine", _MANAGED - _ECHO, program="llama-server"),
-    "openai": EngineSpec("remote.engine", _REMOTE, remote=True),
-    "azure": EngineSpec("remote.engine", _REMOTE, remote=True),
-}
-# What `auto` tries on a CPU, in this order.
-_AUTO = ("native", "llamacpp", "transformers")
+# The engine that `auto` prefers. It is part of the base install.
+_PREFERRED = AUTO_ENGINES[0].name
 
 
 def spec_of(settings: ModelSettings) -> EngineSpec:
-    """The engines among which `auto` chooses are alike in all that is asked before a load."""
-    return ENGINES[_AUTO[0] if settings.engine == "auto" else settings.engine]
+    return engine_spec(settings.engine)
 
 
 def has_extra(engine: str) -> bool:
@@ -73,26 +45,26 @@ def has_extra(engine: str) -> bool:
 
 
 def candidates(name: str, settings: ModelSettings, *, here: bool = True) -> list[ModelSettings]:
-    """The settings with each engine that takes them and is installed. Never empty.
+    """Returns a copy of the settings for each installed engine that takes them, or raises.
 
-    Unless the model runs `here`, what is installed is for its nodes to say.
+    `here` is False for a model that runs on Ray, whose nodes check what they have installed.
     """
     wanted: list[str] = [settings.engine]
     if settings.engine == "auto" and is_local_export(settings.source):
-        check_applicable(settings, "openvino")
-        wanted = ["openvino"]
+        wanted = [next(spec.name for spec in ENGINES.values() if spec.file_format == "openvino")]
+        settings.check_taken_by(wanted[0])
     elif settings.engine == "auto":
-        wanted = [engine for engine in _AUTO if not _ruled_out(settings, engine)]
+        wanted = [spec.name for spec in AUTO_ENGINES if not _ruled_out(settings, spec.name)]
         if not wanted:
-            # native takes nothing that llamacpp doesn't.
-            mixed = " and ".join(_ruled_out(settings, engine)[0] for engine in _AUTO[1:])
+            # The preferred engine is left out, since it takes no setting that the next lacks.
+            mixed = " and ".join(_ruled_out(settings, spec.name)[0] for spec in AUTO_ENGINES[1:])
             raise InvalidInput(f"No engine takes both {mixed}, as {name} has them. Take one out.")
     if installed := [engine for engine in wanted if not here or has_extra(engine)]:
         return [msgspec.structs.replace(settings, engine=engine) for engine in installed]
     engine = wanted[0] if len(wanted) == 1 else _widest_for(settings.source)
     need = f"{name} needs the {engine} engine, which is not installed."
-    if settings.engine == "auto" and engine in _AUTO:
-        need += f" The native engine doesn't take {_beyond_native(settings)}."
+    if settings.engine == "auto" and ENGINES[engine].auto:
+        need += f" The {_PREFERRED} engine doesn't take {_beyond_preferred(settings)}."
     raise InvalidInput(f"{need} {install_line(engine)}")
 
 
@@ -105,17 +77,17 @@ async def first_to_succeed(
 ) -> T:
     """Gives `attempt` each candidate in turn, for as long as it raises `CannotRun`."""
     choices = candidates(name, settings, here=here)
-    if settings.engine != "auto" or choices[0].engine not in _AUTO:
+    if settings.engine != "auto" or not spec_of(choices[0]).auto:
         return await attempt(choices[0])
-    if _ruled_out(settings, "native"):
-        log.info("%s: not for native (it doesn't take %s)", name, _beyond_native(settings))
+    if lacking := _beyond_preferred(settings):
+        log.info("%s: not for %s (it doesn't take %s)", name, _PREFERRED, lacking)
     refusals: dict[str, CannotRun] = {}
     async with contextlib.aclosing(_gpu_first(name, choices, here=here)) as ordered:
         async for choice in ordered:
             try:
                 return await attempt(choice)
             except CannotRun as error:
-                # With a task, the widest engine can make use of part of such a model.
+                # If a task is set, a later engine may be able to run a part of such a model.
                 if error.code == NO_LANGUAGE_MODEL and settings.task is None:
                     raise
                 refusals[choice.engine] = error
@@ -136,12 +108,15 @@ async def start_engine(launch: Launch) -> Engine:
 
 
 async def _start(launch: Launch) -> Engine:
-    kind = spec_of(launch.settings)
-    name = f"tokenrig.engines.{kind.module}"
-    if not kind.local:
-        # aiohttp takes 0.2 s to import, for which every stream would stall.
-        await asyncio.to_thread(importlib.import_module, name)
-    module = importlib.import_module(name)
+    spec = spec_of(launch.settings)
+    try:
+        check_capabilities(Generation((), launch.settings.defaults), spec.name, spec.capabilities)
+    except InvalidInput as error:
+        raise InvalidInput(f"In the defaults of {launch.name}: {error.message}") from None
+    if not spec.local:
+        # aiohttp takes 0.2 s to import, and every stream would stall for that long.
+        await asyncio.to_thread(importlib.import_module, spec.module)
+    module = importlib.import_module(spec.module)
     if launch.settings.replicas:
         return await replicas.start(launch, module.start)
     engine: Engine = await module.start(launch)
@@ -151,7 +126,10 @@ async def _start(launch: Launch) -> Engine:
 async def _gpu_first(
     name: str, choices: list[ModelSettings], *, here: bool
 ) -> AsyncGenerator[ModelSettings]:
-    """An engine is asked about the GPU only when those before it have failed, as that is slow."""
+    """Yields the engines that would use a GPU, and then the others.
+
+    Probing is slow, so an engine is probed only once those before it have failed.
+    """
     on_cpu = []
     for choice in choices:
         if len(choices) > 1 and await _would_use_gpu(choice, here=here):
@@ -164,17 +142,17 @@ async def _gpu_first(
 
 
 async def _would_use_gpu(choice: ModelSettings, *, here: bool) -> bool:
-    engine = choice.engine
-    if not (gpu.may_use_gpu(engine) if here else engine != "native" and choice.gpus):
+    engine, spec = choice.engine, spec_of(choice)
+    if not (gpu.may_use_gpu(engine) if here else spec.gpu and choice.gpus):
         return False
-    if engine == "transformers" and await asyncio.to_thread(_is_gguf, choice.source):
+    if spec.file_format != "gguf" and await asyncio.to_thread(_is_gguf, choice.source):
         return False
     return not here or await gpu.uses_gpu(engine)
 
 
 def _explain(settings: ModelSettings, refusals: dict[str, CannotRun]) -> CannotRun:
-    """The one error to show when every candidate has refused: that with the best remedy."""
-    first = refusals.get("native") or next(iter(refusals.values()))
+    """Picks the error with the best remedy, when every candidate has refused the model."""
+    first = refusals.get(_PREFERRED) or next(iter(refusals.values()))
     if first.code == "no_compiler":
         return first
     widest = _widest_for(settings.source)
@@ -187,12 +165,13 @@ def _explain(settings: ModelSettings, refusals: dict[str, CannotRun]) -> CannotR
 
 
 def _widest_for(source: str) -> str:
-    """The engine that runs the most models of this format."""
-    return "llamacpp" if _is_gguf(source) else "transformers"
+    """Returns the engine that runs the most models of the source's file format."""
+    file_format = "gguf" if _is_gguf(source) else "safetensors"
+    return next(spec.name for spec in reversed(AUTO_ENGINES) if spec.file_format == file_format)
 
 
 def _is_gguf(source: str) -> bool:
-    """Without the network, so a repository that was never downloaded is judged by its name."""
+    """It doesn't use the network, so a repository that isn't downloaded is judged by its name."""
     name, selector = split_source(source)
     if is_local(source):
         with contextlib.suppress(TokenrigError, OSError):
@@ -205,13 +184,13 @@ def _is_gguf(source: str) -> bool:
 
 def _ruled_out(settings: ModelSettings, engine: str) -> list[str]:
     """The settings that keep `auto` from choosing `engine`."""
-    found = inapplicable(settings, engine)
-    if settings.weights in (("q8_0", "q4_0") if engine == "transformers" else ("f32",)):
+    spec, found = ENGINES[engine], settings.not_taken_by(engine)
+    if settings.weights in spec.unsupported_weights:
         found.append(f"weights = {settings.weights}")
-    if engine == "native" and settings.task == "embed":
+    if settings.task == "embed" and not spec.embeds:
         found.append("task = embed")
     return found
 
 
-def _beyond_native(settings: ModelSettings) -> str:
-    return " or ".join(_ruled_out(settings, "native"))
+def _beyond_preferred(settings: ModelSettings) -> str:
+    return " or ".join(_ruled_out(settings, _PREFERRED))

@@ -207,9 +207,9 @@ class LlamaModel:
         return value.value.decode(errors="replace") if found else None
 
 
-def check_without_weights(path: str, settings: ModelSettings) -> None:
-    """llama.cpp reads the architecture, the vocabulary and every tensor's shape."""
-    model = LlamaModel(path, settings, with_vocabulary=True, with_weights=False)
+def check_loadable(settings: ModelSettings, path: Path) -> None:
+    """Has llama.cpp read the architecture, the vocabulary and the shapes, but not the weights."""
+    model = LlamaModel(str(path), settings, with_vocabulary=True, with_weights=False)
     with contextlib.closing(model):
         model.check_purpose(settings.source)
 

@@ -36,6 +36,10 @@ def set_up(threads: int) -> None:
         torch.set_num_interop_threads(1)
 
 
+def has_gpu() -> bool:
+    return choose_device(ModelSettings("any")).type != "cpu"
+
+
 def quieten() -> None:
     """The libraries' chatter would land in the server's log."""
     transformers.logging.set_verbosity_error()

@@ -1,1 +1,1 @@
-"""Our scheduler, the worker process that runs it, and its backends."""
+"""What all local engines share: the worker process, and the server's side of it."""

@@ -11,7 +11,9 @@ from typing import TypeVar
 import msgspec
 
 from tokenrig.backends.engine_info import Activity, EngineInfo
+from tokenrig.config.engine_specs import ENGINES, WorkerSpec
 from tokenrig.config.settings import seconds
+from tokenrig.core.capabilities import check_capabilities
 from tokenrig.core.errors import Failure, InvalidInput, Unavailable
 from tokenrig.core.events import Vectors
 from tokenrig.core.requests import Embedding, Generation, Prompt
@@ -28,22 +30,6 @@ from tokenrig.process.child import Child
 from tokenrig.process.placement import Node, Placement
 from tokenrig.process.spawn import signal_in
 
-_OTHER_ENGINE = {
-    "native": "llamacpp",
-    "llamacpp": "native",
-    "transformers": "native",
-    "openvino": "native",
-}
-_REBUILD = {
-    "native": "Delete the kernels folder in tokenrig's cache, so that they are compiled again",
-    "llamacpp": (
-        "Compile llama.cpp on this machine: run 'pip uninstall llama-cpp-python', and install the "
-        "llamacpp extra again with --no-cache-dir"
-    ),
-    "transformers": "Install a build of PyTorch for this CPU",
-    "openvino": "Install a build of OpenVINO for this CPU",
-}
-
 log = logging.getLogger("tokenrig")
 
 T = TypeVar("T")
@@ -52,12 +38,19 @@ _CHECKS = 20
 _ON_A_NODE = "tokenrig.engines.local.ray_node:run"
 
 
+def _worker_spec(engine: str) -> WorkerSpec:
+    worker = ENGINES[engine].worker
+    assert worker is not None, f"the spec of {engine} names no worker"
+    return worker
+
+
 def remedy_for(signal: str | None, engine: str) -> str | None:
-    """None for a signal that somebody sent on purpose, such as SIGTERM."""
-    other = f'engine = "{_OTHER_ENGINE[engine]}"' if engine in _OTHER_ENGINE else "another engine"
+    """Returns advice for a worker's death, or None if the signal was sent on purpose."""
+    worker = _worker_spec(engine)
+    other = f'engine = "{worker.alternative}"'
     match signal:
         case "SIGILL":
-            rebuild = _REBUILD.get(engine, "Install the engine again on this machine")
+            rebuild = worker.rebuild_advice
             return f"It used an instruction that this CPU refused. {rebuild}. Or try {other}."
         case "SIGKILL":
             return (
@@ -101,12 +94,10 @@ class LocalEngine:
         self._lost: str | None = None
         self._most_threads = self._threads = launch.settings.threads or launch.threads
         alone = launch.settings.workers == 1 and launch.ray_address is None
-        # Threads are bound through OpenMP, and native has a thread pool of its own instead.
-        uses_openmp = launch.settings.engine != "native"
-        self._bound = uses_openmp and alone and 1 < self._threads == len(CORES)
-        name = launch.settings.engine
-        module = "local.native_worker" if name == "native" else f"{name}.worker"
-        self._entry = worker or f"tokenrig.engines.{module}:run"
+        spec = _worker_spec(launch.settings.engine)
+        # Whether each of the worker's threads is bound to a core.
+        self._bound = spec.uses_openmp and alone and 1 < self._threads == len(CORES)
+        self._entry = worker or spec.entry
         reader = FrameReader[Report](Report)
         if launch.ray_address is None:
             environment = worker_environment(os.environ, every_core=self._bound)
@@ -154,6 +145,9 @@ class LocalEngine:
             self._step_aside()
 
     async def generate(self, request: Generation) -> EventStream:
+        # Under `auto`, the runtime checked the request before the engine was chosen.
+        engine = self._launch.settings.engine
+        check_capabilities(request, engine, ENGINES[engine].capabilities)
         id = next(self._ids)
         stream = self._streams[id] = BufferedStream(lambda: self._cancel(id))
         try:

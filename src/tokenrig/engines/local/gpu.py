@@ -6,20 +6,16 @@ process, and only if the machine's devices and the library's files leave the ans
 
 import importlib.util
 import os
+import pkgutil
 import sys
 from pathlib import Path
 
+from tokenrig.config.engine_specs import ENGINES
 from tokenrig.config.machine import has_gpu
-from tokenrig.config.settings import ModelSettings
 from tokenrig.engines.local.environment import worker_environment
 from tokenrig.process.channel import Channel, FrameReader
 from tokenrig.process.child import Child
 
-# By engine: its package, and words in the names of the libraries that a GPU build adds to it.
-_GPU_BUILDS = {
-    "llamacpp": ("llama_cpp", ("cuda", "hip", "metal", "musa", "opencl", "sycl", "vulkan")),
-    "transformers": ("torch", ("torch_cuda", "torch_hip")),
-}
 _answers: dict[str, bool] = {}
 
 
@@ -32,29 +28,32 @@ async def uses_gpu(engine: str) -> bool:
 
 
 def may_use_gpu(engine: str) -> bool:
-    """Only looks at files."""
-    if engine not in _GPU_BUILDS:
+    """A quick answer from files alone. False is certain, and True is not."""
+    gpu = ENGINES[engine].gpu
+    if gpu is None:
         return False
     on_a_mac = sys.platform == "darwin"
-    # Through Vulkan or SYCL, llama.cpp also runs on cards that PyTorch can't use.
-    other_card = engine == "llamacpp" and any(Path("/dev/dri").glob("renderD*"))
+    other_card = gpu.any_vendor and any(Path("/dev/dri").glob("renderD*"))
     if not (on_a_mac or other_card or has_gpu(os.environ)):
         return False
-    package, words = _GPU_BUILDS[engine]
-    if (spec := importlib.util.find_spec(package)) is None or spec.origin is None:
+    if (spec := importlib.util.find_spec(gpu.package)) is None or spec.origin is None:
         return False
     libraries = [path.name for path in Path(spec.origin).parent.glob("lib/*")]
     # A build that uses the system's libraries has none of its own to judge by.
-    return on_a_mac or not libraries or any(word in name for name in libraries for word in words)
+    if on_a_mac or not libraries:
+        return True
+    return any(word in name for name in libraries for word in gpu.library_words)
 
 
 async def _ask(engine: str) -> bool:
+    gpu = ENGINES[engine].gpu
+    assert gpu is not None
     answers: list[bool] = []
     environment = worker_environment(os.environ, every_core=False)
     child = Child(f"{__name__}:run", FrameReader[bool](bool), answers.append, environment)
     try:
         await child.connect()
-        child.send(engine)
+        child.send(gpu.probe)
         await child.ended()
     finally:
         await child.close()
@@ -63,11 +62,5 @@ async def _ask(engine: str) -> bool:
 
 def run(channel: Channel) -> None:
     """Entry point."""
-    if channel.receive_one(str) == "llamacpp":
-        from tokenrig.backends.llamacpp import backend
-
-        channel.send(backend.has_gpu())
-    else:
-        from tokenrig.backends.transformers.device import choose_device
-
-        channel.send(choose_device(ModelSettings("any")).type != "cpu")
+    probe = pkgutil.resolve_name(channel.receive_one(str))
+    channel.send(probe())

@@ -16,7 +16,6 @@ from tokenrig.backends.backend import Backend
 from tokenrig.backends.encoder import Encoder
 from tokenrig.backends.engine_info import EngineInfo
 from tokenrig.backends.sizing import MemoryBudget
-from tokenrig.config.applicability import unused_by_task
 from tokenrig.core.errors import Failure, TokenrigError
 from tokenrig.core.textfile import read_text
 from tokenrig.inference import messages
@@ -204,7 +203,7 @@ def _notes(load: Load, model: Generator | Embedder, detail: str) -> list[str]:
         *model.notes,
     ]
     embeds = isinstance(model, Embedder)
-    if unused := unused_by_task(load.settings, embeds=embeds):
+    if unused := load.settings.unused_for("embed" if embeds else "generate"):
         kind = "an embedding model" if embeds else "a model that writes text (see task)"
         notes.append(f"without effect on {kind}: {', '.join(unused)}")
     return notes
