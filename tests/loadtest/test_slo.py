@@ -5,7 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenrig.core.errors import InvalidInput
-from tokenrig.loadtest.slo import METRICS, STATISTICS, read_slos
+from tokenrig.loadtest.metrics.definitions import SLO_TIMES
+from tokenrig.loadtest.result import STATISTICS
+from tokenrig.loadtest.slo import read_slos
+
+METRICS = tuple(SLO_TIMES)
 
 
 @given(st.sampled_from(METRICS), st.sampled_from(STATISTICS), st.integers(1, 10**6))

@@ -16,7 +16,8 @@ from tokenrig.console.route import Route, Shape
 from tokenrig.console.runs.digest_backfill import Backfill
 from tokenrig.core.errors import InvalidInput, Unavailable
 from tokenrig.loadtest.metrics.compare import compare_all
-from tokenrig.loadtest.metrics.comparison import ERROR_SHARE, TITLES, Change, Comparison, LevelPair
+from tokenrig.loadtest.metrics.comparison import Change, Comparison, LevelPair
+from tokenrig.loadtest.metrics.definitions import COMPARED, ERROR_SHARE, Metric
 from tokenrig.loadtest.metrics.digests import Digests
 from tokenrig.loadtest.report.page.chart import Chart, Colour, Look
 from tokenrig.loadtest.report.page.facts import label, values_of
@@ -38,7 +39,6 @@ VERDICTS = {
     "noise": "no clear difference",
     "too_few_samples": "too few requests",
 }
-_UNITS = {"output_tokens_per_s": " tokens/s", "requests_per_s": " req/s", "goodput_per_s": " req/s"}
 
 _OFFERED = 20
 
@@ -110,7 +110,7 @@ class Tab(NamedTuple):
 def change_rows(overlay: Overlay) -> list[Row]:
     columns = [
         {
-            (change.figure, change.statistic or ""): change
+            (change.metric, change.statistic or ""): change
             for pair in comparison.levels
             if pair.a_level == overlay.level
             for change in pair.changes
@@ -120,11 +120,11 @@ def change_rows(overlay: Overlay) -> list[Row]:
     anyones = {key: change for column in columns for key, change in column.items()}
     return [
         Row(
-            f"{TITLES[key[0]].removesuffix('/s')} {key[1]}".strip(),
+            f"{key[0].label.removesuffix('/s')} {key[1]}".strip(),
             _amount(key[0], anyones[key].a),
             [_cell(column[key]) if key in column else None for column in columns],
         )
-        for key in sorted(anyones, key=lambda key: (list(TITLES).index(key[0]), key[1]))
+        for key in sorted(anyones, key=lambda key: (COMPARED.index(key[0]), key[1]))
     ]
 
 
@@ -148,11 +148,11 @@ def differing_settings(overlay: Overlay) -> dict[str, list[str]]:
 
 def _cell(change: Change) -> Cell:
     by, interval = (None if text == "-" else text for text in change.cells()[2:4])
-    return Cell(_amount(change.figure, change.b), change.verdict, by, interval)
+    return Cell(_amount(change.metric, change.b), change.verdict, by, interval)
 
 
-def _amount(name: str, value: float) -> str:
-    return percent(value) if name == ERROR_SHARE else figure(value, _UNITS.get(name, " ms"))
+def _amount(metric: Metric, value: float) -> str:
+    return percent(value) if metric is ERROR_SHARE else figure(value, f" {metric.unit}")
 
 
 class Picked(Shape, frozen=True):

@@ -27,6 +27,9 @@ class Distribution(msgspec.Struct, frozen=True):
     max: float
 
 
+STATISTICS = Distribution.__struct_fields__
+
+
 class Counts(msgspec.Struct, frozen=True):
     ok: int = 0
     failed: int = 0
@@ -98,6 +101,7 @@ class Level(msgspec.Struct, frozen=True, kw_only=True):
     characters: int
     chunks: int | None
     token_source: TokenSource | None
+    # The rates and times are defined in `metrics/definitions.py`.
     requests_per_s: float | None
     output_tokens_per_s: float | None
     goodput_per_s: float | None

@@ -7,10 +7,10 @@ import msgspec
 
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.validation import suggest
+from tokenrig.loadtest.metrics.definitions import SLO_TIMES
+from tokenrig.loadtest.result import STATISTICS
 
 ERRORS = "errors"
-METRICS = ("ttft", "first_answer", "chunk_gap", "tpot", "latency")
-STATISTICS = ("mean", "min", "p50", "p90", "p95", "p99", "p999", "max")
 
 _IMPLIED = "errors<1%"
 _SHAPE = re.compile(r"([a-z0-9_.]+)(<=?)(\d+(?:\.\d*)?|\.\d+)(ms|s|m|%)?")
@@ -20,6 +20,7 @@ _EXAMPLES = "Write it as 'ttft_p95<500ms' or 'errors<1%', in quotes."
 
 class Slo(msgspec.Struct, frozen=True):
     text: str
+    # `ERRORS`, or a key of `SLO_TIMES`.
     metric: str
     statistic: str | None
     # In milliseconds, or in percent for errors.
@@ -48,9 +49,9 @@ def _read(typed: str) -> Slo:
     if name == ERRORS:
         return Slo(text, ERRORS, None, float(number), or_equal)
     metric, _, statistic = name.replace("_ms_", "_").replace("p99.9", "p999").rpartition("_")
-    if name in METRICS:
+    if name in SLO_TIMES:
         raise InvalidInput(f"--slo '{typed}' needs a statistic, as in {name}_p95.")
-    for word, known in ((metric or name, METRICS), (statistic, STATISTICS)):
+    for word, known in ((metric or name, tuple(SLO_TIMES)), (statistic, STATISTICS)):
         if word not in known:
             raise InvalidInput(f"--slo '{typed}' has an unknown '{word}'. {suggest(word, known)}")
     return Slo(text, metric, statistic, float(number) * _MILLISECONDS[unit], or_equal)

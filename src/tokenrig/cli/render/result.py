@@ -8,12 +8,13 @@ from msgspec.structs import asdict, astuple
 from tokenrig.cli.render.text import printable
 from tokenrig.loadtest.capacity import summary_text
 from tokenrig.loadtest.capacity.document import Capacity
+from tokenrig.loadtest.metrics.definitions import SUMMARY_RATES, SUMMARY_TIMES, TIMES, TTFT_PARTS
 from tokenrig.loadtest.model_names import measured_model
-from tokenrig.loadtest.result import Distribution, Level, Result
+from tokenrig.loadtest.result import STATISTICS, Distribution, Level, Result
 
 _WIDTH = 80
-_SINGLE = ("OK", "Failed", "Req/s", "Tok/s")
-_PAIRED = ("TTFT ms", "TPOT ms", "Latency ms")
+_SINGLE = ("OK", "Failed", *(metric.short_label for metric in SUMMARY_RATES))
+_PAIRED = tuple(f"{metric.label} {metric.unit}" for metric in SUMMARY_TIMES)
 _LIMITED = "*"
 _ENDINGS = {
     "queued": "Waiting in the console's queue",
@@ -22,19 +23,7 @@ _ENDINGS = {
     "interrupted": "Interrupted",
 }
 
-_COLUMNS = ("mean", "min", "p50", "p90", "p95", "p99", "p99.9", "max")
-_TIMES = {
-    "ttft_ms": "TTFT",
-    "queue_ms": "  queue",
-    "prefill_ms": "  prefill",
-    "ttft_rest_ms": "  the rest",
-    "first_answer_ms": "first answer",
-    "chunk_gap_ms": "chunk gap",
-    "tpot_ms": "TPOT",
-    "latency_ms": "latency",
-    "start_delay_ms": "start delay",
-    "connect_ms": "connect",
-}
+_COLUMNS = tuple(name.replace("999", "99.9") for name in STATISTICS)
 
 
 def render(result: Result) -> str:
@@ -96,11 +85,8 @@ def _row(level: Level) -> list[str]:
         f"{_LIMITED if level.client.limited else ''}{load}",
         str(level.requests.ok),
         str(level.requests.failed),
-        number(level.requests_per_s),
-        number(level.output_tokens_per_s),
-        *_middle_and_tail(level.ttft_ms),
-        *_middle_and_tail(level.tpot_ms),
-        *_middle_and_tail(level.latency_ms),
+        *(number(metric.of(level)) for metric in SUMMARY_RATES),
+        *(cell for metric in SUMMARY_TIMES for cell in _middle_and_tail(metric.of(level))),
     ]
 
 
@@ -125,7 +111,7 @@ def _notes(result: Result) -> Iterator[str]:
             yield f"Tokens per request: {', '.join(means)}. Tok/s counts those out."
     search = result.search
     for level in (each for i, each in enumerate(levels) if not search or i == search.level):
-        parts = {"queue": level.queue_ms, "prefill": level.prefill_ms, "rest": level.ttft_rest_ms}
+        parts = {part.short_label.removeprefix("the "): part.of(level) for part in TTFT_PARTS}
         if level.ttft_rest_ms:
             split = " + ".join(f"{number(ms.mean)} {name}" for name, ms in parts.items() if ms)
             yield f"Mean TTFT at {level.label}, in ms: {split}."
@@ -181,7 +167,7 @@ def _level(level: Level) -> Iterator[str]:
 
 
 def _groups(level: Level) -> Iterator[tuple[str, dict[str, Distribution | None]]]:
-    times = {title: getattr(level, name) for name, title in _TIMES.items()}
+    times = {"  " * metric.part_of_ttft + metric.short_label: metric.of(level) for metric in TIMES}
     yield "Times, ms", {**times, "tester's lag": level.client.lag_ms}
     groups = {"request": level.per_request, "second": level.per_second, "minute": level.per_minute}
     for unit, group in groups.items():

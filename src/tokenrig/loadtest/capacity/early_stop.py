@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tokenrig.loadtest.capacity import quota
 from tokenrig.loadtest.capacity.document import Cause, Quota
+from tokenrig.loadtest.metrics.definitions import SLO_TIMES
 from tokenrig.loadtest.result import Settings
 from tokenrig.loadtest.sender.messages import Pending
 from tokenrig.loadtest.slo import ERRORS, Slo, read_slos
@@ -88,12 +89,12 @@ class EarlyStop:
 
 def _can_be_counted(slo: Slo) -> bool:
     """Gaps are pooled over requests, so only their maximum is one request's."""
-    return slo.statistic == "max" if slo.metric == "chunk_gap" else slo.statistic != "min"
+    over_gaps = slo.metric != ERRORS and SLO_TIMES[slo.metric].over_gaps
+    return slo.statistic == "max" if over_gaps else slo.statistic != "min"
 
 
 def _is_over(slo: Slo, record: Record) -> bool:
     if slo.metric == ERRORS:
         return record.outcome not in (OK, CANCELLED)
-    field = {"latency": "elapsed", "chunk_gap": "longest_gap"}.get(slo.metric, slo.metric)
-    value: float | None = getattr(record, f"{field}_ms")
+    value = SLO_TIMES[slo.metric].of_record(record)
     return record.outcome == OK and value is not None and value > slo.bound

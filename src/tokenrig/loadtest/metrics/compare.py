@@ -12,14 +12,13 @@ from tokenrig.loadtest.history import History
 from tokenrig.loadtest.metrics import estimates
 from tokenrig.loadtest.metrics.blocks import FEWEST_BLOCKS, FEWEST_REQUESTS
 from tokenrig.loadtest.metrics.comparison import (
-    ERROR_SHARE,
-    TITLES,
     Change,
     Comparison,
     Difference,
     Judgement,
     LevelPair,
 )
+from tokenrig.loadtest.metrics.definitions import BY_NAME, COMPARED, ERROR_SHARE, GOODPUT
 from tokenrig.loadtest.metrics.digests import Digests
 from tokenrig.loadtest.metrics.estimates import Estimate, Key, estimate
 from tokenrig.loadtest.model_names import (
@@ -79,7 +78,7 @@ def workload_differences(a: Result, b: Result) -> list[Difference]:
 
 def error_shares(changes: Sequence[Change]) -> tuple[float, float]:
     """A's and B's, with their empty replies."""
-    return next(((c.a, c.b) for c in changes if c.figure == ERROR_SHARE), (0, 0))
+    return next(((c.a, c.b) for c in changes if c.metric is ERROR_SHARE), (0, 0))
 
 
 def mostly_failed(errors: float, *, beside: float) -> bool:
@@ -126,11 +125,11 @@ def _of_pair(a: Level, b: Level, pair: LevelPair, other: str) -> Iterator[str]:
             yield f"most requests of {letter} failed, so times that favour it are left out."
             return
     compared = {change.figure for change in pair.changes}
-    for figure, title in TITLES.items():
-        had = [getattr(level, figure, None) is not None for level in (a, b)]
-        if any(had) and figure not in compared:
+    for metric in COMPARED:
+        had = [getattr(level, metric.name, None) is not None for level in (a, b)]
+        if any(had) and metric.name not in compared:
             lacks = f"only {'A' if had[0] else other} has it"
-            yield f"{title} is not compared: {'the SLOs differ' if all(had) else lacks}."
+            yield f"{metric.label} is not compared: {'the SLOs differ' if all(had) else lacks}."
     if all(change.verdict == "too_few_samples" for change in pair.changes):
         users = max(a.concurrency or 1, b.concurrency or 1)
         needed = max(FEWEST_REQUESTS, FEWEST_BLOCKS * users)
@@ -199,7 +198,7 @@ def _despite_failures(changes: list[Change]) -> list[Change]:
         return changes
     kept = []
     for change in changes:
-        gain = change.b - change.a if change.figure.endswith("_per_s") else change.a - change.b
+        gain = change.b - change.a if change.metric.higher_is_better else change.a - change.b
         agrees = gain > 0 if verdict == "better" else gain < 0
         if change.statistic is None and agrees and change.verdict != verdict:
             kept.append(replace(change, low=None, high=None, verdict=verdict))
@@ -293,12 +292,12 @@ def _shared_figures(
     # One long outage is a single event too, but is no noise beside a run that had no failure.
     bursts = bool(a.levels[i].requests.failed and b.levels[j].requests.failed)
     before, after = of_a(i, bursts), of_b(j, bursts)
-    errors = [each.get((ERROR_SHARE, None)) for each in (before, after)]
+    errors = [each.get((ERROR_SHARE.name, None)) for each in (before, after)]
     if not bursts and all(share and share.value for share in errors):
         # Empty replies are failures that the levels' counts don't show.
         before, after = of_a(i, True), of_b(j, True)
     if _goodput_bounds(a) != _goodput_bounds(b):
-        after.pop(("goodput_per_s", None), None)
+        after.pop((GOODPUT.name, None), None)
     return {key: (before[key], after[key]) for key in before if key in after}
 
 
@@ -307,9 +306,10 @@ def _goodput_bounds(run: Result) -> set[tuple[str, float]]:
 
 
 def _change(key: Key, a: Estimate, b: Estimate, risk: float) -> Change:
-    figure, statistic = key
+    name, statistic = key
+    metric = BY_NAME[name]
     change: float | None = b.value - a.value
-    if change and figure != ERROR_SHARE:
+    if change and metric is not ERROR_SHARE:
         change = change / a.value if a.value else None
     low = high = None
     verdict: Judgement = "too_few_samples"
@@ -317,12 +317,12 @@ def _change(key: Key, a: Estimate, b: Estimate, risk: float) -> Change:
         low, high = estimates.difference_interval(a.value, b.value, *bounds)
         # Rounded, since the same times summed in another order differ in their last bits.
         rose, fell = round(low, 9) > 0, round(high, 9) < 0
-        good = rose if figure.endswith("_per_s") else fell
+        good = rose if metric.higher_is_better else fell
         verdict = "better" if good else "worse" if rose or fell else "noise"
-        if figure != ERROR_SHARE and (low or high):
+        if metric is not ERROR_SHARE and (low or high):
             low, high = (end - 1 for end in estimates.ratio_interval(a.value, b.value, *bounds))
     return Change(
-        figure=figure,
+        figure=name,
         statistic=statistic,
         a=round(a.value, 6),
         b=round(b.value, 6),

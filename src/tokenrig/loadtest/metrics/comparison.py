@@ -5,24 +5,13 @@ from typing import Any, Literal
 import msgspec
 
 from tokenrig.core.textfile import json_text
+from tokenrig.loadtest.metrics.definitions import BY_NAME, ERROR_SHARE, Metric
 
 Judgement = Literal["better", "worse", "noise", "too_few_samples"]
 
-ERROR_SHARE = "error_share"
-TITLES = {
-    "requests_per_s": "Requests/s",
-    "output_tokens_per_s": "Output tokens/s",
-    "goodput_per_s": "Goodput/s",
-    ERROR_SHARE: "Errors",
-    "ttft_ms": "TTFT",
-    "tpot_ms": "TPOT",
-    "latency_ms": "Latency",
-    "chunk_gap_ms": "Chunk gap",
-}
-
 
 class Change(msgspec.Struct, frozen=True, kw_only=True):
-    # A key of `TITLES`; and for a time, its percentile.
+    # The name of a metric; and for a time, its percentile.
     figure: str
     statistic: str | None
     a: float
@@ -36,13 +25,17 @@ class Change(msgspec.Struct, frozen=True, kw_only=True):
     verdict: Judgement
 
     @property
+    def metric(self) -> Metric:
+        return BY_NAME[self.figure]
+
+    @property
     def title(self) -> str:
-        name = TITLES[self.figure]
-        return f"{name} {self.statistic} ms" if self.statistic else name
+        metric = self.metric
+        return f"{metric.label} {self.statistic} {metric.unit}" if self.statistic else metric.label
 
     def cells(self) -> tuple[str, str, str, str, str]:
         """A, B, the change, its interval and the verdict, for people."""
-        shares = self.figure == ERROR_SHARE
+        shares = self.metric is ERROR_SHARE
         unit = " pt" if shares else "%"
         a, b = (f"{_number(100 * x)}%" if shares else _number(x) for x in (self.a, self.b))
         change = "-" if self.change is None else _signed(self.change) + unit

@@ -9,6 +9,7 @@ import msgspec
 import numpy
 
 from tokenrig.loadtest.metrics.blocks import block_sizes, split
+from tokenrig.loadtest.metrics.definitions import TIMES
 from tokenrig.loadtest.metrics.distributions import Floats, Histogram
 from tokenrig.loadtest.metrics.samples import Outcomes, Samples, Timeline
 from tokenrig.loadtest.report.page.incidents import Incidents, Lookout
@@ -75,6 +76,10 @@ def unpack_samples(content: bytes) -> Samples:
     samples.gaps = _unpack_histogram(packed.gaps)
     samples.timeline = Timeline.of(packed.origin_s, _unpack_columns(packed.timeline))
     samples.every, samples.ok = _unpack_columns(packed.every), _unpack_columns(packed.ok)
+    for metric in TIMES:
+        if not {*metric.fields} <= {*(samples.every if metric.of_every_request else samples.ok)}:
+            # `Digests` answers this by making the digest again.
+            raise ValueError(f"The digest is older than the metric {metric.name}.")
     samples.cancelled |= _unpack_columns(packed.cancelled)
     samples.other_models = Counter(packed.other_models)
     return samples

@@ -13,10 +13,15 @@ from typing import NamedTuple
 import numpy
 
 from tokenrig.loadtest.metrics.blocks import FEWEST_BLOCKS, FEWEST_REQUESTS, MOST_BLOCKS
-from tokenrig.loadtest.metrics.comparison import ERROR_SHARE
-from tokenrig.loadtest.metrics.distributions import SHARES, Counted, Floats, Pool, defined
+from tokenrig.loadtest.metrics.definitions import (
+    COMPARED_RATES,
+    COMPARED_TIMES,
+    ERROR_SHARE,
+    RateMetric,
+)
+from tokenrig.loadtest.metrics.distributions import SHARES, Counted, Floats, Pool
 from tokenrig.loadtest.metrics.samples import Samples
-from tokenrig.loadtest.metrics.slo_check import empty_replies, good_requests
+from tokenrig.loadtest.metrics.slo_check import empty_replies
 from tokenrig.loadtest.result import Level, Settings
 
 Bounds = tuple[float, float]
@@ -28,7 +33,6 @@ Key = tuple[str, str | None]
 
 # The fewest values, and the fewest blocks that hold some.
 _NEEDS = {"p50": (FEWEST_REQUESTS, FEWEST_BLOCKS), "p95": (100, MOST_BLOCKS)}
-_TIMES = ("ttft_ms", "tpot_ms", "latency_ms", "chunk_gap_ms")
 
 
 class Estimate(NamedTuple):
@@ -166,12 +170,12 @@ def estimate(
         return {}
     served = [_without_empty_replies(settings, block) for block in blocks]
     found: dict[Key, Estimate] = {
-        (figure, None): each for figure, each in _rates(settings, level, blocks, served)
+        (name, None): each for name, each in _rates(settings, level, blocks, served)
     }
     counts = [block.outcomes.counts for block in served]
     failed, ok = numpy.array([(each.failed, each.ok) for each in counts], float).T
     if failed.any() or ok.any():
-        found[ERROR_SHARE, None] = share(failed, failed + ok, independent=not bursts)
+        found[ERROR_SHARE.name, None] = share(failed, failed + ok, independent=not bursts)
     found.update(_percentiles(served))
     if len(blocks) < FEWEST_BLOCKS:
         return {key: each._replace(bounds=None) for key, each in found.items()}
@@ -190,17 +194,8 @@ def _without_empty_replies(settings: Settings, block: Samples) -> Samples:
     return served
 
 
-def _amounts(
-    settings: Settings, level: Level, blocks: Sequence[Samples]
-) -> dict[str, Sequence[float]]:
-    amounts: dict[str, Sequence[float]] = {
-        "requests_per_s": [block.outcomes.counts.ok for block in blocks]
-    }
-    if level.output_tokens_per_s is not None:
-        amounts["output_tokens_per_s"] = [block.ok["output_tokens"].sum() for block in blocks]
-    if settings.slo:
-        amounts["goodput_per_s"] = [good_requests(settings, block) for block in blocks]
-    return amounts
+def _amounts(metric: RateMetric, settings: Settings, blocks: Sequence[Samples]) -> Floats:
+    return numpy.array([metric.count(settings, block) or 0 for block in blocks], float)
 
 
 def _rates(
@@ -209,13 +204,15 @@ def _rates(
     if not level.duration_s:
         return
     seconds, end_error_s = _seconds(settings, level, blocks), _end_error_s(settings, blocks)
-    for figure, each in _amounts(settings, level, served).items():
-        counts = numpy.array(each, float)
+    for metric in COMPARED_RATES:
+        if (per_s := metric.of(level)) is None:
+            continue
+        counts = _amounts(metric, settings, served)
         if level.requests.cancelled:
             # The level's own rate also holds the work done on the requests that were cancelled.
-            ended = sum(_amounts(settings, level, blocks)[figure])
-            counts[-1] += max(0, (getattr(level, figure) or 0) * level.duration_s - ended)
-        yield figure, rate(counts, seconds, level.duration_s, end_error_s)
+            ended = _amounts(metric, settings, blocks).sum()
+            counts[-1] += max(0, per_s * level.duration_s - ended)
+        yield metric.name, rate(counts, seconds, level.duration_s, end_error_s)
 
 
 def _seconds(settings: Settings, level: Level, blocks: Sequence[Samples]) -> Floats:
@@ -239,18 +236,11 @@ def _end_error_s(settings: Settings, blocks: Sequence[Samples]) -> float:
 
 
 def _percentiles(blocks: Sequence[Samples]) -> Iterator[tuple[Key, Estimate]]:
-    for figure in _TIMES:
-        counted = [_counted(block, figure) for block in blocks]
+    for metric in COMPARED_TIMES:
+        counted = [block.value_counts(metric) for block in blocks]
         if not (size := sum(counts.sum() for _, counts in counted)):
             continue
         for statistic, (fewest, fewest_blocks) in _NEEDS.items():
             found = percentile(counted, SHARES[statistic])
             enough = size >= fewest and found.blocks >= fewest_blocks
-            yield (figure, statistic), found if enough else found._replace(bounds=None)
-
-
-def _counted(block: Samples, figure: str) -> Counted:
-    if figure == "chunk_gap_ms":
-        return block.gaps.milliseconds()
-    values, counts = numpy.unique(defined(block.ok[figure]), return_counts=True)
-    return values, counts.astype(numpy.int64)
+            yield (metric.name, statistic), found if enough else found._replace(bounds=None)

@@ -4,21 +4,23 @@ The level's duration holds the time that they took, so its rates would be too lo
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import msgspec
 import numpy
 
 from tokenrig.loadtest.failure_remedies import LOST_SENDER
 from tokenrig.loadtest.metrics.client_saturation import strain
-from tokenrig.loadtest.metrics.distributions import (
-    Floats,
-    counted_distribution,
-    defined,
-    distribution,
+from tokenrig.loadtest.metrics.definitions import (
+    RATES,
+    TIMES,
+    TOKEN_RATE,
+    RateMetric,
+    UnfinishedWork,
 )
+from tokenrig.loadtest.metrics.distributions import Floats, defined, distribution
 from tokenrig.loadtest.metrics.samples import Samples
-from tokenrig.loadtest.metrics.slo_check import good_requests, judge
+from tokenrig.loadtest.metrics.slo_check import judge
 from tokenrig.loadtest.result import Client, Level, PerPeriod, PerRequest, Settings, TokenSource
 from tokenrig.loadtest.slo import read_slos
 
@@ -30,26 +32,21 @@ _STUCK = 1.5
 _LEAST_SURE_FIRST: tuple[TokenSource | None, ...] = (None, "chunks", "tokenizer", "usage")
 
 
-class Work(NamedTuple):
-    requests: float = 0
-    output_tokens: float = 0
-
-
-def unfinished_work(samples: Samples) -> Work:
+def unfinished_work(samples: Samples) -> UnfinishedWork:
     ok, cancelled = samples.ok, samples.cancelled
     if not len(cancelled["elapsed_ms"]):
-        return Work()
+        return UnfinishedWork()
     if not samples.outcomes.ok:
-        return Work(0, float(numpy.nansum(cancelled["output_tokens"])))
+        return UnfinishedWork(0, float(numpy.nansum(cancelled["output_tokens"])))
     tokens, chunks = numpy.nansum(ok["output_tokens"]), numpy.nansum(ok["chunk_count"])
     tokens_each = tokens / samples.outcomes.ok
     if tokens and chunks:
         # A stream that is cut has no usage, so its chunks are taken to be like the others.
         came = numpy.nan_to_num(cancelled["chunk_count"]) * tokens / chunks
         came = numpy.fmin(came, cancelled["max_tokens"])
-        return Work(float((came / tokens_each).clip(max=1).sum()), float(came.sum()))
+        return UnfinishedWork(float((came / tokens_each).clip(max=1).sum()), float(came.sum()))
     requests = float(_shares_by_time(samples).sum())
-    return Work(requests, float(requests * tokens_each))
+    return UnfinishedWork(requests, float(requests * tokens_each))
 
 
 def _shares_by_time(samples: Samples) -> Floats:
@@ -80,16 +77,13 @@ def summarize(settings: Settings, index: int, samples: Samples, effort: Effort) 
     ok, counts, duration = samples.ok, samples.outcomes.counts, samples.duration_s
     slos = read_slos(settings.slo)
     generates = settings.endpoint != "embeddings"
-    input_tokens = _total(ok["input_tokens"])
-    output_tokens = _total(ok["output_tokens"]) if generates else None
+    input_tokens = samples.total("input_tokens")
+    output_tokens = TOKEN_RATE.count(settings, samples)
     unfinished = unfinished_work(samples)
-    good = good_requests(settings, samples) if slos else None
-    # The unfinished work is taken to be as good as the rest.
-    unfinished_good = unfinished.requests * good / counts.ok if good else 0
-
-    def per_s(count: int | None, more: float) -> float | None:
-        return (count + more) / duration if duration and count is not None else None
-
+    metrics: dict[str, Any] = {
+        **{metric.name: _per_second(metric, settings, samples, unfinished) for metric in RATES},
+        **{metric.name: samples.distribution(metric) for metric in TIMES},
+    }
     level = Level(
         concurrency=concurrency,
         rate=rate,
@@ -102,25 +96,11 @@ def summarize(settings: Settings, index: int, samples: Samples, effort: Effort) 
         output_tokens=output_tokens,
         cached_tokens=_total_of_those_given(ok["cached_tokens"]),
         reasoning_tokens=_total_of_those_given(ok["reasoning_tokens"]),
-        max_tokens=_total(ok["max_tokens"]),
+        max_tokens=samples.total("max_tokens"),
         characters=int(ok["characters"].sum()),
         chunks=int(defined(ok["chunk_count"]).sum()) if settings.stream else None,
         token_source=next((s for s in _LEAST_SURE_FIRST if s in samples.token_sources), None),
-        requests_per_s=per_s(counts.ok, unfinished.requests),
-        output_tokens_per_s=per_s(output_tokens, unfinished.output_tokens),
-        goodput_per_s=per_s(good, unfinished_good),
-        ttft_ms=distribution(ok["ttft_ms"]),
-        first_answer_ms=distribution(ok["first_answer_ms"]),
-        chunk_gap_ms=counted_distribution(*samples.gaps.milliseconds()),
-        tpot_ms=distribution(ok["tpot_ms"]),
-        latency_ms=distribution(ok["latency_ms"]),
-        connect_ms=distribution(samples.every["connect_ms"]),
-        start_delay_ms=distribution(samples.every["start_delay_ms"]),
-        queue_ms=distribution(ok["queue_ms"]),
-        prefill_ms=distribution(ok["prefill_ms"]),
-        ttft_rest_ms=distribution(
-            ok["ttft_ms"] - ok["prefill_ms"] - numpy.nan_to_num(ok["queue_ms"])
-        ),
+        **metrics,
         per_request=PerRequest(
             distribution(ok["chunk_count"]),
             distribution(ok["input_tokens"]),
@@ -140,9 +120,17 @@ def summarize(settings: Settings, index: int, samples: Samples, effort: Effort) 
     return msgspec.structs.replace(level, client=client)
 
 
-def _total(counts: Floats) -> int | None:
-    total = counts.sum()
-    return None if numpy.isnan(total) else int(total)
+def _per_second(
+    metric: RateMetric, settings: Settings, samples: Samples, unfinished: UnfinishedWork
+) -> float | None:
+    count, duration = metric.count(settings, samples), samples.duration_s
+    if count is None or not duration:
+        return None
+    if metric.unfinished:
+        more = metric.unfinished(unfinished)
+    else:
+        more = unfinished.requests * count / samples.outcomes.ok if count else 0
+    return (count + more) / duration
 
 
 def _total_of_those_given(counts: Floats) -> int | None:

@@ -10,9 +10,18 @@ import numpy
 from numpy.typing import ArrayLike
 
 from tokenrig.loadtest.exchange import CLIENT_RESOURCES
-from tokenrig.loadtest.metrics.distributions import Floats, Histogram, Integers
+from tokenrig.loadtest.metrics.definitions import TIMES, TimeMetric
+from tokenrig.loadtest.metrics.distributions import (
+    Counted,
+    Floats,
+    Histogram,
+    Integers,
+    counted_distribution,
+    defined,
+    distribution,
+)
 from tokenrig.loadtest.reply_text import has_unseen_tokens, is_empty
-from tokenrig.loadtest.result import Counts
+from tokenrig.loadtest.result import Counts, Distribution
 from tokenrig.store.records import CANCELLED, OK, Record
 
 SERIES = (
@@ -24,11 +33,19 @@ SERIES = (
     "active_users",
 )
 
-_OF_EVERY = ("start_s", "elapsed_ms", "connect_ms", "start_delay_ms", "wait_ms", "turn")
-_OF_SUCCESSES = (
-    *("start_s", "elapsed_ms", "start_delay_ms", "ttft_ms", "first_answer_ms", "tpot_ms"),
-    *("longest_gap_ms", "queue_ms", "prefill_ms", "characters", "chunk_count"),
+
+def _with_metric_fields(*others: str, of_every_request: bool) -> tuple[str, ...]:
+    metrics = [metric for metric in TIMES if metric.of_every_request == of_every_request]
+    return tuple(dict.fromkeys(chain(others, *(metric.fields for metric in metrics))))
+
+
+_OF_EVERY = _with_metric_fields(
+    "start_s", "elapsed_ms", "start_delay_ms", "wait_ms", "turn", of_every_request=True
+)
+_OF_SUCCESSES = _with_metric_fields(
+    *("start_s", "elapsed_ms", "start_delay_ms", "characters", "chunk_count"),
     *("input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens", "max_tokens"),
+    of_every_request=False,
 )
 _OF_CANCELLED = ("elapsed_ms", "chunk_count", "output_tokens", "max_tokens")
 _NO_FAULT_OF_THE_SERVER = (OK, CANCELLED, CLIENT_RESOURCES)
@@ -184,6 +201,21 @@ class Samples:
         starts = self.every["start_s"]
         ends = starts + self.every["elapsed_ms"] / 1000
         return round(float(ends.max() - starts.min()), 9) if len(starts) else None
+
+    def total(self, column: str) -> int | None:
+        """The sum over the successful requests, or None if any of them lacks the count."""
+        total = self.ok[column].sum()
+        return None if numpy.isnan(total) else int(total)
+
+    def distribution(self, metric: TimeMetric) -> Distribution | None:
+        if metric.over_gaps:
+            return counted_distribution(*self.gaps.milliseconds())
+        return distribution(metric.values(self))
+
+    def value_counts(self, metric: TimeMetric) -> Counted:
+        if metric.over_gaps:
+            return self.gaps.milliseconds()
+        return numpy.unique(defined(metric.values(self)), return_counts=True)
 
     def _measured(self, records: Iterable[Record]) -> Iterator[Record]:
         for record in records:

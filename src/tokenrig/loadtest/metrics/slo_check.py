@@ -4,12 +4,11 @@ import numpy
 from numpy.typing import ArrayLike, NDArray
 
 from tokenrig.loadtest.exchange import CLIENT_RESOURCES
-from tokenrig.loadtest.metrics.distributions import Floats, counted_distribution, distribution
+from tokenrig.loadtest.metrics.definitions import SLO_TIMES, TimeMetric
+from tokenrig.loadtest.metrics.distributions import Floats, distribution
 from tokenrig.loadtest.metrics.samples import Samples
 from tokenrig.loadtest.result import Settings, Verdict
 from tokenrig.loadtest.slo import ERRORS, Slo, read_slos
-
-_BETWEEN_CHUNKS = ("chunk_gap", "tpot")
 
 
 def empty_replies(settings: Settings, samples: Samples) -> NDArray[numpy.bool_]:
@@ -29,9 +28,10 @@ def good_requests(settings: Settings, samples: Samples) -> int:
     for slo in read_slos(settings.slo):
         if slo.metric == ERRORS:
             continue
-        times = _of_each_request(slo.metric, samples)
+        metric = SLO_TIMES[slo.metric]
+        times = _of_each_request(metric, samples)
         met = _within(slo, times)
-        if slo.metric in _BETWEEN_CHUNKS:
+        if metric.between_chunks:
             # A stream that has no such time, such as one of one chunk, did not miss the bound.
             met |= numpy.isnan(times) & (samples.ok["chunk_count"] > 0)
         good &= met
@@ -44,16 +44,17 @@ def _value(slo: Slo, samples: Samples, empty: NDArray[numpy.bool_]) -> float | N
         failed = counts.failed - samples.outcomes.errors[CLIENT_RESOURCES]
         ended = counts.ok + failed
         return 100 * (failed + int(empty.sum())) / ended if ended else None
-    if slo.metric == "chunk_gap":
-        figures = counted_distribution(*samples.gaps.milliseconds())
+    metric = SLO_TIMES[slo.metric]
+    if metric.over_gaps:
+        found = samples.distribution(metric)
     else:
-        figures = distribution(_of_each_request(slo.metric, samples)[~empty])
-    return None if figures is None else float(getattr(figures, slo.statistic))
+        found = distribution(_of_each_request(metric, samples)[~empty])
+    return None if found is None else float(getattr(found, slo.statistic))
 
 
-def _of_each_request(metric: str, samples: Samples) -> Floats:
-    times = samples.ok["longest_gap_ms" if metric == "chunk_gap" else f"{metric}_ms"]
-    if metric in _BETWEEN_CHUNKS:
+def _of_each_request(metric: TimeMetric, samples: Samples) -> Floats:
+    times = metric.values(samples)
+    if metric.between_chunks:
         return times
     # A user who is due waits for the tester and the connection as well.
     return times + numpy.nan_to_num(samples.ok["start_delay_ms"])

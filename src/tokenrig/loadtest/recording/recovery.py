@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from tokenrig.core.errors import TokenrigError
+from tokenrig.loadtest.metrics.definitions import RATES
 from tokenrig.loadtest.metrics.level import Effort, summarize
 from tokenrig.loadtest.metrics.result_builder import closed, warned, with_level
 from tokenrig.loadtest.metrics.samples import Samples
@@ -143,13 +144,9 @@ def _with_true_rates(
     known = Samples(_as_stopped(r, until_s) for r in records if r.start_s < until_s)
     if not known.outcomes.ok:
         return result
-    rates = summarize(result.settings, index, known, Effort())
-    level = msgspec.structs.replace(
-        result.levels[index],
-        requests_per_s=rates.requests_per_s,
-        output_tokens_per_s=rates.output_tokens_per_s,
-        goodput_per_s=rates.goodput_per_s,
-    )
+    as_if_stopped = summarize(result.settings, index, known, Effort())
+    rates = {metric.name: metric.of(as_if_stopped) for metric in RATES}
+    level = msgspec.structs.replace(result.levels[index], **rates)
     return msgspec.structs.replace(result, levels=[*result.levels[:index], level])
 
 

@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import msgspec
 
+from tokenrig.loadtest.metrics.definitions import TIMES
 from tokenrig.loadtest.result import Result
 from tokenrig.store.records import OK, Record, Transcript
 
@@ -103,16 +104,24 @@ _AS_RECORDED = [
     for name in RequestRow.__struct_fields__[len(Row.__struct_fields__) :]
     if name in Record.__struct_fields__ and name != "chunks"
 ]
+# Times that have a column and are not stored under its name. Only a success has them.
+_COMPUTED = [
+    metric
+    for metric in TIMES
+    if metric.name in RequestRow.__struct_fields__ and metric.name not in _AS_RECORDED
+]
 
 
 def request_row(result: Result, record: Record) -> RequestRow:
     transcript, chunks = record.transcript or Transcript(), record.chunks
     began = datetime.fromisoformat(result.started_at).astimezone(UTC)
+    values = {name: getattr(record, name) for name in _AS_RECORDED}
+    for metric in _COMPUTED:
+        values[metric.name] = metric.of_record(record) if record.outcome == OK else None
     return RequestRow(
         *_identity(result, record),
-        **{name: getattr(record, name) for name in _AS_RECORDED},
+        **values,
         started_at=began + timedelta(seconds=record.start_s),
-        latency_ms=record.elapsed_ms if record.outcome == OK else None,
         chunks=record.chunk_count,
         text="".join(chunks.texts),
         reasoning="".join(chunks.reasonings),

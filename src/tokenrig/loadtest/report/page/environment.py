@@ -7,9 +7,11 @@ import jinja2
 
 from tokenrig.core.errors import TokenrigError
 from tokenrig.loadtest.capacity import summary_text as search_words
+from tokenrig.loadtest.metrics import definitions
 from tokenrig.loadtest.model_names import measured_model
 from tokenrig.loadtest.report.page import facts, formatting
 from tokenrig.loadtest.report.page.levels import in_reading_order
+from tokenrig.loadtest.result import STATISTICS
 
 TEMPLATES = Path(__file__).parent / "templates"
 
@@ -27,7 +29,9 @@ def template_environment(*more_folders: Path) -> jinja2.Environment:
         facts=facts, shown_settings=facts.shown_settings, DASH=formatting.DASH
     )
     environment.globals.update(search_words=search_words, in_reading_order=in_reading_order)
-    environment.globals.update(measured_model=measured_model)
+    environment.globals.update(
+        measured_model=measured_model, metrics=definitions, STATISTICS=STATISTICS
+    )
     environment.filters.update(
         figure=formatting.figure,
         span=formatting.span,

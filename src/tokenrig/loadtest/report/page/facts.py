@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from tokenrig.loadtest.report.page.formatting import DASH, TIMES, clipped, figure, percent, span
+from tokenrig.loadtest.metrics.definitions import LATENCY, PAGE_TIMES, RATES, TPOT, TTFT
+from tokenrig.loadtest.report.page.formatting import DASH, clipped, figure, percent, span
 from tokenrig.loadtest.report.page.trends import in_order_of_load, throughput
 from tokenrig.loadtest.result import Counts, Distribution, Level, Result, Settings
 
@@ -71,12 +72,12 @@ def headlines(result: Result) -> Iterator[Headline]:
             highest = measure.of(best) == max(rates)
             title = "Highest throughput" if highest else "Throughput levels off at"
         caveat = ", where the tester was a limit" if best.client.limited else ""
-        yield Headline(title, figure(measure.of(best)), f"{measure.unit} at {best.label}{caveat}")
-        pace = ("TPOT", best.tpot_ms) if best.tpot_ms else ("latency", best.latency_ms)
-        for name, times in (("TTFT", best.ttft_ms), pace):
-            if times:
+        remark = f"{measure.label.lower()} at {best.label}{caveat}"
+        yield Headline(title, figure(measure.of(best)), remark)
+        for metric in (TTFT, TPOT if TPOT.of(best) else LATENCY):
+            if times := metric.of(best):
                 remark = f"at {best.label}, with a p95 of {figure(times.p95, ' ms')}"
-                yield Headline(f"Median {name}", figure(times.p50, " ms"), remark)
+                yield Headline(f"Median {metric.short_label}", figure(times.p50, " ms"), remark)
     if result.search:
         return
     failed = sum(level.requests.failed for level in result.levels)
@@ -94,7 +95,7 @@ def headlines(result: Result) -> Iterator[Headline]:
 
 def spreads(level: Level) -> Iterator[tuple[str, list[tuple[str, Distribution | None]]]]:
     """Every distribution, in groups. A group is empty if the level was too short for it."""
-    times = [(name, getattr(level, field)) for field, name in TIMES.items()]
+    times = [(metric.label, metric.of(level)) for metric in PAGE_TIMES]
     yield "Times, in ms", [*times, ("The tester's own lag", level.client.lag_ms)]
     groups = {"request": level.per_request, "second": level.per_second, "minute": level.per_minute}
     for period, group in groups.items():
@@ -110,9 +111,7 @@ def totals(level: Level) -> dict[str, str]:
         "Requests": _counts(level.requests),
         "Warm-up requests": _counts(level.warmup_requests),
         "Finish reasons": clipped(reasons, _LONGEST_REASONS),
-        "Requests a second": figure(level.requests_per_s),
-        "Goodput, requests a second": figure(level.goodput_per_s),
-        "Output tokens a second": figure(level.output_tokens_per_s),
+        **{metric.long_label: figure(metric.of(level)) for metric in RATES},
         "Input tokens": figure(level.input_tokens),
         "Cached input tokens": figure(level.cached_tokens),
         "Output tokens": figure(level.output_tokens),

@@ -5,18 +5,6 @@ from datetime import UTC, datetime
 from tokenrig.loadtest.result import Level
 
 DASH = "–"
-TIMES = {
-    "ttft_ms": "TTFT",
-    "first_answer_ms": "First answer",
-    "tpot_ms": "TPOT",
-    "chunk_gap_ms": "Chunk gap",
-    "latency_ms": "Latency",
-    "connect_ms": "Connecting",
-    "start_delay_ms": "Start delay",
-    "queue_ms": "TTFT: queue",
-    "prefill_ms": "TTFT: prefill",
-    "ttft_rest_ms": "TTFT: the rest",
-}
 
 
 def figure(value: float | None, unit: str = "") -> str:

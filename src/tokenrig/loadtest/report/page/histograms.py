@@ -5,18 +5,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy
 
-from tokenrig.loadtest.metrics.distributions import Counted, Floats, counted_distribution, defined
+from tokenrig.loadtest.metrics.definitions import PAGE_TIMES
+from tokenrig.loadtest.metrics.distributions import Counted, Floats, counted_distribution
 from tokenrig.loadtest.metrics.samples import Samples
 from tokenrig.loadtest.report.page.chart import BEHIND, OWN, Chart, Look, Mark, Series, rounded
-from tokenrig.loadtest.report.page.formatting import TIMES, figure
+from tokenrig.loadtest.report.page.formatting import figure
 
 _BINS = 40
-_COUNTED = {
-    "ttft_ms": "requests",
-    "tpot_ms": "requests",
-    "chunk_gap_ms": "gaps",
-    "latency_ms": "requests",
-}
 
 
 def histogram_charts(prefix: str, samples: Samples, baseline: Samples | None) -> list[Chart]:
@@ -27,21 +22,16 @@ def overlaid_histograms(prefix: str, levels: Mapping[Look, Samples]) -> list[Cha
     charts = []
     # Three sets of bars would hide each other.
     mark: Mark = "bars" if len(levels) < 3 else "outline"
-    for metric, things in _COUNTED.items():
-        runs = {look: _counted(samples, metric) for look, samples in levels.items()}
+    for metric in (each for each in PAGE_TIMES if each.compared):
+        things = "gaps" if metric.over_gaps else "requests"
+        runs = {look: samples.value_counts(metric) for look, samples in levels.items()}
         if runs := {look: run for look, run in runs.items() if len(run[0])}:
             edges = _edges(list(runs.values()))
             series = [_bars(look, mark, run, edges, things) for look, run in runs.items()]
             note = _left_out(runs, edges[-1], things)
-            title = TIMES[metric]
-            charts.append(Chart(f"{prefix}-{metric}", title, "ms", f"% of {things}", series, note))
+            name, y_title = f"{prefix}-{metric.name}", f"% of {things}"
+            charts.append(Chart(name, metric.label, metric.unit, y_title, series, note))
     return charts
-
-
-def _counted(samples: Samples, metric: str) -> Counted:
-    if metric == "chunk_gap_ms":
-        return samples.gaps.milliseconds()
-    return numpy.unique(defined(samples.ok[metric]), return_counts=True)
 
 
 def _edges(runs: Sequence[Counted]) -> Floats:

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 
 import numpy
 
+from tokenrig.loadtest.metrics.definitions import LATENCY, TTFT
 from tokenrig.loadtest.metrics.distributions import Floats, Integers, defined
 from tokenrig.loadtest.metrics.samples import Samples
 from tokenrig.loadtest.report.page.chart import BEHIND, OWN, Chart, Colour, Look, Series, rounded
-from tokenrig.loadtest.report.page.formatting import TIMES
 
 _MOST_PERIODS = 240
 _ROUND_PERIODS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600)
@@ -90,13 +90,14 @@ def _has(samples: Samples, column: str) -> bool:
 
 
 def _each_request(prefix: str, clock: _Clock, runs: Mapping[Look, Samples]) -> Iterator[Chart]:
-    metric = "ttft_ms" if _has(next(iter(runs.values())), "ttft_ms") else "latency_ms"
+    metric = TTFT if _has(next(iter(runs.values())), TTFT.name) else LATENCY
     series, thinned = [], []
     for (name, colour, whose), run in runs.items():
-        if not _has(run, metric):
+        if not _has(run, metric.name):
             continue
-        known = ~numpy.isnan(run.ok[metric])
-        starts, values = run.ok["start_s"][known] - run.timeline.origin_s, run.ok[metric][known]
+        times = metric.values(run)
+        known = ~numpy.isnan(times)
+        starts, values = run.ok["start_s"][known] - run.timeline.origin_s, times[known]
         kept = thinned_places(values)
         x = rounded(starts[kept] / clock.unit_s)
         series.append(Series(name, "points", x, rounded(values[kept].round(3)), colour))
@@ -107,7 +108,7 @@ def _each_request(prefix: str, clock: _Clock, runs: Mapping[Look, Samples]) -> I
         "every stretch, so extremes look more common than they were."
     )
     if series:
-        title = f"{TIMES[metric]} of each request, by its start"
+        title = f"{metric.label} of each request, by its start"
         yield Chart(f"{prefix}-each", title, clock.title, "ms", series, note if thinned else None)
 
 

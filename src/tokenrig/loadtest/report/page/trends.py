@@ -2,35 +2,29 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from itertools import cycle
 
+from tokenrig.loadtest.metrics.definitions import (
+    REQUEST_RATE,
+    SUMMARY_TIMES,
+    TOKEN_RATE,
+    TTFT_PARTS,
+    RateMetric,
+    TimeMetric,
+)
 from tokenrig.loadtest.report.page.chart import BEHIND, OWN, Chart, Colour, Look, Series, rounded
-from tokenrig.loadtest.report.page.formatting import TIMES, level_name
+from tokenrig.loadtest.report.page.formatting import level_name
 from tokenrig.loadtest.result import Level, Result
 
-_TTFT_PARTS: tuple[tuple[str, str, Colour], ...] = (
-    ("queue_ms", "Queue", "tail"),
-    ("prefill_ms", "Prefill", "main"),
-    ("ttft_rest_ms", "The rest", "third"),
-)
+_PART_COLOURS: tuple[Colour, ...] = ("tail", "main", "third", "fourth", "fifth")
 # As a share of the chart's width.
 _ROOM_FOR_A_LABEL = 0.21
 
 
-class Throughput(NamedTuple):
-    field: str
-    unit: str
-
-    def of(self, level: Level) -> float | None:
-        value: float | None = getattr(level, self.field)
-        return value
-
-
-def throughput(*results: Result) -> Throughput:
-    """Tokens, if every run counted some."""
-    if all(any(level.output_tokens for level in result.levels) for result in results):
-        return Throughput("output_tokens_per_s", "output tokens/s")
-    return Throughput("requests_per_s", "requests/s")
+def throughput(*results: Result) -> RateMetric:
+    """Output tokens a second if every run counted some, and otherwise requests a second."""
+    counted = all(any(level.output_tokens for level in result.levels) for result in results)
+    return TOKEN_RATE if counted else REQUEST_RATE
 
 
 def trend_charts(result: Result, baseline: Result | None = None) -> list[Chart]:
@@ -42,16 +36,15 @@ def overlaid_trends(runs: Mapping[Look, Result]) -> list[Chart]:
     if sum(len(run.levels) for run in runs.values()) < 2:
         return []
     measure = throughput(*runs.values())
-    charts = [_against(metric, measure, runs) for metric in ("ttft_ms", "tpot_ms", "latency_ms")]
+    charts = [_against(metric, measure, runs) for metric in SUMMARY_TIMES]
     return [chart for chart in (_by_load(measure, runs), *charts) if chart.series]
 
 
 def ttft_parts_chart(result: Result) -> Chart | None:
     series = []
-    for field, name, colour in _TTFT_PARTS:
-        parts = zip(
-            _unique_names(result), (getattr(x, field) for x in telling(result)), strict=True
-        )
+    for metric, colour in zip(TTFT_PARTS, cycle(_PART_COLOURS)):
+        name = metric.short_label.capitalize()
+        parts = zip(_unique_names(result), map(metric.of, telling(result)), strict=True)
         if means := {level: part.mean for level, part in parts if part}:
             series.append(Series(name, "stack", list(means), rounded([*means.values()]), colour))
     title, note = "Before the first token", "Queue and prefill are the server's own timings."
@@ -77,7 +70,7 @@ def in_order_of_load(levels: Sequence[Level]) -> list[Level]:
     return sorted(levels, key=lambda level: level.concurrency or level.rate or 0)
 
 
-def _by_load(measure: Throughput, runs: Mapping[Look, Result]) -> Chart:
+def _by_load(measure: RateMetric, runs: Mapping[Look, Result]) -> Chart:
     closed = bool(next(iter(runs.values())).settings.concurrency)
     series = []
     for (name, colour, _), run in runs.items():
@@ -91,22 +84,22 @@ def _by_load(measure: Throughput, runs: Mapping[Look, Result]) -> Chart:
             x, y, names = zip(*points, strict=True)
             series.append(Series(name, "line", rounded(x), rounded(y), colour, hints=list(names)))
     load_title = "users" if closed else "requests/s asked for"
-    return Chart("throughput", "Throughput against load", load_title, measure.unit, series)
+    return Chart("throughput", "Throughput against load", load_title, measure.label.lower(), series)
 
 
-def _against(metric: str, measure: Throughput, runs: Mapping[Look, Result]) -> Chart:
+def _against(metric: TimeMetric, measure: RateMetric, runs: Mapping[Look, Result]) -> Chart:
     series = []
     for look, run in runs.items():
         levels = [
             level
             for level in in_order_of_load(telling(run))
-            if getattr(level, metric) and measure.of(level) is not None
+            if metric.of(level) and measure.of(level) is not None
         ]
         if not levels:
             continue
-        x, names = rounded([getattr(v, measure.field) for v in levels]), [*map(level_name, levels)]
+        x, names = rounded([measure.of(v) or 0 for v in levels]), [*map(level_name, levels)]
         for statistic in ("p50", "p95"):
-            y = rounded([getattr(getattr(level, metric), statistic) for level in levels])
+            y = rounded([getattr(metric.of(level), statistic) for level in levels])
             tail = statistic == "p95"
             if look is OWN:
                 labels = _spaced(names, x, y) if tail else []
@@ -115,8 +108,8 @@ def _against(metric: str, measure: Throughput, runs: Mapping[Look, Result]) -> C
             else:
                 name = f"{look.name} {statistic}"
                 series.append(Series(name, "line", x, y, look.colour, tail, names))
-    title = f"{TIMES[metric]} against throughput"
-    return Chart(f"trend-{metric}", title, measure.unit, "ms", series)
+    title = f"{metric.label} against throughput"
+    return Chart(f"trend-{metric.name}", title, measure.label.lower(), metric.unit, series)
 
 
 def _spaced(names: list[str], x: list[float], y: list[float]) -> list[str]:
