@@ -432,3 +432,18 @@ def test_a_strict_tools_arguments_are_read_as_its_grammar_checked_them():
     for constrained, call in ((True, ("f", {"s": value})), (False, F)):
         expected = Expected(any_version("qwen-xml"), tools=strict, constrained=constrained)
         assert parse(expected, xml("s", f"\n{value}\n")).values == [call]
+
+
+def test_with_nothing_expected_markup_is_content_and_stop_strings_still_count():
+    parser = ReplyParser(1, None, ["END"])
+    assert parser.feed("<think>aE") == [Text(1, "<think>a")]
+    assert not parser.thinking
+    assert parser.feed("NDb") == parser.feed("c") == []
+    assert parser.stopped
+    assert parser.end("length") == [Finish(1, "stop", "END")]
+
+
+def test_the_start_of_a_stop_string_is_released_at_the_end():
+    parser = ReplyParser(0, None, ["END"])
+    assert parser.feed("EN") == []
+    assert parser.end("stop", "theirs") == [Text(0, "EN"), Finish(0, "stop", "theirs")]

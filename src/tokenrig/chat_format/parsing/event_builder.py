@@ -3,7 +3,7 @@
 import functools
 import secrets
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from tokenrig.chat_format.expected_reply import Expected
 from tokenrig.chat_format.stop_strings import StopStrings
@@ -13,10 +13,10 @@ _Make = Callable[[str], Event]
 
 
 class EventBuilder:
-    def __init__(self, choice: int, expected: Expected, stops: Sequence[str]) -> None:
+    def __init__(self, choice: int, expected: Expected, stops: StopStrings) -> None:
         self._choice = choice
         self._expected = expected
-        self._stops = StopStrings(stops)
+        self._stops = stops
         self._as_text = functools.partial(Text, choice)
         self._as_reasoning = functools.partial(Reasoning, choice)
         # None while a call is read that is not passed on.

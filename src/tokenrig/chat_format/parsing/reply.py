@@ -1,4 +1,8 @@
-"""One choice's text, split into content, reasoning and calls."""
+"""Turns the text that a model writes into events: content, reasoning and tool calls.
+
+Every engine feeds its text to `ReplyParser`, which does no I/O and gives the same result however
+the text is split.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -9,51 +13,80 @@ from tokenrig.chat_format.expected_reply import Expected
 from tokenrig.chat_format.parsing.calls import Calls
 from tokenrig.chat_format.parsing.event_builder import EventBuilder
 from tokenrig.chat_format.parsing.text_stream import Needles, TextStream, Waits, needles
+from tokenrig.chat_format.stop_strings import StopStrings
 from tokenrig.chat_format.tool_formats.syntax import Format, Syntax, Thought, markers_in
-from tokenrig.core.events import Event, Finish, FinishReason
+from tokenrig.core.events import Event, Finish, FinishReason, Text
 
 
 class ReplyParser:
-    """It never raises. Stop strings count in the content alone, so they can't break a call."""
+    """Parses one choice, and never raises. With no `expected`, all of the text is content.
 
-    def __init__(self, choice: int, expected: Expected, stops: Sequence[str] = ()) -> None:
+    Stop strings are matched in the content alone, so they can't break a call.
+    """
+
+    def __init__(self, choice: int, expected: Expected | None, stops: Sequence[str] = ()) -> None:
         self._choice = choice
-        self._source = TextStream()
-        self._out = EventBuilder(choice, expected, stops)
-        self._calls = Calls(self._source, expected, self._out)
-        self._expected = expected
-        self._openers = self._openers_now()
+        self._stops = StopStrings(stops)
+        self._markup = None if expected is None else _MarkupReader(choice, expected, self._stops)
         # Whether the text so far ends inside reasoning.
-        self.thinking = False
-        self._reader = self._read(expected.opened)
-        next(self._reader)
-
-    @property
-    def stopped(self) -> bool:
-        """Whether a stop string has ended the reply. Later text is ignored."""
-        return self._out.stop is not None
+        self.thinking = self._markup is not None and self._markup.thinking
+        # Whether a stop string has ended the reply. Later text is ignored.
+        self.stopped = False
 
     def feed(self, text: str) -> list[Event]:
-        self._source.feed(text)
-        next(self._reader)
-        return self._out.take()
+        """The events that are now certain. Text that may begin a marker or a stop string waits."""
+        if self.stopped:
+            return []
+        events: list[Event]
+        if (markup := self._markup) is None:
+            text = self._stops.feed(text)
+            events = [Text(self._choice, text)] if text else []
+        else:
+            markup.source.feed(text)
+            next(markup.steps)
+            events, self.thinking = markup.out.take(), markup.thinking
+        self.stopped = self._stops.matched is not None
+        return events
 
-    def end(self, reason: FinishReason) -> list[Event]:
-        """What was held back, then `Finish`. Any reason but "stop" means that it was cut off."""
-        self._source.end(cut=reason != "stop")
-        next(self._reader, None)
-        out = self._out
-        out.end_text()
+    def end(self, reason: FinishReason, stop_reason: str | None = None) -> list[Event]:
+        """What was held back, then `Finish`. Any reason but "stop" means that it was cut off.
+
+        `stop_reason` is a stop string that the model's server matched itself.
+        """
+        events: list[Event]
+        if (markup := self._markup) is None:
+            held = self._stops.flush()
+            events = [Text(self._choice, held)] if held else []
+        else:
+            markup.source.end(cut=reason != "stop")
+            next(markup.steps, None)
+            markup.out.end_text()
+            events, self.thinking = markup.out.take(), markup.thinking
+        self.stopped = self._stops.matched is not None
         if self.stopped or reason == "stop":
-            reason = "tool_calls" if out.called else "stop"
-        return [*out.take(), Finish(self._choice, reason, out.stop)]
+            reason = "tool_calls" if markup and markup.out.called else "stop"
+        return [*events, Finish(self._choice, reason, self._stops.matched or stop_reason)]
+
+
+class _MarkupReader:
+    """Reads `source` into `out`. `steps` is a generator that pauses whenever it needs more text."""
+
+    def __init__(self, choice: int, expected: Expected, stops: StopStrings) -> None:
+        self.source = TextStream()
+        self.out = EventBuilder(choice, expected, stops)
+        self.thinking = False
+        self._calls = Calls(self.source, expected, self.out)
+        self._expected = expected
+        self._openers = self._openers_now()
+        self.steps = self._read(expected.opened)
+        next(self.steps)
 
     def _openers_now(self) -> "_Openers":
         e = self._expected
         return _openers(e.format, e.calls, bool(e.tools), e.json, self._calls.owed)
 
     def _read(self, opened: Thought | None) -> Waits[None]:
-        source, out = self._source, self._out
+        source, out = self.source, self.out
         if opened is not None:
             self.thinking = True
             # Some servers put the prompt's marker back, and some models repeat it.
@@ -64,7 +97,7 @@ class ReplyParser:
         while True:
             space = yield from source.spaces()
             if not (yield from self._markup(self._openers.first)):
-                # Blank lines after markup are part of it, unless they part two texts.
+                # Blank lines after markup are part of it, unless they separate two texts.
                 if not (marked and source.exhausted):
                     out.text(space.rpartition("\n")[2] if marked and not out.has_text else space)
                 if not (yield from self._text()):
@@ -72,8 +105,8 @@ class ReplyParser:
             marked = True
 
     def _text(self) -> Waits[bool]:
-        """From what proved not to be markup, to the end of what is. False at the reply's end."""
-        source, out, openers = self._source, self._out, self._openers
+        """Reads content up to and including the next markup. False if the reply ends first."""
+        source, out, openers = self.source, self.out, self._openers
         while True:
             out.text(source.take(max(1, source.settled - source.place)))
             if not (yield from source.until(openers.in_text, out.text)):
@@ -82,7 +115,7 @@ class ReplyParser:
                 return True
 
     def _markup(self, markers: Needles) -> Waits[bool]:
-        source, owed = self._source, self._calls.owed
+        source, owed = self.source, self._calls.owed
         start = source.hold()
         yield from source.spaces()
         marker = yield from source.sees(markers)
@@ -108,13 +141,13 @@ class ReplyParser:
         return False
 
     def _thought(self, thought: Thought) -> Waits[None]:
-        source = self._source
+        source = self.source
         self.thinking = True
-        self._out.end_text()
+        self.out.end_text()
         yield from source.spaces()
         closes = (thought.close, *thought.other_closes)
         ends = needles(*(gap + close for close in closes for gap in ("", "\n", "\n\n")))
-        if end := (yield from source.until(ends, self._out.reasoning)):
+        if end := (yield from source.until(ends, self.out.reasoning)):
             source.take(len(end))
             self.thinking = False
 
@@ -122,10 +155,11 @@ class ReplyParser:
 class _Openers(NamedTuple):
     calls: dict[str, list[Syntax]]
     thoughts: dict[str, Thought]
-    # Those that count where a section has no text yet, and after text.
+    # The markers that count before a section has any text.
     first: Needles
+    # The markers that count after text.
     later: Needles
-    # The later ones, also with the newlines that lead a call.
+    # `later`, and also its markers with the newlines that go before a call.
     in_text: Needles
 
 
@@ -155,7 +189,7 @@ def _openers(
 
 
 def readable_calls(format: Format) -> list[Syntax]:
-    """A call with a marker of its own is found even if the one before it, or `open`, was not."""
+    """The format's call syntaxes, plus those that can be recognised without their `open`."""
     alone = [replace(s, open=()) for s in format.calls if s.open and any(markers_in(s.head))]
-    # A marker says more than a name, which might be its first word.
+    # Longer markers are tried first, since the first word of a marker could pass for a name.
     return sorted([*format.calls, *alone], key=lambda s: -len("".join(markers_in(s.head))))

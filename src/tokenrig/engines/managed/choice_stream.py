@@ -7,7 +7,6 @@ import msgspec
 
 from tokenrig.chat_format.expected_reply import Expected
 from tokenrig.chat_format.parsing.reply import ReplyParser
-from tokenrig.chat_format.stop_strings import StopStrings
 from tokenrig.core.events import (
     IMPOSSIBLE,
     Event,
@@ -58,9 +57,8 @@ class Choice:
     ) -> None:
         self._echo = echo
         self._index = index
-        self._stops = StopStrings(() if reading else stops)
         self._reading = reading
-        self._parser = reading and ReplyParser(index, reading.expected, stops)
+        self._parser = ReplyParser(index, reading.expected if reading else None, stops)
         self._prompt_tokens = prompt_tokens
         # Tokens that have released no text yet. The last may be the end token.
         self._held: list[Event] = []
@@ -78,12 +76,14 @@ class Choice:
                 self._count(event)
             elif isinstance(event, Finish):
                 self._by_end_token = event.reason != "length" and event.stop_reason is None
-                events += self._finish(event)
+                events += self._parser.end(
+                    event.reason, None if self._reading else event.stop_reason
+                )
             elif isinstance(event, Text) and not event.refusal:
                 events += self._read(event.text, chunk)
-                if self._stops.matched is not None or (self._parser and self._parser.stopped):
+                if self._parser.stopped:
                     self.usage = Usage(self._prompt_tokens, *_counts(chunk), None, self._reasoned)
-                    return events + self._finish(Finish(self._index, "stop", self._stops.matched))
+                    return events + self._parser.end("stop")
             elif isinstance(event, Logprobs):
                 chosen, *top = map(_finite, (event.chosen, *event.top))
                 events.append(Logprobs(self._index, chosen, tuple(top), event.offset))
@@ -99,8 +99,8 @@ class Choice:
         return events
 
     def _read(self, text: str, chunk: bytes) -> list[Event]:
-        if self._reading is None or self._parser is None:
-            return self._text(self._stops.feed(text))
+        if self._reading is None:
+            return self._parser.feed(text)
         parser, text = self._parser, self._reading.strays.sub("", text)
         before, events = parser.thinking, parser.feed(text)
         if self._reasoned is not None:
@@ -117,20 +117,11 @@ class Choice:
             self._reasoned += (tokens - self._tokens) * (True in states)
             self._tokens = tokens
 
-    def _finish(self, given: Finish) -> list[Event]:
-        if self._parser is not None:
-            return self._parser.end(given.reason)
-        finish = Finish(self._index, given.reason, given.stop_reason)
-        return [*self._text(self._stops.flush()), finish]
-
-    def _text(self, text: str) -> list[Event]:
-        return [Text(self._index, text)] if text else []
-
     def _count(self, usage: Usage) -> None:
         written, reasoned = usage.output_tokens, usage.reasoning_tokens
         if self._by_end_token and written and not self._echo:
             written -= 1
-        if self._parser is not None and self._parser.thinking:
+        if self._parser.thinking:
             self._count_reasoning(written, {True})
         if self._reading is not None and self._reading.counts_reasoning:
             reasoned = self._reasoned

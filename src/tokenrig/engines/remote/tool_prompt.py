@@ -222,7 +222,7 @@ class _Choice:
 
     def _finish(self, given: Finish) -> list[Event]:
         whole = given.reason.lower() in WHOLE_REASONS
-        *events, finish = self._parser.end("stop" if whole else given.reason)
+        *events, finish = self._parser.end("stop" if whole else given.reason, given.stop_reason)
         assert isinstance(finish, Finish)
         events = list(self._numbered(events, parsed=True))
         reason = given.reason
@@ -230,7 +230,7 @@ class _Choice:
             reason = "tool_calls"
         elif self.stopped or reason in _CALLED:
             reason = "stop"
-        return [*events, Finish(self._index, reason, finish.stop_reason or given.stop_reason)]
+        return [*events, Finish(self._index, reason, finish.stop_reason)]
 
     def _numbered(self, events: list[Event], *, parsed: bool) -> Iterator[Event]:
         for event in events:
