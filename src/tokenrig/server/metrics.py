@@ -1,7 +1,11 @@
-"""Prometheus metrics. Labels hold only routes and configured names, so clients can't add series."""
+"""Prometheus metrics, and the routes for monitoring: /metrics, /health and /healthz.
 
-from collections.abc import Callable, Iterator
-from typing import Literal
+Labels hold only routes and configured names, so that clients can't add series.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Literal, NamedTuple
 
 import msgspec
 from prometheus_client import (
@@ -18,6 +22,7 @@ from prometheus_client.registry import Collector
 from starlette.requests import Request
 from starlette.responses import Response
 
+from tokenrig.engines.replicas.replica import Tally
 from tokenrig.runtime.loaded_model import Status
 from tokenrig.runtime.runtime import Runtime
 from tokenrig.server.endpoint import Endpoint
@@ -25,33 +30,133 @@ from tokenrig.server.request_record import RequestRecord
 from tokenrig.server.responses import json_response
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
-_GAUGES = {
-    "model_loaded": "1 if the model is loaded.",
-    "model_memory_bytes": "What counts against memory_limit.",
-    "model_resident_bytes": "The resident memory of the model's processes.",
-    "requests_in_flight": "Requests that are running, queued, or waiting for a load.",
-    "sequences_running": "Choices that have a slot.",
-    "sequences_waiting": "Choices in the queue.",
-    "cache_used_tokens": "Tokens in the cache, with those kept for reuse.",
-    "cache_capacity_tokens": "The size of the cache.",
-}
+
+
+class _ModelMetric(NamedTuple):
+    """A metric that is read from each model's status when Prometheus scrapes the server."""
+
+    family: type[GaugeMetricFamily | CounterMetricFamily]
+    name: str
+    meaning: str
+    # Returns None if the model has no value now, and with a `label` a value for each of its values.
+    read: Callable[[Status], float | Mapping[str, float] | None]
+    label: str | None = None
+
+
+_gauge = partial(_ModelMetric, GaugeMetricFamily)
+_counter = partial(_ModelMetric, CounterMetricFamily)
+
+
+def _per_replica(
+    make: Callable[..., _ModelMetric], name: str, meaning: str, read: Callable[[Tally], float]
+) -> _ModelMetric:
+    def values(status: Status) -> dict[str, float]:
+        return {str(number): read(tally) for number, tally in enumerate(status.replicas, 1)}
+
+    return make(name, meaning, values, "replica")
+
+
+def _cache_capacity(status: Status) -> int | None:
+    return status.info.cache_tokens if status.activity and status.info else None
+
+
+def _cache_used(status: Status) -> int | None:
+    has_cache = _cache_capacity(status) is not None
+    return status.activity.cached_tokens if status.activity and has_cache else None
+
+
+_MODEL_METRICS = (
+    _gauge("model_loaded", "1 if the model is loaded.", lambda s: int(s.state == "loaded")),
+    _gauge("model_memory_bytes", "What counts against memory_limit.", lambda s: s.memory),
+    _gauge(
+        "model_resident_bytes",
+        "The resident memory of the model's processes.",
+        lambda s: s.resident,
+    ),
+    _gauge(
+        "requests_in_flight",
+        "Requests that are running, queued, or waiting for a load.",
+        lambda s: s.requests,
+    ),
+    _gauge(
+        "sequences_running",
+        "Choices that have a slot.",
+        lambda s: s.activity.running if s.activity else None,
+    ),
+    _gauge(
+        "sequences_waiting",
+        "Choices in the queue.",
+        lambda s: s.activity.waiting if s.activity else None,
+    ),
+    _gauge("cache_used_tokens", "Tokens in the cache, with those kept for reuse.", _cache_used),
+    _gauge("cache_capacity_tokens", "The size of the cache.", _cache_capacity),
+    _counter(
+        "model_loads",
+        "Loads that have ended.",
+        lambda s: {"ok": s.history.loads, "failed": s.history.failed_loads},
+        "outcome",
+    ),
+    _counter(
+        "model_load_seconds",
+        "Time spent on loads that succeeded.",
+        lambda s: s.history.load_seconds,
+    ),
+    _counter(
+        "model_unloads",
+        "Unloads.",
+        lambda s: {str(reason): count for reason, count in s.history.unloads.items()},
+        "reason",
+    ),
+    _counter(
+        "live_output_tokens",
+        "Generated tokens, counted as they come.",
+        lambda s: s.history.output.total,
+    ),
+    _counter(
+        "drafted_tokens",
+        "Tokens guessed ahead, since the model was loaded.",
+        lambda s: s.activity.drafted if s.activity else None,
+    ),
+    _counter(
+        "accepted_tokens",
+        "Guessed tokens that were right.",
+        lambda s: s.activity.accepted if s.activity else None,
+    ),
+    _per_replica(
+        _gauge, "replica_up", "1 if the replica has a worker that serves.", lambda r: r.serving
+    ),
+    _per_replica(
+        _gauge,
+        "replica_sequences",
+        "Choices and inputs that it has not finished.",
+        lambda r: r.load,
+    ),
+    _per_replica(_counter, "replica_requests", "Requests that it was given.", lambda r: r.requests),
+    _per_replica(_counter, "replica_losses", "Its workers that died or hung.", lambda r: r.losses),
+    _per_replica(_counter, "replica_moves", "Requests that left a lost worker.", lambda r: r.moved),
+)
+
+
+def _described(name: str, meaning: str, label_names: Iterable[str]) -> tuple[str, str, list[str]]:
+    """Every metric of ours has this prefix, and the model as its first label."""
+    return f"tokenrig_{name}", meaning, ["model", *label_names]
 
 
 class Metrics:
+    """Holds all the metrics, and updates those of requests as each request ends."""
+
     def __init__(self, runtime: Runtime) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         registry = self._registry = CollectorRegistry()
-        registry.register(_Models(runtime))
+        registry.register(_ModelCollector(runtime))
         ProcessCollector(registry=registry)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(name, meaning, ("model", *labels), "tokenrig", registry=registry)
+            return Counter(*_described(name, meaning, labels), registry=registry)
 
         def seconds(name: str, meaning: str, *labels: str) -> Histogram:
-            names = ("model", *labels)
-            return Histogram(
-                name, meaning, names, "tokenrig", "", "seconds", registry, None, _SECONDS
-            )
+            described = _described(name, meaning, labels)
+            return Histogram(*described, unit="seconds", registry=registry, buckets=_SECONDS)
 
         self._requests = counter("requests", "Requests that have ended.", "route", "status")
         self._fallbacks = counter("fallbacks", "Requests that another model took.", "fallback")
@@ -82,71 +187,27 @@ class Metrics:
         return generate_latest(self._registry)
 
 
-class _Models(Collector):
+class _ModelCollector(Collector):
     """Reads the runtime's state when it is scraped."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
 
     def collect(self) -> Iterator[Metric]:
-        def counter(name: str, meaning: str, *labels: str) -> CounterMetricFamily:
-            return CounterMetricFamily(f"tokenrig_{name}", meaning, labels=("model", *labels))
-
-        gauges = {
-            name: GaugeMetricFamily(f"tokenrig_{name}", meaning, labels=["model"])
-            for name, meaning in _GAUGES.items()
-        }
-        loads = counter("model_loads", "Loads that have ended.", "outcome")
-        loading = counter("model_load_seconds", "Time spent on loads that succeeded.")
-        unloads = counter("model_unloads", "Unloads.", "reason")
-        live = counter("live_output_tokens", "Generated tokens, counted as they come.")
-        drafted = counter("drafted_tokens", "Tokens guessed ahead, since the model was loaded.")
-        accepted = counter("accepted_tokens", "Guessed tokens that were right.")
-
-        def gauge(name: str, meaning: str) -> GaugeMetricFamily:
-            return GaugeMetricFamily(f"tokenrig_{name}", meaning, labels=("model", "replica"))
-
-        # By the field of a `Tally` that each shows.
-        replicas: dict[str, GaugeMetricFamily | CounterMetricFamily] = {
-            "serving": gauge("replica_up", "1 if the replica has a worker that serves."),
-            "load": gauge("replica_sequences", "Choices and inputs that it has not finished."),
-            "requests": counter("replica_requests", "Requests that it was given.", "replica"),
-            "losses": counter("replica_losses", "Its workers that died or hung.", "replica"),
-            "moved": counter("replica_moves", "Requests that left a lost worker.", "replica"),
-        }
-        for model in self._runtime.model_registry.models:
-            status = self._runtime.status(model)
-            for name, value in _levels(status).items():
-                gauges[name].add_metric([model], value)
-            loads.add_metric([model, "ok"], status.history.loads)
-            loads.add_metric([model, "failed"], status.history.failed_loads)
-            loading.add_metric([model], status.history.load_seconds)
-            live.add_metric([model], status.history.output.total)
-            if status.activity is not None:
-                drafted.add_metric([model], status.activity.drafted)
-                accepted.add_metric([model], status.activity.accepted)
-            for reason, count in status.history.unloads.items():
-                unloads.add_metric([model, reason], count)
-            for number, tally in enumerate(status.replicas, 1):
-                for field, family in replicas.items():
-                    family.add_metric([model, str(number)], getattr(tally, field))
-        yield from (*gauges.values(), loads, loading, unloads, live, drafted, accepted)
-        yield from replicas.values()
-
-
-def _levels(status: Status) -> dict[str, int]:
-    levels = {
-        "model_loaded": int(status.state == "loaded"),
-        "model_memory_bytes": status.memory,
-        "model_resident_bytes": status.resident,
-        "requests_in_flight": status.requests,
-    }
-    if (activity := status.activity) is not None:
-        levels |= {"sequences_running": activity.running, "sequences_waiting": activity.waiting}
-        if status.info is not None and status.info.cache_tokens is not None:
-            levels["cache_used_tokens"] = activity.cached_tokens
-            levels["cache_capacity_tokens"] = status.info.cache_tokens
-    return levels
+        runtime = self._runtime
+        statuses = {model: runtime.status(model) for model in runtime.model_registry.models}
+        for metric in _MODEL_METRICS:
+            extra_labels = [metric.label] if metric.label else []
+            name, meaning, labels = _described(metric.name, metric.meaning, extra_labels)
+            family = metric.family(name, meaning, labels=labels)
+            for model, status in statuses.items():
+                values = metric.read(status)
+                if isinstance(values, Mapping):
+                    for label, value in values.items():
+                        family.add_metric([model, label], value)
+                elif values is not None:
+                    family.add_metric([model], values)
+            yield family
 
 
 class Health(msgspec.Struct):
