@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 from urllib.parse import quote
@@ -28,16 +28,23 @@ from tokenrig.core.errors import (
 from tokenrig.engines.remote.engine import RemoteEngine
 from tokenrig.models.locate import anchored, is_local
 from tokenrig.models.progress import Progress, display
-from tokenrig.protocol.cortex import LOAD_FAILED, Done, ModelBody, PullRequest, PullStarted
+from tokenrig.protocol.cortex import (
+    ADMIN_MODELS,
+    Done,
+    LoadDone,
+    LoadModel,
+    NamedModel,
+    PullModel,
+    PullStarted,
+)
 from tokenrig.protocol.keys import key_header
 from tokenrig.protocol.models import Model, ModelList, PullTask
 from tokenrig.protocol.urls import MODELS, is_loopback, parse_address
 from tokenrig.runtime.model_admin import NOT_DOWNLOADED, ModelAdmin
 from tokenrig.runtime.models_file import AddedFile
 from tokenrig.runtime.runtime import Runtime
+from tokenrig.server.admin_api import AdminApi, ignored_warning, task_of
 from tokenrig.server.keys import read_keys
-from tokenrig.server.model_add_routes import begin_pull, begin_update, delete
-from tokenrig.server.model_routes import describe_all, task_of
 
 log = logging.getLogger("tokenrig")
 
@@ -45,28 +52,24 @@ T = TypeVar("T")
 
 USUAL_URL = "http://127.0.0.1:8100"
 # The first load of a configured model downloads it.
-_PATIENCE = "24h"
-_OPTIONS = {
-    "n_parallel": "--slots",
-    "ctx_len": "--context",
-    "cpu_threads": "--threads",
-    "tool_format": "--tool-format",
-}
+_TIMEOUT = "24h"
 
-# Each look is a line in a server's log, so they become rarer.
+# Each poll of a pull is a line in the server's log, so the pause between them grows.
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 1
 
 
-class Server:
+class AdminClient:
+    """Manages the models of a running server, through its admin API."""
+
     def __init__(self, url: str | None, key_variable: str | None) -> None:
         url = USUAL_URL if url is None else url
         address = parse_address(url)
         self.shares_files = is_loopback(address.host)
         if key_variable is None and self.shares_files:
-            # The admin key, or else the other, which is enough to list.
+            # The admin key, or else the inference key, which is enough to list models.
             key_variable = next(reversed(read_keys(os.environ)), None)
         keyed = [] if key_variable is None else [key_header(address, key_variable, os.environ)]
-        options = {"retries": 0, "timeout": _PATIENCE, "headers": dict(keyed)}
+        options = {"retries": 0, "timeout": _TIMEOUT, "headers": dict(keyed)}
         upstream = replace(
             upstream_at(url, None, options),
             use_proxy=not self.shares_files,
@@ -75,13 +78,31 @@ class Server:
         self._name, self._engine = upstream.name, RemoteEngine(upstream)
 
     async def models(self) -> list[Model]:
+        """Asks OpenAI's route, which the inference key opens too."""
         return (await self._call("GET", MODELS, None, ModelList)).data
 
-    async def begin_pull(self, body: PullRequest) -> PullStarted:
-        return await self._call("POST", f"{MODELS}/pull", body, PullStarted)
+    async def load(self, body: LoadModel) -> Done:
+        """Errors and warnings name the command's options, where the server names its settings."""
+        try:
+            done = await self._post("load", body, LoadDone)
+        except InvalidInput as error:
+            if error.param is None or error.param not in body.settings():
+                raise
+            raise InvalidInput(
+                error.message.replace(error.param, _option(error.param), 1)
+            ) from None
+        if done.ignored:
+            log.warning("%s", printable(ignored_warning(done.model, map(_option, done.ignored))))
+        return Done(done.message)
 
-    async def begin_update(self, name: str) -> PullStarted:
-        return await self._call("POST", f"{MODELS}/update", {"model": name}, PullStarted)
+    async def unload(self, name: str) -> Done:
+        return await self._post("unload", NamedModel(model=name), Done)
+
+    async def pull(self, body: PullModel) -> PullStarted:
+        return await self._post("pull", body, PullStarted)
+
+    async def update(self, name: str) -> PullStarted:
+        return await self._post("update", NamedModel(model=name), PullStarted)
 
     async def pull_of(self, name: str) -> PullTask | None:
         try:
@@ -89,26 +110,17 @@ class Server:
         except ModelNotFound:
             return None
 
-    async def cancel(self, name: str) -> None:
-        await self._call("DELETE", f"{MODELS}/pull", {"taskId": name}, Done)
+    async def cancel(self, name: str) -> Done:
+        return await self._post("cancel", NamedModel(model=name), Done)
 
-    async def delete(self, name: str) -> str:
-        return (await self._call("DELETE", _path_of(name), None, Done)).message
-
-    async def only(self, route: str, body: Mapping[str, object]) -> str:
-        """Posts, and closes the connection."""
-        try:
-            done = await self._call("POST", f"{MODELS}/{route}", body, Done)
-        except InvalidInput as error:
-            raise InvalidInput(_with_options(error.message)) from None
-        finally:
-            await self.close()
-        if done.warning is not None:
-            log.warning("%s", printable(_with_options(done.warning)))
-        return done.message
+    async def delete(self, name: str) -> Done:
+        return await self._call("DELETE", _path_of(name), None, Done)
 
     async def close(self) -> None:
         await self._engine.close()
+
+    async def _post(self, action: str, body: object, shape: type[T]) -> T:
+        return await self._call("POST", f"{ADMIN_MODELS}/{action}", body, shape)
 
     async def _call(self, method: str, path: str, body: object, shape: type[T]) -> T:
         try:
@@ -119,14 +131,10 @@ class Server:
             ) from None
         except Unauthorized as error:
             raise Unauthorized(f"{error.message} Name its variable with --api-key-env.") from None
-        except InvalidInput as error:
-            if error.code == LOAD_FAILED:
-                raise TokenrigError(error.message) from None
-            raise
 
 
-class Home:
-    """It knows the models that `tokenrig serve` would have if it were started here."""
+class LocalAdmin:
+    """Manages, in this process, the models that `tokenrig serve` would have if it started here."""
 
     shares_files = True
 
@@ -134,45 +142,45 @@ class Home:
         # The command itself says how a pull has ended.
         logging.getLogger("tokenrig.pulls").setLevel(logging.ERROR)
         settings, _ = gather_settings(None, (), {})
-        self._model_admin = ModelAdmin(Runtime(settings), AddedFile(home_folder()))
+        self._api = AdminApi(ModelAdmin(Runtime(settings), AddedFile(home_folder())))
 
     async def models(self) -> list[Model]:
-        return describe_all(self._model_admin)
+        return self._api.models()
 
-    async def begin_pull(self, body: PullRequest) -> PullStarted:
-        return await begin_pull(self._model_admin, body)
+    async def pull(self, body: PullModel) -> PullStarted:
+        return await self._api.pull(body)
 
-    async def begin_update(self, name: str) -> PullStarted:
-        return await begin_update(self._model_admin, ModelBody(model=name))
+    async def update(self, name: str) -> PullStarted:
+        return await self._api.update(name)
 
     async def pull_of(self, name: str) -> PullTask | None:
-        return task_of(self._model_admin.pulls[name])
+        return task_of(self._api.admin.pulls[name])
 
-    async def cancel(self, name: str) -> None:
-        await self._model_admin.cancel(name)
+    async def cancel(self, name: str) -> Done:
+        return await self._api.cancel(name)
 
-    async def delete(self, name: str) -> str:
-        return await delete(self._model_admin, name)
+    async def delete(self, name: str) -> Done:
+        return await self._api.delete(name)
 
     async def close(self) -> None:
-        await self._model_admin.close()
+        await self._api.admin.close()
 
 
-Place = Server | Home
+Admin = AdminClient | LocalAdmin
 
 
 @contextlib.asynccontextmanager
-async def place_of(
+async def open_admin(
     url: str | None, key_variable: str | None, *, no_server: bool
-) -> AsyncIterator[Place]:
+) -> AsyncIterator[Admin]:
     if no_server and (url is not None or key_variable is not None):
         raise InvalidInput("--url and --api-key-env are for a server. Drop them, or --no-server.")
     alone = no_server or (url is None and not await _is_listening(USUAL_URL))
-    place = Home() if alone else Server(url, key_variable)
+    admin = LocalAdmin() if alone else AdminClient(url, key_variable)
     try:
-        yield place
+        yield admin
     finally:
-        await place.close()
+        await admin.close()
 
 
 async def _is_listening(url: str) -> bool:
@@ -185,32 +193,29 @@ async def _is_listening(url: str) -> bool:
     return True
 
 
-def _with_options(text: str) -> str:
-    """The server speaks of cortex.cpp's parameters, which nobody has typed here."""
-    for parameter, option in _OPTIONS.items():
-        text = text.replace(parameter, option)
-    return text
+def _option(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
 
 
 def _path_of(name: str) -> str:
-    return f"{MODELS}/{quote(name, safe='')}"
+    return f"{ADMIN_MODELS}/{quote(name, safe='')}"
 
 
-async def pull_to_the_end(place: Place, body: PullRequest) -> str:
-    task = await _follow(place, await place.begin_pull(await _anchored(place, body)))
+async def pull_to_the_end(admin: Admin, body: PullModel) -> str:
+    task = await _follow(admin, await admin.pull(await _anchored(admin, body)))
     return f"{task.id} is ready."
 
 
-async def update_all(place: Place, names: Sequence[str]) -> None:
-    """With no `names`, all that come from Hugging Face. One failure doesn't stop the others."""
+async def update_all(admin: Admin, names: Sequence[str]) -> None:
+    """With no `names`, updates every model from Hugging Face. A failure doesn't stop the rest."""
     served = (
-        model.id for model in await place.models() if model.state not in ("pulling", "failed")
+        model.id for model in await admin.models() if model.state not in ("pulling", "failed")
     )
     wanted = list(dict.fromkeys(names or served))
     done, failed = 0, []
     for name in wanted:
         try:
-            task = await _follow(place, await place.begin_update(name))
+            task = await _follow(admin, await admin.update(name))
         except TokenrigError as error:
             if not names and error.code == NOT_DOWNLOADED:
                 continue
@@ -227,7 +232,7 @@ async def update_all(place: Place, names: Sequence[str]) -> None:
         show("No model comes from Hugging Face, so there is nothing to update.")
 
 
-async def _follow(place: Place, started: PullStarted) -> PullTask:
+async def _follow(admin: Admin, started: PullStarted) -> PullTask:
     """An interruption cancels the pull, on a server too."""
     if started.warning is not None:
         show(one_line(started.warning), "-")
@@ -239,10 +244,10 @@ async def _follow(place: Place, started: PullStarted) -> PullTask:
                 update(Progress(task.stage, task.done, task.total, task.waiting))
                 await asyncio.sleep(pause)
                 pause = min(1.1 * pause, _LONGEST_PAUSE_S)
-                task = await place.pull_of(name)
+                task = await admin.pull_of(name)
     except asyncio.CancelledError:
         with contextlib.suppress(TokenrigError):
-            await place.cancel(name)
+            await admin.cancel(name)
         raise
     if task is None:
         raise TokenrigError(f"The pull of {name} was cancelled on the server.")
@@ -251,11 +256,11 @@ async def _follow(place: Place, started: PullStarted) -> PullTask:
     return task
 
 
-async def _anchored(place: Place, body: PullRequest) -> PullRequest:
-    """A path is read from our working folder, not the server's. A served name wins over it."""
-    if not (place.shares_files and is_local(body.model)):
+async def _anchored(admin: Admin, body: PullModel) -> PullModel:
+    """Makes a path absolute, since the server's working folder differs. A served name wins."""
+    if not (admin.shares_files and is_local(body.model)):
         return body
-    served = (model for model in await place.models() if model.state != "failed")
-    if body.id is None and any(body.model in (m.id, *m.aliases) for m in served):
+    served = (model for model in await admin.models() if model.state != "failed")
+    if body.name is None and any(body.model in (m.id, *m.aliases) for m in served):
         return body
-    return msgspec.structs.replace(body, model=anchored(body.model), id=body.id or body.model)
+    return msgspec.structs.replace(body, model=anchored(body.model), name=body.name or body.model)

@@ -4,13 +4,14 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from tokenrig.config.applicability import TAKES
+from tokenrig.config.file import checked
 from tokenrig.config.settings import ModelSettings
-from tokenrig.core.errors import Conflict, InvalidInput, TokenrigError
+from tokenrig.core.errors import Conflict, InvalidInput, TokenrigError, Unavailable
 from tokenrig.engines.prepare import Purpose, run_in_child
 from tokenrig.engines.registry import candidates, first_to_succeed, spec_of
 from tokenrig.models.conversions import discard
@@ -29,6 +30,20 @@ log = logging.getLogger("tokenrig")
 Origin = Literal["configured", "pulled", "imported", "temporary"]
 # The code of the refusal to update a model that doesn't come from Hugging Face.
 NOT_DOWNLOADED = "not_downloaded"
+# The code of the error for a load that was valid to ask for, and failed.
+LOAD_FAILED = "load_failed"
+
+
+class Override(NamedTuple):
+    """A value that a request to load a model gives to one of the model's settings."""
+
+    # The request's name for the setting, which errors and warnings use.
+    param: str
+    value: object
+
+
+# By the setting's name.
+Overrides = Mapping[str, Override]
 
 
 class Pull:
@@ -120,14 +135,61 @@ class ModelAdmin:
             except TokenrigError as error:
                 log.error("%s Until then, the models stay as they were.", error.message)
 
-    def admit(self, name: str, settings: ModelSettings) -> None:
-        """Until it is withdrawn or the process ends."""
-        self._check_free(name)
-        self._enter(name, Entry("temporary", settings))
+    def is_in_service(self, name: str) -> bool:
+        """Whether the name or alias is that of a model that is loading or loaded."""
+        if name not in self._model_registry:
+            return False
+        return self.runtime.status(self._model_registry.resolve(name)).state in (
+            "loading",
+            "loaded",
+        )
 
-    def withdraw(self, name: str) -> None:
-        self._leave(name)
-        self._follow(self._added)
+    async def load(
+        self, name: str, overrides: Overrides, temporary: ModelSettings | None = None
+    ) -> tuple[bool, list[str]]:
+        """Returns whether it was already in service, and the params that it therefore ignored.
+
+        The overrides last until `unload`. With `temporary`, the model is first added, in place of
+        any temporary model of that name. If the load fails, neither change is kept.
+        """
+        wanted = _overridden(temporary or self.entries[name].settings, overrides)
+        if temporary is not None:
+            if name in self._model_registry:
+                self._remove_temporary(name)
+            self._check_free(name)
+            self._enter(name, Entry("temporary", temporary))
+        entry, before = self.entries[name], self._model_registry.models[name]
+        if self.is_in_service(name):
+            await self.wait_until_loaded(name)
+            return True, [
+                override.param
+                for setting, override in overrides.items()
+                if getattr(wanted, setting) != getattr(before, setting)
+            ]
+        self._model_registry.put(name, wanted)
+        try:
+            await self.wait_until_loaded(name)
+        except TokenrigError:
+            # Another request may have deleted the model meanwhile, or begun to load it again.
+            if self.entries.get(name) is entry and not self.is_in_service(name):
+                if temporary is not None:
+                    self._remove_temporary(name)
+                elif self._model_registry.models[name] is wanted:
+                    self._model_registry.put(name, before)
+            raise
+        return False, []
+
+    async def wait_until_loaded(self, name: str) -> None:
+        try:
+            await self.runtime.load(name)
+        except TokenrigError as error:
+            message = f"{name} could not be loaded. {error.message}"
+            raise Unavailable(message, code=LOAD_FAILED) from None
+
+    async def unload(self, name: str) -> bool:
+        """Also drops the overrides of its load. Returns whether there was anything to unload."""
+        self._model_registry.put(name, self.entries[name].settings)
+        return await self.runtime.unload(name)
 
     async def import_model(self, name: str, model: AddedModel) -> None:
         await asyncio.to_thread(check_local, model.source)
@@ -204,7 +266,7 @@ class ModelAdmin:
                     param="model",
                 )
             if entry.origin == "temporary":
-                self.withdraw(name)
+                self._remove_temporary(name)
             elif name in self.entries:
                 await self._store(name, None)
             if (pull := self.pulls.pop(name, None)) is not None:
@@ -274,6 +336,22 @@ class ModelAdmin:
         if not self._running(name):
             self.pulls.pop(name, None)
         self.runtime.dismiss(name)
+
+    def _remove_temporary(self, name: str) -> None:
+        self._leave(name)
+        # It may have hidden a model of the same name that another process has added.
+        self._follow(self._added)
+
+
+def _overridden(settings: ModelSettings, overrides: Overrides) -> ModelSettings:
+    changes = {setting: override.value for setting, override in overrides.items()}
+    try:
+        return checked(msgspec.to_builtins(settings) | changes, ModelSettings)
+    except InvalidInput as error:
+        for setting, (param, _) in overrides.items():
+            if error.message.startswith(setting):
+                raise InvalidInput(error.message.replace(setting, param, 1), param=param) from None
+        raise
 
 
 def _in_use(name: str) -> InvalidInput:

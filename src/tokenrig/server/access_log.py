@@ -24,7 +24,7 @@ from tokenrig.server.responses import MESSAGES_PATH
 log = logging.getLogger("tokenrig.requests")
 
 # Machines ask these every few seconds.
-_POLLED = frozenset({"/health", "/healthz", "/metrics", "/activity"})
+_POLLED = frozenset({"/health", "/healthz", "/metrics", "/activity", "/admin/models"})
 _BARE = re.compile(r"[\w./:@+-]+", re.ASCII)
 
 

@@ -1,7 +1,7 @@
 """Puts routes, guards and error handling together."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -16,24 +16,30 @@ from tokenrig.core.errors import InvalidInput, TokenrigError, error_with_status
 from tokenrig.core.request_memory import MemoryPool
 from tokenrig.runtime.model_admin import ModelAdmin
 from tokenrig.server.access_log import AccessLog
+from tokenrig.server.admin_api import AdminApi
 from tokenrig.server.auth import Auth, check_admin, cors_origins
 from tokenrig.server.body_reader import BodyReader
 from tokenrig.server.console_proxy import ConsoleProxy
 from tokenrig.server.endpoint import Endpoint, for_inference
 from tokenrig.server.inference_routes import InferenceRoutes
 from tokenrig.server.metrics import Metrics, MonitoringRoutes
-from tokenrig.server.model_add_routes import ModelAddRoutes
-from tokenrig.server.model_load_routes import ModelLoadRoutes
 from tokenrig.server.model_routes import ModelRoutes
 from tokenrig.server.openapi import add_console, openapi_document
 from tokenrig.server.request_record import CLIENT_LEFT
 from tokenrig.server.responses import error_response, json_response
 from tokenrig.server.store_watch import StoreWatch
 
-_IN_CORTEX = {
-    "/v1/chat/completions": "/inferences/server/chat_completion",
-    "/v1/embeddings": "/inferences/server/embedding",
-}
+
+@dataclass(frozen=True)
+class NativeApi:
+    """What an adapter for another server's API builds its routes on."""
+
+    admin_api: AdminApi
+    reader: BodyReader
+    inference: Sequence[Endpoint]
+
+
+Adapter = Callable[[NativeApi], list[Endpoint]]
 
 
 def create_app(
@@ -45,16 +51,16 @@ def create_app(
     watch: StoreWatch,
     *,
     exposed: bool,
+    adapter: Adapter | None = None,
 ) -> ASGIApp:
     metrics, reader = Metrics(model_admin.runtime), BodyReader(settings.limits)
     inference = for_inference(*InferenceRoutes(model_admin.runtime, settings, reader).endpoints())
+    admin_api = AdminApi(model_admin)
     endpoints = [
         *inference,
-        *(replace(e, path=_IN_CORTEX[e.path]) for e in inference if e.path in _IN_CORTEX),
         *for_inference(*MonitoringRoutes(metrics, is_ready).endpoints()),
-        *ModelRoutes(model_admin, reader).endpoints(),
-        *ModelLoadRoutes(model_admin, reader).endpoints(),
-        *ModelAddRoutes(model_admin, reader).endpoints(),
+        *ModelRoutes(admin_api, reader).endpoints(),
+        *(adapter(NativeApi(admin_api, reader, inference)) if adapter else ()),
     ]
 
     def route(endpoint: Endpoint) -> Route:
@@ -71,7 +77,7 @@ def create_app(
         await add_console(document, relay)
         return json_response(document)
 
-    routes = map(route, endpoints)
+    routes = map(route, sorted(endpoints, key=_matching_order))
     handlers = dict.fromkeys((TokenrigError, HTTPException, ClientDisconnect, Exception), _failed)
     api = Starlette(routes=[*routes, Route("/openapi.json", openapi)], exception_handlers=handlers)
     guarded = Auth(api, relay, watch, settings.server, keys, exposed=exposed)
@@ -87,6 +93,12 @@ def create_app(
         ]
         return CORSMiddleware(app, origins, ["*"], ["*"], expose_headers=shown)
     return app
+
+
+def _matching_order(endpoint: Endpoint) -> tuple[bool, int]:
+    """A model's name at the end of a path matches anything, so more specific paths go first."""
+    prefix, has_name, _ = endpoint.path.partition("{")
+    return (True, -len(prefix)) if has_name else (False, 0)
 
 
 async def _failed(request: Request, error: Exception) -> Response:

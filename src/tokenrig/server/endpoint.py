@@ -24,6 +24,12 @@ class Endpoint:
     # Closed by default: the inference key opens only what is marked.
     admin: bool = True
     error: object = ErrorReply
+    # For a handler that serves several paths. The default is the handler's own name.
+    name: str | None = None
+
+    @property
+    def operation_id(self) -> str:
+        return self.name or self.handler.__name__
 
     @property
     def method(self) -> str:

@@ -7,6 +7,7 @@ import secrets
 import socket
 import sys
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from tokenrig.config.machine import home_folder, raise_open_file_limit
 from tokenrig.config.settings import Settings, seconds
@@ -18,6 +19,9 @@ from tokenrig.runtime.runtime import Runtime
 from tokenrig.server.keys import ADMIN_VARIABLE
 from tokenrig.server.listener import BACKLOG, is_exposed, local_url
 from tokenrig.server.open_files import OpenFileWatch
+
+if TYPE_CHECKING:
+    from tokenrig.server.app import Adapter
 
 # Longer than clients keep an idle connection, so that they never reuse one as it is closed.
 _IDLE_CONNECTION_S = 120
@@ -32,10 +36,13 @@ async def serving(
     preload: Iterable[str],
     keys: Mapping[str, str],
     for_added: Mapping[str, object] | None = None,
+    *,
+    adapter: "Adapter | None" = None,
 ) -> AsyncIterator[list[str]]:
     """Enters once the `preload` models are loaded. Connections are answered from before that.
 
-    It gives the names served. `keys` are by variable, and `for_added` settings for added models.
+    It yields the names of the served models. `keys` are by environment variable. `for_added` holds
+    settings for the pulled and imported models. `adapter` adds the routes of other servers' APIs.
     """
     raise_open_file_limit(2**16)
     sys.setswitchinterval(_SWITCH_S)
@@ -46,7 +53,7 @@ async def serving(
     try:
         # Lets the workers start, so that they load while the HTTP libraries are imported.
         await asyncio.wait([loading], timeout=0.02)
-        async with _http(listener, model_admin, settings, keys, loading.done):
+        async with _http(listener, model_admin, settings, keys, loading.done, adapter):
             await loading
             # A full collection would walk all that was imported, while every stream waits.
             gc.freeze()
@@ -69,6 +76,7 @@ async def _http(
     settings: Settings,
     keys: Mapping[str, str],
     is_ready: Callable[[], bool],
+    adapter: "Adapter | None",
 ) -> AsyncIterator[None]:
     import uvicorn
 
@@ -94,10 +102,12 @@ async def _http(
         ray_address=settings.cluster.ray_address,
     )
     relay, watch, open_files = ConsoleProxy(setup), StoreWatch(home_folder()), OpenFileWatch()
+    exposed = is_exposed(listener)
+    app = create_app(
+        model_admin, settings, keys, is_ready, relay, watch, exposed=exposed, adapter=adapter
+    )
     config = uvicorn.Config(
-        create_app(
-            model_admin, settings, keys, is_ready, relay, watch, exposed=is_exposed(listener)
-        ),
+        app,
         http=bounded_protocol(settings.limits, listener, open_files),
         ws="none",
         lifespan="off",

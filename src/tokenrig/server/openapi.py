@@ -40,14 +40,9 @@ class Schemas:
 def openapi_document(endpoints: Sequence[Endpoint], *, needs_key: bool) -> dict[str, Any]:
     schemas = Schemas(shape for e in endpoints for shape in (e.body, e.reply, e.chunk, e.error))
     paths: dict[str, dict[str, Any]] = {}
-    named: set[str] = set()
     for endpoint in endpoints:
         path = endpoint.path.replace(":path", "")
-        described = _describe(endpoint, path, schemas)
-        if described["operationId"] in named:
-            described["operationId"] += "_for_cortex"
-        named.add(described["operationId"])
-        paths.setdefault(path, {})[endpoint.method.lower()] = described
+        paths.setdefault(path, {})[endpoint.method.lower()] = _describe(endpoint, path, schemas)
     return {
         "openapi": "3.1.0",
         "info": {"title": "tokenrig", "version": __version__},
@@ -92,8 +87,7 @@ def _describe(endpoint: Endpoint, path: str, schemas: Schemas) -> dict[str, Any]
     content = plain if endpoint.reply is str else schemas.as_json(endpoint.reply)
     if endpoint.chunk is not None:
         content["text/event-stream"] = schemas.as_json(endpoint.chunk)["application/json"]
-    handler = endpoint.handler
-    described = operation(handler.__name__, handler.__doc__, path, content, schemas)
+    described = operation(endpoint.operation_id, endpoint.handler.__doc__, path, content, schemas)
     described["responses"]["default"]["content"] = schemas.as_json(endpoint.error)
     if endpoint.admin:
         described["description"] = (

@@ -42,6 +42,7 @@ async def _demo(port: int | None) -> None:
 
     from tokenrig.cli.terminal_chat import show
     from tokenrig.client.clients import AsyncClient
+    from tokenrig.compat.adapters import compat_endpoints
     from tokenrig.config.settings import ModelSettings, Settings
     from tokenrig.server.keys import read_keys
     from tokenrig.server.lifecycle import serving
@@ -65,7 +66,7 @@ async def _demo(port: int | None) -> None:
     settings = Settings(models={_MODEL: ModelSettings(_MODEL)})
 
     print(f"Starting {_MODEL}. The first time, this downloads 270 MB.", flush=True)
-    async with serving(listener, settings, [_MODEL], keys):
+    async with serving(listener, settings, [_MODEL], keys, adapter=compat_endpoints):
         print(f"\n> {_QUESTION}", flush=True)
         async with AsyncClient(url=url, api_key=keys[variable] if variable else None) as client:
             # The server needs this loop meanwhile.

@@ -12,7 +12,7 @@ from tokenrig.cli.render.text import printable
 from tokenrig.core.errors import TokenrigError
 
 if TYPE_CHECKING:
-    from tokenrig.cli.model_admin import Place
+    from tokenrig.cli.model_admin import Admin, AdminClient
 
 T = TypeVar("T")
 
@@ -48,7 +48,7 @@ def list_models(
     from tokenrig.core.textfile import json_text
 
     check_writable("--json", json)
-    listed = _run(url, api_key_env, no_server, lambda place: place.models())
+    listed = _run(url, api_key_env, no_server, lambda admin: admin.models())
     if json is not None:
         write_output(json, json_text(listed))
     if not is_standard_output(json):
@@ -75,14 +75,14 @@ def pull(
     """Download and convert a model, and add it to those that are served."""
     from tokenrig.cli.model_admin import pull_to_the_end
     from tokenrig.cli.settings import check_name
-    from tokenrig.protocol.cortex import PullRequest
+    from tokenrig.protocol.cortex import PullModel
 
     for text in (model, name, engine, weights, tool_format):
         check_name(text or "")
-    body = PullRequest(
-        model=model, id=name, engine=engine, weights=weights, tool_format=tool_format
+    body = PullModel(
+        model=model, name=name, engine=engine, weights=weights, tool_format=tool_format
     )
-    _say(_run(url, api_key_env, no_server, lambda place: pull_to_the_end(place, body)))
+    _say(_run(url, api_key_env, no_server, lambda admin: pull_to_the_end(admin, body)))
 
 
 @models.command()
@@ -100,7 +100,7 @@ def update(
     from tokenrig.cli.settings import check_name
 
     checked = [check_name(name) for name in names or ()]
-    _run(url, api_key_env, no_server, lambda place: update_all(place, checked))
+    _run(url, api_key_env, no_server, lambda admin: update_all(admin, checked))
 
 
 @models.command()
@@ -132,22 +132,26 @@ def load(
     api_key_env: _Key = None,
 ) -> None:
     """Have a running server load a model now. The options last until it is unloaded by hand."""
-    from tokenrig.cli.model_admin import Server
     from tokenrig.cli.settings import check_name
+    from tokenrig.protocol.cortex import LoadModel
 
-    server = Server(url, api_key_env)
-    body = {"model": check_name(name), "n_parallel": slots, "ctx_len": context}
-    body |= {"cpu_threads": threads, "tool_format": tool_format and check_name(tool_format)}
-    _say(_finish(server.only("start", body)))
+    body = LoadModel(
+        model=check_name(name),
+        context=context,
+        slots=slots,
+        threads=threads,
+        tool_format=tool_format and check_name(tool_format),
+    )
+    _say(_run_on_server(url, api_key_env, lambda server: server.load(body)).message)
 
 
 @models.command()
 def unload(name: _Name, url: _Url = None, api_key_env: _Key = None) -> None:
     """Have a running server unload a model, once its requests have ended."""
-    from tokenrig.cli.model_admin import Server
     from tokenrig.cli.settings import check_name
 
-    _say(_finish(Server(url, api_key_env).only("stop", {"model": check_name(name)})))
+    check_name(name)
+    _say(_run_on_server(url, api_key_env, lambda server: server.unload(name)).message)
 
 
 @models.command()
@@ -158,18 +162,33 @@ def rm(
     from tokenrig.cli.settings import check_name
 
     check_name(name)
-    _say(_run(url, api_key_env, no_server, lambda place: place.delete(name)))
+    _say(_run(url, api_key_env, no_server, lambda admin: admin.delete(name)).message)
 
 
 def _run(
-    url: str | None, key: str | None, no_server: bool, work: Callable[["Place"], Awaitable[T]]
+    url: str | None, key: str | None, no_server: bool, work: Callable[["Admin"], Awaitable[T]]
 ) -> T:
-    from tokenrig.cli.model_admin import place_of
+    from tokenrig.cli.model_admin import open_admin
 
     async def run() -> T:
-        async with place_of(url, key, no_server=no_server) as place:
-            return await work(place)
+        async with open_admin(url, key, no_server=no_server) as admin:
+            return await work(admin)
 
+    return _finish(run())
+
+
+def _run_on_server(
+    url: str | None, key: str | None, work: Callable[["AdminClient"], Awaitable[T]]
+) -> T:
+    from tokenrig.cli.model_admin import AdminClient
+
+    async def run() -> T:
+        try:
+            return await work(server)
+        finally:
+            await server.close()
+
+    server = AdminClient(url, key)
     return _finish(run())
 
 

@@ -78,6 +78,7 @@ def serve(
     from tokenrig.cli.event_loop import run_until_stopped
     from tokenrig.cli.logs import held_log, server_log
     from tokenrig.cli.settings import gather_settings, options_for_added
+    from tokenrig.compat.adapters import compat_endpoints
     from tokenrig.server.keys import read_keys
     from tokenrig.server.lifecycle import serving
     from tokenrig.server.listener import listen, local_url, url_of
@@ -101,7 +102,9 @@ def serve(
     url, console = url_of(listener), local_url(listener)
 
     async def run() -> None:
-        async with serving(listener, settings, preload, keys, for_added) as names:
+        async with serving(
+            listener, settings, preload, keys, for_added, adapter=compat_endpoints
+        ) as names:
             log = logging.getLogger("tokenrig")
             log.info("Serving %s at %s/v1", ", ".join(names) or "no model yet", url)
             log.info("The console is at %s/", console)

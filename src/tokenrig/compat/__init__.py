@@ -1,0 +1,1 @@
+"""Other servers' APIs, as thin adapters over ours."""
