@@ -1,4 +1,8 @@
-"""Rows of text in columns, for the pages of `tokenrig runs`."""
+"""Aligns rows of plain text in columns, for every table that a command prints.
+
+rich measures the cells, so that wide characters line up. Its `Table` is not used, because it takes
+about 30 times as long: seconds for a list of 10,000 runs. No text is wrapped or read as markup.
+"""
 
 from collections.abc import Sequence
 
@@ -8,13 +12,22 @@ from tokenrig.cli.render.text import printable
 
 
 def columns(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
-    """`sides` has < or > for each column."""
+    """One line for each row. `sides` has < for a column that is aligned left, and > for right."""
     cells = [[one_line(cell) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(_padded, row, widths, sides)).rstrip() for row in cells]
+    widths = column_widths(cells)
+    return [aligned(row, widths, sides) for row in cells]
+
+
+def column_widths(rows: Sequence[Sequence[str]]) -> list[int]:
+    return [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+
+
+def aligned(row: Sequence[str], widths: Sequence[int], sides: str, gap: int = 2) -> str:
+    return (" " * gap).join(map(_padded, row, widths, sides)).rstrip()
 
 
 def one_line(text: str, longest: int | None = None) -> str:
+    """Escapes line feeds, tabs and control characters, and cuts the text to `longest`."""
     shown = printable(text).replace("\n", "\\n").replace("\t", "\\t")
     return shown if longest is None or len(shown) <= longest else f"{shown[: longest - 3]}..."
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import asdict, astuple
 
+from tokenrig.cli.render.columns import aligned, column_widths, columns
 from tokenrig.cli.render.text import printable
 from tokenrig.loadtest.capacity import summary_text
 from tokenrig.loadtest.capacity.document import Capacity
@@ -59,24 +60,27 @@ def _in_reading_order(result: Result) -> list[Level]:
 def _search(capacity: Capacity, levels: Sequence[Level]) -> Iterator[str]:
     if levels:
         yield from ("", "The search, in order:")
-    width = max((len(level.label) for level in levels), default=0)
-    for index, level in enumerate(levels):
-        yield from _wrap(f"  {level.label:>{width}}  {summary_text.verdict(capacity.probe(index))}")
+    rows = [
+        (level.label, summary_text.verdict(capacity.probe(i))) for i, level in enumerate(levels)
+    ]
+    for line in columns(rows, "><"):
+        yield from _wrap(f"  {line}")
     yield from ("", f"Capacity: {summary_text.headline(capacity)}", *_wrap(capacity.summary))
 
 
 def _table(levels: Sequence[Level]) -> list[str]:
+    """A row for each level. A time has two columns, which share a title in a line above."""
     single = ["Users" if levels[0].concurrency else "Rate", *_SINGLE]
     rows = [[*single, *["p50", "p95"] * len(_PAIRED)], *map(_row, levels)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    widths = column_widths(rows)
     pairs = range(len(single), len(widths), 2)
     for title, first in zip(_PAIRED, pairs, strict=True):
         widths[first] = max(widths[first], len(title) - widths[first + 1] - 1)
-    gap = " " * min(3, max(1, (_WIDTH - sum(widths)) // (len(widths) - 1)))
-    titles = [" " * width for width in widths[: len(single)]]
-    for title, first in zip(_PAIRED, pairs, strict=True):
-        titles.append(title.rjust(widths[first] + len(gap) + widths[first + 1]))
-    return [gap.join(titles), *(gap.join(map(str.rjust, row, widths)) for row in rows)]
+    # The columns move closer together when the table would be wider than the screen.
+    gap = min(3, max(1, (_WIDTH - sum(widths)) // (len(widths) - 1)))
+    spans = [*widths[: len(single)], *(widths[i] + gap + widths[i + 1] for i in pairs)]
+    titles = aligned([*[""] * len(single), *_PAIRED], spans, ">" * len(spans), gap)
+    return [titles, *(aligned(row, widths, ">" * len(widths), gap) for row in rows)]
 
 
 def _row(level: Level) -> list[str]:
@@ -159,10 +163,8 @@ def _level(level: Level) -> Iterator[str]:
             rows += [[title, *[""] * len(_COLUMNS)], *shown]
     if len(rows) == 1:
         return
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     yield ""
-    for name, *cells in rows:
-        yield "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
+    yield from columns(rows, "<" + ">" * len(_COLUMNS))
     yield from _tester(level)
 
 
