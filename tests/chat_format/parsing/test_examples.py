@@ -447,3 +447,12 @@ def test_the_start_of_a_stop_string_is_released_at_the_end():
     parser = ReplyParser(0, None, ["END"])
     assert parser.feed("EN") == []
     assert parser.end("stop", "theirs") == [Text(0, "EN"), Finish(0, "stop", "theirs")]
+
+
+def test_text_after_a_broken_header_is_kept_when_the_reply_is_cut_off():
+    header = "<|tool_calls_section_begin|><|tool_call_begin|>functions.tide:0"
+    expected = Expected(any_version("kimi"))
+    assert parse(expected, header + " or not", reason="length").text.endswith("or not")
+    assert parse(expected, header + "<|tool_call_arg", reason="length").text == ""
+    key = '<|open|>tools<|sep|><|open|>call tool="tide"<|sep|><|open|>argument key="port"'
+    assert parse(expected, key + " or not", reason="length").text.endswith("or not")

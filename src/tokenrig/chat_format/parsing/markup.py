@@ -1,5 +1,6 @@
 """Reads a format's patterns: markers, and the names and words between them."""
 
+import functools
 import re
 from bisect import bisect_left
 from collections.abc import Iterable
@@ -100,12 +101,31 @@ def _word(source: TextStream, end: str, piece: Key | Kind | Filler) -> Waits[str
         character = yield from source.peek()
         if not character or character in ends or len(word) == _LONGEST_WORD:
             return None
+        # If the reply were cut off later, all that was read as this word would be dropped.
+        if not _may_hold(piece, character):
+            return None
         word += source.take(1)
     if isinstance(piece, Filler):
         return word.rstrip() if re.fullmatch(piece.regex, word.rstrip()) else None
     if isinstance(piece, Kind):
         # It is not passed on, so it must not swallow a value whose markup is broken.
-        return word if re.fullmatch("[A-Za-z]{0,8}", word) else None
+        return word if len(word) <= 8 else None
     if isinstance(piece, Key) and piece.escaped:
         return word.replace("&quot;", '"').replace("&amp;", "&")
     return word
+
+
+def _may_hold(piece: Key | Kind | Filler, character: str) -> bool:
+    if isinstance(piece, Filler):
+        return bool(_alphabet(piece.regex).match(character))
+    if isinstance(piece, Kind):
+        return character.isascii() and character.isalpha()
+    return not (piece.escaped and character == '"')
+
+
+@functools.cache
+def _alphabet(regex: str) -> re.Pattern[str]:
+    """Matches whitespace, and at least every character that `regex` can match somewhere."""
+    atoms = re.findall(r"\[(?:\\.|[^\]])+\]|\\.|.", regex)
+    classes = (atom if len(atom) > 1 or atom == "." else re.escape(atom) for atom in atoms)
+    return re.compile("|".join([r"\s", *classes]))
