@@ -7,15 +7,14 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 import typer
 from msgspec import inspect
 
 from tokenrig.cli.main import app
-from tokenrig.config.applicability import inapplicable
-from tokenrig.config.settings import Duration, EngineName, ModelSettings, Settings, Size
+from tokenrig.config.settings import ENGINE_SETTINGS, Duration, ModelSettings, Settings, Size
 
 REFERENCE = Path(__file__).parent.parent / "docs" / "reference"
 NOTICE = "<!-- Written by build-support/write_reference.py. Change the code, and run that. -->"
@@ -145,11 +144,8 @@ def _default(field: msgspec.structs.FieldInfo) -> str:
 
 def _engines_taking(key: str) -> str:
     field = key.partition(".")[0]
-    settings = ModelSettings("model")
-    # Any value but the default counts as setting the key. This one bypasses validation.
-    msgspec.structs.force_setattr(settings, field, "changed")
-    engines = [engine for engine in get_args(EngineName) if engine != "auto"]
-    taking = [engine for engine in engines if field not in inapplicable(settings, engine)]
+    engines = [engine for engine in ENGINE_SETTINGS if engine != "auto"]
+    taking = [engine for engine in engines if field in ENGINE_SETTINGS[engine]]
     return "all" if taking == engines else ", ".join(f"`{engine}`" for engine in taking)
 
 
