@@ -33,7 +33,7 @@ def unread(*_):
     raise AssertionError("the requests were read again")
 
 
-def test_a_digest_gives_the_same_figures_without_the_requests(database):
+def test_a_digest_gives_the_same_metrics_without_the_requests(database):
     records = mixed()
     run = store_run([failure(0, -1, "timeout", warmup=True), *records])
     Digests(database).make(run, 0)

@@ -19,7 +19,7 @@ from tokenrig.loadtest.metrics.compare import compare_all
 from tokenrig.loadtest.metrics.comparison import Change, Comparison, LevelPair
 from tokenrig.loadtest.metrics.definitions import COMPARED, ERROR_SHARE, Metric
 from tokenrig.loadtest.metrics.digests import Digests
-from tokenrig.loadtest.report.page.chart import Chart, Colour, Look
+from tokenrig.loadtest.report.page.chart import Chart, Colour, RunStyle
 from tokenrig.loadtest.report.page.facts import label, values_of
 from tokenrig.loadtest.report.page.formatting import figure, level_name, percent
 from tokenrig.loadtest.report.page.histograms import overlaid_histograms
@@ -28,8 +28,8 @@ from tokenrig.loadtest.report.page.trends import overlaid_trends
 from tokenrig.loadtest.result import Result, Settings
 
 _COLOURS: tuple[Colour, ...] = ("baseline", "main", "tail", "third", "fourth")
-LOOKS = [
-    Look(letter, colour, f"{letter}’s ")
+STYLES = [
+    RunStyle(letter, colour, f"{letter}’s ")
     for letter, colour in zip(ascii_uppercase, _COLOURS, strict=False)
 ]
 
@@ -66,14 +66,14 @@ def overlay(digests: Digests, runs: Sequence[Result], level: int | None) -> Over
         remedy = f"Those are {', '.join(map(str, paired))}." if paired else "Leave it out."
         raise InvalidInput(f"Level {level} is not one that the runs share. {remedy}", param="level")
     samples = {
-        look: digests.samples(run, pair.b_level)
-        for look, run, comparison in zip(LOOKS[1:], runs[1:], comparisons, strict=False)
+        style: digests.samples(run, pair.b_level)
+        for style, run, comparison in zip(STYLES[1:], runs[1:], comparisons, strict=False)
         for pair in comparison.levels
         if pair.a_level == level
     }
     if level is not None:
-        samples = {LOOKS[0]: digests.samples(runs[0], level), **samples}
-    measured = {look: run for look, run in zip(LOOKS, runs, strict=False) if run.levels}
+        samples = {STYLES[0]: digests.samples(runs[0], level), **samples}
+    measured = {style: run for style, run in zip(STYLES, runs, strict=False) if run.levels}
     sweeps = any(len(run.levels) > 1 for run in runs)
     # Runs of one level each have a trend between them if their loads differ.
     loads = {(each.concurrency, each.rate) for run in runs for each in run.levels}
@@ -97,7 +97,7 @@ class Cell(NamedTuple):
 class Row(NamedTuple):
     title: str
     baseline: str
-    # None for a run that lacks the figure or the level.
+    # None for a run that lacks the metric or the level.
     cells: list[Cell | None]
 
 
@@ -117,14 +117,14 @@ def change_rows(overlay: Overlay) -> list[Row]:
         }
         for comparison in overlay.comparisons
     ]
-    anyones = {key: change for column in columns for key, change in column.items()}
+    any_change = {key: change for column in columns for key, change in column.items()}
     return [
         Row(
             f"{key[0].label.removesuffix('/s')} {key[1]}".strip(),
-            _amount(key[0], anyones[key].a),
+            _amount(key[0], any_change[key].a),
             [_cell(column[key]) if key in column else None for column in columns],
         )
-        for key in sorted(anyones, key=lambda key: (COMPARED.index(key[0]), key[1]))
+        for key in sorted(any_change, key=lambda key: (COMPARED.index(key[0]), key[1]))
     ]
 
 
@@ -163,7 +163,7 @@ class Picked(Shape, frozen=True):
 class Compare:
     def __init__(self, site: Site, backfill: Backfill) -> None:
         self._backfill = backfill
-        self._board, self._digests = VisibleRuns(site), Digests(site.database)
+        self._runs, self._digests = VisibleRuns(site), Digests(site.database)
 
     def routes(self) -> list[Route]:
         return [
@@ -188,15 +188,17 @@ class Compare:
     def compare_page(self, person: Person, query: Picked) -> Page:
         runs = self._visible(person, query)
         if len(runs) < 2:
-            entries, _ = self._board.listing(person, limit=_OFFERED)
+            entries, _ = self._runs.listing(person, limit=_OFFERED)
             others = [e.result for e in entries if e.result.levels and e.result.id not in query.run]
-            return Page("compare/choose.html", {"runs": runs, "others": others, "most": len(LOOKS)})
+            return Page(
+                "compare/choose.html", {"runs": runs, "others": others, "most": len(STYLES)}
+            )
         if self._is_preparing(runs):
             return Page("compare/preparing.html")
         shown = overlay(self._digests, runs, query.level)
         context = {
             "overlay": shown,
-            "looks": LOOKS[: len(runs)],
+            "styles": STYLES[: len(runs)],
             "tallies": [tally(comparison.levels) for comparison in shown.comparisons],
             "tabs": level_tabs(shown),
             "rows": change_rows(shown),
@@ -214,13 +216,13 @@ class Compare:
 
     def _visible(self, person: Person, query: Picked) -> list[Result]:
         ids = list(dict.fromkeys(query.run))
-        if len(ids) > len(LOOKS):
+        if len(ids) > len(STYLES):
             raise InvalidInput(
-                f"At most {len(LOOKS)} runs can be compared at once, and these are {len(ids)}. "
+                f"At most {len(STYLES)} runs can be compared at once, and these are {len(ids)}. "
                 "Choose fewer.",
                 param="run",
             )
-        return [self._board.visible(person, run_id).result for run_id in ids]
+        return [self._runs.visible(person, run_id).result for run_id in ids]
 
 
 def _address(ids: list[str]) -> str:

@@ -62,7 +62,7 @@ def remedy_under_load(cause: str) -> str | None:
     return _UNDER_LOAD.get(cause)
 
 
-def remedy_for_strain(level: Level) -> str:
+def remedy_for_saturation(level: Level) -> str:
     if level.client.reason == LOST_SENDER:
         return "Run that level again."
     if "client_resources" in level.errors:

@@ -60,6 +60,8 @@ class PerPeriod(msgspec.Struct, frozen=True):
 
 
 class Verdict(msgspec.Struct, frozen=True):
+    """Whether a level met one SLO."""
+
     slo: str
     # In milliseconds, or in percent for errors.
     value: float | None
@@ -67,12 +69,14 @@ class Verdict(msgspec.Struct, frozen=True):
 
 
 class Client(msgspec.Struct, frozen=True, kw_only=True):
+    """How well the tester itself kept up during a level."""
+
     limited: bool = False
     # What held the tester back.
     reason: str | None = None
     lag_ms: Distribution | None
     merged_share: float | None
-    # Of one core, for the busiest sender.
+    # The share of one core that the busiest sender used.
     cpu_share: float | None
     peak_in_flight: int
     mean_in_flight: float | None
@@ -84,7 +88,9 @@ class Client(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Level(msgspec.Struct, frozen=True, kw_only=True):
-    # A closed loop has the first, an open loop the second, and a trace neither.
+    """The metrics at one load: a number of users, a rate of requests, or a trace."""
+
+    # A closed loop has a concurrency, an open loop has a rate, and a trace has neither.
     concurrency: int | None
     rate: float | None
     duration_s: float | None
@@ -130,7 +136,7 @@ class Level(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    """Headers' values and the URL's query may be secret, and are not kept."""
+    """How the run was set up, without header values and the URL's query, which may be secret."""
 
     url: str
     endpoint: Endpoint = "chat"
@@ -150,7 +156,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_total_tokens: int | None = None
     prompt: str | None = None
     dataset: str | None = None
-    # Of the dataset's or the trace's rows, so that a changed file shows.
+    # A checksum of the dataset's or the trace's rows, so that a changed file is noticed.
     dataset_digest: str | None = None
     input_tokens: int | None = None
     # The top of a range that starts at `input_tokens`.
@@ -192,11 +198,12 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     status: Status
     # Why the run failed or was interrupted.
     error: str | None = None
-    # Of a run that has not started, when it was queued.
+    # For a run that has not started, this is when it was queued.
     started_at: str
     ended_at: str | None = None
     settings: Settings
-    # Whether every level met every SLO, or in a search any. None without SLOs, and while running.
+    # Whether every level met every SLO. In a search, whether any level did. It is None without
+    # SLOs, and while the run is going.
     slo_met: bool | None = None
     warnings: list[str] = []
     # Only if requests were changed so that the server accepts them: a clause for each change.
@@ -209,8 +216,11 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     def search(self) -> Capacity | None:
         return self.capacity if isinstance(self.capacity, Capacity) else None
 
-    def telling_levels(self) -> list[int]:
-        """Of a search, the last at each load, unless it was left early. Otherwise, all."""
+    def representative_levels(self) -> list[int]:
+        """The indexes of the levels to chart and compare, which is all of them in a plain run.
+
+        A search may repeat a load. For each load, it is the last level that was not ended early.
+        """
         if self.search is None:
             return list(range(len(self.levels)))
         last = {p.load: i for i, p in enumerate(self.search.probes) if not p.left_early}

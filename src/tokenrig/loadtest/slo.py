@@ -1,4 +1,4 @@
-"""Service-level objectives, as people write them."""
+"""Parses service-level objectives (SLOs), such as 'ttft_p95<500ms'."""
 
 import re
 from collections.abc import Iterable
@@ -12,8 +12,8 @@ from tokenrig.loadtest.result import STATISTICS
 
 ERRORS = "errors"
 
-_IMPLIED = "errors<1%"
-_SHAPE = re.compile(r"([a-z0-9_.]+)(<=?)(\d+(?:\.\d*)?|\.\d+)(ms|s|m|%)?")
+_DEFAULT_ERROR_SLO = "errors<1%"
+_PATTERN = re.compile(r"([a-z0-9_.]+)(<=?)(\d+(?:\.\d*)?|\.\d+)(ms|s|m|%)?")
 _MILLISECONDS = {"ms": 1, "s": 1000, "m": 60_000}
 _EXAMPLES = "Write it as 'ttft_p95<500ms' or 'errors<1%', in quotes."
 
@@ -29,18 +29,19 @@ class Slo(msgspec.Struct, frozen=True):
 
 
 def read_slos(texts: Iterable[str]) -> list[Slo]:
+    """Adds a bound on errors if there is none, or a server that fails fast would pass."""
     slos = [_read(text) for text in texts]
     if slos and not any(slo.metric == ERRORS for slo in slos):
-        slos.append(_read(_IMPLIED))
+        slos.append(_read(_DEFAULT_ERROR_SLO))
     return slos
 
 
 def _read(typed: str) -> Slo:
     text = "".join(typed.lower().split())
-    shape = _SHAPE.fullmatch(text)
-    if shape is None:
+    match = _PATTERN.fullmatch(text)
+    if match is None:
         raise InvalidInput(f"--slo '{typed}' cannot be read. {_EXAMPLES}")
-    name, sign, number, unit = shape.groups()
+    name, sign, number, unit = match.groups()
     or_equal = sign == "<="
     if unit not in (("%",) if name == ERRORS else _MILLISECONDS):
         raise InvalidInput(f"--slo '{typed}' needs a unit: ms or s, or % for errors. {_EXAMPLES}")

@@ -62,7 +62,7 @@ def read_summary(run: StoredRun) -> Summary:
 
 
 def damaged_result(run: StoredRun) -> Result:
-    """Stands in for one that can't be read, so that the run can still be listed and removed."""
+    """Replaces a result that can't be read, so that the run can still be listed and removed."""
     return Result(
         id=run.id,
         status="interrupted",

@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.stored_runs import failure, record, store_run
 from tokenrig.loadtest.metrics.level import Effort
-from tokenrig.loadtest.metrics.result_builder import cautions, shortfalls
+from tokenrig.loadtest.metrics.result_builder import load_warnings, run_warnings
 from tokenrig.store.records import Chunks
 
 IN_PAIRS = Chunks([0, 0, 20_000, 20_000, 40_000, 40_000], ["a"] * 6)
@@ -22,7 +22,7 @@ def reason(*given, **named):
 def test_a_server_that_batches_its_chunks_is_named_and_the_tester_is_not_blamed():
     result = run([1] * 100, chunks=IN_PAIRS, chunk_count=6)
     assert (result.levels[0].client.merged_share, result.levels[0].client.limited) == (0.5, False)
-    assert "server or a proxy" in " ".join(cautions(result.settings, result.levels))
+    assert "server or a proxy" in " ".join(run_warnings(result.settings, result.levels))
 
 
 def test_lag_is_judged_against_what_is_measured():
@@ -45,7 +45,7 @@ def test_a_late_start_counts_unless_the_server_kept_the_connection_waiting():
     assert "500 ms late" in reason(start_delay_ms=500)
     result = run(start_delay_ms=500, wait_ms=499)
     assert not result.levels[0].client.limited
-    (warning,) = shortfalls(result.settings, result.levels[0], cut_short=False)
+    (warning,) = load_warnings(result.settings, result.levels[0], cut_short=False)
     assert "500 ms for the server to take a connection" in warning
 
 

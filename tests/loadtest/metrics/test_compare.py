@@ -133,7 +133,7 @@ ALIKE = {
 
 
 @pytest.mark.parametrize("case", ALIKE)
-def test_runs_of_the_same_server_rarely_differ_in_any_figure(runs, case):
+def test_runs_of_the_same_server_rarely_differ_in_any_metric(runs, case):
     make, settings = ALIKE[case]
     flagged = 0
     for trial in range(TRIALS):
@@ -169,14 +169,14 @@ def test_faster_is_better_for_rates_and_times_alike(runs):
     assert {change.verdict for change in found.values()} == {"better"}
 
 
-def test_the_figures_are_those_of_the_result_and_leave_out_the_warm_up(runs):
+def test_the_values_are_those_of_the_result_and_leave_out_the_warm_up(runs):
     warm = record(0, -9, ttft_ms=8000, warmup=True)
     a = runs.add([warm, *flaky(0)], slo=("ttft_p95<100ms",))
     found = changes(compare(runs, a, a))
     assert found.pop(("error_share", None)).a == a.levels[0].requests.failed / 200
     assert len(found) == 11
-    for (figure, statistic), change in found.items():
-        stored = getattr(a.levels[0], figure)
+    for (name, statistic), change in found.items():
+        stored = getattr(a.levels[0], name)
         assert change.a == pytest.approx(getattr(stored, statistic) if statistic else stored)
 
 

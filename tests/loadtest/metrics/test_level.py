@@ -6,7 +6,7 @@ from msgspec.structs import astuple
 
 from tests.support.stored_runs import failure, record, store_run
 from tokenrig.loadtest.metrics.distributions import Histogram, counted_distribution, distribution
-from tokenrig.loadtest.metrics.result_builder import cautions
+from tokenrig.loadtest.metrics.result_builder import run_warnings
 from tokenrig.loadtest.result import Distribution
 
 
@@ -53,7 +53,7 @@ def test_minutes_add_up_their_seconds_over_many_requests():
 
 def test_each_request_has_its_own_counts_and_speed():
     per_request = level_of([record(0, 0, 100, 100, texts=("ab",) * 10)]).per_request
-    assert [figure.p50 for figure in astuple(per_request)] == [10, 10, 10, 20, 10]
+    assert [each.p50 for each in astuple(per_request)] == [10, 10, 10, 20, 10]
 
 
 def verdicts(level):
@@ -86,7 +86,7 @@ def test_an_slo_on_ttft_includes_the_delay_of_the_start():
     assert (level.ttft_ms.max, level.slos[0].value, level.slos[0].met) == (100, 550, False)
 
 
-def test_an_slo_on_an_undefined_figure_is_missed():
+def test_an_slo_on_an_undefined_metric_is_missed():
     whole = record(0, 0, tpot_ms=None, chunk_count=None)
     level = level_of([whole], slo=("tpot_p99<1s",))
     assert (level.slos[0].value, level.slos[0].met, level.goodput_per_s) == (None, False, 0)
@@ -106,6 +106,6 @@ def test_an_slo_on_an_undefined_figure_is_missed():
 )
 def test_a_warning_comes_only_with_its_cause(count, changes, settings, expected):
     result = store_run([record(number, number, **changes) for number in range(count)], **settings)
-    found = list(cautions(result.settings, result.levels))
+    found = list(run_warnings(result.settings, result.levels))
     assert len(found) == len(expected)
     assert all(words in warning for words, warning in zip(expected, found, strict=True))

@@ -1,14 +1,14 @@
 import numpy
 import pytest
 
-from tokenrig.loadtest.metrics.distributions import Pool
+from tokenrig.loadtest.metrics.distributions import PooledBlocks
 
 
 @pytest.mark.parametrize("kinds", [1, 7, 300, 10**6])
 def test_every_rank_is_that_of_all_values_sorted_together(kinds):
     chance = numpy.random.default_rng(kinds)
     blocks = [chance.integers(0, kinds, size) / 8 for size in (0, 1, 128, 129, 2000)]
-    pool = Pool([numpy.unique(block, return_counts=True) for block in blocks])
+    pool = PooledBlocks([numpy.unique(block, return_counts=True) for block in blocks])
     ordered = numpy.sort(numpy.concatenate(blocks))
     assert [pool.at(rank) for rank in range(len(ordered))] == ordered.tolist()
     limit = ordered[500]

@@ -51,7 +51,7 @@ def two_levels(ttft_ms=100, **settings):
     return store_run(records, concurrency=(1, 8), **settings)
 
 
-def test_the_tables_and_charts_hold_the_runs_figures(visit):
+def test_the_tables_and_charts_hold_the_runs_metrics(visit):
     page = visit(two_levels(name="Nightly", slo=("ttft_p95<200ms",), warnings=["Mind this."]))
 
     assert page.inner_text("h1") == "Nightly completed"

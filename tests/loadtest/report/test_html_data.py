@@ -35,7 +35,7 @@ def report(result, baseline=None):
         *((9.996, "10.0"), (99.96, "100"), (-1.5, "-1.50"), (1234567.8, "1,234,568")),
     ],
 )
-def test_figures_keep_three_digits_and_the_undefined_is_a_dash(value, text):
+def test_numbers_keep_three_digits_and_the_undefined_is_a_dash(value, text):
     assert figure(value) == text
 
 

@@ -15,7 +15,7 @@ from tokenrig.loadtest.runner.watcher import Progress, Stage
 
 # Drawing takes a core from the senders for a moment.
 _EVERY_S = 0.45
-_RATE_OVER = 20
+_RATE_WINDOW_DRAWS = 20
 _BAR_WIDTH = 40
 
 
@@ -28,17 +28,17 @@ class LiveDisplay(Lines):
         self._stage = stage
         self._next_s = 0
         # Times, with the output tokens stored by then.
-        self._earlier = deque([(0.0, 0)], _RATE_OVER)
+        self._earlier = deque([(0.0, 0)], _RATE_WINDOW_DRAWS)
         self._live = Live(console=Console(stderr=True), auto_refresh=False, transient=True)
 
     def progress(self, progress: Progress) -> None:
         if self._live is None or progress.elapsed_s < self._next_s:
             return
         self._next_s = progress.elapsed_s + _EVERY_S
-        # A screen that has gone is no reason to lose the run.
+        # The run must go on even if the terminal has been closed.
         with contextlib.suppress(OSError):
             self._live.start()
-            self._live.update(Group(self._bar(progress), self._figures(progress)), refresh=True)
+            self._live.update(Group(self._bar(progress), self._metrics(progress)), refresh=True)
 
     def stage_ended(self) -> None:
         live, self._live = self._live, None
@@ -57,12 +57,12 @@ class LiveDisplay(Lines):
         row.add_row(" ", bar, Text(f"{elapsed_s:.0f} s{' ' if stage.duration_s else ', '}{said}"))
         return row
 
-    def _figures(self, progress: Progress) -> Table:
+    def _metrics(self, progress: Progress) -> Table:
         tally, (then_s, tokens_then) = progress.tally, self._earlier[0]
         self._earlier.append((progress.elapsed_s, tally.output_tokens))
         rate = (tally.output_tokens - tokens_then) / max(progress.elapsed_s - then_s, 1e-3)
         failed = f"{tally.failed} ({tally.last_failure})" if tally.failed else "0"
-        figures = {
+        cells = {
             "In flight": Text(str(progress.in_flight)),
             "OK": Text(str(tally.ok)),
             "Failed": Text(failed, "red" if tally.failed else ""),
@@ -70,6 +70,6 @@ class LiveDisplay(Lines):
             "Recent TTFT": Text(median(tally.recent_ttft_ms)),
             "Recent latency": Text(median(tally.recent_latency_ms)),
         }
-        table = Table(*figures, box=None, padding=(0, 0, 0, 2), header_style="dim")
-        table.add_row(*figures.values())
+        table = Table(*cells, box=None, padding=(0, 0, 0, 2), header_style="dim")
+        table.add_row(*cells.values())
         return table

@@ -30,7 +30,7 @@ def choose_watcher(echo_hiding: Secrets | None, endpoint: Endpoint = "chat") -> 
 
 
 def median(values: Iterable[float]) -> str:
-    # The recorder's thread adds to them, and making a list is one step.
+    # The recorder's thread appends to the values. Copying them to a list is atomic.
     copied = list(values)
     return f"{number(statistics.median(copied))} ms" if copied else "-"
 
@@ -71,7 +71,7 @@ class Lines(Watcher):
         self._say(f"  {verdict[0].upper()}{verdict[1:]}\n")
 
     def _say(self, text: str) -> None:
-        # A screen that has gone is no reason to lose the run.
+        # The run must go on even if the terminal has been closed.
         with contextlib.suppress(OSError):
             print(printable(text), end="", file=sys.stderr, flush=True)
 

@@ -13,7 +13,7 @@ from tokenrig.loadtest.report.export_rows import ChunkRow, RequestRow, chunk_row
 from tokenrig.loadtest.result import Result, describe_load
 from tokenrig.store.records import Record
 
-_FACTS = (
+_FIELDS = (
     *("outcome", "detail", "http_status", "request_id", "finish_reason", "started_at"),
     *("user", "turn", "connect_ms", "ttft_ms", "tpot_ms", "latency_ms", "queue_ms", "prefill_ms"),
     *("input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens", "token_source"),
@@ -49,7 +49,7 @@ def render_request(result: Result, record: Record) -> str:
     kind = "Warm-up request" if row.warmup else "Request"
     load = describe_load(row.concurrency, row.rate)
     sections = {
-        f"{kind} {row.number} at {load} in run {row.run_id}": "\n".join(_facts(row)),
+        f"{kind} {row.number} at {load} in run {row.run_id}": "\n".join(_field_lines(row)),
         "Steps": "\n".join(columns(steps, "><")),
         "Request body": row.request_body,
         "Reply headers": "\n".join(one_line(f"{k}: {v}") for k, v in row.reply_headers.items()),
@@ -66,9 +66,9 @@ def render_request(result: Result, record: Record) -> str:
     )
 
 
-def _facts(row: RequestRow) -> list[str]:
-    facts = {name: getattr(row, name) for name in _FACTS}
-    return columns([(k, _cell(v)) for k, v in facts.items() if v is not None], "<<")
+def _field_lines(row: RequestRow) -> list[str]:
+    values = {name: getattr(row, name) for name in _FIELDS}
+    return columns([(k, _cell(v)) for k, v in values.items() if v is not None], "<<")
 
 
 def _chunk_cells(chunk: ChunkRow) -> list[str]:

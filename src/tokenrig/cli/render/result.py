@@ -14,8 +14,8 @@ from tokenrig.loadtest.model_names import measured_model
 from tokenrig.loadtest.result import STATISTICS, Distribution, Level, Result
 
 _WIDTH = 80
-_SINGLE = ("OK", "Failed", *(metric.short_label for metric in SUMMARY_RATES))
-_PAIRED = tuple(f"{metric.label} {metric.unit}" for metric in SUMMARY_TIMES)
+_COUNT_AND_RATE_TITLES = ("OK", "Failed", *(metric.short_label for metric in SUMMARY_RATES))
+_TIME_TITLES = tuple(f"{metric.label} {metric.unit}" for metric in SUMMARY_TIMES)
 _LIMITED = "*"
 _ENDINGS = {
     "queued": "Waiting in the console's queue",
@@ -24,7 +24,7 @@ _ENDINGS = {
     "interrupted": "Interrupted",
 }
 
-_COLUMNS = tuple(name.replace("999", "99.9") for name in STATISTICS)
+_STATISTIC_TITLES = tuple(name.replace("999", "99.9") for name in STATISTICS)
 
 
 def render(result: Result) -> str:
@@ -34,7 +34,7 @@ def render(result: Result) -> str:
     lines.append(f"Run {result.id}")
     if any(level.requests.total for level in result.levels):
         lines += ["", *_table(_in_reading_order(result)), ""]
-    for note in (*_notes(result), *_objectives(result)):
+    for note in (*_notes(result), *_slo_lines(result)):
         lines += _wrap(note)
     for warning in result.warnings:
         lines += _wrap(f"Warning: {warning}")
@@ -70,16 +70,16 @@ def _search(capacity: Capacity, levels: Sequence[Level]) -> Iterator[str]:
 
 def _table(levels: Sequence[Level]) -> list[str]:
     """A row for each level. A time has two columns, which share a title in a line above."""
-    single = ["Users" if levels[0].concurrency else "Rate", *_SINGLE]
-    rows = [[*single, *["p50", "p95"] * len(_PAIRED)], *map(_row, levels)]
+    single = ["Users" if levels[0].concurrency else "Rate", *_COUNT_AND_RATE_TITLES]
+    rows = [[*single, *["p50", "p95"] * len(_TIME_TITLES)], *map(_row, levels)]
     widths = column_widths(rows)
     pairs = range(len(single), len(widths), 2)
-    for title, first in zip(_PAIRED, pairs, strict=True):
+    for title, first in zip(_TIME_TITLES, pairs, strict=True):
         widths[first] = max(widths[first], len(title) - widths[first + 1] - 1)
     # The columns move closer together when the table would be wider than the screen.
     gap = min(3, max(1, (_WIDTH - sum(widths)) // (len(widths) - 1)))
     spans = [*widths[: len(single)], *(widths[i] + gap + widths[i + 1] for i in pairs)]
-    titles = aligned([*[""] * len(single), *_PAIRED], spans, ">" * len(spans), gap)
+    titles = aligned([*[""] * len(single), *_TIME_TITLES], spans, ">" * len(spans), gap)
     return [titles, *(aligned(row, widths, ">" * len(widths), gap) for row in rows)]
 
 
@@ -90,11 +90,11 @@ def _row(level: Level) -> list[str]:
         str(level.requests.ok),
         str(level.requests.failed),
         *(number(metric.of(level)) for metric in SUMMARY_RATES),
-        *(cell for metric in SUMMARY_TIMES for cell in _middle_and_tail(metric.of(level))),
+        *(cell for metric in SUMMARY_TIMES for cell in _p50_and_p95(metric.of(level))),
     ]
 
 
-def _middle_and_tail(times: Distribution | None) -> tuple[str, str]:
+def _p50_and_p95(times: Distribution | None) -> tuple[str, str]:
     return (number(times.p50), number(times.p95)) if times else ("-", "-")
 
 
@@ -124,7 +124,7 @@ def _notes(result: Result) -> Iterator[str]:
         yield f"{ending}. Requests cancelled: {cancelled}." if cancelled else f"{ending}."
 
 
-def _objectives(result: Result) -> Iterator[str]:
+def _slo_lines(result: Result) -> Iterator[str]:
     if result.search:
         return
     for level in result.levels:
@@ -156,16 +156,16 @@ def render_details(result: Result) -> str:
 
 
 def _level(level: Level) -> Iterator[str]:
-    rows = [[f"At {level.label}", *_COLUMNS]]
-    for title, figures in _groups(level):
-        shown = [[f"  {name}", *map(number, astuple(d))] for name, d in figures.items() if d]
+    rows = [[f"At {level.label}", *_STATISTIC_TITLES]]
+    for title, distributions in _groups(level):
+        shown = [[f"  {name}", *map(number, astuple(d))] for name, d in distributions.items() if d]
         if shown:
-            rows += [[title, *[""] * len(_COLUMNS)], *shown]
+            rows += [[title, *[""] * len(_STATISTIC_TITLES)], *shown]
     if len(rows) == 1:
         return
     yield ""
-    yield from columns(rows, "<" + ">" * len(_COLUMNS))
-    yield from _tester(level)
+    yield from columns(rows, "<" + ">" * len(_STATISTIC_TITLES))
+    yield from _client_lines(level)
 
 
 def _groups(level: Level) -> Iterator[tuple[str, dict[str, Distribution | None]]]:
@@ -173,12 +173,12 @@ def _groups(level: Level) -> Iterator[tuple[str, dict[str, Distribution | None]]
     yield "Times, ms", {**times, "tester's lag": level.client.lag_ms}
     groups = {"request": level.per_request, "second": level.per_second, "minute": level.per_minute}
     for unit, group in groups.items():
-        figures = asdict(group) if group else {}
-        titles = (name.replace("_per_s", "/s").replace("_", " ") for name in figures)
-        yield f"Per {unit}", dict(zip(titles, figures.values(), strict=True))
+        distributions = asdict(group) if group else {}
+        titles = (name.replace("_per_s", "/s").replace("_", " ") for name in distributions)
+        yield f"Per {unit}", dict(zip(titles, distributions.values(), strict=True))
 
 
-def _tester(level: Level) -> Iterator[str]:
+def _client_lines(level: Level) -> Iterator[str]:
     client = level.client
     yield f"In flight: {number(client.mean_in_flight)} on average, {client.peak_in_flight} at most."
     if client.sent_per_s is not None:

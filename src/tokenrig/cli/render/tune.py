@@ -13,7 +13,7 @@ from tokenrig.tuning.ranking import deciding, typical
 
 _WIDTH = 100
 _TITLES = ("", "Engine", "Weights", "Cache", "Slots", "Batch", "Threads", "Spec", "Agree")
-_FIGURES = ("Tok/s", "Ratio", "TTFT", "TPOT", "Runs", "")
+_METRIC_TITLES = ("Tok/s", "Ratio", "TTFT", "TPOT", "Runs", "")
 _STATES = {"dropped": "dropped", "low_quality": "left out", "failed": "failed"}
 
 
@@ -41,7 +41,7 @@ def render(findings: Findings) -> str:
     shown = [(findings.rows[i], places.get(i)) for i in order]
     shown = [(row, place) for row, place in shown if row.state != "not_tried" or row.present]
     cells = [_cells(n, row, place) for n, (row, place) in enumerate(shown, 1)]
-    lines += [*columns([(*_TITLES, *_FIGURES), *cells], "><<<>>><>>>>>><"), ""]
+    lines += [*columns([(*_TITLES, *_METRIC_TITLES), *cells], "><<<>>><>>>>>><"), ""]
     reasons = (f"{n}: {why}" for n, (row, _) in enumerate(shown, 1) if (why := _reason(row)))
     for note in (*_legend(findings), *reasons, *_not_tried(findings), *findings.notes):
         lines += _wrap(note)
@@ -83,14 +83,14 @@ def _cells(n: int, row: Row, place: Place | None) -> list[str]:
         marks.append(_STATES.get(row.state, "not tried"))
     else:
         marks += ["tie"] * place.tied + ["missed SLO"] * (not place.slo_met)
-    figures = [
+    metrics = [
         number(typical(row, "output_tokens_per_s")),
         place and f"{place.ratio:.2f}",
         number(typical(row, "ttft_p95_ms")),
         number(typical(row, "tpot_p95_ms")),
         len(row.trials),
     ]
-    values = (n, *settings, speculation, agreement, *figures, ", ".join(marks))
+    values = (n, *settings, speculation, agreement, *metrics, ", ".join(marks))
     return ["-" if value is None else str(value) for value in values]
 
 
@@ -111,10 +111,10 @@ def _reason(row: Row) -> str | None:
     missed = {v.slo: v for trial in deciding(row) for v in trial.slos if not v.met}
     if row.reason or not missed:
         return row.reason
-    figures = (f"{slo} (was {number(verdict.value)})" for slo, verdict in missed.items())
+    misses = (f"{slo} (was {number(verdict.value)})" for slo, verdict in missed.items())
     trials = deciding(row)
     count = f"{sum(not trial.met for trial in trials)} of {len(trials)}"
-    return f"In {count} trials it missed {', '.join(figures)}."
+    return f"In {count} trials it missed {', '.join(misses)}."
 
 
 def _not_tried(findings: Findings) -> Iterator[str]:

@@ -1,1 +1,1 @@
-"""From stored requests to figures, and what to make of them."""
+"""Computes metrics from a run's requests, checks SLOs, and compares runs."""

@@ -1,4 +1,4 @@
-"""A level cut into stretches of time, whose differences show its noise."""
+"""Cuts a level into consecutive blocks of requests. Their differences measure its noise."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,13 +11,13 @@ from tokenrig.store.requests import FAILED
 
 FEWEST_REQUESTS = 10
 FEWEST_BLOCKS = 4
-# Few and long, because a slow spell that outlasts a block passes for a change.
+# Blocks are few and long, because a slow spell that outlasts a block is mistaken for a change.
 MOST_BLOCKS = 10
 _SHORTEST_BLOCK = 5
 
 
 def block_sizes(total: int, concurrency: int | None) -> list[int]:
-    """In requests. Digests depend on it: a change needs a new kind in `loadtest/digests.py`."""
+    """The number of requests in each block. A change here needs a new kind in `digests.py`."""
     count = 1
     if total >= FEWEST_REQUESTS:
         # The requests of users who go in step are served as one batch, and are one observation.

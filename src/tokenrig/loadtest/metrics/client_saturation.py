@@ -1,4 +1,4 @@
-"""Whether the tester itself distorted a level.
+"""Detects that the tester, and not the server, was the bottleneck of a level.
 
 Merged chunks alone prove nothing, because servers and proxies batch them too. They count against
 the tester only when its own loop was late enough to have merged them. Likewise a late start counts
@@ -14,9 +14,12 @@ _TOLERATED_ERROR = 0.1
 _FULL_CORE = 0.9
 
 
-def bearable_delay_ms(level: Level) -> float:
-    first_sign = level.ttft_ms or level.latency_ms
-    return max(_HARMLESS_RARE_LAG_MS, _TOLERATED_ERROR * first_sign.p50 if first_sign else 0)
+def tolerated_delay_ms(level: Level) -> float:
+    """How late the tester may be before it distorts the level's times."""
+    first_response = level.ttft_ms or level.latency_ms
+    return max(
+        _HARMLESS_RARE_LAG_MS, _TOLERATED_ERROR * first_response.p50 if first_response else 0
+    )
 
 
 def fell_short(client: Client) -> bool:
@@ -25,13 +28,13 @@ def fell_short(client: Client) -> bool:
     return bool(asked and sent and sent < (1 - _TOLERATED_ERROR) * asked)
 
 
-def strain(level: Level, own_delay: Distribution | None) -> str | None:
+def saturation_reason(level: Level, own_delay: Distribution | None) -> str | None:
     """What held the tester back, if anything did."""
     client = level.client
     if "client_resources" in level.errors:
         return "it ran out of files, ports or memory"
-    bearable_ms = bearable_delay_ms(level)
-    if own_delay and own_delay.p99 > bearable_ms:
+    tolerated_ms = tolerated_delay_ms(level)
+    if own_delay and own_delay.p99 > tolerated_ms:
         late = f"it started requests up to {own_delay.max:.0f} ms late"
         asked, sent = client.scheduled_per_s, client.sent_per_s
         if fell_short(client):
@@ -42,7 +45,7 @@ def strain(level: Level, own_delay: Distribution | None) -> str | None:
     lag, gap, merged = client.lag_ms, level.chunk_gap_ms, client.merged_share
     if lag is None or level.latency_ms is None:
         return None
-    if lag.p99 > bearable_ms:
+    if lag.p99 > tolerated_ms:
         return f"it was up to {lag.max:.0f} ms late in reading"
     often_late = gap is not None and lag.p90 > max(_HARMLESS_FREQUENT_LAG_MS, gap.mean / 2)
     if often_late and merged is not None and merged > _TOLERATED_ERROR:

@@ -30,26 +30,26 @@ from tokenrig.loadtest.model_names import (
 from tokenrig.loadtest.result import Level, Result
 from tokenrig.loadtest.slo import ERRORS, read_slos
 
-_LIKE_LENGTHS = 1.1
+_SIMILAR_LENGTH_RATIO = 1.1
 # What is under test, how it is reached, and how its replies are counted or judged. Every other
 # setting shapes the load, so one that is added later counts without being listed.
-_BESIDE_THE_WORKLOAD = (
+_NON_WORKLOAD_SETTINGS = (
     *("url", "model", "header_names", "proxy", "reasoning_model", "usage", "tokenizer"),
     *("timeout_s", "idle_timeout_s", "max_total_tokens", "processes", "ray", "nodes"),
 )
 
-# That any interval of a comparison misses. Were it each one's, two runs of the same server would
-# differ in one figure or another more often than not.
+# The chance that any interval of a comparison misses the truth. It is divided among the intervals,
+# or two runs of the same server would differ in one metric or another more often than not.
 _RISK = 0.05
 
-_Figures = dict[Key, tuple[Estimate, Estimate]]
-# Of one run: by the index of a level, and whether its failures may have come in bursts.
+_EstimatePairs = dict[Key, tuple[Estimate, Estimate]]
+# Gives one run's estimates, from a level's index and whether its failures may have come in bursts.
 _Estimates = Callable[[int, bool], dict[Key, Estimate]]
 
 
 def differences(a: Result, b: Result) -> list[Difference]:
-    """Runs have a seed each unless told otherwise, so that one is left out."""
-    # The loads that searches tried are their findings.
+    """The settings that differ. The seed is left out, since by default each run has its own."""
+    # A search chooses its own loads, so those are results and not settings.
     unasked = ("seed", "concurrency", "rate") if a.search and b.search else ("seed",)
     of_a, of_b = a.to_dict()["settings"], b.to_dict()["settings"]
     return [
@@ -60,8 +60,8 @@ def differences(a: Result, b: Result) -> list[Difference]:
 
 
 def workload_differences(a: Result, b: Result) -> list[Difference]:
-    """What the server was asked to do differently, so that its figures can't be held to A's."""
-    ignored = set(_BESIDE_THE_WORKLOAD)
+    """The settings that gave the server different work, so that B can't be judged against A."""
+    ignored = set(_NON_WORKLOAD_SETTINGS)
     if a.settings.dataset_digest and b.settings.dataset_digest:
         # The rows count, and not where their file lies.
         files = (name for name in ("dataset", "trace") if getattr(a.settings, name))
@@ -76,18 +76,18 @@ def workload_differences(a: Result, b: Result) -> list[Difference]:
     return found
 
 
-def error_shares(changes: Sequence[Change]) -> tuple[float, float]:
-    """A's and B's, with their empty replies."""
+def _error_shares(changes: Sequence[Change]) -> tuple[float, float]:
+    """The share of errors in A and in B, counting empty replies as errors."""
     return next(((c.a, c.b) for c in changes if c.metric is ERROR_SHARE), (0, 0))
 
 
-def mostly_failed(errors: float, *, beside: float) -> bool:
+def _mostly_failed(errors: float, *, beside: float) -> bool:
     """Whether a level with that share of errors has under half of the other's successes."""
     return 2 * (1 - errors) < 1 - beside
 
 
-def caveats(a: Result, b: Result, pairs: Sequence[LevelPair], other: str) -> Iterator[str]:
-    """`other` is the letter that B goes by."""
+def _caveats(a: Result, b: Result, pairs: Sequence[LevelPair], other: str) -> Iterator[str]:
+    """Notes on what limits the comparison. `other` is the letter to call B by."""
     if a.id == b.id:
         yield f"A and {other} are the same run."
     for letter, run, paired in (
@@ -100,17 +100,17 @@ def caveats(a: Result, b: Result, pairs: Sequence[LevelPair], other: str) -> Ite
             yield f"{letter} measured {measured_model(run)}."
         if run.status != "completed":
             yield f"{letter} is not complete: its status is {run.status}."
-        if alone := [run.levels[i].label for i in run.telling_levels() if i not in paired]:
+        if alone := [run.levels[i].label for i in run.representative_levels() if i not in paired]:
             yield f"Not compared, since only {letter} has that load: {', '.join(alone)}."
     for pair in pairs:
-        for caveat in _of_pair(a.levels[pair.a_level], b.levels[pair.b_level], pair, other):
+        for caveat in _pair_caveats(a.levels[pair.a_level], b.levels[pair.b_level], pair, other):
             yield f"At {pair.label}, {caveat}"
 
 
-def _of_pair(a: Level, b: Level, pair: LevelPair, other: str) -> Iterator[str]:
+def _pair_caveats(a: Level, b: Level, pair: LevelPair, other: str) -> Iterator[str]:
     if (a.concurrency, a.rate) != (b.concurrency, b.rate):
         yield "the loads differ, so the changes are the load's as well as the server's."
-    of_a, of_b = error_shares(pair.changes)
+    of_a, of_b = _error_shares(pair.changes)
     for letter, level, errors in (("A", a, of_a), (other, b, of_b)):
         if level.client.limited:
             yield f"{letter} was limited by the tester: {level.client.reason}."
@@ -121,7 +121,7 @@ def _of_pair(a: Level, b: Level, pair: LevelPair, other: str) -> Iterator[str]:
     if not (a.requests.ok and b.requests.ok):
         return
     for letter, errors, beside in (("A", of_a, of_b), (other, of_b, of_a)):
-        if mostly_failed(errors, beside=beside):
+        if _mostly_failed(errors, beside=beside):
             yield f"most requests of {letter} failed, so times that favour it are left out."
             return
     compared = {change.figure for change in pair.changes}
@@ -141,7 +141,7 @@ def _of_pair(a: Level, b: Level, pair: LevelPair, other: str) -> Iterator[str]:
                 f"A's tokens were counted from {a.token_source}, "
                 f"and {other}'s from {b.token_source}."
             )
-        elif max(lengths) > _LIKE_LENGTHS * min(lengths):
+        elif max(lengths) > _SIMILAR_LENGTH_RATIO * min(lengths):
             yield (
                 f"replies had {lengths[0]:.0f} tokens on average in A and {lengths[1]:.0f} in "
                 f"{other}, which itself changes latency and requests a second."
@@ -159,40 +159,40 @@ def compare_all(digests: Digests, runs: Sequence[Result]) -> list[Comparison]:
     comparisons = []
     for letter, b in zip(ascii_uppercase[1:], runs[1:], strict=False):
         of_b = functools.partial(_estimates, digests, b)
-        figures = {pair: _shared_figures(a, b, of_a, of_b, *pair) for pair in _partners(a, b)}
-        comparisons.append(_judged(a, b, letter, figures))
+        pairs = {pair: _shared_estimates(a, b, of_a, of_b, *pair) for pair in _paired_levels(a, b)}
+        comparisons.append(_comparison(a, b, letter, pairs))
     return comparisons
 
 
-def _judged(
-    a: Result, b: Result, letter: str, figures: dict[tuple[int, int], _Figures]
+def _comparison(
+    a: Result, b: Result, letter: str, pairs: dict[tuple[int, int], _EstimatePairs]
 ) -> Comparison:
-    judged = sum(all(e.bounds for e in both) for f in figures.values() for both in f.values())
+    judged = sum(all(e.bounds for e in both) for f in pairs.values() for both in f.values())
     levels = [
         LevelPair(
             label=" against ".join(dict.fromkeys((a.levels[i].label, b.levels[j].label))),
             a_level=i,
             b_level=j,
-            changes=_despite_failures(
+            changes=_account_for_failures(
                 [_change(key, *both, _RISK / max(1, judged)) for key, both in shared.items()]
             ),
         )
-        for (i, j), shared in figures.items()
+        for (i, j), shared in pairs.items()
     ]
-    notes = list(caveats(a, b, levels, letter))
+    notes = list(_caveats(a, b, levels, letter))
     return Comparison(a=a.id, b=b.id, levels=levels, differences=differences(a, b), notes=notes)
 
 
-def _despite_failures(changes: list[Change]) -> list[Change]:
+def _account_for_failures(changes: list[Change]) -> list[Change]:
     """A level whose requests mostly failed is the worse one, whatever the intervals say.
 
     Failures come quickly, so such a level is short, and its rates have intervals too wide to tell
     anything. Its times are those of the few requests that got through, to a server left idle.
     """
-    a, b = error_shares(changes)
-    if mostly_failed(b, beside=a):
+    a, b = _error_shares(changes)
+    if _mostly_failed(b, beside=a):
         verdict: Judgement = "worse"
-    elif mostly_failed(a, beside=b):
+    elif _mostly_failed(a, beside=b):
         verdict = "better"
     else:
         return changes
@@ -208,7 +208,7 @@ def _despite_failures(changes: list[Change]) -> list[Change]:
 
 
 def failures(comparison: Comparison, b: Result, tolerance: float) -> list[str]:
-    """Why B should not pass: it regressed, or it can't be shown not to have."""
+    """Why --fail-on-regression fails: B is worse, or the runs can't show that it is not."""
     found = [] if b.status == "completed" else [f"B is not complete: its status is {b.status}."]
     found += [
         f"At {level.label}, no request of B succeeded."
@@ -250,7 +250,7 @@ def cut_by_cap(a: Result, b: Result) -> list[str]:
     """B fails if its cap on tokens left it far shorter than A, since queues take time to grow."""
     if not b.settings.max_total_tokens or b.search:
         return []
-    pairs = ((a.levels[i], b.levels[j]) for i, j in _partners(a, b))
+    pairs = ((a.levels[i], b.levels[j]) for i, j in _paired_levels(a, b))
     return [
         f"At {after.label}, B sent {after.requests.total:,} requests and A "
         f"{before.requests.total:,}. Raise B's --max-total-tokens."
@@ -270,12 +270,12 @@ def lost_capacity(a: Result, b: Result, tolerance: float) -> list[str]:
     return []
 
 
-def _partners(a: Result, b: Result) -> Iterator[tuple[int, int]]:
+def _paired_levels(a: Result, b: Result) -> Iterator[tuple[int, int]]:
     if len(a.settings.loads()) == len(b.settings.loads()) == len(a.levels) == len(b.levels) == 1:
         yield 0, 0
         return
-    free = {j: (b.levels[j].concurrency, b.levels[j].rate) for j in b.telling_levels()}
-    for i in a.telling_levels():
+    free = {j: (b.levels[j].concurrency, b.levels[j].rate) for j in b.representative_levels()}
+    for i in a.representative_levels():
         level = a.levels[i]
         if same := [j for j, load in free.items() if load == (level.concurrency, level.rate)]:
             del free[same[0]]
@@ -286,10 +286,11 @@ def _estimates(digests: Digests, run: Result, index: int, bursts: bool) -> dict[
     return estimate(run.settings, run.levels[index], digests.blocks(run, index), bursts=bursts)
 
 
-def _shared_figures(
+def _shared_estimates(
     a: Result, b: Result, of_a: _Estimates, of_b: _Estimates, i: int, j: int
-) -> _Figures:
-    # One long outage is a single event too, but is no noise beside a run that had no failure.
+) -> _EstimatePairs:
+    # Failures count as correlated only if both runs had some. Otherwise one long outage would be
+    # taken for noise, even beside a run with no failure at all.
     bursts = bool(a.levels[i].requests.failed and b.levels[j].requests.failed)
     before, after = of_a(i, bursts), of_b(j, bursts)
     errors = [each.get((ERROR_SHARE.name, None)) for each in (before, after)]

@@ -34,7 +34,7 @@ class Change(msgspec.Struct, frozen=True, kw_only=True):
         return f"{metric.label} {self.statistic} {metric.unit}" if self.statistic else metric.label
 
     def cells(self) -> tuple[str, str, str, str, str]:
-        """A, B, the change, its interval and the verdict, for people."""
+        """A, B, the change, its interval and the verdict, as text for a table."""
         shares = self.metric is ERROR_SHARE
         unit = " pt" if shares else "%"
         a, b = (f"{_number(100 * x)}%" if shares else _number(x) for x in (self.a, self.b))
@@ -50,7 +50,7 @@ class Change(msgspec.Struct, frozen=True, kw_only=True):
 
 class LevelPair(msgspec.Struct, frozen=True, kw_only=True):
     label: str
-    # Places in each run's `levels`.
+    # Indexes into each run's `levels`.
     a_level: int
     b_level: int
     changes: list[Change]

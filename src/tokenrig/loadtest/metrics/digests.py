@@ -1,4 +1,7 @@
-"""What pages and comparisons need of a level, kept so that its chunks are read only once."""
+"""Digests: what pages and comparisons need of a level, cached in the database.
+
+Making one reads every chunk of the level, which is slow, so it is done once.
+"""
 
 import contextlib
 from collections import Counter
@@ -12,7 +15,7 @@ from tokenrig.loadtest.metrics.blocks import block_sizes, split
 from tokenrig.loadtest.metrics.definitions import TIMES
 from tokenrig.loadtest.metrics.distributions import Floats, Histogram
 from tokenrig.loadtest.metrics.samples import Outcomes, Samples, Timeline
-from tokenrig.loadtest.report.page.incidents import Incidents, Lookout
+from tokenrig.loadtest.report.page.incidents import IncidentCollector, Incidents
 from tokenrig.loadtest.result import Result
 from tokenrig.store.database import Database, StoreError
 from tokenrig.store.digests import DigestStore
@@ -26,7 +29,7 @@ _Counted = tuple[bytes, bytes]
 
 T = TypeVar("T")
 
-# A digest of any other kind is ignored, and made again.
+# The number is the format's version. A digest of any other kind is ignored, and made again.
 _SAMPLES, _BLOCKS, _INCIDENTS = _KINDS = ("samples-2", "blocks-2", "incidents-1")
 
 
@@ -119,12 +122,12 @@ def _unpack_columns(packed: _Columns) -> dict[str, Floats]:
     return {name: numpy.frombuffer(content, "<f8") for name, content in packed.items()}
 
 
-class Reading(NamedTuple):
-    """One pass over a level's requests."""
+class LevelScan(NamedTuple):
+    """What one pass over a level's requests gathered."""
 
     samples: Samples
-    lookout: Lookout
-    # As it was counted beforehand, to cut the blocks by.
+    collector: IncidentCollector
+    # The number of requests, counted before the pass, from which the blocks' sizes were taken.
     expected: int
 
 
@@ -142,7 +145,7 @@ class Digests:
         return self._get(result, index, _SAMPLES, unpack_samples)
 
     def blocks(self, result: Result, index: int) -> list[Samples]:
-        """What `estimate` takes."""
+        """The level's samples, cut into the blocks that `estimate` takes."""
         level = result.levels[index]
         gaps = self._get(result, index, _BLOCKS, unpack_histograms)
         sizes = block_sizes(level.requests.total, level.concurrency)
@@ -152,35 +155,35 @@ class Digests:
         return self._get(result, index, _INCIDENTS, msgspec.msgpack.Decoder(Incidents).decode)
 
     def missing(self, result: Result) -> list[int]:
-        """The levels that would be slow to ask for."""
+        """The indexes of the levels that have no digest yet."""
         kept = self._store.kinds(result.id)
         return [i for i in range(len(result.levels)) if any((i, k) not in kept for k in _KINDS)]
 
     def make(self, result: Result, index: int) -> dict[str, bytes]:
         total = result.levels[index].requests.total
-        return self.keep(result, index, _read(result, index, self._records(result, index), total))
+        return self.keep(result, index, _scan(result, index, self._records(result, index), total))
 
-    def read(self, result: Result, index: int, records: Iterable[Record]) -> Reading:
-        """Of a level that has just ended, and is not in the result yet."""
+    def read(self, result: Result, index: int, records: Iterable[Record]) -> LevelScan:
+        """Scans a level that has just ended, and is not in the result yet."""
         expected = 0
         with contextlib.suppress(StoreError):
             expected = self._requests.count(Selection(result.id, index, warmup=False))
-        return _read(result, index, records, expected)
+        return _scan(result, index, records, expected)
 
-    def keep(self, result: Result, index: int, reading: Reading) -> dict[str, bytes]:
-        """A store that can't take it costs only time, later."""
+    def keep(self, result: Result, index: int, scan: LevelScan) -> dict[str, bytes]:
+        """Stores and returns the digest. If it can't be stored, it is made again when needed."""
 
         def transcript(record: Record) -> Transcript | None:
             whole = self._requests.one(result.id, Key.of(record))
             return whole.transcript if whole else None
 
-        samples, level = reading.samples, result.levels[index]
+        samples, level = scan.samples, result.levels[index]
         contents = {
             _SAMPLES: pack_samples(samples),
             _BLOCKS: pack_histograms(samples.block_gaps),
-            _INCIDENTS: msgspec.msgpack.encode(reading.lookout.incidents(samples, transcript)),
+            _INCIDENTS: msgspec.msgpack.encode(scan.collector.incidents(samples, transcript)),
         }
-        if reading.expected == samples.outcomes.counts.total == level.requests.total:
+        if scan.expected == samples.outcomes.counts.total == level.requests.total:
             with contextlib.suppress(StoreError):
                 self._store.replace(result.id, index, contents)
         return contents
@@ -192,7 +195,7 @@ class Digests:
         return unpack(self.make(result, index)[kind])
 
 
-def _read(result: Result, index: int, records: Iterable[Record], expected: int) -> Reading:
-    lookout, (concurrency, _) = Lookout(), result.settings.loads()[index]
-    samples = Samples(lookout.watch(records), block_sizes(expected, concurrency))
-    return Reading(samples, lookout, expected)
+def _scan(result: Result, index: int, records: Iterable[Record], expected: int) -> LevelScan:
+    collector, (concurrency, _) = IncidentCollector(), result.settings.loads()[index]
+    samples = Samples(collector.watch(records), block_sizes(expected, concurrency))
+    return LevelScan(samples, collector, expected)

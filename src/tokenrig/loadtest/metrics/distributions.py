@@ -1,4 +1,4 @@
-"""Percentiles that interpolate linearly, of plain or of counted values."""
+"""Distributions of plain or of counted values. Percentiles interpolate linearly."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -16,7 +16,7 @@ SHARES = {"min": 0, "p50": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99, "p999": 0.
 
 
 def defined(values: ArrayLike) -> Floats:
-    """NaN stands for a figure that a request doesn't have."""
+    """Drops NaN, which stands for a value that a request doesn't have."""
     numbers: Floats = numpy.asarray(values, float)
     return numbers.compress(~numpy.isnan(numbers))
 
@@ -44,8 +44,8 @@ class Histogram:
     def __init__(self) -> None:
         self._values: Integers = numpy.zeros(0, numpy.int64)
         self._counts: Integers = numpy.zeros(0, numpy.int64)
-        self._waiting: list[Integers] = []
-        self._waiting_size = 0
+        self._unmerged: list[Integers] = []
+        self._unmerged_size = 0
 
     @classmethod
     def of(cls, values: Integers, counts: Integers) -> "Histogram":
@@ -54,10 +54,10 @@ class Histogram:
         return histogram
 
     def add(self, microseconds: Integers) -> None:
-        self._waiting.append(microseconds)
-        self._waiting_size += len(microseconds)
+        self._unmerged.append(microseconds)
+        self._unmerged_size += len(microseconds)
         # Merging no more often than this keeps the whole work near linear.
-        if self._waiting_size > max(2**18, len(self._values)):
+        if self._unmerged_size > max(2**18, len(self._values)):
             self._merge()
 
     def microseconds(self) -> tuple[Integers, Integers]:
@@ -70,13 +70,13 @@ class Histogram:
         return values / 1000, counts
 
     def _merge(self) -> None:
-        if not self._waiting:
+        if not self._unmerged:
             return
-        new, new_counts = numpy.unique(numpy.concatenate(self._waiting), return_counts=True)
+        new, new_counts = numpy.unique(numpy.concatenate(self._unmerged), return_counts=True)
         values, places = numpy.unique(numpy.append(self._values, new), return_inverse=True)
         counts = numpy.bincount(places, numpy.append(self._counts, new_counts))
         self._values, self._counts = values, counts.astype(numpy.int64)
-        self._waiting, self._waiting_size = [], 0
+        self._unmerged, self._unmerged_size = [], 0
 
 
 # Values in order, and how often each came.
@@ -86,15 +86,17 @@ _LONGEST_STRIDE = 128
 _FEW_VALUES = 500
 
 
-class Pool:
+class PooledBlocks:
+    """Finds values by their rank among several sorted blocks, without merging the blocks."""
+
     def __init__(self, blocks: Sequence[Counted]) -> None:
         self._values = [values for values, _ in blocks]
         self._reached = [numpy.append(0, counts.cumsum()) for _, counts in blocks]
         self.sizes = numpy.array([reached[-1] for reached in self._reached])
         self._stride = min(_LONGEST_STRIDE, 1 + sum(map(len, self._values)) // _FEW_VALUES)
-        # Between two neighbours here, no block has more than a stride of values.
-        self._posts = numpy.sort(numpy.concatenate([v[:: -self._stride] for v in self._values]))
-        self._up_to_posts = self.under(self._posts, "right").sum(axis=0)
+        # A sparse index: between two neighbouring markers, no block has over a stride of values.
+        self._markers = numpy.sort(numpy.concatenate([v[:: -self._stride] for v in self._values]))
+        self._up_to_markers = self.under(self._markers, "right").sum(axis=0)
 
     def under(self, limits: Floats | float, side: Literal["left", "right"]) -> Integers:
         """For each block: how many values are below each limit, or with "right" not above it."""
@@ -102,11 +104,11 @@ class Pool:
         return numpy.array([n[values.searchsorted(limits, side)] for values, n in pairs])
 
     def at(self, rank: int) -> float:
-        """The least value has rank 0."""
-        post = self._up_to_posts.searchsorted(rank, "right")
+        """The value with this rank in all blocks together. The least has rank 0."""
+        marker = self._up_to_markers.searchsorted(rank, "right")
         if self._stride == 1:
-            return float(self._posts[post])
-        ends = self._posts[post - 1] if post else -numpy.inf, self._posts[post]
+            return float(self._markers[marker])
+        ends = self._markers[marker - 1] if marker else -numpy.inf, self._markers[marker]
         near = [values[slice(*values.searchsorted(ends, "right"))] for values in self._values]
         ordered = numpy.sort(numpy.concatenate(near))
         return float(ordered[self.under(ordered, "right").sum(axis=0).searchsorted(rank, "right")])

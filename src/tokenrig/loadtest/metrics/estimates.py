@@ -1,4 +1,4 @@
-"""A level's figures, each with its noise.
+"""Estimates a level's metrics with confidence intervals, for comparisons.
 
 Neighbouring requests share a queue and a batch, and a request's gaps share more. Only whole blocks
 are therefore taken to be independent, and their spread gives the noise (the method of batch
@@ -19,7 +19,7 @@ from tokenrig.loadtest.metrics.definitions import (
     ERROR_SHARE,
     RateMetric,
 )
-from tokenrig.loadtest.metrics.distributions import SHARES, Counted, Floats, Pool
+from tokenrig.loadtest.metrics.distributions import SHARES, Counted, Floats, PooledBlocks
 from tokenrig.loadtest.metrics.samples import Samples
 from tokenrig.loadtest.metrics.slo_check import empty_replies
 from tokenrig.loadtest.result import Level, Settings
@@ -28,11 +28,11 @@ Bounds = tuple[float, float]
 
 _RIGHT_ANGLE = math.pi / 2
 
-# A figure and its statistic.
+# A metric's name, and for a time its percentile.
 Key = tuple[str, str | None]
 
-# The fewest values, and the fewest blocks that hold some.
-_NEEDS = {"p50": (FEWEST_REQUESTS, FEWEST_BLOCKS), "p95": (100, MOST_BLOCKS)}
+# For each percentile: how many values an interval needs, and in how many blocks.
+_MINIMUM_SAMPLES = {"p50": (FEWEST_REQUESTS, FEWEST_BLOCKS), "p95": (100, MOST_BLOCKS)}
 
 
 class Estimate(NamedTuple):
@@ -51,9 +51,9 @@ def rate(amounts: Floats, seconds: Floats, duration_s: float, end_error_s: float
         root_error = root * math.hypot(among_blocks, end_error_s / duration_s) / 2
 
     def bounds(errors: float) -> Bounds:
-        # On the scale of roots, a count of zero has an error too: Poisson's, which is a half.
-        reach = errors * root_error
-        return max(0, root - reach) ** 2 / duration_s, (root + reach) ** 2 / duration_s
+        # The square root of a Poisson count has a standard error of 0.5, even for a count of zero.
+        margin = errors * root_error
+        return max(0, root - margin) ** 2 / duration_s, (root + margin) ** 2 / duration_s
 
     return Estimate(total / duration_s, len(amounts), bounds)
 
@@ -63,8 +63,8 @@ def share(hits: Floats, totals: Floats, *, independent: bool) -> Estimate:
     size = float(totals.sum()) if independent else _effective_size(hits, totals)
 
     def bounds(errors: float) -> Bounds:
-        angle, reach = _angle(value), errors / (2 * math.sqrt(size))
-        return _share(angle - reach), _share(angle + reach)
+        angle, margin = _angle(value), errors / (2 * math.sqrt(size))
+        return _share(angle - margin), _share(angle + margin)
 
     return Estimate(value, len(hits), bounds)
 
@@ -74,7 +74,7 @@ def percentile(blocks: Sequence[Counted], place: float) -> Estimate:
 
     Unlike an error in milliseconds, that holds for a median which lies between two clusters.
     """
-    pool = Pool(blocks)
+    pool = PooledBlocks(blocks)
 
     def at(part: float) -> float:
         rank = part * (pool.sizes.sum() - 1)
@@ -87,27 +87,27 @@ def percentile(blocks: Sequence[Counted], place: float) -> Estimate:
     size = min(_effective_size(under.astype(float), totals) for under in unders)
 
     def bounds(errors: float) -> Bounds:
-        reach = errors / (2 * math.sqrt(size))
+        margin = errors / (2 * math.sqrt(size))
         # The truth may lie beyond the least and the greatest value seen, so the bound goes on.
-        down = (value - at(_share(angle - reach))) * max(1, reach / angle)
-        up = (at(_share(angle + reach)) - value) * max(1, reach / (_RIGHT_ANGLE - angle))
+        down = (value - at(_share(angle - margin))) * max(1, margin / angle)
+        up = (at(_share(angle + margin)) - value) * max(1, margin / (_RIGHT_ANGLE - angle))
         return max(0, value - down), value + up
 
     return Estimate(value, int(numpy.count_nonzero(totals)), bounds)
 
 
 def paired_bounds(a: Estimate, b: Estimate, risk: float) -> tuple[Bounds, Bounds] | None:
-    """Each one's bounds by Student's t, with Welch's degrees of freedom."""
+    """The bounds of both estimates, by Student's t with Welch's degrees of freedom."""
     if a.bounds is None or b.bounds is None:
         return None
     of_a, of_b = ((high - low) ** 2 for low, high in (a.bounds(1), b.bounds(1)))
-    doubt = of_a**2 / (a.blocks - 1) + of_b**2 / (b.blocks - 1)
-    errors = student_t(risk, (of_a + of_b) ** 2 / doubt if doubt else a.blocks - 1)
+    denominator = of_a**2 / (a.blocks - 1) + of_b**2 / (b.blocks - 1)
+    errors = student_t(risk, (of_a + of_b) ** 2 / denominator if denominator else a.blocks - 1)
     return a.bounds(errors), b.bounds(errors)
 
 
 def difference_interval(a: float, b: float, of_a: Bounds, of_b: Bounds) -> Bounds:
-    """Of B - A. Each end takes the side of each interval that faces it (Zou and Donner's MOVER)."""
+    """The interval of B - A, from those of A and B, by Zou and Donner's MOVER method."""
     return (
         b - a - math.hypot(b - of_b[0], of_a[1] - a),
         b - a + math.hypot(of_b[1] - b, a - of_a[0]),
@@ -115,7 +115,7 @@ def difference_interval(a: float, b: float, of_a: Bounds, of_b: Bounds) -> Bound
 
 
 def ratio_interval(a: float, b: float, of_a: Bounds, of_b: Bounds) -> Bounds:
-    """Of B / A: every r for which the interval of B - rA holds zero."""
+    """The interval of B / A: every r for which the interval of B - rA holds zero."""
     inverse = _least_ratio(a, of_a[0], b, of_b[1])
     return _least_ratio(b, of_b[0], a, of_a[1]), 1 / inverse if inverse else math.inf
 
@@ -143,14 +143,14 @@ def _ratio_error(tops: Floats, bottoms: Floats) -> float:
 
 
 def _effective_size(hits: Floats, totals: Floats) -> float:
-    """How many independent values would give the share as surely. Never more than there are."""
+    """The effective sample size: how many independent values would give the same precision."""
     size = float(totals.sum())
     part, error = float(hits.sum()) / size, _ratio_error(hits, totals)
     return min(size, part * (1 - part) / error**2) if 0 < part < 1 and error else size
 
 
 def _angle(part: float) -> float:
-    """On this scale a share's error is the same whatever the share."""
+    """The arcsine transform, after which a share's standard error does not depend on the share."""
     return math.asin(math.sqrt(part))
 
 
@@ -161,7 +161,7 @@ def _share(angle: float) -> float:
 def estimate(
     settings: Settings, level: Level, blocks: Sequence[Samples], *, bursts: bool
 ) -> dict[Key, Estimate]:
-    """The figures that the level has. Without `bursts`, every failure counts as its own event.
+    """Estimates each metric that the level has. Without `bursts`, failures are independent.
 
     An empty reply counts as a failure, since its speed would make a broken server look better.
     """
@@ -216,7 +216,7 @@ def _rates(
 
 
 def _seconds(settings: Settings, level: Level, blocks: Sequence[Samples]) -> Floats:
-    """What sets the pace: the replies in a closed loop, and otherwise the starts."""
+    """Each block's relative duration: by its latencies in a closed loop, or else by its starts."""
     starts = numpy.concatenate([block.every["start_s"] for block in blocks])
     span = float(numpy.ptp(starts))
     if span and (level.concurrency is None or settings.think_time_s):
@@ -227,7 +227,7 @@ def _seconds(settings: Settings, level: Level, blocks: Sequence[Samples]) -> Flo
 
 
 def _end_error_s(settings: Settings, blocks: Sequence[Samples]) -> float:
-    """A level lasts until its last straggler ends, which no block shows."""
+    """The noise in the level's duration from its last slow request, which no block shows."""
     steps = numpy.diff(numpy.concatenate([block.every["elapsed_ms"] for block in blocks])) / 1000
     # From neighbours' differences, so that a queue which keeps growing is not taken for noise.
     spread = math.sqrt((steps**2).mean() / 2) if len(steps) else 0
@@ -240,7 +240,7 @@ def _percentiles(blocks: Sequence[Samples]) -> Iterator[tuple[Key, Estimate]]:
         counted = [block.value_counts(metric) for block in blocks]
         if not (size := sum(counts.sum() for _, counts in counted)):
             continue
-        for statistic, (fewest, fewest_blocks) in _NEEDS.items():
+        for statistic, (fewest, fewest_blocks) in _MINIMUM_SAMPLES.items():
             found = percentile(counted, SHARES[statistic])
             enough = size >= fewest and found.blocks >= fewest_blocks
             yield (metric.name, statistic), found if enough else found._replace(bounds=None)

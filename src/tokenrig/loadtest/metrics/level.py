@@ -1,7 +1,4 @@
-"""The figures of one level.
-
-The level's duration holds the time that they took, so its rates would be too low without it.
-"""
+"""Summarizes one level's samples as a `Level` of the result."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +7,7 @@ import msgspec
 import numpy
 
 from tokenrig.loadtest.failure_remedies import LOST_SENDER
-from tokenrig.loadtest.metrics.client_saturation import strain
+from tokenrig.loadtest.metrics.client_saturation import saturation_reason
 from tokenrig.loadtest.metrics.definitions import (
     RATES,
     TIMES,
@@ -25,14 +22,18 @@ from tokenrig.loadtest.result import Client, Level, PerPeriod, PerRequest, Setti
 from tokenrig.loadtest.slo import read_slos
 
 # How many of the last replies show how long a request was taking at the end.
-_RECENT = 5
+_RECENT_REPLIES = 5
 # A request that has taken this much longer than any reply did is stuck, not nearly done.
-_STUCK = 1.5
+_STUCK_FACTOR = 1.5
 
-_LEAST_SURE_FIRST: tuple[TokenSource | None, ...] = (None, "chunks", "tokenizer", "usage")
+_LEAST_EXACT_FIRST: tuple[TokenSource | None, ...] = (None, "chunks", "tokenizer", "usage")
 
 
 def unfinished_work(samples: Samples) -> UnfinishedWork:
+    """Estimates the work that was done for the requests in flight when the level was stopped.
+
+    The level's duration includes the time that they took, so its rates would be too low without it.
+    """
     ok, cancelled = samples.ok, samples.cancelled
     if not len(cancelled["elapsed_ms"]):
         return UnfinishedWork()
@@ -42,15 +43,17 @@ def unfinished_work(samples: Samples) -> UnfinishedWork:
     tokens_each = tokens / samples.outcomes.ok
     if tokens and chunks:
         # A stream that is cut has no usage, so its chunks are taken to be like the others.
-        came = numpy.nan_to_num(cancelled["chunk_count"]) * tokens / chunks
-        came = numpy.fmin(came, cancelled["max_tokens"])
-        return UnfinishedWork(float((came / tokens_each).clip(max=1).sum()), float(came.sum()))
+        received = numpy.nan_to_num(cancelled["chunk_count"]) * tokens / chunks
+        received = numpy.fmin(received, cancelled["max_tokens"])
+        return UnfinishedWork(
+            float((received / tokens_each).clip(max=1).sum()), float(received.sum())
+        )
     requests = float(_shares_by_time(samples).sum())
     return UnfinishedWork(requests, float(requests * tokens_each))
 
 
 def _shares_by_time(samples: Samples) -> Floats:
-    """How far each had come, where no chunks show it.
+    """Estimates how much of each cancelled request was done, when there are no chunks to count.
 
     The quickest reply shows how long the work takes. What recent ones took beyond that was a wait
     in the server's queue, in which no work was done.
@@ -58,13 +61,13 @@ def _shares_by_time(samples: Samples) -> Floats:
     latencies, elapsed = samples.ok["latency_ms"], samples.cancelled["elapsed_ms"]
     by_end = numpy.argsort(samples.ok["start_s"] + latencies / 1000)
     work_ms = max(latencies.min(), 1e-6)
-    wait_ms = numpy.median(latencies[by_end[-_RECENT:]]) - work_ms
+    wait_ms = numpy.median(latencies[by_end[-_RECENT_REPLIES:]]) - work_ms
     shares = ((elapsed - wait_ms) / work_ms).clip(0, 1)
-    return numpy.where(elapsed > _STUCK * latencies.max(), 0, shares)
+    return numpy.where(elapsed > _STUCK_FACTOR * latencies.max(), 0, shares)
 
 
 class Effort(msgspec.Struct, frozen=True):
-    """How the tester fared. Nothing is known of it for a run that was interrupted."""
+    """The tester's own load during a level. A run that was interrupted has only the defaults."""
 
     lags_ms: Sequence[float] = ()
     cpu_share: float | None = None
@@ -99,7 +102,7 @@ def summarize(settings: Settings, index: int, samples: Samples, effort: Effort) 
         max_tokens=samples.total("max_tokens"),
         characters=int(ok["characters"].sum()),
         chunks=int(defined(ok["chunk_count"]).sum()) if settings.stream else None,
-        token_source=next((s for s in _LEAST_SURE_FIRST if s in samples.token_sources), None),
+        token_source=next((s for s in _LEAST_EXACT_FIRST if s in samples.token_sources), None),
         **metrics,
         per_request=PerRequest(
             distribution(ok["chunk_count"]),
@@ -115,7 +118,7 @@ def summarize(settings: Settings, index: int, samples: Samples, effort: Effort) 
         other_models=dict(samples.other_models.most_common()) or msgspec.UNSET,
     )
     own_delay = distribution(samples.every["start_delay_ms"] - samples.every["wait_ms"])
-    reason = LOST_SENDER if effort.lost_sender else strain(level, own_delay)
+    reason = LOST_SENDER if effort.lost_sender else saturation_reason(level, own_delay)
     client = msgspec.structs.replace(level.client, limited=reason is not None, reason=reason)
     return msgspec.structs.replace(level, client=client)
 
@@ -167,7 +170,7 @@ def _client(samples: Samples, effort: Effort) -> Client:
         # Chunks have the same time only when they came in the same read.
         merged_share=float(counts[gaps == 0].sum() / chunks) if chunks else None,
         cpu_share=effort.cpu_share,
-        peak_in_flight=_peak(every),
+        peak_in_flight=_peak_in_flight(every),
         mean_in_flight=float(every["elapsed_ms"].sum() / 1000 / duration) if duration else None,
         scheduled_per_s=_rate(starts - every["start_delay_ms"][scheduled] / 1000),
         sent_per_s=_rate(starts),
@@ -175,7 +178,7 @@ def _client(samples: Samples, effort: Effort) -> Client:
     )
 
 
-def _peak(every: dict[str, Floats]) -> int:
+def _peak_in_flight(every: dict[str, Floats]) -> int:
     written = every["elapsed_ms"] > 0
     starts = numpy.sort(every["start_s"][written])
     ends = numpy.sort((every["start_s"] + every["elapsed_ms"] / 1000)[written])

@@ -1,12 +1,12 @@
-"""A run's result, as its levels are added and it ends."""
+"""Builds a run's result level by level, with the warnings that say how far to trust it."""
 
 from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
 from tokenrig.loadtest.exchange import CLIENT_RESOURCES
-from tokenrig.loadtest.failure_remedies import LOST_SENDER, remedy_for_strain, remedy_under_load
-from tokenrig.loadtest.metrics.client_saturation import bearable_delay_ms
+from tokenrig.loadtest.failure_remedies import LOST_SENDER, remedy_for_saturation, remedy_under_load
+from tokenrig.loadtest.metrics.client_saturation import tolerated_delay_ms
 from tokenrig.loadtest.metrics.level import Effort, summarize
 from tokenrig.loadtest.metrics.samples import Outcomes, Samples
 from tokenrig.loadtest.metrics.slo_check import empty_replies
@@ -20,13 +20,15 @@ _MANY_MERGED = 0.2
 # About what a chat template puts before every prompt.
 _TEMPLATE_TOKENS = 32
 
-_MOST = 0.8
+_LEAST_SHARE_OF_DURATION = 0.8
 
 
-def cautions(settings: Settings, levels: Sequence[Level]) -> Iterator[str]:
+def run_warnings(settings: Settings, levels: Sequence[Level]) -> Iterator[str]:
+    """Reasons why the run's metrics may mislead, each with the levels that it concerns."""
+
     def at(applies: Callable[[Level], object]) -> str | None:
         found = [level for level in levels if level.requests.ok and applies(level)]
-        return f"At {_listed(found)}" if found else None
+        return f"At {_level_names(found)}" if found else None
 
     if where := at(lambda level: level.token_source == "chunks"):
         yield (
@@ -59,20 +61,20 @@ def cautions(settings: Settings, levels: Sequence[Level]) -> Iterator[str]:
         cached = sum(level.cached_tokens or 0 for level in warm)
         share = cached / sum(level.input_tokens or 0 for level in warm)
         yield (
-            f"At {_listed(warm)}, {share:.0%} of the input tokens came from the server's prefix "
-            "cache. Prompts that it has not seen will have a longer TTFT."
+            f"At {_level_names(warm)}, {share:.0%} of the input tokens came from the server's "
+            "prefix cache. Prompts that it has not seen will have a longer TTFT."
         )
     fewer = 0
     for tail, fewest in _FEWEST_FOR_TAILS.items():
         if thin := [level for level in levels if fewer < level.requests.ok < fewest]:
             yield (
-                f"At {_listed(thin)}, fewer than {fewest} requests succeeded: too few to trust "
-                f"{tail} and above."
+                f"At {_level_names(thin)}, fewer than {fewest} requests succeeded: too few to "
+                f"trust {tail} and above."
             )
         fewer = fewest - 1
 
 
-def _listed(levels: Sequence[Level]) -> str:
+def _level_names(levels: Sequence[Level]) -> str:
     *others, last = levels
     if not others:
         return last.label
@@ -100,13 +102,16 @@ def _met_a_warm_cache(level: Level, prefix_tokens: int) -> bool:
     return level.cached_tokens > level.input_tokens / 2 or unasked > level.input_tokens / 20
 
 
-def shortfalls(settings: Settings, level: Level, *, cut_short: bool) -> Iterator[str]:
-    """`cut_short` is for a level that the run's end broke off, which explains its length."""
+def load_warnings(settings: Settings, level: Level, *, cut_short: bool) -> Iterator[str]:
+    """Ways in which the load that was sent fell short of the load that was asked for.
+
+    `cut_short` means that the run ended during this level, so a short level needs no warning.
+    """
     at, took_s, sent = f"At {level.label}", level.duration_s, level.requests.total
     if not (level.requests.ok and took_s):
         return
     client, delay = level.client, level.start_delay_ms
-    if delay and delay.p99 > 2 * bearable_delay_ms(level) and not client.limited:
+    if delay and delay.p99 > 2 * tolerated_delay_ms(level) and not client.limited:
         achieved = ""
         if client.sent_per_s and client.scheduled_per_s:
             achieved = (
@@ -125,7 +130,7 @@ def shortfalls(settings: Settings, level: Level, *, cut_short: bool) -> Iterator
     if settings.rate and sent < (settings.requests or 0):
         yield f"{at}, conversations ended early: {sent} of {settings.requests} requests were sent."
     asked_s = settings.duration_s
-    if asked_s and took_s < _MOST * asked_s and not settings.trace:
+    if asked_s and took_s < _LEAST_SHARE_OF_DURATION * asked_s and not settings.trace:
         yield (
             f"{at}, the last request ended after {took_s:.3g} s of the {asked_s:g} s asked, and no "
             "other was due in time. Rates are over that shorter time: over the whole, it would be "
@@ -138,15 +143,15 @@ def warned(result: Result, *warnings: str) -> Result:
 
 
 def with_level(result: Result, samples: Samples, effort: Effort, *, cut_short: bool) -> Result:
-    """A level in which nothing was sent is left out."""
+    """Adds a level and its warnings to the result, unless the level sent nothing."""
     if not (samples.outcomes.counts.total or samples.warmup.counts.total):
         return result
     level = summarize(result.settings, len(result.levels), samples, effort)
     warnings = [
         *result.warnings,
-        *_failures(level.label, samples.warmup, "warm-up requests"),
-        *_failures(level.label, samples.outcomes, "requests"),
-        *shortfalls(result.settings, level, cut_short=cut_short or result.search is not None),
+        *_failure_warnings(level.label, samples.warmup, "warm-up requests"),
+        *_failure_warnings(level.label, samples.outcomes, "requests"),
+        *load_warnings(result.settings, level, cut_short=cut_short or result.search is not None),
     ]
     if empty := int(empty_replies(result.settings, samples).sum()):
         warnings.append(
@@ -160,16 +165,17 @@ def with_level(result: Result, samples: Samples, effort: Effort, *, cut_short: b
             "the chunks and their words, or is left out. Give --tokenizer to count the text."
         )
     if level.client.limited:
-        # Before all others, since it decides whether the rest can be believed.
+        # This warning goes first, since it decides whether the metrics can be trusted at all.
         warnings.insert(
             sum(earlier.client.limited for earlier in result.levels),
             f"At {level.label}, the tester itself was a limit: {level.client.reason}. These "
-            f"figures are not the server's alone. {remedy_for_strain(level)}",
+            f"figures are not the server's alone. {remedy_for_saturation(level)}",
         )
     return replace(result, levels=[*result.levels, level], warnings=warnings)
 
 
 def closed(result: Result, status: Status, error: str | None, *, ended_at: str | None) -> Result:
+    """Gives the result its final status, its SLO verdict and the warnings about the whole run."""
     verdicts = [verdict.met for level in result.levels for verdict in level.slos]
     # A run that was cut short, or lost part of its load, can miss its SLOs but not meet them.
     whole = status == "completed" and not any(
@@ -178,7 +184,7 @@ def closed(result: Result, status: Status, error: str | None, *, ended_at: str |
     judged = verdicts and (whole or not all(verdicts))
     met, levels = all(verdicts) if judged else None, result.levels
     if search := result.search:
-        # Its misses are part of the work, and only its answer's level has to be trusted.
+        # A search misses SLOs on purpose. Only the level that gave its answer needs warnings.
         met = search.load is not None if search.finished else None
         met = None if met and status == "failed" else met
         levels = levels[-1:] if search.level is None else [levels[search.level]]
@@ -189,7 +195,7 @@ def closed(result: Result, status: Status, error: str | None, *, ended_at: str |
         )
         result = replace(result, warnings=[named, *result.warnings])
     return replace(
-        warned(result, *cautions(result.settings, levels)),
+        warned(result, *run_warnings(result.settings, levels)),
         status=status,
         error=error,
         ended_at=ended_at,
@@ -197,7 +203,7 @@ def closed(result: Result, status: Status, error: str | None, *, ended_at: str |
     )
 
 
-def _failures(label: str, outcomes: Outcomes, kind: str) -> Iterator[str]:
+def _failure_warnings(label: str, outcomes: Outcomes, kind: str) -> Iterator[str]:
     for cause, failed in outcomes.errors.most_common():
         said = f"{cause}: {outcomes.examples[cause]}"
         remedy = remedy_under_load(cause) if outcomes.counts.ok else None

@@ -55,6 +55,8 @@ _BATCH_CHARACTERS = 2**22
 
 
 class Timeline:
+    """A level's activity in each second: an array for each name in `SERIES`."""
+
     def __init__(self) -> None:
         # The first start, in seconds since the run began.
         self.origin_s = 0.0
@@ -63,7 +65,7 @@ class Timeline:
 
     @classmethod
     def of(cls, origin_s: float, series: dict[str, Floats]) -> "Timeline":
-        """A finished one, from what `series` gave."""
+        """Rebuilds a finished timeline from what `series` returned."""
         timeline = cls()
         timeline.origin_s, timeline._seconds = origin_s, len(series["started"])
         timeline._series |= series
@@ -93,13 +95,13 @@ class Timeline:
         self._add("characters", times, numpy.fromiter(map(len, pieces), float))
         each = [(r.output_tokens or 0) / max(1, len(r.chunks.times_us)) for r in records]
         self._add("output_tokens", times, numpy.array(each)[owners])
-        # Such as a reply of hidden reasoning alone.
+        # A reply without chunks, such as one of hidden reasoning alone, counts at its end.
         silent = [record for record in records if not record.chunks.times_us]
         ends = self._starts(silent) + numpy.array([r.elapsed_ms for r in silent]) / 1000
         self._add("output_tokens", ends, [record.output_tokens or 0 for record in silent])
 
     def series(self) -> dict[str, Floats]:
-        """One value for each second, of which the last is only a part."""
+        """One value for each second. The last value covers only part of a second."""
         found = {name: _padded(self._series[name], self._seconds) for name in self._series}
         found["active_users"] = (found["active_users"] + found.pop("change").cumsum()).clip(0)
         return found
@@ -146,12 +148,13 @@ class Samples:
     `every` has columns for all measured requests and `ok` for the successful ones, named as in
     `Record`, with NaN for None. `ok` also has `latency_ms`, `output_tokens_per_s`, `empty` and
     `unseen_tokens`, and `every` has `succeeded` and `failed`. `block_gaps` has the gaps of each
-    stretch of `blocks` requests. Empty replies have no gaps.
+    block, whose sizes `blocks` gives. Empty replies have no gaps.
     `cancelled` has a few columns for the requests that were in flight when the level was stopped.
     """
 
     def __init__(self, records: Iterable[Record], blocks: Sequence[int] = ()) -> None:
-        self.outcomes, self.warmup = Outcomes(), Outcomes()
+        self.outcomes: Outcomes = Outcomes()
+        self.warmup: Outcomes = Outcomes()
         self.finish_reasons: Counter[str] = Counter()
         self.other_models: Counter[str] = Counter()
         self.token_sources: set[str | None] = set()
@@ -251,7 +254,7 @@ def _chunk_times(records: Sequence[Record]) -> tuple[Integers, Integers]:
 def _batches(
     records: Iterator[Record], blocks: Sequence[int]
 ) -> Iterator[tuple[int | None, list[Record]]]:
-    """Each lies within one block, or after the last."""
+    """Batches that never span two blocks, each with its block's index, or None after the last."""
     for block, size in (*enumerate(blocks), (None, None)):
         batch: list[Record] = []
         characters = 0

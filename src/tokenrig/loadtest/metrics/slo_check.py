@@ -1,4 +1,4 @@
-"""Judges a level by its SLOs."""
+"""Checks a level against its SLOs, and counts the requests that make up its goodput."""
 
 import numpy
 from numpy.typing import ArrayLike, NDArray
@@ -12,7 +12,7 @@ from tokenrig.loadtest.slo import ERRORS, Slo, read_slos
 
 
 def empty_replies(settings: Settings, samples: Samples) -> NDArray[numpy.bool_]:
-    """Which successes said nothing. They served nobody, however fast."""
+    """Marks the successful requests whose reply was empty, and so of no use however fast."""
     return numpy.asarray((samples.ok["empty"] == 1) & (settings.endpoint != "embeddings"))
 
 
@@ -23,7 +23,7 @@ def judge(slo: Slo, settings: Settings, samples: Samples) -> Verdict:
 
 
 def good_requests(settings: Settings, samples: Samples) -> int:
-    """Those that succeeded, were not empty, and met every bound on a time."""
+    """Counts the requests that succeeded, were not empty, and met every bound on a time."""
     good = ~empty_replies(settings, samples)
     for slo in read_slos(settings.slo):
         if slo.metric == ERRORS:
@@ -56,7 +56,7 @@ def _of_each_request(metric: TimeMetric, samples: Samples) -> Floats:
     times = metric.values(samples)
     if metric.between_chunks:
         return times
-    # A user who is due waits for the tester and the connection as well.
+    # Count from when the request was due, since a real user would have waited from then.
     return times + numpy.nan_to_num(samples.ok["start_delay_ms"])
 
 

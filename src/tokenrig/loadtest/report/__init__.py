@@ -1,1 +1,1 @@
-"""A run as a page or as a table."""
+"""A run as an HTML report, or as an export of its requests."""

@@ -1,4 +1,4 @@
-"""Writes a run's requests or chunks, a few in memory at a time."""
+"""Writes a run's requests or chunks as CSV, JSONL or Parquet, holding few in memory at once."""
 
 import codecs
 import re
@@ -14,11 +14,12 @@ from tokenrig.loadtest.history import History
 from tokenrig.loadtest.report.export_rows import ChunkRow, RequestRow, Row, chunk_rows, request_row
 from tokenrig.loadtest.result import Result
 
-# Excel's, which counts in units of UTF-16.
+# Excel's limit for a cell, in UTF-16 code units.
 _LONGEST_CELL = 32_767
 _CUT = "[cut]"
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
-# Spreadsheets may trim what is blank, and in East Asia they read the full-width signs too.
+# Text that a spreadsheet would run as a formula. It may trim leading blanks first, and East Asian
+# versions accept the full-width signs too.
 _FORMULA = re.compile("[\t\r]|[\\s\u200b-\u200f\u2060\ufeff]*[=+\\-@＝＋－＠]")
 
 Writer = Callable[[type[Row], Iterable[Row], BinaryIO], None]
@@ -28,7 +29,7 @@ _UNSAFE = re.compile(rb"\x7f|\xc2[\x80-\x9f]|\xe2\x80[\xa8\xa9]")
 
 
 def write_csv(shape: type[Row], rows: Iterable[Row], file: BinaryIO) -> None:
-    # Without the mark, Excel reads the file in the machine's old code page.
+    # Without the byte order mark, Excel reads the file in the machine's old code page.
     file.write(codecs.BOM_UTF8 + ",".join(shape.__struct_fields__).encode() + b"\r\n")
     for row in rows:
         file.write(",".join(map(_cell, msgspec.structs.astuple(row))).encode() + b"\r\n")
@@ -45,10 +46,10 @@ def _cell(value: object) -> str:
         return value.strftime("%Y-%m-%dT%H:%M:%S.%fZ")
     text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
     # Always in quotes, because some spreadsheets split at semicolons and tabs as well.
-    return '"' + _harmless(text).replace('"', '""') + '"' if text else ""
+    return '"' + _spreadsheet_safe(text).replace('"', '""') + '"' if text else ""
 
 
-def _harmless(text: str) -> str:
+def _spreadsheet_safe(text: str) -> str:
     if _FORMULA.match(text):
         text = f"'{text}"
     text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)

@@ -36,7 +36,7 @@ def write_parquet(shape: type[Row], rows: Iterable[Row], file: BinaryIO) -> None
 
 
 def _groups(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    """By size, since one request's prompt may outweigh a thousand others."""
+    """Groups rows by size, since one request's prompt may outweigh a thousand others."""
     group: list[Row] = []
     size = 0
     for row in rows:

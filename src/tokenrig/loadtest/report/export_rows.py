@@ -17,7 +17,7 @@ class Step(msgspec.Struct, frozen=True, gc=False):
 
 
 def steps(record: Record) -> list[Step]:
-    """Only those that the request reached, in order."""
+    """The steps that the request reached, in order."""
     times = record.chunks.times_us if record.chunk_count is not None else []
     moments = {
         "due": None if record.start_delay_ms is None else -record.start_delay_ms,
@@ -39,7 +39,7 @@ def _whole_microseconds(milliseconds: float) -> float:
 
 
 class Row(msgspec.Struct, frozen=True, gc=False):
-    """Which request it is. `level`, `warmup` and `number` are its key within the run."""
+    """Identifies a request. `level`, `warmup` and `number` are its key within the run."""
 
     run_id: str
     level: int
@@ -147,7 +147,7 @@ def chunk_rows(result: Result, record: Record) -> Iterator[ChunkRow]:
 def _identity(
     result: Result, record: Record
 ) -> tuple[str, int, int | None, float | None, bool, int, int, int, str]:
-    # From the settings, since a level that is still running has no figures yet.
+    # From the settings, since a level that is still running is not in the result yet.
     concurrency, rate = result.settings.loads()[record.level]
     place = (record.warmup, record.number, record.user, record.turn)
     return result.id, record.level, concurrency, rate, *place, record.outcome

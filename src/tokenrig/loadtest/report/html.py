@@ -16,15 +16,17 @@ from tokenrig.loadtest.result import Result
 
 
 def render_report(history: History, result: Result, baseline: Result | None = None) -> str:
-    """Write it as UTF-8. Any change to its scripts keeps them from running."""
+    """Write the page as UTF-8, unchanged: its security policy allows its scripts by their hash."""
     scripts = [_plotly(), _asset("charts.js"), _asset("report.js")]
     comparison = baseline and compare(history, baseline, result)
-    partners = {pair.b_level: pair.a_level for pair in comparison.levels} if comparison else {}
+    baseline_levels = (
+        {pair.b_level: pair.a_level for pair in comparison.levels} if comparison else {}
+    )
     digests, views = Digests(history.database, history.records), []
     for index in range(len(result.levels)):
         before = None
-        if baseline and index in partners:
-            before = digests.samples(baseline, partners[index])
+        if baseline and index in baseline_levels:
+            before = digests.samples(baseline, baseline_levels[index])
         incidents, samples = digests.incidents(result, index), digests.samples(result, index)
         views.append(level_view(result, index, incidents, samples, before))
     trends, ttft_parts = trend_charts(result, baseline), ttft_parts_chart(result)

@@ -15,17 +15,17 @@ THIS_RUN = "This run"
 BASELINE = "Baseline"
 
 
-class Look(NamedTuple):
-    """How one run is told from the others in a chart."""
+class RunStyle(NamedTuple):
+    """The name and colour that tell one run from the others in a chart."""
 
     name: str
     colour: Colour
-    # Before a count in a note.
-    whose: str
+    # Goes before a count in a chart's note, as in "3 of the baseline's 200 requests".
+    possessive: str
 
 
-OWN = Look(THIS_RUN, "main", "")
-BEHIND = Look(BASELINE, "baseline", "the baseline’s ")
+THIS_RUN_STYLE = RunStyle(THIS_RUN, "main", "")
+BASELINE_STYLE = RunStyle(BASELINE, "baseline", "the baseline’s ")
 
 
 class Series(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -1,4 +1,4 @@
-"""What the report and the console's pages are both made with."""
+"""The Jinja environment that the report and the console's pages share."""
 
 import importlib.util
 from pathlib import Path

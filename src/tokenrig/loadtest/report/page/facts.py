@@ -1,4 +1,4 @@
-"""The named values of a run, of its settings and of a level, in the order shown."""
+"""The labelled values that pages list: a run's headlines, a level's totals, and the settings."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -11,17 +11,18 @@ from tokenrig.loadtest.report.page.trends import in_order_of_load, throughput
 from tokenrig.loadtest.result import Counts, Distribution, Level, Result, Settings
 
 _LONGEST_REASONS = 1000
-# Past saturation, noise picks the highest level, and its times are mostly queueing.
+# A level with this share of the peak throughput counts as the peak. Past saturation, only noise
+# makes one level the highest, and its times are mostly queueing.
 _PLATEAU = 0.97
-_AMOUNTS = {
+_AMOUNT_LABELS = {
     "active_users": "Requests in flight",
     "requests": "Successful requests",
     "output_tokens_per_s": "Output tokens a second",
 }
 
-_LONGEST = 1000
-# The others are their field's name in words.
-_LABELS = {
+_LONGEST_SETTING = 1000
+# A setting that is not here is labelled with its field's name, in words.
+_SETTING_LABELS = {
     "url": "URL",
     "concurrency": "Users",
     "rate": "Requests a second",
@@ -57,23 +58,25 @@ def best_level(result: Result) -> Level | None:
     """The least load that came near the highest throughput, or a search's answer."""
     if search := result.search:
         return None if search.level is None else result.levels[search.level]
-    measure = throughput(result)
+    rate_metric = throughput(result)
     served = in_order_of_load([level for level in result.levels if level.requests.ok])
-    peak = max((measure.of(level) or 0 for level in served), default=0)
-    return next((level for level in served if (measure.of(level) or 0) >= _PLATEAU * peak), None)
+    peak = max((rate_metric.of(level) or 0 for level in served), default=0)
+    return next(
+        (level for level in served if (rate_metric.of(level) or 0) >= _PLATEAU * peak), None
+    )
 
 
 def headlines(result: Result) -> Iterator[Headline]:
-    measure = throughput(result)
+    rate_metric = throughput(result)
     if best := best_level(result):
-        rates = [measure.of(level) or 0 for level in result.levels if level.requests.ok]
+        rates = [rate_metric.of(level) or 0 for level in result.levels if level.requests.ok]
         title = "Throughput"
         if len(rates) > 1 and not result.search:
-            highest = measure.of(best) == max(rates)
+            highest = rate_metric.of(best) == max(rates)
             title = "Highest throughput" if highest else "Throughput levels off at"
         caveat = ", where the tester was a limit" if best.client.limited else ""
-        remark = f"{measure.label.lower()} at {best.label}{caveat}"
-        yield Headline(title, figure(measure.of(best)), remark)
+        remark = f"{rate_metric.label.lower()} at {best.label}{caveat}"
+        yield Headline(title, figure(rate_metric.of(best)), remark)
         for metric in (TTFT, TPOT if TPOT.of(best) else LATENCY):
             if times := metric.of(best):
                 remark = f"at {best.label}, with a p95 of {figure(times.p95, ' ms')}"
@@ -93,14 +96,16 @@ def headlines(result: Result) -> Iterator[Headline]:
         yield Headline("SLOs", f"{met} of {asked}", remark, bad=met < asked or unproven)
 
 
-def spreads(level: Level) -> Iterator[tuple[str, list[tuple[str, Distribution | None]]]]:
+def distributions(level: Level) -> Iterator[tuple[str, list[tuple[str, Distribution | None]]]]:
     """Every distribution, in groups. A group is empty if the level was too short for it."""
     times = [(metric.label, metric.of(level)) for metric in PAGE_TIMES]
     yield "Times, in ms", [*times, ("The tester's own lag", level.client.lag_ms)]
     groups = {"request": level.per_request, "second": level.per_second, "minute": level.per_minute}
     for period, group in groups.items():
         fields = msgspec.structs.asdict(group) if group else {}
-        rows = [(_AMOUNTS.get(k, k.replace("_", " ").capitalize()), v) for k, v in fields.items()]
+        rows = [
+            (_AMOUNT_LABELS.get(k, k.replace("_", " ").capitalize()), v) for k, v in fields.items()
+        ]
         yield f"Per {period}", rows
 
 
@@ -122,7 +127,7 @@ def totals(level: Level) -> dict[str, str]:
     }
 
 
-def tester(level: Level) -> dict[str, str]:
+def client_stats(level: Level) -> dict[str, str]:
     client = level.client
     return {
         "Was a limit": f"yes: {client.reason}" if client.limited else "no",
@@ -142,7 +147,7 @@ def _counts(counts: Counts) -> str:
 
 
 def label(name: str) -> str:
-    return _LABELS.get(name) or name.removesuffix("_s").replace("_", " ").capitalize()
+    return _SETTING_LABELS.get(name) or name.removesuffix("_s").replace("_", " ").capitalize()
 
 
 def shown_settings(result: Result, baseline: Result | None) -> list[tuple[str, str, str | None]]:
@@ -166,7 +171,7 @@ def _value(name: str, value: object) -> str:
     else:
         text = _text(value)
     unit = " s" if name.endswith("_s") else " tokens" if name == "prefix_tokens" else ""
-    return clipped(text and text + unit, _LONGEST)
+    return clipped(text and text + unit, _LONGEST_SETTING)
 
 
 def _text(value: object) -> str:

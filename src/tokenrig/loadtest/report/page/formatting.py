@@ -1,4 +1,4 @@
-"""Figures and names as a reader sees them."""
+"""Formats numbers, times and names for the HTML pages."""
 
 from datetime import UTC, datetime
 
@@ -8,7 +8,7 @@ DASH = "–"
 
 
 def figure(value: float | None, unit: str = "") -> str:
-    """Three digits that matter, or all of the whole part."""
+    """Three significant digits, or the whole number if it has more."""
     if value is None:
         return DASH
     size = abs(value)

@@ -1,4 +1,4 @@
-"""How one level's times are spread, in a fixed number of bins."""
+"""Histograms of one level's times, each with a fixed number of bins."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,34 +8,44 @@ import numpy
 from tokenrig.loadtest.metrics.definitions import PAGE_TIMES
 from tokenrig.loadtest.metrics.distributions import Counted, Floats, counted_distribution
 from tokenrig.loadtest.metrics.samples import Samples
-from tokenrig.loadtest.report.page.chart import BEHIND, OWN, Chart, Look, Mark, Series, rounded
+from tokenrig.loadtest.report.page.chart import (
+    BASELINE_STYLE,
+    THIS_RUN_STYLE,
+    Chart,
+    Mark,
+    RunStyle,
+    Series,
+    rounded,
+)
 from tokenrig.loadtest.report.page.formatting import figure
 
 _BINS = 40
 
 
 def histogram_charts(prefix: str, samples: Samples, baseline: Samples | None) -> list[Chart]:
-    return overlaid_histograms(prefix, {OWN: samples, **({BEHIND: baseline} if baseline else {})})
+    return overlaid_histograms(
+        prefix, {THIS_RUN_STYLE: samples, **({BASELINE_STYLE: baseline} if baseline else {})}
+    )
 
 
-def overlaid_histograms(prefix: str, levels: Mapping[Look, Samples]) -> list[Chart]:
+def overlaid_histograms(prefix: str, levels: Mapping[RunStyle, Samples]) -> list[Chart]:
     charts = []
     # Three sets of bars would hide each other.
     mark: Mark = "bars" if len(levels) < 3 else "outline"
     for metric in (each for each in PAGE_TIMES if each.compared):
-        things = "gaps" if metric.over_gaps else "requests"
-        runs = {look: samples.value_counts(metric) for look, samples in levels.items()}
-        if runs := {look: run for look, run in runs.items() if len(run[0])}:
+        noun = "gaps" if metric.over_gaps else "requests"
+        runs = {style: samples.value_counts(metric) for style, samples in levels.items()}
+        if runs := {style: run for style, run in runs.items() if len(run[0])}:
             edges = _edges(list(runs.values()))
-            series = [_bars(look, mark, run, edges, things) for look, run in runs.items()]
-            note = _left_out(runs, edges[-1], things)
-            name, y_title = f"{prefix}-{metric.name}", f"% of {things}"
+            series = [_bars(style, mark, run, edges, noun) for style, run in runs.items()]
+            note = _left_out(runs, edges[-1], noun)
+            name, y_title = f"{prefix}-{metric.name}", f"% of {noun}"
             charts.append(Chart(name, metric.label, metric.unit, y_title, series, note))
     return charts
 
 
 def _edges(runs: Sequence[Counted]) -> Floats:
-    """The same for all runs. They end soon after p99, or one straggler would flatten the rest."""
+    """Bin edges for all runs. They end soon after p99, or one outlier would flatten the rest."""
     spreads = [spread for run in runs if (spread := counted_distribution(*run))]
     low = min(float(values[0]) for values, _ in runs)
     highest = max(float(values[-1]) for values, _ in runs)
@@ -47,23 +57,23 @@ def _edges(runs: Sequence[Counted]) -> Floats:
     return numpy.linspace(low, high, _BINS + 1)
 
 
-def _bars(look: Look, mark: Mark, run: Counted, edges: Floats, things: str) -> Series:
+def _bars(style: RunStyle, mark: Mark, run: Counted, edges: Floats, noun: str) -> Series:
     values, counts = run
     binned, _ = numpy.histogram(values, edges, weights=counts)
     digits = max(0, 1 - math.floor(math.log10(edges[1] - edges[0])))
     hints = [
-        f"{low:,.{digits}f} to {high:,.{digits}f} ms: {count:,} of {counts.sum():,} {things}"
+        f"{low:,.{digits}f} to {high:,.{digits}f} ms: {count:,} of {counts.sum():,} {noun}"
         for low, high, count in zip(edges[:-1], edges[1:], binned, strict=True)
     ]
     middles, shares = rounded((edges[:-1] + edges[1:]) / 2), rounded(100 * binned / counts.sum())
-    return Series(look.name, mark, middles, shares, look.colour, hints=hints)
+    return Series(style.name, mark, middles, shares, style.colour, hints=hints)
 
 
-def _left_out(runs: dict[Look, Counted], end: float, things: str) -> str | None:
+def _left_out(runs: dict[RunStyle, Counted], end: float, noun: str) -> str | None:
     parts = [
-        f"{counts[values > end].sum():,} of {look.whose}"
-        f"{counts.sum():,} {things}, up to {figure(values[-1], ' ms')}"
-        for look, (values, counts) in runs.items()
+        f"{counts[values > end].sum():,} of {style.possessive}"
+        f"{counts.sum():,} {noun}, up to {figure(values[-1], ' ms')}"
+        for style, (values, counts) in runs.items()
         if values[-1] > end
     ]
     return f"Beyond the right edge: {'; '.join(parts)}." if parts else None

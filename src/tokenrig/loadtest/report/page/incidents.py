@@ -1,4 +1,4 @@
-"""The few requests of a level that are worth showing one by one."""
+"""A level's incidents: its first failures and its slowest requests, which pages list one by one."""
 
 import heapq
 from collections.abc import Callable, Iterable, Iterator
@@ -18,7 +18,7 @@ _LONGEST_BODY = 2000
 
 
 class Example(msgspec.Struct, frozen=True):
-    """What to quote to whoever runs the server."""
+    """The details of one failed request, to pass on to whoever runs the server."""
 
     number: int
     warmup: bool
@@ -27,7 +27,7 @@ class Example(msgspec.Struct, frozen=True):
 
 
 class Incidents(msgspec.Struct, frozen=True):
-    """Digests hold these: a change needs a new kind in `loadtest/digests.py`."""
+    """These are stored in digests, so a change needs a new kind in `metrics/digests.py`."""
 
     failed: list[Record]
     slowest: list[Record]
@@ -38,14 +38,14 @@ class Incidents(msgspec.Struct, frozen=True):
     origin_s: float
 
 
-class Lookout:
+class IncidentCollector:
     def __init__(self) -> None:
         self._failed: list[Record] = []
         self._firsts: dict[str, Record] = {}
         self._slowest: list[tuple[float, int, Record]] = []
 
     def watch(self, records: Iterable[Record]) -> Iterator[Record]:
-        """Passes them on, so that the store is read once."""
+        """Yields every record after noting it, so that the store is read only once."""
         for place, record in enumerate(records):
             if record.outcome == OK:
                 if not record.warmup:
@@ -66,22 +66,22 @@ class Lookout:
 
     def _add_success(self, place: int, record: Record) -> None:
         if len(self._slowest) < _MOST_SLOWEST:
-            heapq.heappush(self._slowest, (record.elapsed_ms, -place, _light(record)))
+            heapq.heappush(self._slowest, (record.elapsed_ms, -place, _without_text(record)))
         elif record.elapsed_ms > self._slowest[0][0]:
-            heapq.heapreplace(self._slowest, (record.elapsed_ms, -place, _light(record)))
+            heapq.heapreplace(self._slowest, (record.elapsed_ms, -place, _without_text(record)))
 
     def _add_failure(self, record: Record) -> None:
         if not record.warmup and len(self._failed) < _MOST_FAILED:
-            self._failed.append(_light(record))
+            self._failed.append(_without_text(record))
         self._firsts.setdefault(record.outcome, record)
 
 
-def _light(record: Record) -> Record:
+def _without_text(record: Record) -> Record:
     return msgspec.structs.replace(record, chunks=Chunks(), transcript=None)
 
 
 def _example(record: Record, transcript: Transcript) -> Example:
-    limits = (header for header in transcript.headers.items() if _tells_of_limits(header[0]))
+    limits = (header for header in transcript.headers.items() if _is_rate_limit_header(header[0]))
     facts = [
         ("Detail", record.detail),
         ("HTTP status", record.http_status and str(record.http_status)),
@@ -93,6 +93,6 @@ def _example(record: Record, transcript: Transcript) -> Example:
     return Example(record.number, record.warmup, shown, body)
 
 
-def _tells_of_limits(header: str) -> bool:
+def _is_rate_limit_header(header: str) -> bool:
     """Other headers stay out of a page that is passed around: cookies are among them."""
     return "ratelimit" in header.replace("-", "") or header.startswith("retry-after")

@@ -1,4 +1,4 @@
-"""All that is shown of each level."""
+"""Gathers what a page shows of each level, and of each cause of failure."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -56,14 +56,14 @@ def level_view(
 
 
 def in_reading_order(result: Result, views: Sequence[LevelView]) -> list[LevelView]:
-    """A search goes up and down, which hides the trend."""
+    """Sorts a search's levels by load, since the order in which it tried them hides the trend."""
     if result.search is None:
         return list(views)
     return sorted(views, key=lambda view: view.level.concurrency or view.level.rate or 0)
 
 
 def causes(views: Sequence[LevelView]) -> list[Cause]:
-    """The commonest first."""
+    """The causes of failed requests, the most common first."""
     places = [
         place
         for view in views

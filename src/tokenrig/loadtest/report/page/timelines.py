@@ -8,7 +8,15 @@ import numpy
 from tokenrig.loadtest.metrics.definitions import LATENCY, TTFT
 from tokenrig.loadtest.metrics.distributions import Floats, Integers, defined
 from tokenrig.loadtest.metrics.samples import Samples
-from tokenrig.loadtest.report.page.chart import BEHIND, OWN, Chart, Colour, Look, Series, rounded
+from tokenrig.loadtest.report.page.chart import (
+    BASELINE_STYLE,
+    THIS_RUN_STYLE,
+    Chart,
+    Colour,
+    RunStyle,
+    Series,
+    rounded,
+)
 
 _MOST_PERIODS = 240
 _ROUND_PERIODS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600)
@@ -22,7 +30,7 @@ _OVERLAID = {
 }
 
 
-class _Clock:
+class _TimeAxis:
     """The periods and the unit that a level's charts share."""
 
     def __init__(self, longest_s: float) -> None:
@@ -48,71 +56,76 @@ def timeline_charts(prefix: str, samples: Samples, baseline: Samples | None) -> 
         return []
     if baseline and not baseline.duration_s:
         baseline = None
-    clock = _Clock(max(run.duration_s or 0 for run in (samples, baseline) if run))
+    axis = _TimeAxis(max(run.duration_s or 0 for run in (samples, baseline) if run))
 
-    def chart(series: str, title: str, unit: str, name: str = OWN.name, *more: Series) -> Chart:
-        drawn = [clock.steps(name, samples, series, "main"), *more]
+    def chart(
+        series: str, title: str, unit: str, name: str = THIS_RUN_STYLE.name, *more: Series
+    ) -> Chart:
+        drawn = [axis.steps(name, samples, series, "main"), *more]
         if baseline and (series not in baseline.ok or _has(baseline, series)):
-            drawn.append(clock.steps(BEHIND.name, baseline, series, "baseline"))
-        return Chart(f"{prefix}-{series}", title, clock.title, unit, drawn, clock.note)
+            drawn.append(axis.steps(BASELINE_STYLE.name, baseline, series, "baseline"))
+        return Chart(f"{prefix}-{series}", title, axis.title, unit, drawn, axis.note)
 
     charts = []
     if _has(samples, "output_tokens"):
         charts.append(chart("output_tokens", "Output tokens a second", "tokens/s"))
     elif _has(samples, "input_tokens"):
         charts.append(chart("input_tokens", "Input tokens a second", "tokens/s"))
-    failed = [clock.steps("Failed", samples, "failed", "bad")] if samples.outcomes.errors else []
+    failed = [axis.steps("Failed", samples, "failed", "bad")] if samples.outcomes.errors else []
     charts.append(chart("succeeded", "Requests ended a second", "requests/s", "Succeeded", *failed))
     charts.append(chart("active_users", "Requests in flight", "requests, on average"))
-    runs = {OWN: samples, **({BEHIND: baseline} if baseline else {})}
-    return [*charts, *_each_request(prefix, clock, runs)]
+    runs = {THIS_RUN_STYLE: samples, **({BASELINE_STYLE: baseline} if baseline else {})}
+    return [*charts, *_request_scatter(prefix, axis, runs)]
 
 
-def overlaid_timelines(prefix: str, levels: Mapping[Look, Samples]) -> list[Chart]:
-    """Of runs that are equals: each has a line wherever it has the figure."""
-    runs = {look: samples for look, samples in levels.items() if samples.duration_s}
+def overlaid_timelines(prefix: str, levels: Mapping[RunStyle, Samples]) -> list[Chart]:
+    """Draws several runs together. Each run has a line in every chart for which it has data."""
+    runs = {style: samples for style, samples in levels.items() if samples.duration_s}
     if not runs:
         return []
-    clock, charts = _Clock(max(run.duration_s or 0 for run in runs.values())), []
+    axis, charts = _TimeAxis(max(run.duration_s or 0 for run in runs.values())), []
     for series, (title, unit) in _OVERLAID.items():
         drawn = [
-            clock.steps(look.name, run, series, look.colour)
-            for look, run in runs.items()
+            axis.steps(style.name, run, series, style.colour)
+            for style, run in runs.items()
             if series not in run.ok or _has(run, series)
         ]
         if any(any(each.y) for each in drawn):
-            charts.append(Chart(f"{prefix}-{series}", title, clock.title, unit, drawn, clock.note))
-    return [*charts, *_each_request(prefix, clock, runs)]
+            charts.append(Chart(f"{prefix}-{series}", title, axis.title, unit, drawn, axis.note))
+    return [*charts, *_request_scatter(prefix, axis, runs)]
 
 
 def _has(samples: Samples, column: str) -> bool:
     return bool(defined(samples.ok[column]).any())
 
 
-def _each_request(prefix: str, clock: _Clock, runs: Mapping[Look, Samples]) -> Iterator[Chart]:
+def _request_scatter(
+    prefix: str, axis: _TimeAxis, runs: Mapping[RunStyle, Samples]
+) -> Iterator[Chart]:
     metric = TTFT if _has(next(iter(runs.values())), TTFT.name) else LATENCY
     series, thinned = [], []
-    for (name, colour, whose), run in runs.items():
+    for (name, colour, possessive), run in runs.items():
         if not _has(run, metric.name):
             continue
         times = metric.values(run)
         known = ~numpy.isnan(times)
         starts, values = run.ok["start_s"][known] - run.timeline.origin_s, times[known]
         kept = thinned_places(values)
-        x = rounded(starts[kept] / clock.unit_s)
+        x = rounded(starts[kept] / axis.unit_s)
         series.append(Series(name, "points", x, rounded(values[kept].round(3)), colour))
         if len(kept) < len(values):
-            thinned.append(f"{len(kept):,} of {whose}{len(values):,}")
+            thinned.append(f"{len(kept):,} of {possessive}{len(values):,}")
     note = (
         f"A sample of {' and '.join(thinned)} requests. It keeps the slowest and the fastest of "
         "every stretch, so extremes look more common than they were."
     )
     if series:
         title = f"{metric.label} of each request, by its start"
-        yield Chart(f"{prefix}-each", title, clock.title, "ms", series, note if thinned else None)
+        yield Chart(f"{prefix}-each", title, axis.title, "ms", series, note if thinned else None)
 
 
 def thinned_places(values: Floats) -> Integers:
+    """The indexes of the values to draw: a random sample, plus the extremes of each stretch."""
     places = numpy.arange(len(values))
     if len(values) <= _MOST_POINTS:
         return places

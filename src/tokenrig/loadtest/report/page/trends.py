@@ -12,7 +12,15 @@ from tokenrig.loadtest.metrics.definitions import (
     RateMetric,
     TimeMetric,
 )
-from tokenrig.loadtest.report.page.chart import BEHIND, OWN, Chart, Colour, Look, Series, rounded
+from tokenrig.loadtest.report.page.chart import (
+    BASELINE_STYLE,
+    THIS_RUN_STYLE,
+    Chart,
+    Colour,
+    RunStyle,
+    Series,
+    rounded,
+)
 from tokenrig.loadtest.report.page.formatting import level_name
 from tokenrig.loadtest.result import Level, Result
 
@@ -28,23 +36,26 @@ def throughput(*results: Result) -> RateMetric:
 
 
 def trend_charts(result: Result, baseline: Result | None = None) -> list[Chart]:
-    runs = {OWN: result, **({BEHIND: baseline} if baseline and baseline.levels else {})}
+    runs = {
+        THIS_RUN_STYLE: result,
+        **({BASELINE_STYLE: baseline} if baseline and baseline.levels else {}),
+    }
     return overlaid_trends(runs) if any(level.requests.ok for level in result.levels) else []
 
 
-def overlaid_trends(runs: Mapping[Look, Result]) -> list[Chart]:
+def overlaid_trends(runs: Mapping[RunStyle, Result]) -> list[Chart]:
     if sum(len(run.levels) for run in runs.values()) < 2:
         return []
-    measure = throughput(*runs.values())
-    charts = [_against(metric, measure, runs) for metric in SUMMARY_TIMES]
-    return [chart for chart in (_by_load(measure, runs), *charts) if chart.series]
+    rate_metric = throughput(*runs.values())
+    charts = [_time_chart(metric, rate_metric, runs) for metric in SUMMARY_TIMES]
+    return [chart for chart in (_throughput_chart(rate_metric, runs), *charts) if chart.series]
 
 
 def ttft_parts_chart(result: Result) -> Chart | None:
     series = []
     for metric, colour in zip(TTFT_PARTS, cycle(_PART_COLOURS)):
         name = metric.short_label.capitalize()
-        parts = zip(_unique_names(result), map(metric.of, telling(result)), strict=True)
+        parts = zip(_unique_names(result), map(metric.of, _shown_levels(result)), strict=True)
         if means := {level: part.mean for level, part in parts if part}:
             series.append(Series(name, "stack", list(means), rounded([*means.values()]), colour))
     title, note = "Before the first token", "Queue and prefill are the server's own timings."
@@ -55,64 +66,68 @@ def ttft_parts_chart(result: Result) -> Chart | None:
 
 def _unique_names(result: Result) -> list[str]:
     """Bars of the same name would be piled on each other."""
-    names = list(map(level_name, telling(result)))
+    names = list(map(level_name, _shown_levels(result)))
     return [
         f"{name} ({names[:place].count(name) + 1})" if name in names[:place] else name
         for place, name in enumerate(names)
     ]
 
 
-def telling(result: Result) -> list[Level]:
-    return [result.levels[index] for index in result.telling_levels()]
+def _shown_levels(result: Result) -> list[Level]:
+    return [result.levels[index] for index in result.representative_levels()]
 
 
 def in_order_of_load(levels: Sequence[Level]) -> list[Level]:
     return sorted(levels, key=lambda level: level.concurrency or level.rate or 0)
 
 
-def _by_load(measure: RateMetric, runs: Mapping[Look, Result]) -> Chart:
+def _throughput_chart(rate_metric: RateMetric, runs: Mapping[RunStyle, Result]) -> Chart:
     closed = bool(next(iter(runs.values())).settings.concurrency)
     series = []
     for (name, colour, _), run in runs.items():
         points = [
             (load, value, level_name(level))
-            for level in in_order_of_load(telling(run))
+            for level in in_order_of_load(_shown_levels(run))
             if (load := level.concurrency if closed else level.rate)
-            and (value := measure.of(level)) is not None
+            and (value := rate_metric.of(level)) is not None
         ]
         if points:
             x, y, names = zip(*points, strict=True)
             series.append(Series(name, "line", rounded(x), rounded(y), colour, hints=list(names)))
     load_title = "users" if closed else "requests/s asked for"
-    return Chart("throughput", "Throughput against load", load_title, measure.label.lower(), series)
+    return Chart(
+        "throughput", "Throughput against load", load_title, rate_metric.label.lower(), series
+    )
 
 
-def _against(metric: TimeMetric, measure: RateMetric, runs: Mapping[Look, Result]) -> Chart:
+def _time_chart(
+    metric: TimeMetric, rate_metric: RateMetric, runs: Mapping[RunStyle, Result]
+) -> Chart:
     series = []
-    for look, run in runs.items():
+    for style, run in runs.items():
         levels = [
             level
-            for level in in_order_of_load(telling(run))
-            if metric.of(level) and measure.of(level) is not None
+            for level in in_order_of_load(_shown_levels(run))
+            if metric.of(level) and rate_metric.of(level) is not None
         ]
         if not levels:
             continue
-        x, names = rounded([measure.of(v) or 0 for v in levels]), [*map(level_name, levels)]
+        x, names = rounded([rate_metric.of(v) or 0 for v in levels]), [*map(level_name, levels)]
         for statistic in ("p50", "p95"):
             y = rounded([getattr(metric.of(level), statistic) for level in levels])
             tail = statistic == "p95"
-            if look is OWN:
-                labels = _spaced(names, x, y) if tail else []
+            if style is THIS_RUN_STYLE:
+                labels = _spaced_labels(names, x, y) if tail else []
                 colour: Colour = "tail" if tail else "main"
                 series.append(Series(statistic, "line", x, y, colour, tail, names, labels))
             else:
-                name = f"{look.name} {statistic}"
-                series.append(Series(name, "line", x, y, look.colour, tail, names))
+                name = f"{style.name} {statistic}"
+                series.append(Series(name, "line", x, y, style.colour, tail, names))
     title = f"{metric.label} against throughput"
-    return Chart(f"trend-{metric.name}", title, measure.label.lower(), metric.unit, series)
+    return Chart(f"trend-{metric.name}", title, rate_metric.label.lower(), metric.unit, series)
 
 
-def _spaced(names: list[str], x: list[float], y: list[float]) -> list[str]:
+def _spaced_labels(names: list[str], x: list[float], y: list[float]) -> list[str]:
     """Leaves out the names that would overlap, as they do where a server is saturated."""
     width, height = max(x) or 1, max(y) or 1
     taken: list[tuple[float, float]] = []
