@@ -12,7 +12,7 @@ def sizes(
     *,
     model_context=131072,
     token_bytes=2**17,
-    lane_bytes=0,
+    seq_bytes=0,
     spare_memory=64 * GIB,
     window=None,
     on_gpu=False,
@@ -22,7 +22,7 @@ def sizes(
         ModelSettings("m", **settings),
         model_context=model_context,
         token_bytes=token_bytes,
-        lane_bytes=lane_bytes,
+        seq_bytes=seq_bytes,
         spare_memory=spare_memory,
         window=window,
         on_gpu=on_gpu,
@@ -64,17 +64,17 @@ def test_a_context_that_cannot_be_had_is_refused(given, remedy):
         sizes(**given)
 
 
-@pytest.mark.parametrize(("slots", "lanes"), [(1, 9), (32, 64), (200, 256), (256, 256)])
-def test_spare_lanes_exist_only_for_the_prefix_cache(slots, lanes):
-    assert sizes(slots=slots).lanes == lanes
-    assert sizes(slots=slots, prefix_cache=False).lanes == slots
+@pytest.mark.parametrize(("slots", "max_seqs"), [(1, 9), (32, 64), (200, 256), (256, 256)])
+def test_spare_sequences_exist_only_for_the_prefix_cache(slots, max_seqs):
+    assert sizes(slots=slots).max_seqs == max_seqs
+    assert sizes(slots=slots, prefix_cache=False).max_seqs == slots
 
 
 @pytest.mark.parametrize(
-    ("spare_gib", "lanes", "cache"), [(64, 64, 16384), (10, 40, 16384), (5, 34, 3072)]
+    ("spare_gib", "max_seqs", "cache"), [(64, 64, 16384), (10, 40, 16384), (5, 34, 3072)]
 )
-def test_recurrent_states_cost_spare_lanes_first_and_then_cache(spare_gib, lanes, cache):
-    assert sizes(lane_bytes=GIB // 8, spare_memory=spare_gib * GIB)[1:] == (cache, lanes)
+def test_recurrent_states_cost_spare_sequences_first_and_then_cache(spare_gib, max_seqs, cache):
+    assert sizes(seq_bytes=GIB // 8, spare_memory=spare_gib * GIB)[1:] == (cache, max_seqs)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_recurrent_states_cost_spare_lanes_first_and_then_cache(spare_gib, lanes
     [
         ({}, r"leave 100 MiB of memory, .* 2048 tokens needs 256 MiB\. .* memory_limit"),
         ({"on_gpu": True}, r"100 MiB of the GPU's memory, .*\. Free some of it, use smaller"),
-        ({"token_bytes": 0, "lane_bytes": 2**22}, "lower --slots"),
+        ({"token_bytes": 0, "seq_bytes": 2**22}, "lower --slots"),
     ],
 )
 def test_too_little_memory_for_a_useful_context_is_an_error(given, message):

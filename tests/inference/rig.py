@@ -62,10 +62,14 @@ class Record:
 
 
 class Rig:
-    def __init__(self, backend, context, *, slots, batch_tokens, reuse=True, codec=None, **more):
+    def __init__(
+        self, backend, context, *, slots, batch_tokens, reuse=True, tokenizer=None, **more
+    ):
         size = backend.vocabulary_size
         pieces = [b"%d," % token for token in range(size)]
-        self.codec = codec or PromptTokenizer(ListedVocabulary(pieces, end_ids={2}), None, size)
+        self.tokenizer = tokenizer or PromptTokenizer(
+            ListedVocabulary(pieces, end_ids={2}), None, size
+        )
         self.backend, self.context = backend, context
         self.cache = PrefixCache(backend, context, reuse=reuse)
         self.scheduler = Scheduler(
@@ -94,7 +98,7 @@ class Rig:
     def submit(self, request):
         id = len(self.records)
         record = Record(
-            id, create_sequences(id, request, self.codec, self.context), Reply(request.choices)
+            id, create_sequences(id, request, self.tokenizer, self.context), Reply(request.choices)
         )
         for sequence in record.sequences:
             record.logits.append(_watch(sequence.sampler))
@@ -131,10 +135,16 @@ class Rig:
             self.records[id].reply.add(events)
 
 
-def fake_rig(kind="rewindable", *, slots=4, lanes=None, capacity=1024, batch_tokens=64, **options):
+def fake_rig(
+    kind="rewindable", *, slots=4, max_seqs=None, capacity=1024, batch_tokens=64, **options
+):
     more = {key: options.pop(key) for key in ("reuse", "speculation") if key in options}
     backend = FakeBackend(
-        kind, capacity=capacity, lanes=lanes or slots + 8, batch_tokens=batch_tokens, **options
+        kind,
+        capacity=capacity,
+        max_seqs=max_seqs or slots + 8,
+        batch_tokens=batch_tokens,
+        **options,
     )
     return Rig(backend, capacity, slots=slots, batch_tokens=batch_tokens, **more)
 

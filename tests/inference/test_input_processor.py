@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import tokenizers
 
-from tests.inference.test_structured_output import new_codec
+from tests.inference.test_structured_output import new_tokenizer
 from tokenrig.core.requests import Generation, RawText
 from tokenrig.inference.input_processor import InputProcessor
 from tokenrig.inference.messages import Cancel, Submit, Tokenize
@@ -19,11 +19,14 @@ def test_a_long_prompt_keeps_nobody_waiting_and_can_be_cancelled(monkeypatch):
             assert release.wait(30)
         return read(request, RawText("a"), **options)
 
-    codec, sent = new_codec(), queue.SimpleQueue()
-    read, began, release = codec.read, threading.Event(), threading.Event()
-    monkeypatch.setattr(codec, "read", held)
+    prompt_tokenizer, sent = new_tokenizer(), queue.SimpleQueue()
+    read, began, release = prompt_tokenizer.read, threading.Event(), threading.Event()
+    monkeypatch.setattr(prompt_tokenizer, "read", held)
     monkeypatch.setattr(sys, "setswitchinterval", lambda _: None)
-    input_processor, long = InputProcessor(codec, 64, sent.put), Generation((RawText("a" * 2**18),))
+    input_processor, long = (
+        InputProcessor(prompt_tokenizer, 64, sent.put),
+        Generation((RawText("a" * 2**18),)),
+    )
     input_processor.take(Submit(1, long))
     assert began.wait(30)
     input_processor.take(Submit(2, long))
@@ -34,7 +37,7 @@ def test_a_long_prompt_keeps_nobody_waiting_and_can_be_cancelled(monkeypatch):
     input_processor.take(Cancel(1))
     release.set()
     items = [input_processor.inbox.get(timeout=30) for _ in range(4)]
-    order = [item if isinstance(item, Cancel) else item[0].job.id for item in items]
+    order = [item if isinstance(item, Cancel) else item[0].group.id for item in items]
     assert order == [3, Cancel(2), 1, Cancel(1)]
 
 

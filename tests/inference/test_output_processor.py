@@ -17,8 +17,10 @@ def run(pieces, *, limit=100, new_text=False, word=b"a", **options):
     """The events that each piece releases, and the number of tokens counted."""
     known = [END, MARKER, word, *pieces]
     added = {"<marker>": AddedToken(1, special=True)}
-    codec = PromptTokenizer(ListedVocabulary(known, {0}, added), None, len(known))
-    output = OutputProcessor(0, Generation((), **options), codec, limit=limit, new_text=new_text)
+    tokenizer = PromptTokenizer(ListedVocabulary(known, {0}, added), None, len(known))
+    output = OutputProcessor(
+        0, Generation((), **options), tokenizer, limit=limit, new_text=new_text
+    )
     logits = np.zeros(len(known), np.float32)
     steps = [output.add(known.index(piece), logits) for piece in pieces]
     assert output.finished == any(isinstance(event, Finish) for event in steps[-1])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.inference.rig import fake_rig, words
 from tests.support.fake_backend import KINDS, true_logits
-from tokenrig.backends.backend import MOST_SCORED
+from tokenrig.backends.backend import MAX_PROMPT_LOGITS
 from tokenrig.core.errors import InvalidInput
 
 
@@ -70,7 +70,7 @@ def test_a_pass_holds_few_rows_of_logits_and_a_prompt_may_fill_the_context():
     rig, options = fake_rig(batch_tokens=512, capacity=600), {"echo": True, "top_logprobs": 0}
     records = [rig.ask(words(n, n), prompt_only=True, **options) for n in (290, 291, 600)]
     rig.finish()
-    assert max(sum(piece.rows for piece in batch) for batch in rig.batches) == MOST_SCORED
+    assert max(sum(piece.rows for piece in batch) for batch in rig.batches) == MAX_PROMPT_LOGITS
     (choice,) = records[-1].reply.choices
     assert (len(choice.logprobs), choice.finish.reason) == (600, "length")
     assert records[-1].reply.usage.output_tokens == 0

@@ -1,7 +1,7 @@
 from tokenrig.inference.request_queue import RequestQueue
 
 
-def test_order_is_kept_and_a_job_leaves_from_wherever_it_stands():
+def test_order_is_kept_and_a_request_leaves_from_wherever_it_stands():
     line = RequestQueue(lambda choice: choice // 10)
     line.extend([10, 20, 11, 21])
     assert [line.take_first() for _ in range(3)] == [10, 20, 11]

@@ -84,7 +84,7 @@ def test_a_prompt_advances_even_when_decodes_use_up_the_budget():
 @pytest.mark.parametrize("batch_tokens", [1, 16, 64, 512])
 @pytest.mark.parametrize("own", [20, 100])
 def test_users_arriving_together_compute_their_shared_prefix_once(kind, batch_tokens, own):
-    rig = fake_rig(kind, batch_tokens=batch_tokens, lanes=32)
+    rig = fake_rig(kind, batch_tokens=batch_tokens, max_seqs=32)
     records = [rig.ask(words(100, 0) + words(own, seed), 1) for seed in range(1, 5)]
     rig.finish()
     assert [record.cached for record in records] == [0, 100, 100, 100]
@@ -187,7 +187,7 @@ def test_a_prompt_that_does_not_fit_beside_another_waits(kind):
     rig = fake_rig(kind, capacity=200)
     first, second = rig.ask(words(150, 1), 10), rig.ask(words(150, 2), 10)
     while not first.done:
-        assert second.sequences[0].job.started is None
+        assert second.sequences[0].group.started is None
         rig.step()
     rig.finish()
     assert not rig.preempted
@@ -265,8 +265,8 @@ def test_a_request_that_cannot_run_is_refused_before_it_is_queued(prompt, option
 
 
 @every_kind
-def test_every_lane_can_run_at_once_and_be_reused(kind):
-    rig = fake_rig(kind, slots=256, lanes=256, capacity=16384, batch_tokens=4096)
+def test_every_sequence_can_run_at_once_and_be_reused(kind):
+    rig = fake_rig(kind, slots=256, max_seqs=256, capacity=16384, batch_tokens=4096)
     records = [rig.ask(words(20, 0) + words(3, seed), 8, n=128) for seed in range(1, 4)]
     rig.finish()
     assert max(map(len, rig.batches)) == 256
@@ -274,7 +274,7 @@ def test_every_lane_can_run_at_once_and_be_reused(kind):
 
 
 def test_a_full_window_pool_is_relieved_without_failing_anyone():
-    rig = fake_rig("window", slots=4, lanes=5, capacity=4096)
+    rig = fake_rig("window", slots=4, max_seqs=5, capacity=4096)
     records = [rig.ask(words(150, seed), 30, n=2) for seed in range(3)]
     rig.finish()
     assert rig.backend.refusals
@@ -353,7 +353,7 @@ def test_the_end_token_stops_a_reply_and_frees_its_slot():
 @every_kind
 @pytest.mark.parametrize("mixes", [False, True])
 @pytest.mark.parametrize("rest", [0, 200], ids=["last_token", "early_slice"])
-def test_nan_fails_the_whole_job_that_caused_it_and_no_other(kind, mixes, rest):
+def test_nan_fails_the_whole_request_that_caused_it_and_no_other(kind, mixes, rest):
     rig = fake_rig(kind, slots=8, poison=POISON, mixes=mixes)
     healthy = {"logit_bias": {POISON: -100}}
     before = [rig.ask(words(30, seed), 50, **healthy) for seed in (1, 2)]
@@ -388,7 +388,7 @@ def test_timings_split_a_request_into_queue_prefill_and_decode(monkeypatch):
     rig = fake_rig(slots=1, batch_tokens=10)
     rig.ask(words(5, 1), 7)
     record = rig.ask(words(30, 2), 5)
-    record.sequences[0].job.arrived = 0
+    record.sequences[0].group.arrived = 0
     monkeypatch.setattr("tokenrig.inference.sequence.time.monotonic", lambda: len(rig.batches))
     rig.finish()
     timings = record.reply.usage.timings

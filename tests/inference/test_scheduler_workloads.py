@@ -26,23 +26,21 @@ arrivals = st.fixed_dictionaries(
 @given(
     workload=st.lists(arrivals, min_size=2, max_size=8),
     slots=st.integers(1, 5),
-    spare_lanes=st.sampled_from([0, 1, 8]),
+    spare_seqs=st.sampled_from([0, 1, 8]),
     capacity=st.sampled_from([16, 70, 150, 300]),
     batch_tokens=st.sampled_from([1, 2, 7, 32, 512]),
     mixes=st.booleans(),
 )
-def test_company_changes_no_reply(
-    kind, workload, slots, spare_lanes, capacity, batch_tokens, mixes
-):
+def test_company_changes_no_reply(kind, workload, slots, spare_seqs, capacity, batch_tokens, mixes):
     shape = {"slots": slots, "capacity": capacity, "batch_tokens": batch_tokens}
-    rig = fake_rig(kind, lanes=slots + spare_lanes, mixes=mixes, **shape)
+    rig = fake_rig(kind, max_seqs=slots + spare_seqs, mixes=mixes, **shape)
     asked, cancelled = [], set()
 
     def advance_the_oldest():
         """Whoever has run longest keeps its place, and moves once room has been made."""
         oldest = rig.scheduler.running[:1]
         before = [sequence.computed for sequence in oldest]
-        for _ in range(2 * rig.backend.lanes + 1):
+        for _ in range(2 * rig.backend.max_seqs + 1):
             rig.step()
             assert rig.cache.used == rig.backend.used
             assert len(rig.scheduler.running) <= slots

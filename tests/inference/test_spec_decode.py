@@ -1,4 +1,4 @@
-"""Guessing changes how many passes a reply takes, and nothing else."""
+"""Speculation changes how many passes a reply takes, and nothing else."""
 
 import contextlib
 import json
@@ -19,7 +19,7 @@ from tokenrig.config.settings import ModelSettings
 from tokenrig.core.requests import Generation, Sampling, TokenIds
 from tokenrig.inference.sampling import GrammarFailed
 
-# Mostly one token, so that many guesses are right, and now and then another or the end.
+# Mostly one token, so that many drafts are right, and now and then another or the end.
 HABIT = {10: 100, 11: 97.5, 2: 96.5}
 POISON = 63
 
@@ -48,7 +48,7 @@ def habitual(rig, prompt=(10,) * 20, max_tokens=60, **options):
     return rig.ask(prompt, max_tokens, logit_bias={10: 100}, **options)
 
 
-def test_any_workload_gets_the_replies_that_it_gets_without_guesses():
+def test_any_workload_gets_the_replies_that_it_gets_without_drafts():
     seen = set()
 
     @settings(max_examples=60)
@@ -70,7 +70,7 @@ def test_any_workload_gets_the_replies_that_it_gets_without_guesses():
             before = len(rig.batches), len(rig.preempted)
             rig.step()
             assert rig.cache.used == rig.backend.used
-            assert all(rig.backend.length(s.lane) == s.computed for s in rig.scheduler.running)
+            assert all(rig.backend.length(s.seq_id) == s.computed for s in rig.scheduler.running)
             if any(piece.earlier for batch in rig.batches[before[0] :] for piece in batch):
                 assert len(rig.preempted) == before[1]
 
@@ -97,10 +97,10 @@ def test_any_workload_gets_the_replies_that_it_gets_without_guesses():
             seen.add(bool(rig.preempted))
 
     check()
-    assert len(seen) == 2, "guesses must be both right and wrong, with and without preemption"
+    assert len(seen) == 2, "drafts must be both right and wrong, with and without preemption"
 
 
-def test_right_guesses_save_passes_and_stay_for_the_next_turn():
+def test_right_drafts_save_passes_and_stay_for_the_next_turn():
     rig = fake_rig(speculation=True)
     first = habitual(rig)
     rig.finish()
@@ -117,11 +117,11 @@ def test_a_request_that_runs_alone_is_always_cut_into_the_same_passes():
         rig.answer([10] * 20, 60, logit_bias=HABIT, seed=seed)
         passes.append([(piece.tokens, piece.earlier) for [piece] in rig.batches])
     assert passes[0] == passes[2] != passes[1]
-    assert any(guessed for _, guessed in passes[0])
+    assert any(drafted for _, drafted in passes[0])
 
 
 @pytest.mark.parametrize("kind", ["recurrent", "window"])
-def test_a_cache_that_cannot_be_rewound_gets_no_guesses(kind):
+def test_a_cache_that_cannot_be_rewound_gets_no_drafts(kind):
     rig = fake_rig(kind, speculation=True)
     record = habitual(rig)
     rig.finish()
@@ -129,7 +129,7 @@ def test_a_cache_that_cannot_be_rewound_gets_no_guesses(kind):
     assert rig.scheduler.activity.drafted == 0
 
 
-def test_nobody_guesses_while_a_prompt_is_read():
+def test_nobody_drafts_while_a_prompt_is_read():
     rig = fake_rig(speculation=True)
     habitual(rig, max_tokens=200)
     rig.step(3)
@@ -139,26 +139,26 @@ def test_nobody_guesses_while_a_prompt_is_read():
     assert rig.scheduler.activity.drafted == drafted > 0
 
 
-def test_nan_from_a_wrong_guess_fails_nobody():
+def test_nan_from_a_wrong_draft_fails_nobody():
     rig = fake_rig(speculation=True, mixes=True)
     forward, prompt = rig.backend.forward, (*range(20, 40), 10, POISON, *range(20, 40))
 
-    def spoilt_by_guessing_it(batch):
+    def spoilt_by_drafting_it(batch):
         rows = forward(batch)
         if any(piece.earlier and POISON in piece.tokens for piece in batch):
             for row in rows:
                 row[:] = np.nan
         return rows
 
-    rig.backend.forward = spoilt_by_guessing_it
+    rig.backend.forward = spoilt_by_drafting_it
     records = [habitual(rig, prompt[skipped:], 9) for skipped in (1, 30)]
     rig.finish()
-    assert not any(record.sequences[0].may_guess for record in records)
+    assert not any(record.sequences[0].may_draft for record in records)
     assert [record.texts for record in records] == [["10," * 9]] * 2
 
 
 @pytest.mark.parametrize("fault", ["nan", "grammar"])
-def test_a_fault_at_a_later_guess_keeps_the_tokens_before_it(fault):
+def test_a_fault_at_a_later_draft_keeps_the_tokens_before_it(fault):
     rig = fake_rig(speculation=True)
     record = habitual(rig)
     sampler, calls = record.sequences[0].sampler, iter(range(100))
@@ -179,7 +179,7 @@ def test_a_fault_at_a_later_guess_keeps_the_tokens_before_it(fault):
     assert rig.cache.used == rig.backend.used
 
 
-def test_llamacpp_takes_guesses_from_every_lane_at_once(tmp_path):
+def test_llamacpp_takes_drafts_from_every_sequence_at_once(tmp_path):
     path = write_tiny_gguf(tmp_path / "model.gguf", "plain")
     exact = {"cache_type": "f32", "flash_attention": False, "prefix_cache": False}
     options = ModelSettings(path, slots=3, cache_tokens=512, speculation=True, **exact)
@@ -213,11 +213,11 @@ def pair(tmp_path_factory):
         "slots = 2\ncache_tokens = 512\n"
     )
     config = (
-        f"[models.plain]\n{exact}[models.guessing]\n{exact}speculation = true\n"
+        f"[models.plain]\n{exact}[models.speculating]\n{exact}speculation = true\n"
         f'[models.window]\nsource = "{window}"\nspeculation = true\ncache_tokens = 512\n'
         'engine = "llamacpp"\n'
     )
-    with Server("plain", "guessing", "window", config=config) as server:
+    with Server("plain", "speculating", "window", config=config) as server:
         yield server
 
 
@@ -246,10 +246,10 @@ def test_the_real_model_streams_the_same_chunks(pair, options):
         scores = [(choice.pop("logprobs", None) or {}).get("content", []) for choice in choices]
         return choices, [entry["logprob"] for entries in scores for entry in entries]
 
-    before = counts(pair, "guessing")
-    (plain, expected), (guessing, logprobs) = chunks("plain"), chunks("guessing")
-    drafted, accepted = counts(pair, "guessing") - before
-    assert guessing == plain
+    before = counts(pair, "speculating")
+    (plain, expected), (speculating, logprobs) = chunks("plain"), chunks("speculating")
+    drafted, accepted = counts(pair, "speculating") - before
+    assert speculating == plain
     assert logprobs == pytest.approx(expected, abs=0.02)
     assert accepted > 0
     # The quotation that the grammar gets is exact.

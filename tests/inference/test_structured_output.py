@@ -31,7 +31,7 @@ PIECES += [b""] * (64 - len(PIECES))
 DIGITS = {"type": "array", "items": {"enum": [1, 2, 12]}, "minItems": 6, "maxItems": 8}
 
 
-def new_codec(template=None):
+def new_tokenizer(template=None):
     added = {p.decode(): AddedToken(PIECES.index(p), special=True) for p in ENDS + MARKERS}
     vocabulary = ListedVocabulary(PIECES, {0, 1}, added)
     vocabulary.encode = lambda text, add_start: [PIECES.index(b"a")]
@@ -43,18 +43,20 @@ def asking(schema, prompt=None, **options):
     return Generation((prompt or TokenIds((5, 6)),), response_format=format, **options)
 
 
-def guided(rig, request):
+def constrained(rig, request):
     record = rig.submit(request)
     first, count = record.sequences[0], len(record.sequences)
-    guides = GrammarCompiler(rig.codec).guides(first.rules, count, ignore_eos=request.ignore_eos)
-    for sequence, guide in zip(record.sequences, guides, strict=True):
-        sequence.sampler.guide = guide
+    matchers = GrammarCompiler(rig.tokenizer).matchers(
+        first.rules, count, ignore_eos=request.ignore_eos
+    )
+    for sequence, grammar_matcher in zip(record.sequences, matchers, strict=True):
+        sequence.sampler.grammar_matcher = grammar_matcher
     return record
 
 
 def new_rig(**options):
     rig = fake_rig(**options)
-    rig.codec = new_codec()
+    rig.tokenizer = new_tokenizer()
     return rig
 
 
@@ -71,7 +73,7 @@ def new_rig(**options):
 )
 def test_no_option_breaks_the_format(options):
     rig = new_rig()
-    record = guided(rig, asking(DIGITS, n=3, seed=1, **options))
+    record = constrained(rig, asking(DIGITS, n=3, seed=1, **options))
     rig.finish()
     for choice in record.reply.choices:
         assert choice.finish.reason == "stop"
@@ -85,7 +87,7 @@ def test_preemption_changes_no_constrained_reply():
     for capacity in (1024, 96):
         rig = new_rig(capacity=capacity)
         records = [
-            guided(rig, asking(long, TokenIds(tuple(words(6, i))), seed=i)) for i in range(4)
+            constrained(rig, asking(long, TokenIds(tuple(words(6, i))), seed=i)) for i in range(4)
         ]
         rig.finish()
         assert bool(rig.preempted) == (capacity == 96)
@@ -97,7 +99,9 @@ def test_preemption_changes_no_constrained_reply():
 def test_any_end_token_ends_a_reply_that_could_go_on(end):
     rig = new_rig()
     # With a seed, since JSON may also open with a space.
-    record = guided(rig, asking({"type": "integer", "minimum": 1}, logit_bias={end: 100}, seed=1))
+    record = constrained(
+        rig, asking({"type": "integer", "minimum": 1}, logit_bias={end: 100}, seed=1)
+    )
     rig.finish()
     assert record.tokens[3:] == [end]
     assert json.loads(record.texts[0]) >= 1
@@ -110,21 +114,23 @@ def test_a_grammar_that_cannot_go_on_fails_its_own_request_alone():
         "prefixItems": [{"enum": [1, 2]}, {"const": "z"}],
         "minItems": 2,
     }
-    failing, sound = guided(rig, asking(unspeakable, n=2)), guided(rig, asking(DIGITS))
+    failing, sound = constrained(rig, asking(unspeakable, n=2)), constrained(rig, asking(DIGITS))
     rig.finish()
     assert (failing.failure.status, failing.failure.code) == (400, "grammar_failed")
     assert len(json.loads(sound.texts[0])) >= 6
 
 
 def test_checking_the_drawn_token_first_keeps_the_odds_of_a_mask():
-    codec = new_codec()
-    (sequence,) = create_sequences(1, asking({"enum": [3, 4]}), codec, 64)
+    tokenizer = new_tokenizer()
+    (sequence,) = create_sequences(1, asking({"enum": [3, 4]}), tokenizer, 64)
     logits = np.full(len(PIECES), -30, np.float32)
     logits[[PIECES.index(piece) for piece in (b"3", b"4", b"a")]] = np.log([0.3, 0.1, 0.6])
     chance, counts = random.Random(0), Counter()
-    for guide in GrammarCompiler(codec).guides(sequence.rules, 2000, ignore_eos=False):
+    for grammar_matcher in GrammarCompiler(tokenizer).matchers(
+        sequence.rules, 2000, ignore_eos=False
+    ):
         sampler = Sampler(Sampling(), {}, [], chance)
-        sampler.guide = guide
+        sampler.grammar_matcher = grammar_matcher
         counts[PIECES[sampler.choose(logits)]] += 1
     assert counts.keys() == {b"3", b"4"}
     assert counts[b"3"] / 2000 == pytest.approx(0.75, abs=0.03)
@@ -132,9 +138,9 @@ def test_checking_the_drawn_token_first_keeps_the_odds_of_a_mask():
 
 @pytest.mark.parametrize("verbatim", [False, True])
 def test_reasoning_is_parsed_and_counted_unless_the_caller_wants_it_verbatim(verbatim):
-    codec = new_codec("{{ messages[0].content }}<think>")
+    tokenizer = new_tokenizer("{{ messages[0].content }}<think>")
     chat = Conversation((Message("user", "a"),))
-    (sequence,) = create_sequences(1, Generation((chat,), verbatim=verbatim), codec, 64)
+    (sequence,) = create_sequences(1, Generation((chat,), verbatim=verbatim), tokenizer, 64)
     logits = np.zeros(len(PIECES), np.float32)
     pieces = (b"a", b"</think>", b"b", b"</s>")
     events = [e for piece in pieces for e in sequence.output.add(PIECES.index(piece), logits)]
@@ -143,41 +149,41 @@ def test_reasoning_is_parsed_and_counted_unless_the_caller_wants_it_verbatim(ver
 
 
 def test_a_marker_that_the_model_did_not_want_comes_as_its_own_token():
-    codec = new_codec("{{ messages[0].content }}{# <think></think> #}")
+    tokenizer = new_tokenizer("{{ messages[0].content }}{# <think></think> #}")
     request = asking({"type": "array"}, Conversation((Message("user", "a"),)))
-    (sequence,) = create_sequences(1, request, codec, 64)
-    (guide,) = GrammarCompiler(codec).guides(sequence.rules, 1, ignore_eos=False)
-    assert {PIECES[token] for token in guide.allowed()} == {b" ", b"[", b"<think>"}
-    assert guide.allows(PIECES.index(b"<"))
+    (sequence,) = create_sequences(1, request, tokenizer, 64)
+    (grammar_matcher,) = GrammarCompiler(tokenizer).matchers(sequence.rules, 1, ignore_eos=False)
+    assert {PIECES[token] for token in grammar_matcher.allowed()} == {b" ", b"[", b"<think>"}
+    assert grammar_matcher.allows(PIECES.index(b"<"))
 
 
 def test_forced_text_is_split_as_the_models_tokenizer_splits_it(smol):
     vocabulary = HuggingFaceVocabulary(Path(smol.original))
-    lexicon = GrammarVocabulary(
+    grammar_vocabulary = GrammarVocabulary(
         list(map(vocabulary.piece, range(vocabulary.size))), vocabulary.end_ids, ()
     )
     for text in ('<tool_call>\n{"name": "get_current_weather", "arguments":', "température 满"):
-        assert lexicon(text.encode()) == vocabulary.encode(text, add_start=False)
+        assert grammar_vocabulary(text.encode()) == vocabulary.encode(text, add_start=False)
 
 
 def test_others_go_ahead_of_a_slow_grammar_and_cancelling_drops_it(monkeypatch):
     compile_rules, began, release = compiling.compile_rules, threading.Event(), threading.Event()
 
-    def slowly(rules, lexicon, wanted):
+    def slowly(rules, grammar_vocabulary, wanted):
         if rules.content.schema == DIGITS:
             began.set()
             assert release.wait(30)
-        return compile_rules(rules, lexicon, wanted)
+        return compile_rules(rules, grammar_vocabulary, wanted)
 
     monkeypatch.setattr(compiling, "compile_rules", slowly)
     monkeypatch.setattr(sys, "setswitchinterval", lambda _: None)
     sent = queue.SimpleQueue()
-    input_processor = InputProcessor(new_codec(), 64, sent.put)
+    input_processor = InputProcessor(new_tokenizer(), 64, sent.put)
     input_processor.take(Submit(1, asking(DIGITS)))
     assert began.wait(30)
     input_processor.take(Submit(2, asking({"type": "array"})))
     assert sent.get(timeout=30) == Answer(2, input_tokens=2)
-    assert input_processor.inbox.get_nowait()[0].job.id == 2
+    assert input_processor.inbox.get_nowait()[0].group.id == 2
     input_processor.take(Cancel(1))
     assert input_processor.inbox.get_nowait() == Cancel(1)
     release.set()
@@ -187,7 +193,7 @@ def test_others_go_ahead_of_a_slow_grammar_and_cancelling_drops_it(monkeypatch):
 
 def test_compiling_ends_with_its_request(monkeypatch):
     sent, checked, compiles = queue.SimpleQueue(), [], compiling._compiles
-    input_processor = InputProcessor(new_codec(), 64, sent.put)
+    input_processor = InputProcessor(new_tokenizer(), 64, sent.put)
 
     def cancel_at_the_third_check(value):
         checked.append(value)

@@ -1,4 +1,8 @@
-"""The little that the scheduler needs from whatever runs the model."""
+"""The interface between the scheduler and whatever runs the model's forward passes.
+
+As in llama.cpp, the KV cache is a pool of cells, one for each token, and a `seq_id` below
+`max_seqs` names a sequence of them.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -11,16 +15,16 @@ from tokenrig.config.settings import ModelSettings
 Logits = NDArray[np.float32]
 
 
-# The tokens that each of a summary's `masses` stands for, and the most that it ranks.
+# How many tokens each of a summary's `masses` covers, and how many a summary can rank.
 MASS_BLOCK = 256
 MOST_RANKED = 128
 
 
 class SummaryRequest(NamedTuple):
-    """What sampling will want to know about the whole of a row of logits."""
+    """The statistics of a row of logits that the sampler will need."""
 
     ranked: int
-    # For `masses`. 0 asks for none.
+    # The temperature at which to compute `masses`. With 0 they are left out.
     temperature: float = 0
     normalizer: bool = False
 
@@ -37,20 +41,23 @@ class Summary(NamedTuple):
 
 
 class SummarizedLogits(np.ndarray[tuple[int], np.dtype[np.float32]]):
-    """A row from a backend that makes summaries, on all its threads, so that sampling needn't
-    pass over the vocabulary on one. A copy or a part of the row has none."""
+    """A row of logits with its `Summary`. A copy or a slice of the row has none.
+
+    A backend can compute the summary on all its threads, which saves the sampler a pass over the
+    vocabulary on one.
+    """
 
     summary: Summary | None = None
 
 
 class Slice(NamedTuple):
-    """Tokens to append to a lane, which is one sequence's place in the model's cache."""
+    """One sequence's part of a batch: tokens to append to it, from position `start`."""
 
-    lane: int
+    seq_id: int
     start: int
     tokens: list[int]
     wants_logits: bool
-    # How many tokens before the last want them too: to check guesses, or to score a prompt.
+    # How many tokens before the last also need logits, to verify drafts or to score a prompt.
     earlier: int = 0
     # A backend may ignore it.
     summary: SummaryRequest | None = None
@@ -63,9 +70,9 @@ class Slice(NamedTuple):
 class Cost(NamedTuple):
     """Roughly what a pass of decodes takes, in units of what one more token adds to it."""
 
-    # Apart from its tokens.
+    # The fixed cost of a pass.
     overhead: float
-    # A whole pass of one token, for which there may be faster kernels.
+    # The total cost of a pass with a single token, for which there may be faster kernels.
     lone: float
 
     def of(self, tokens: int) -> float:
@@ -82,12 +89,13 @@ class CacheFull(Exception):
 
 class Backend(Protocol):
     vocabulary_size: int
-    # The most tokens in a lane.
+    # The most tokens in a sequence.
     context: int
-    lanes: int
-    # Cells in the cache. A token takes one, however many lanes share it.
+    max_seqs: int
+    # Cells in the cache. A token takes one, however many sequences share it.
     capacity: int
-    # Whether any prefix of a lane can always be used again.
+    # Whether a sequence can always be cut back to any prefix. Recurrent states and sliding windows
+    # don't allow that.
     rewinds: bool
     # Whether decodes and prompt slices should share one forward pass.
     mixes: bool
@@ -99,31 +107,32 @@ class Backend(Protocol):
         They are valid until the next call.
         """
 
-    def shortest(self, lane: int, length: int) -> int:
-        """The shortest prefix of this lane, which holds `length` tokens, that is still usable."""
+    def shortest(self, seq_id: int, length: int) -> int:
+        """The shortest prefix that is still usable, of a sequence that holds `length` tokens."""
 
     def copy(self, source: int, target: int, length: int) -> None:
-        """Makes the empty lane `target` share a usable prefix of `source`."""
+        """Makes the empty sequence `target` share a usable prefix of `source`."""
 
-    def truncate(self, lane: int, length: int) -> None:
-        """Cuts a lane back to a usable prefix, or to nothing."""
+    def truncate(self, seq_id: int, length: int) -> None:
+        """Cuts a sequence back to a usable prefix, or to nothing."""
 
     def wipe(self) -> None:
-        """Erases the values that emptied lanes have left behind in their cells."""
+        """Erases the values that are left in freed KV cells."""
 
     def use_threads(self, count: int) -> None:
-        """Never more than it was made with."""
+        """Changes the number of threads, to at most the number that it was created with."""
 
 
-# The rows that one pass may compute for this. Each is as long as the vocabulary.
-MOST_SCORED = 128
+# The most rows of logits that one pass computes to score prompts. Each is as long as the
+# vocabulary.
+MAX_PROMPT_LOGITS = 128
 
 
-# In one pass, and of one sequence.
-MOST_GUESSES = 32
+# The most draft tokens in one pass, for all sequences together.
+MAX_DRAFT_TOKENS = 32
 
 
-def step_limits(settings: ModelSettings, lanes: int) -> tuple[int, int]:
+def step_limits(settings: ModelSettings, max_seqs: int) -> tuple[int, int]:
     """The most tokens in one of the scheduler's steps, and the most of them that want logits."""
-    tokens = max(settings.batch_tokens, lanes + 1)
-    return tokens, min(tokens, lanes + max(MOST_GUESSES, MOST_SCORED))
+    tokens = max(settings.batch_tokens, max_seqs + 1)
+    return tokens, min(tokens, max_seqs + max(MAX_DRAFT_TOKENS, MAX_PROMPT_LOGITS))

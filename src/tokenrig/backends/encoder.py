@@ -1,4 +1,4 @@
-"""The little that embedding needs from whatever runs the model."""
+"""The interface between the embedding scheduler and whatever runs the model."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -19,7 +19,7 @@ class Encoder(Protocol):
     vocabulary_size: int
     # The most tokens in an input.
     context: int
-    # The numbers in a vector.
+    # The number of dimensions of a vector.
     width: int
     # Whether vectors are given out with a length of 1.
     normalized: bool
@@ -27,21 +27,25 @@ class Encoder(Protocol):
     pads: bool
 
     def read(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text's tokens, however many, with all that the model puts around them."""
+        """Tokenizes whole texts, adding the model's own prompt and special tokens."""
 
     def read_bare(self, text: str) -> list[int]: ...
 
     def write(self, tokens: Sequence[int]) -> str: ...
 
     def embed(self, inputs: Sequence[Sequence[int]]) -> Matrix:
-        """A row for each of at most `slots` inputs: one alone, or `batch_tokens` in all."""
+        """Returns a vector for each input.
+
+        There are at most `slots` inputs, with at most `batch_tokens` in all unless there is only
+        one.
+        """
 
     def use_threads(self, count: int) -> None:
-        """Never more than it was made with."""
+        """Changes the number of threads, to at most the number that it was created with."""
 
 
 def choose_context(settings: ModelSettings, *, usual: int, most: int) -> int:
-    """`usual` is what the model's makers give it, and `most` what it has positions for."""
+    """`usual` is the context that the model's makers advise, and `most` its number of positions."""
     check_context(settings, most)
     return settings.context or min(usual, most, _MODEST_CONTEXT)
 

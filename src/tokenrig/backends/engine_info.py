@@ -1,4 +1,4 @@
-"""What a loaded model says of itself, and of its load at this moment."""
+"""What an engine reports: fixed facts about its loaded model, and its current activity."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -22,17 +22,17 @@ class EngineInfo:
     lacks_template: bool = False
     # What the model itself allows, for an engine that fits `context` to the free memory.
     model_context: int | None = None
-    # From the model's own files: the sampling that they advise, and the rest that we can't use.
+    # The sampling defaults in the model's own files, and those of them that no engine supports.
     advised_sampling: Sampling = field(default_factory=Sampling)
     skipped_sampling: tuple[str, ...] = ()
 
 
 class Activity(NamedTuple):
-    """Of a local engine, at its last step."""
+    """A local engine's load, as of its last step."""
 
     running: int = 0
     waiting: int = 0
     cached_tokens: int = 0
-    # Tokens guessed ahead since it was loaded, and those of them that were right.
+    # Draft tokens proposed since the model was loaded, and how many of them were accepted.
     drafted: int = 0
     accepted: int = 0

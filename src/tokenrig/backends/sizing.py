@@ -16,7 +16,7 @@ MODEST_CACHE = 16384
 # With less than this, a system prompt and a few turns don't fit, and replies are cut short.
 _USEFUL_CONTEXT = 2048
 # One for a shared prompt, one for the last turn.
-_FEWEST_SPARE_LANES = 2
+_FEWEST_SPARE_SEQS = 2
 
 # Scratch space for a forward pass, and the tokenizer.
 _MARGIN = 32 * 2**20
@@ -25,17 +25,17 @@ _MARGIN = 32 * 2**20
 class Sizes(NamedTuple):
     context: int
     cache_tokens: int
-    lanes: int
+    max_seqs: int
 
 
 class Window(NamedTuple):
-    """The layers that attend only to the last `tokens`. Their cache holds that many a lane."""
+    """The sliding-window layers. Their cache holds only the last `tokens` of each sequence."""
 
     tokens: int = 0
     token_bytes: float = 0
 
-    def cache_bytes(self, cache_tokens: int, lanes: int, batch_tokens: int) -> float:
-        return self.token_bytes * min(cache_tokens, self.tokens * lanes + batch_tokens)
+    def cache_bytes(self, cache_tokens: int, max_seqs: int, batch_tokens: int) -> float:
+        return self.token_bytes * min(cache_tokens, self.tokens * max_seqs + batch_tokens)
 
 
 def choose_sizes(
@@ -43,28 +43,29 @@ def choose_sizes(
     *,
     model_context: int,
     token_bytes: float,
-    lane_bytes: int,
+    seq_bytes: int,
     spare_memory: int,
     window: Window | None = None,
     on_gpu: bool = False,
 ) -> Sizes:
-    """`lane_bytes` is what every lane takes besides its tokens, such as a recurrent state.
+    """Fits the context, the KV cache and the number of sequences to the spare memory.
 
-    `token_bytes` leaves out the layers of `window`. `on_gpu` says whose the spare memory is.
+    `seq_bytes` is what each sequence takes besides its tokens, such as a recurrent state.
+    `token_bytes` leaves out the layers of `window`. `on_gpu` says that the spare memory is a GPU's.
     """
     check_context(settings, model_context)
-    lanes, windowed = _lanes(settings, lane_bytes, spare_memory), window or Window()
+    max_seqs, windowed = _max_seqs(settings, seq_bytes, spare_memory), window or Window()
 
     def cache_bytes(tokens: int) -> float:
-        return tokens * token_bytes + windowed.cache_bytes(tokens, lanes, settings.batch_tokens)
+        return tokens * token_bytes + windowed.cache_bytes(tokens, max_seqs, settings.batch_tokens)
 
     cache = settings.cache_tokens
     if cache is None:
-        left = spare_memory - lanes * lane_bytes
+        left = spare_memory - max_seqs * seq_bytes
         least = settings.context or min(model_context, _USEFUL_CONTEXT)
         if settings.context is None and cache_bytes(least) > left:
-            needed = cache_bytes(least) + lanes * lane_bytes
-            raise _too_little(least, needed, spare_memory, bool(lane_bytes), on_gpu)
+            needed = cache_bytes(least) + max_seqs * seq_bytes
+            raise _too_little(least, needed, spare_memory, bool(seq_bytes), on_gpu)
         # Half of what is left stays free, unless a useful context needs it.
         affordable = (n for n in range(MODEST_CACHE, least, -256) if cache_bytes(n) <= left / 2)
         cache = next(affordable, least)
@@ -74,7 +75,7 @@ def choose_sizes(
             f"A context of {context} doesn't fit a cache of {cache} tokens. "
             "Raise --cache-tokens, or lower --context."
         )
-    return Sizes(context, cache, lanes)
+    return Sizes(context, cache, max_seqs)
 
 
 def fit_gguf_cache(
@@ -89,21 +90,21 @@ def fit_gguf_cache(
     """The sizes for llama.cpp's cache, and the bytes that it then takes."""
     token_bytes = shape.full_values * value_bytes
     window = Window(shape.window, shape.window_values * value_bytes)
-    _, tokens, lanes = sizes = choose_sizes(
+    _, tokens, max_seqs = sizes = choose_sizes(
         settings,
         model_context=model_context,
         token_bytes=token_bytes,
-        lane_bytes=shape.state_bytes,
+        seq_bytes=shape.state_bytes,
         spare_memory=spare_memory,
         window=window,
         on_gpu=on_gpu,
     )
-    windowed = window.cache_bytes(tokens, lanes, settings.batch_tokens)
-    return sizes, int(tokens * token_bytes + windowed + lanes * shape.state_bytes)
+    windowed = window.cache_bytes(tokens, max_seqs, settings.batch_tokens)
+    return sizes, int(tokens * token_bytes + windowed + max_seqs * shape.state_bytes)
 
 
 def gpu_share(settings: ModelSettings, layers: int) -> float:
-    """Of a model on llama.cpp, which counts the output as one more layer."""
+    """Returns the share of a model that is on the GPU. llama.cpp counts the output as a layer."""
     return min((settings.gpu_layers or layers + 1) / (layers + 1), 1)
 
 
@@ -132,14 +133,14 @@ def check_context(settings: ModelSettings, model_context: int) -> None:
         )
 
 
-def _lanes(settings: ModelSettings, lane_bytes: int, spare_memory: int) -> int:
-    """Lanes beyond the slots hold what is kept for later turns."""
+def _max_seqs(settings: ModelSettings, seq_bytes: int, spare_memory: int) -> int:
+    """Allows a sequence for each slot, and more in which the prefix cache keeps earlier turns."""
     if not settings.prefix_cache:
         return settings.slots
     spare = max(settings.slots, 8)
-    if lane_bytes:
-        affordable = spare_memory // 2 // lane_bytes - settings.slots
-        spare = max(_FEWEST_SPARE_LANES, min(spare, affordable))
+    if seq_bytes:
+        affordable = spare_memory // 2 // seq_bytes - settings.slots
+        spare = max(_FEWEST_SPARE_SEQS, min(spare, affordable))
     return min(MAX_SLOTS, settings.slots + spare)
 
 
@@ -165,6 +166,8 @@ def _remedy(on_gpu: bool) -> str:
 
 
 class MemoryBudget:
+    """A worker's view of the memory that it may use, and its way of asking the server for it."""
+
     def __init__(
         self, limit: int | None = None, ask: Callable[[int, bool], None] | None = None
     ) -> None:
@@ -174,7 +177,7 @@ class MemoryBudget:
         self.count_own()
 
     def count_own(self) -> None:
-        """Again after a large import, and before any weights are read."""
+        """Measures this process. Call it again after a large import, before reading weights."""
         self._own: int = psutil.Process().memory_info().rss + _MARGIN
 
     def spare(self, weight_bytes: int) -> int:

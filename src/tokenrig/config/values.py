@@ -15,7 +15,7 @@ _WHOLE = r"0|[1-9]\d{0,17}"
 
 
 def read_duration(option: str, text: str | float) -> float:
-    """In seconds, which is also what a bare number means."""
+    """Returns seconds. A number without a unit means seconds too."""
     if not isinstance(text, str):
         return text
     typed = text.strip().lower()
@@ -27,7 +27,7 @@ def read_duration(option: str, text: str | float) -> float:
 
 
 def read_size(option: str, text: str | int) -> int:
-    """In bytes. GB is a thousand MB, and GiB 1,024 MiB."""
+    """Returns bytes. A GB is 1,000 MB, and a GiB is 1,024 MiB."""
     if not isinstance(text, str):
         return text
     found = re.fullmatch(rf" *({_NUMBER}) *(?:([kmgt])(i?)b?|b)? *", text.lower()[:40])

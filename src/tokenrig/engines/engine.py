@@ -34,9 +34,10 @@ class Launch:
     claim: Claim
     # Called once, with the cause, if the engine is lost after it has started and before `close`.
     on_lost: Callable[[str], None]
-    # Of the cluster that its workers run on. Their cores, memory and files are their nodes'.
+    # The Ray cluster that its workers run on, if any. They use their nodes' cores, memory and
+    # files.
     ray_address: str | None = None
-    # Gets a local engine its files on this machine.
+    # Downloads and converts a local engine's files on this machine.
     prepare: Callable[[ModelSettings], Awaitable[ModelFiles]] = prepare_in_child
 
 
@@ -64,7 +65,7 @@ class Engine(Protocol):
         """The memory of its own processes, now."""
 
     def use_threads(self, count: int) -> None:
-        """Its share of the cores has changed. An engine that can't follow does nothing."""
+        """Called when its share of the cores changes. An engine that can't adapt does nothing."""
 
     async def generate(self, request: Generation) -> EventStream:
         """Returns once the request is known to be valid, which may be long before it starts."""
@@ -83,7 +84,7 @@ class Engine(Protocol):
 
 
 async def load_or_close(load: Awaitable[None], engine: Engine) -> None:
-    """An engine that fails to load, or is cancelled, is closed: a cancellation can't cut that."""
+    """Closes the engine if its load fails or is cancelled. The closing can't be cancelled."""
     try:
         await load
     except BaseException:

@@ -53,7 +53,7 @@ async def prepare_in_child(settings: ModelSettings, report: Report = None) -> Mo
 
 
 async def run_in_child(settings: ModelSettings, report: Report, purpose: Purpose) -> Prepared:
-    """The result has `files`."""
+    """Returns a result that has `files`, or raises the child's error."""
     results: list[Prepared] = []
 
     def receive(message: Prepared) -> None:

@@ -18,9 +18,9 @@ class Head(NamedTuple):
 
     # The prompt's count, with its cached tokens.
     input_tokens: int | None = None
-    # Those of a remote's headers that our client gets.
+    # The headers of a remote's reply that are passed on to our client.
     headers: Mapping[str, str] = {}
-    # Those of the request's preferences that the reply goes without.
+    # The request's `preferences` that were dropped, because the model lacks the feature.
     unmet: tuple[str, ...] = ()
 
 
@@ -30,13 +30,15 @@ def head_of(stream: object) -> Head:
 
 
 class BufferedStream:
-    """Never makes the worker wait for a slow reader. What piles up counts against the request's
-    allowance, and past that the request fails."""
+    """Buffers events, so that a worker never waits for a slow reader.
+
+    Unread events count against the request's memory limit, and the request fails if they exceed it.
+    """
 
     def __init__(self, cancel: Callable[[], None]) -> None:
         self._cancel = cancel
         self._allowance = CURRENT.get()
-        # Each with what it was charged. An engine's batch is never split.
+        # Each batch of events, with the bytes that were charged for it. A batch is never split.
         self._batches: deque[tuple[list[Event], int]] = deque()
         self._error: TokenrigError | None = None
         self._waiter: asyncio.Future[None] | None = None
@@ -53,7 +55,7 @@ class BufferedStream:
         if self._error is not None:
             return
         try:
-            # A reader that keeps up costs no counting.
+            # Nothing is counted while the reader keeps up, which saves time.
             size = self._allowance.take_reply(events) if self._batches else 0
         except TokenrigError as error:
             self._allowance.give_back(sum(size for _, size in self._batches))

@@ -1,4 +1,4 @@
-"""Takes a worker's requests in, so that neither a prompt nor a grammar pauses decoding."""
+"""Turns a worker's requests into sequences, off the thread that runs the model."""
 
 import functools
 import queue
@@ -25,25 +25,26 @@ _Command = Submit | Cancel | Threads | messages.Tokenize | messages.Detokenize
 _COMPILING_AT_ONCE = 16
 # A command larger than this may take seconds to render and tokenize.
 _LONG_BYTES = 2**18
-# The main thread gives up the GIL many times in a step, and each time waits this long for it.
+# Python's thread switch interval. The main thread releases the GIL many times in a step, and each
+# time may wait this long to get it back.
 _SWITCH_S = 0.0002
 
 
 class InputProcessor:
-    """One thread calls `take`. Long prompts and grammars go to others, so nobody waits for them."""
+    """One thread calls `take`. Long prompts and grammars go to other threads, to delay nobody."""
 
     def __init__(
         self,
-        codec: PromptTokenizer,
+        tokenizer: PromptTokenizer,
         context: int,
         send: Callable[[Answer | Failed], None],
         *,
-        guided: bool = True,
+        compile_grammars: bool = True,
     ) -> None:
-        """Unless `guided`, the engine samples by itself, and no grammar is compiled."""
-        self._guided = guided
+        """An engine that does its own sampling passes `compile_grammars=False`."""
+        self._compile_grammars = compile_grammars
         self.inbox = Inbox()
-        self._codec = codec
+        self._tokenizer = tokenizer
         self._context = context
         self._send = send
         self._pool = ThreadPoolExecutor(_COMPILING_AT_ONCE, "grammar")
@@ -81,18 +82,18 @@ class InputProcessor:
                 self._send(answer)
 
     def _answer(self, command: Submit | messages.Tokenize | messages.Detokenize) -> Answer | None:
-        codec = self._codec
+        tokenizer = self._tokenizer
         match command:
             case messages.Tokenize():
                 start, request = command.add_start, command.request
-                tokens = codec.encode(command.prompt, add_start=start, request=request)
+                tokens = tokenizer.encode(command.prompt, add_start=start, request=request)
                 return Answer(command.id, tokens)
             case messages.Detokenize():
-                return Answer(command.id, text=codec.decode(command.tokens))
-        sequences = create_sequences(command.id, command.request, codec, self._context)
-        if not (self._guided and any(sequence.rules for sequence in sequences)):
+                return Answer(command.id, text=tokenizer.decode(command.tokens))
+        sequences = create_sequences(command.id, command.request, tokenizer, self._context)
+        if not (self._compile_grammars and any(sequence.rules for sequence in sequences)):
             self.inbox.put(sequences)
-            return Answer(command.id, input_tokens=sequences[0].job.input_tokens)
+            return Answer(command.id, input_tokens=sequences[0].group.input_tokens)
         compiler = self._compiler
         self._compiling.add(command.id)
         self._pool.submit(self._compile, compiler, command, sequences)
@@ -104,14 +105,16 @@ class InputProcessor:
         def wanted() -> bool:
             return command.id in self._compiling
 
-        answer: Answer | Failed = Answer(command.id, input_tokens=sequences[0].job.input_tokens)
+        answer: Answer | Failed = Answer(command.id, input_tokens=sequences[0].group.input_tokens)
         try:
-            for rules, group in groupby(sequences, lambda sequence: sequence.rules):
+            for rules, same_rules in groupby(sequences, lambda sequence: sequence.rules):
                 if rules is not None and wanted():
-                    alike, endless = list(group), command.request.ignore_eos
-                    guides = compiler.guides(rules, len(alike), ignore_eos=endless, wanted=wanted)
-                    for sequence, guide in zip(alike, guides, strict=True):
-                        sequence.sampler.guide = guide
+                    alike, endless = list(same_rules), command.request.ignore_eos
+                    matchers = compiler.matchers(
+                        rules, len(alike), ignore_eos=endless, wanted=wanted
+                    )
+                    for sequence, matcher in zip(alike, matchers, strict=True):
+                        sequence.sampler.matcher = matcher
         except Exception as error:
             answer = messages.failed(command.id, error)
         with self._lock:
@@ -125,4 +128,4 @@ class InputProcessor:
         from tokenrig.inference.structured_output import GrammarCompiler
 
         sys.setswitchinterval(_SWITCH_S)
-        return GrammarCompiler(self._codec)
+        return GrammarCompiler(self._tokenizer)

@@ -1,4 +1,4 @@
-"""What the server and a worker say to each other."""
+"""The messages between the server and a worker."""
 
 import traceback
 
@@ -23,7 +23,7 @@ class Fetch(_Message):
     """The first message to a Ray node."""
 
     settings: ModelSettings
-    # The entry point to go on with, once the files are there.
+    # The worker's entry point, which the node runs once it has the files.
     worker: str
 
 
@@ -73,7 +73,7 @@ class Detokenize(_Message):
 
 
 class Note(_Message):
-    """For the server's log."""
+    """A line for the server's log."""
 
     line: str
 
@@ -96,13 +96,13 @@ class Loaded(_Message):
 
 
 class Answer(_Message):
-    """To `Embed`, `Tokenize` or `Detokenize`; and to a `Submit` that is valid."""
+    """The reply to `Embed`, `Tokenize` or `Detokenize`, and to a `Submit` that is accepted."""
 
     id: int
     tokens: list[int] = msgspec.field(default_factory=list)
     text: str = ""
     vectors: Vectors | None = None
-    # Of the prompts of a `Submit`.
+    # The total length of a `Submit`'s prompts.
     input_tokens: int | None = None
 
 
@@ -118,7 +118,7 @@ class Broken(_Message):
 
 
 class Progress(_Message):
-    """One for each forward pass, with or without events: it also shows the worker is not hung."""
+    """Sent after every forward pass, even without events, as it is the worker's heartbeat."""
 
     events: list[tuple[int, list[Event]]]
     activity: Activity
@@ -130,7 +130,7 @@ Report = Reply | Note | Failed | Broken | Progress
 
 
 def failed(id: int, error: Exception) -> Failed:
-    """Takes any error: one request's surprise must not cost the others their worker."""
+    """Wraps any exception, so that a bug which one request meets doesn't end the whole worker."""
     if isinstance(error, TokenrigError):
         return Failed(id, Failure.of(error))
     # Its message may quote the request, so that goes through the server's log, which escapes it.

@@ -1,4 +1,4 @@
-"""Guesses how a sequence goes on, from where its last tokens stood before."""
+"""Prompt lookup: proposes as draft tokens what followed the last n-gram when it came before."""
 
 from array import array
 from typing import NamedTuple
@@ -9,7 +9,8 @@ import numpy as np
 _ORDERS = (2, 4)
 # A longer match is no better evidence.
 _LONGEST = 16
-# The chance that a match goes on for one more token, by the bit length of its own length.
+# The initial chance that a match continues for one more token, indexed by the bit length of the
+# match's length.
 _PRIOR = (0.0, 0.0, 0.4, 0.7, 0.87, 0.93)
 _LEARNING = 0.15
 _FACTOR = 1_000_003
@@ -17,7 +18,7 @@ _FACTOR = 1_000_003
 _ONE_BY_ONE = 32
 
 
-class Guess(NamedTuple):
+class Draft(NamedTuple):
     tokens: list[int]
     # For each token, the chance that it and all before it are right.
     chances: list[float]
@@ -26,33 +27,35 @@ class Guess(NamedTuple):
 class NgramProposer:
     """Follows one list of tokens that only grows.
 
-    Every new token is scored against what would have been guessed, so that the chances are learnt
+    Every new token is scored against what would have been drafted, so that the chances are learnt
     without costing the model anything.
     """
 
     def __init__(self, length: int) -> None:
-        # By an n-gram's hash, the place that last followed it. A collision only loses a match.
+        # For each n-gram's hash, the position that last followed it. A collision only loses a
+        # match.
         self._places = array("i", bytes(4 * (4 * length + 8191)))
         self._read = 0
-        # The tokens before `_source` end in the same `_matched` tokens as those that were read.
+        # The current match: the `_matched` tokens before `_source` equal the last ones that were
+        # read.
         self._source = self._matched = 0
         self._odds = list(_PRIOR)
 
-    def guess(self, tokens: list[int], most: int, least_chance: float) -> Guess:
+    def propose(self, tokens: list[int], most: int, least_chance: float) -> Draft:
         if len(tokens) - self._read > _ONE_BY_ONE:
             self._index(tokens, len(tokens) - 1)
         while self._read < len(tokens):
             self._follow(tokens)
-        guess, chance = Guess([], []), 1.0
+        draft, chance = Draft([], []), 1.0
         period = len(tokens) - self._source
         for ahead in range(most if self._matched else 0):
             chance *= self._odds[min(self._matched + ahead, _LONGEST).bit_length()]
             if chance < least_chance:
                 break
-            # A source that runs into the guess itself repeats.
-            guess.tokens.append(tokens[self._source + ahead % period])
-            guess.chances.append(chance)
-        return guess
+            # If the source reaches the end of the tokens, the pattern is taken to repeat.
+            draft.tokens.append(tokens[self._source + ahead % period])
+            draft.chances.append(chance)
+        return draft
 
     def _follow(self, tokens: list[int]) -> None:
         if self._matched:

@@ -17,23 +17,25 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Echo:
+    """The events that repeat a prompt at the start of its reply."""
+
     def __init__(
-        self, prompt: Prompt, tokens: list[int], top: int | None, codec: PromptTokenizer
+        self, prompt: Prompt, tokens: list[int], top: int | None, tokenizer: PromptTokenizer
     ) -> None:
-        self._tokens, self._codec = tokens, codec
-        self.text = prompt.text if isinstance(prompt, RawText) else codec.decode(tokens)
-        self.scores = None if top is None else Scores(tokens, min(top, codec.size))
+        self._tokens, self._tokenizer = tokens, tokenizer
+        self.text = prompt.text if isinstance(prompt, RawText) else tokenizer.decode(tokens)
+        self.scores = None if top is None else Scores(tokens, min(top, tokenizer.size))
 
     def events(self, choice: int) -> list[Event]:
         events: list[Event] = []
         if self.scores is not None:
             for scores, offset in zip(self.scores, self._offsets(), strict=True):
-                events.append(scored(choice, scores, offset, self._codec))
+                events.append(scored(choice, scores, offset, self._tokenizer))
         return [*events, Text(choice, self.text)] if self.text else events
 
     def _offsets(self) -> list[int]:
         utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        texts = [utf8.decode(self._codec.piece(token)) for token in self._tokens]
+        texts = [utf8.decode(self._tokenizer.piece(token)) for token in self._tokens]
         # The tokenizer may have put a start token, or a space, before the text.
         added = max(0, "".join(texts).rfind(self.text))
         starts = accumulate(map(len, texts[:-1]), initial=-added)
@@ -41,10 +43,10 @@ class Echo:
 
 
 def scored(
-    choice: int, scores: list[tuple[int, float]], offset: int, codec: PromptTokenizer
+    choice: int, scores: list[tuple[int, float]], offset: int, tokenizer: PromptTokenizer
 ) -> Logprobs:
-    """`scores` has the token itself, and then the likeliest."""
-    chosen, *top = (TokenLogprob(codec.piece(id), value) for id, value in scores)
+    """Builds a logprobs event. `scores` has the chosen token first, and then the top tokens."""
+    chosen, *top = (TokenLogprob(tokenizer.piece(id), value) for id, value in scores)
     return Logprobs(choice, chosen, tuple(top), offset)
 
 
@@ -53,7 +55,7 @@ class OutputProcessor:
         self,
         choice: int,
         request: Generation,
-        codec: PromptTokenizer,
+        tokenizer: PromptTokenizer,
         *,
         limit: int,
         new_text: bool,
@@ -62,28 +64,31 @@ class OutputProcessor:
     ) -> None:
         """With `new_text`, the reply doesn't continue the prompt's text, as in a chat."""
         self._choice = choice
-        self._codec = codec
+        self._tokenizer = tokenizer
         self._top_logprobs = request.top_logprobs
         self._parser = None if expected is None else ReplyParser(choice, expected, request.stop)
-        # A grammar reads the same text as a parser.
+        # Whether the format's special tokens stay in the text. Parsers and grammars both need them.
         self._markup = expected is not None or request.constrains_content
-        end_ids = codec.reply_end_ids if self._markup else codec.end_ids
+        end_ids = tokenizer.reply_end_ids if self._markup else tokenizer.end_ids
         self._end_ids = frozenset() if request.ignore_eos else end_ids
         self._stops = StopStrings(request.stop)
         self._utf8 = _Utf8Decoder(errors="replace")
-        self._drops_space = new_text and codec.prefixes_space
+        self._drops_space = new_text and tokenizer.prefixes_space
         self._echo = echo
         self._characters = len(echo.text) if echo else 0
         self.limit = limit
-        # The end token is not counted: it is not part of the reply, and has no logprobs entry.
-        # But after an echo it is, since harnesses take the last entry for the generated one.
+        # The end token is not counted, because it is not part of the reply and has no logprobs
+        # entry. With echo it is, since evaluation harnesses take the last entry for the generated
+        # token.
         self.count = 0
         self.reasoning_count = None if expected is None else 0
         self.finished = False
 
     def add(self, token: int, logits: Logits | float, *, last: bool = False) -> list[Event]:
-        """With `last`, the reply is whole after this token. In place of logits, an engine that has
-        none gives the token's logprob."""
+        """Returns the events for one token. With `last`, the reply is complete after it.
+
+        An engine that has no logits passes the token's logprob in their place.
+        """
         ends = token in self._end_ids
         if ends and self._echo is None:
             return self._end("stop", "")
@@ -94,10 +99,10 @@ class OutputProcessor:
                 scores = [(token, logits)]
             else:
                 scores = logprobs(logits, token, self._top_logprobs)
-            events.append(scored(self._choice, scores, self._characters, self._codec))
+            events.append(scored(self._choice, scores, self._characters, self._tokenizer))
         if ends:
             return events + self._end("stop", "")
-        text = self._utf8.decode(self._codec.visible_piece(token, self._markup))
+        text = self._utf8.decode(self._tokenizer.visible_piece(token, self._markup))
         if self._drops_space and text:
             text, self._drops_space = text.removeprefix(" "), False
         self._characters += len(text)
@@ -121,7 +126,7 @@ class OutputProcessor:
         return token in self._end_ids or self.count + 1 >= self.limit
 
     def add_nothing(self) -> list[Event]:
-        """For a limit of 0."""
+        """Ends a reply whose token limit is 0."""
         return self._opening() + self._end("length", "")
 
     def _opening(self) -> list[Event]:

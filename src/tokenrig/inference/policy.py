@@ -2,31 +2,32 @@
 
 from collections.abc import Iterable
 
-from tokenrig.backends.backend import MOST_SCORED
+from tokenrig.backends.backend import MAX_PROMPT_LOGITS
 from tokenrig.inference.kv_cache import Match
 from tokenrig.inference.sequence import Sequence
 
-# A shorter prefix costs less to compute again than to wait for, or to keep a lane for.
+# A shorter prefix is cheaper to recompute than to wait for, or to spend a `seq_id` on.
 WORTH_SHARING = 16
-# A template's last few tokens often differ once the turn has become history.
+# A checkpoint lies this far before a prompt's end, because a chat template often renders the last
+# few tokens differently in the next turn.
 _CHECKPOINT_MARGIN = 8
-# Cells to leave for each sequence's reply, so that admitting is not followed by preempting.
+# KV cells to reserve for each reply, so that an admission doesn't lead straight to a preemption.
 _HEADROOM = 16
 
 Batch = list[tuple[Sequence, int]]
 
 
 def prompt_budget(running: list[Sequence], batch_tokens: int) -> int:
-    """What the decodes leave of a step's tokens. Prompts are never starved altogether."""
+    """Returns the step's token budget for prefill. It is at least 1, so prompts never starve."""
     return max(1, batch_tokens - sum(sequence.pending == 1 for sequence in running))
 
 
 def plan(running: list[Sequence], batch_tokens: int) -> tuple[Batch, Batch]:
-    """One token of every sequence that is decoding; then slices of prompts, oldest first."""
+    """Returns the decodes, of one token each, and the prefill chunks, oldest first."""
     decodes = [(sequence, 1) for sequence in running if sequence.pending == 1]
     slices: Batch = []
     if len(decodes) < len(running):
-        budget, rows = prompt_budget(running, batch_tokens), MOST_SCORED
+        budget, rows = prompt_budget(running, batch_tokens), MAX_PROMPT_LOGITS
         for sequence in running:
             if sequence.pending > 1 and budget and (rows or sequence.scores is None):
                 stop = min(sequence.checkpoints, default=len(sequence.tokens))
@@ -40,34 +41,41 @@ def plan(running: list[Sequence], batch_tokens: int) -> tuple[Batch, Batch]:
 
 
 def has_budget(running: list[Sequence], batch_tokens: int) -> bool:
-    """Admitting no earlier than this lets a newcomer reuse all that is computed before it."""
+    """Whether the next step has room for another prompt.
+
+    A sequence is not admitted any earlier, so that it can reuse all that is computed before it.
+    """
     unread = sum(sequence.pending for sequence in running if sequence.pending > 1)
     return unread < prompt_budget(running, batch_tokens)
 
 
-def cells_wanted(newcomer: Sequence, match: Match, running: list[Sequence]) -> int:
-    unread = len(newcomer.tokens) - match.length + sum(sequence.pending for sequence in running)
-    replies = (sequence.output for sequence in (newcomer, *running))
+def cells_wanted(candidate: Sequence, match: Match, running: list[Sequence]) -> int:
+    unread = len(candidate.tokens) - match.length + sum(sequence.pending for sequence in running)
+    replies = (sequence.output for sequence in (candidate, *running))
     return unread + sum(min(_HEADROOM, reply.limit - reply.count) for reply in replies)
 
 
 def leader(
-    newcomer: Sequence, match: Match, running: Iterable[Sequence]
+    candidate: Sequence, match: Match, running: Iterable[Sequence]
 ) -> tuple[Sequence, int] | None:
-    """A running sequence that is about to compute a prefix of `newcomer`, and that length."""
+    """Finds a running sequence that is about to compute a prefix of `candidate`, and its length."""
     for sequence in running:
         if sequence.pending > 1:
-            common = _common_length(newcomer.tokens[:-1], sequence.tokens)
-            worth = 1 if sequence.job is newcomer.job else WORTH_SHARING
+            common = _common_length(candidate.tokens[:-1], sequence.tokens)
+            worth = 1 if sequence.group is candidate.group else WORTH_SHARING
             if common > sequence.computed and common - match.length >= worth:
                 return sequence, common
     return None
 
 
-def checkpoints(sequence: Sequence, match: Match, next_in_line: Iterable[Sequence]) -> set[int]:
-    """Near the prompt's end, for the next turn; and where it parts from what others sent."""
+def checkpoints(sequence: Sequence, match: Match, next_waiting: Iterable[Sequence]) -> set[int]:
+    """Returns the lengths at which to save a cache that can't be rewound.
+
+    One is near the prompt's end, for the next turn. The others are where the prompt diverges from
+    cached or waiting prompts.
+    """
     wanted = {len(sequence.tokens) - _CHECKPOINT_MARGIN}
-    forks = (_common_length(other.tokens[:-1], sequence.tokens) for other in next_in_line)
+    forks = (_common_length(other.tokens[:-1], sequence.tokens) for other in next_waiting)
     for fork in sorted({match.common, *forks}):
         if fork - match.length >= WORTH_SHARING and not is_covered(wanted, fork):
             wanted.add(fork)

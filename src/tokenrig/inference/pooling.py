@@ -1,4 +1,4 @@
-"""Takes embedding requests through the model, many inputs a pass and each request in its turn."""
+"""The scheduler for embedding models: batches many inputs in a pass, taking requests in turn."""
 
 import traceback
 from array import array
@@ -17,10 +17,11 @@ from tokenrig.core.requests import Embedding, Prompt, RawText, TokenIds
 from tokenrig.inference.messages import Answer, Failed, Progress, Report, failed
 from tokenrig.models.tokenizer import MOST_CHARACTERS_A_TOKEN, check_ids
 
-# What is tokenized between two passes, of one request. A tokenizer may pad all to the longest.
+# Limits on how much of one request is tokenized between two passes. The size counts padding, since
+# a tokenizer may pad all texts to the longest.
 _PORTION_INPUTS, _PORTION_SIZE = 64, 2**15
 
-# Padding that costs less than another pass would: so many tokens, and a share of the real ones.
+# The padding that is cheaper than another pass: this many tokens, plus a share of the real ones.
 _FREE_PADDING, _PADDING_SHARE = 32, 0.2
 
 
@@ -43,7 +44,7 @@ class EmbeddingInputs:
             )
 
     def portions(self, request: Embedding) -> Iterator[list[Sequence[int]]]:
-        """In order, and a few at a time, so that other requests can go on in between."""
+        """Tokenizes the inputs a few at a time, so that other requests can go on in between."""
         check_dimensions(request.dimensions, self._encoder.width)
         first = longest = 0
         for index, item in enumerate(request.inputs):
@@ -96,7 +97,7 @@ class EmbeddingInputs:
                 raise self._too_long(index, f"{len(tokens)} tokens")
             ending = self._ending if list(tokens[-len(self._ending) :]) == self._ending else []
             tokens = [*tokens[: context - len(ending)], *ending]
-        # A tenth of a list's memory, for as long as the request waits.
+        # An array takes a tenth of a list's memory, and the request may wait for a long time.
         return array("i", tokens)
 
     def _too_long(self, index: int, size: str) -> InvalidInput:
@@ -111,9 +112,10 @@ class EmbeddingInputs:
 def fill_pass(
     requests: Iterable[Iterable[int]], *, slots: int, batch_tokens: int, pads: bool
 ) -> Iterator[int]:
-    """How many of its next inputs each request gives, from their lengths. It may end early.
+    """Yields how many inputs of each request go into the pass, and stops when the pass is full.
 
-    The first request's first input always goes, however long.
+    `requests` gives the lengths of each request's next inputs. The very first input is always
+    taken, however long it is.
     """
     count = total = longest = 0
     for lengths in requests:
@@ -131,7 +133,7 @@ def fill_pass(
 
 
 @dataclass(eq=False)
-class _Job:
+class _PendingRequest:
     id: int
     count: int
     dimensions: int | None
@@ -155,25 +157,29 @@ class EmbeddingBatcher:
         self._settings = settings
         self._send = send
         # Whoever has waited longest for a pass comes first.
-        self._jobs: dict[int, _Job] = {}
+        self._requests: dict[int, _PendingRequest] = {}
         self._ends: list[Answer | Failed] = []
 
     @property
     def busy(self) -> bool:
-        return bool(self._jobs)
+        return bool(self._requests)
 
-    def add(self, id: int, request: Embedding) -> None:
-        unread = self.reader.portions(request)
-        self._jobs[id] = _Job(id, len(request.inputs), request.dimensions, unread)
+    def add(self, id: int, embedding: Embedding) -> None:
+        unread = self.reader.portions(embedding)
+        self._requests[id] = _PendingRequest(
+            id, len(embedding.inputs), embedding.dimensions, unread
+        )
 
     def cancel(self, id: int) -> None:
-        self._jobs.pop(id, None)
+        self._requests.pop(id, None)
         self._report()
 
     def step(self) -> None:
         """Raises only if the model can't go on."""
-        for job in [job for job in self._jobs.values() if len(job.inputs) < job.count]:
-            self._read(job)
+        for request in [
+            request for request in self._requests.values() if len(request.inputs) < request.count
+        ]:
+            self._read(request)
         batch = self._take()
         self._report()
         if batch:
@@ -181,33 +187,35 @@ class EmbeddingBatcher:
         if self._ends:
             self._report()
 
-    def _read(self, job: _Job) -> None:
+    def _read(self, request: _PendingRequest) -> None:
         try:
-            job.inputs += next(job.unread)
+            request.inputs += next(request.unread)
         except Exception as error:
-            self._end(failed(job.id, error))
-        if len(job.inputs) == job.count:
-            job.left = sorted(range(job.count), key=lambda index: len(job.inputs[index]))
+            self._end(failed(request.id, error))
+        if len(request.inputs) == request.count:
+            request.left = sorted(
+                range(request.count), key=lambda index: len(request.inputs[index])
+            )
 
-    def _take(self) -> list[tuple[_Job, int]]:
-        ready = [job for job in self._jobs.values() if job.left]
+    def _take(self) -> list[tuple[_PendingRequest, int]]:
+        ready = [request for request in self._requests.values() if request.left]
         counts = fill_pass(
-            (job.lengths() for job in ready),
+            (request.lengths() for request in ready),
             slots=self._settings.slots,
             batch_tokens=self._settings.batch_tokens,
             pads=self._encoder.pads,
         )
         batch = []
-        for job, count in zip(ready, list(counts), strict=False):
+        for request, count in zip(ready, list(counts), strict=False):
             if count:
-                job.begun = True
-                batch += [(job, job.left.pop()) for _ in range(count)]
-                self._jobs[job.id] = self._jobs.pop(job.id)
+                request.begun = True
+                batch += [(request, request.left.pop()) for _ in range(count)]
+                self._requests[request.id] = self._requests.pop(request.id)
         return batch
 
-    def _run(self, batch: list[tuple[_Job, int]]) -> None:
+    def _run(self, batch: list[tuple[_PendingRequest, int]]) -> None:
         try:
-            matrix = self._encoder.embed([job.inputs[index] for job, index in batch])
+            matrix = self._encoder.embed([request.inputs[index] for request, index in batch])
         except Exception as error:  # The libraries raise nothing narrower.
             traceback.print_exc()
             cause = error.message if isinstance(error, TokenrigError) else repr(error)
@@ -218,14 +226,16 @@ class EmbeddingBatcher:
                 return
             cause = "Its vector is not finite. Use weights of a higher precision, or another file."
         if len(batch) == 1:
-            job, index = batch[0]
-            self._end(Failed(job.id, Failure(500, f"The model failed on input {index}. {cause}")))
+            request, index = batch[0]
+            self._end(
+                Failed(request.id, Failure(500, f"The model failed on input {index}. {cause}"))
+            )
             return
-        # One input's NaN can spread to the others of its pass, which are not to suffer for it.
-        for job, index in batch:
-            if job.id in self._jobs:
+        # One input's NaN can spread to the others in its pass, so each is run again alone.
+        for request, index in batch:
+            if request.id in self._requests:
                 self._report()
-                self._run([(job, index)])
+                self._run([(request, index)])
 
     def _check_model(self, cause: str) -> None:
         """After some failures, a GPU's above all, nothing works until the process is replaced."""
@@ -234,24 +244,24 @@ class EmbeddingBatcher:
         except Exception:
             raise Unavailable(cause) from None
 
-    def _deliver(self, batch: list[tuple[_Job, int]], matrix: Matrix) -> None:
-        for (job, index), whole in zip(batch, matrix, strict=True):
-            row = whole[: job.dimensions].astype(np.float64)
+    def _deliver(self, batch: list[tuple[_PendingRequest, int]], matrix: Matrix) -> None:
+        for (request, index), whole in zip(batch, matrix, strict=True):
+            row = whole[: request.dimensions].astype(np.float64)
             if self._encoder.normalized:
                 row /= np.linalg.norm(row) or 1
-            job.rows[index] = row.astype("<f4").tobytes()
-            if len(job.rows) == job.count:
-                rows = [job.rows[place] for place in range(job.count)]
-                self._end(Answer(job.id, vectors=Vectors(rows, sum(map(len, job.inputs)))))
+            request.rows[index] = row.astype("<f4").tobytes()
+            if len(request.rows) == request.count:
+                rows = [request.rows[place] for place in range(request.count)]
+                self._end(Answer(request.id, vectors=Vectors(rows, sum(map(len, request.inputs)))))
 
     def _end(self, report: Answer | Failed) -> None:
-        del self._jobs[report.id]
+        del self._requests[report.id]
         self._ends.append(report)
 
     def _report(self) -> None:
-        """Whoever gets an answer finds it already counted."""
-        running = sum(job.begun for job in self._jobs.values())
-        self._send(Progress([], Activity(running, len(self._jobs) - running)))
+        """Sends the activity first, so that metrics are current once a client has its answer."""
+        running = sum(request.begun for request in self._requests.values())
+        self._send(Progress([], Activity(running, len(self._requests) - running)))
         for report in self._ends:
             self._send(report)
         self._ends.clear()

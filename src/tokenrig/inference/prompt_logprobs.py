@@ -12,7 +12,7 @@ _MOST_KEPT = 256
 
 
 class Scores:
-    """Of one prompt, which its choices share. They grow from the front."""
+    """The logprobs of one prompt, which its choices share. They are filled in from the front."""
 
     def __init__(self, prompt: list[int], top: int) -> None:
         self.prompt, self.top = np.array(prompt, np.int32), top
@@ -26,7 +26,7 @@ class Scores:
         return self.known == len(self.prompt)
 
     def take(self, first: int, rows: Iterable[Logits]) -> None:
-        """The logits after the token at `first`, and after each of those that follow it."""
+        """Scores tokens from consecutive rows of logits, which begin at position `first`."""
         for place, logits in enumerate(rows, first + 1):
             if place == self.known and not self.complete:
                 ids, values = zip(*logprobs(logits, self.prompt.item(place), self.top), strict=True)
@@ -34,7 +34,7 @@ class Scores:
                 self.known += 1
 
     def adopt(self, other: "Scores") -> None:
-        """Takes those of the prefix that the two prompts share."""
+        """Copies the other prompt's logprobs for the prefix that the two share."""
         width = min(len(self.prompt), other.known)
         if width > self.known and other.top >= self.top:
             differs = self.prompt[:width] != other.prompt[:width]
@@ -47,14 +47,18 @@ class Scores:
             self.known = max(self.known, alike)
 
     def __iter__(self) -> Iterator[list[tuple[int, float]]]:
-        """For each token, what `logprobs` gave."""
+        """Yields (id, logprob) pairs for each token: its own, and then those of the top tokens."""
         yield [(self.prompt.item(0), UNSCORED)]
         for ids, values in zip(self._ids[1:].tolist(), self._values[1:].tolist(), strict=True):
             yield list(zip(ids, values, strict=True))
 
 
 class RecentScores:
-    """The model's cache holds no logits, so a cached prefix is of use only with its scores."""
+    """The logprobs of recent prompts.
+
+    The KV cache holds no logits, so a prompt that is scored can skip a cached prefix only if that
+    prefix's logprobs were kept too.
+    """
 
     def __init__(self, most_tokens: int) -> None:
         self._most_tokens = most_tokens

@@ -1,4 +1,4 @@
-"""The choices that wait for a slot."""
+"""The queue of sequences that wait for a slot."""
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -8,12 +8,15 @@ T = TypeVar("T")
 
 
 class RequestQueue(Generic[T]):
-    """A job leaves without a walk along it: after an overload, a thousand leave at once."""
+    """A FIFO queue with an index by request.
 
-    def __init__(self, job_id: Callable[[T], int]) -> None:
-        self._job_id = job_id
+    Cancelling a request needs no scan, which matters when a thousand give up after an overload.
+    """
+
+    def __init__(self, request_id: Callable[[T], int]) -> None:
+        self._request_id = request_id
         self._order = OrderedDict[T, None]()
-        self._of_job = defaultdict[int, set[T]](set)
+        self._by_request = defaultdict[int, set[T]](set)
 
     def __len__(self) -> int:
         return len(self._order)
@@ -28,7 +31,7 @@ class RequestQueue(Generic[T]):
     def extend(self, choices: Iterable[T]) -> None:
         for choice in choices:
             self._order[choice] = None
-            self._of_job[self._job_id(choice)].add(choice)
+            self._by_request[self._request_id(choice)].add(choice)
 
     def put_first(self, *choices: T) -> None:
         self.extend(choices)
@@ -37,12 +40,12 @@ class RequestQueue(Generic[T]):
 
     def take_first(self) -> T:
         choice, _ = self._order.popitem(last=False)
-        siblings = self._of_job[job_id := self._job_id(choice)]
+        siblings = self._by_request[request_id := self._request_id(choice)]
         siblings.remove(choice)
         if not siblings:
-            del self._of_job[job_id]
+            del self._by_request[request_id]
         return choice
 
-    def drop(self, job_id: int) -> None:
-        for choice in self._of_job.pop(job_id, ()):
+    def drop(self, request_id: int) -> None:
+        for choice in self._by_request.pop(request_id, ()):
             del self._order[choice]

@@ -41,7 +41,7 @@ class GrammarFailed(InvalidInput):
 
 
 class Constraint(Protocol):
-    """What a grammar lets come next. Any method may raise `GrammarFailed`."""
+    """Says which tokens a grammar allows next. Any method may raise `GrammarFailed`."""
 
     # Whether nothing more can come.
     complete: bool
@@ -50,23 +50,23 @@ class Constraint(Protocol):
         """The next token, if the grammar leaves no choice of text. It must then be taken."""
 
     def allows(self, token: int) -> bool:
-        """Much cheaper than `allowed`."""
+        """Checks one token, which is much cheaper than computing `allowed`."""
 
     def allowed(self) -> Ids:
-        """Never empty."""
+        """Returns every allowed token. There is always at least one."""
 
     def take(self, token: int) -> None: ...
 
 
 class Sampler:
-    guide: Constraint | None = None
+    grammar_matcher: Constraint | None = None
 
     def __init__(
         self,
         options: Sampling,
         bias: Mapping[int, float],
         prompt: Sequence[int],
-        chance: random.Random,
+        rng: random.Random,
     ) -> None:
         self._temperature = 1.0 if options.temperature is None else options.temperature
         self._top_k = max(options.top_k or 0, 0)
@@ -76,7 +76,7 @@ class Sampler:
         self._presence = options.presence_penalty or 0.0
         self._repetition = options.repetition_penalty or 1.0
         self._bias = bias
-        self._chance = chance
+        self._rng = rng
         self._counts: Counter[int] = Counter()
         self._prompt = prompt
         self._adjusts = bool(bias or self._frequency or self._presence or self._repetition != 1)
@@ -93,10 +93,14 @@ class Sampler:
         return SummaryRequest(max(ranked, top_logprobs or 0), temperature, top_logprobs is not None)
 
     def choose(self, logits: Logits) -> int:
-        """Leaves `logits` as they are."""
+        """Samples the next token, without modifying `logits`."""
         if self._adjusts:
             logits = self._adjusted(logits)
-        token = self._sample(logits) if self.guide is None else self._guided(logits, self.guide)
+        token = (
+            self._sample(logits)
+            if self.grammar_matcher is None
+            else self._sample_constrained(logits, self.grammar_matcher)
+        )
         if self._adjusts:
             self._counts[token] += 1
             self._seen.add(token)
@@ -117,27 +121,32 @@ class Sampler:
             peak = _finite(summary.peak)
             if self._top_p >= 1 and not self._min_p:
                 return _pick_by_blocks(
-                    summary.masses, lambda block: self._weights(logits[block], peak), self._chance
+                    summary.masses, lambda block: self._weights(logits[block], peak), self._rng
                 )
             usual = summary.ranked[:_USUAL_NUCLEUS]
             token = self._draw_among(logits, usual, float(summary.masses.sum()))
         return self._draw(logits, _likeliest(logits)[1]) if token is None else token
 
-    def _guided(self, logits: Logits, guide: Constraint) -> int:
-        """Drawing from all tokens, and from the allowed ones only after a refusal, gives the same
-        odds as masking first. That isn't so where top-k, top-p or min-p cut the tail off."""
-        # Before the guide moves on, since after NaN the step is computed again.
+    def _sample_constrained(self, logits: Logits, grammar_matcher: Constraint) -> int:
+        """Samples a token that the grammar allows.
+
+        Computing the mask is slow, so it first samples from all tokens, and masks only if the
+        result is not allowed. That gives the same distribution as masking first, except with top-k,
+        top-p or min-p, for which it always masks.
+        """
+        # This raises on NaN. It must come before the matcher advances, since the step is then
+        # redone.
         likeliest, _ = _likeliest(logits)
-        token = guide.forced()
+        token = grammar_matcher.forced()
         greedy = self._temperature < _COLDEST
         if token is None and (greedy or not (self._top_k or self._top_p < 1 or self._min_p)):
             drawn = likeliest if greedy else self._sample(logits)
-            token = drawn if guide.allows(drawn) else None
+            token = drawn if grammar_matcher.allows(drawn) else None
         if token is None:
-            ids = guide.allowed()
+            ids = grammar_matcher.allowed()
             # A model may rule out all that the grammar allows.
             token = ids.item(self._sample(np.maximum(logits.take(ids), _LOWEST)))
-        guide.take(token)
+        grammar_matcher.take(token)
         return token
 
     def _adjusted(self, logits: Logits) -> Logits:
@@ -156,10 +165,11 @@ class Sampler:
     def _draw_among(
         self, logits: Logits, ranked: list[int], total: float | None = None
     ) -> int | None:
-        """From the likeliest tokens, which are the top k unless `total` is the weight of all.
+        """Samples from `ranked`, the likeliest tokens. They are the top k, unless `total` is given.
 
-        None if top-p and min-p would keep more than these. It is plain Python, since just after
-        a forward pass each numpy call finds the caches cold.
+        `total` is the weight of the whole vocabulary. With it, the result is None if top-p and
+        min-p would keep more tokens than these. This is plain Python, because numpy calls are slow
+        just after a forward pass, when the CPU's caches are cold.
         """
         values, scale = logits.take(ranked).tolist(), 1 / self._temperature
         weights = [math.exp((value - values[0]) * scale) for value in values]
@@ -169,7 +179,7 @@ class Sampler:
             kept = min(kept, sum(weight >= self._min_p for weight in weights))
         if total is not None and kept >= len(ranked):
             return None
-        return ranked[bisect_right(mass, self._chance.random() * mass[kept - 1])]
+        return ranked[bisect_right(mass, self._rng.random() * mass[kept - 1])]
 
     def _draw(self, logits: Logits, peak: float) -> int:
         if 0 < self._top_k < len(logits):
@@ -183,7 +193,7 @@ class Sampler:
                 if self._min_p:
                     weights *= weights >= self._min_p
                 masses = np.add.reduceat(weights, np.arange(0, len(weights), MASS_BLOCK))
-                return _pick_by_blocks(masses, weights.__getitem__, self._chance)
+                return _pick_by_blocks(masses, weights.__getitem__, self._rng)
             total = float(weights.sum())
             wanted = self._top_p * total
             ids = _nucleus(weights, wanted, total)
@@ -192,7 +202,7 @@ class Sampler:
         kept = min(len(ids), int(mass.searchsorted(wanted)) + 1)
         if self._min_p:
             kept = min(kept, int(np.count_nonzero(weights >= self._min_p)))
-        return int(ids[_pick(mass[:kept], self._chance)])
+        return int(ids[_pick(mass[:kept], self._rng)])
 
     def _weights(self, logits: Logits, peak: float) -> Logits:
         """Probabilities, relative to the likeliest token's."""
@@ -205,7 +215,7 @@ class Sampler:
 
 def largest(values: Logits, count: int) -> Ids:
     """The indexes of the `count` largest values, largest first."""
-    return _descending(values, _contenders(values, count))[:count]
+    return _descending(values, _top_candidates(values, count))[:count]
 
 
 def logprobs(logits: Logits, chosen: int, count: int) -> list[tuple[int, float]]:
@@ -248,7 +258,7 @@ def _finite(peak: float) -> float:
     return peak
 
 
-def _contenders(values: Logits, count: int) -> Ids:
+def _top_candidates(values: Logits, count: int) -> Ids:
     """The indexes of the `count` largest values and a few more. Empty if any value is NaN."""
     columns = min(max(1024, 4 * count), len(values))
     whole = len(values) // columns * columns
@@ -280,14 +290,14 @@ def _nucleus(weights: Logits, wanted: float, total: float) -> Ids:
     return _descending(weights, ids)
 
 
-def _pick(mass: NDArray[np.float64], chance: random.Random) -> int:
-    return int(mass.searchsorted(chance.random() * mass[-1], side="right"))
+def _pick(mass: NDArray[np.float64], rng: random.Random) -> int:
+    return int(mass.searchsorted(rng.random() * mass[-1], side="right"))
 
 
 def _pick_by_blocks(
-    masses: Logits, weights_of: Callable[[slice], Logits], chance: random.Random
+    masses: Logits, weights_of: Callable[[slice], Logits], rng: random.Random
 ) -> int:
     """Picks a block, then a token in it: a running sum over everything costs several times more."""
-    start = MASS_BLOCK * _pick(masses.cumsum(dtype=np.float64), chance)
+    start = MASS_BLOCK * _pick(masses.cumsum(dtype=np.float64), rng)
     weights = weights_of(slice(start, start + MASS_BLOCK))
-    return start + _pick(weights.cumsum(dtype=np.float64), chance)
+    return start + _pick(weights.cumsum(dtype=np.float64), rng)

@@ -1,4 +1,8 @@
-"""Continuous batching: admit, plan, one forward pass, sample, emit."""
+"""The continuous batching scheduler.
+
+Each step admits waiting sequences, plans a batch, runs a forward pass, samples, and emits events.
+The decisions are made in `policy.py`, and the KV cache is tracked in `kv_cache.py`.
+"""
 
 from collections.abc import Callable, Iterable
 from itertools import islice
@@ -14,7 +18,7 @@ from tokenrig.inference.prompt_logprobs import RecentScores
 from tokenrig.inference.request_queue import RequestQueue
 from tokenrig.inference.sampling import GrammarFailed
 from tokenrig.inference.sequence import Sequence
-from tokenrig.inference.spec_decode import Guesses, SpecDecoder
+from tokenrig.inference.spec_decode import Drafts, SpecDecoder
 
 
 class Scheduler:
@@ -37,10 +41,10 @@ class Scheduler:
         self._spec_decoder = SpecDecoder(backend, cache, batch_tokens) if speculates else None
         self._drafted = self._accepted = 0
         self._scores = RecentScores(backend.capacity)
-        self.waiting = RequestQueue[Sequence](lambda sequence: sequence.job.id)
+        self.waiting = RequestQueue[Sequence](lambda sequence: sequence.group.id)
         # Oldest first.
         self.running: list[Sequence] = []
-        # After a preemption, nobody is admitted until somebody has left.
+        # After a preemption, no sequence is admitted until another has finished or been cancelled.
         self._congested = False
 
     @property
@@ -55,9 +59,9 @@ class Scheduler:
     def add(self, sequences: Iterable[Sequence]) -> None:
         self.waiting.extend(sequences)
 
-    def cancel(self, job_id: int) -> None:
-        self.waiting.drop(job_id)
-        for sequence in [s for s in self.running if s.job.id == job_id]:
+    def cancel(self, request_id: int) -> None:
+        self.waiting.drop(request_id)
+        for sequence in [s for s in self.running if s.group.id == request_id]:
             self._retire(sequence)
         self._congested = False
 
@@ -65,96 +69,95 @@ class Scheduler:
         if self.waiting and not (self._congested and self.running):
             self._admit()
         decodes, slices = policy.plan(self.running, self._batch_tokens)
-        # While a prompt is being read, the batch has better uses.
-        guesses = (
-            self._spec_decoder.draft(self.running) if self._spec_decoder and not slices else {}
-        )
+        # There are no drafts during a prefill, which makes better use of the batch's tokens.
+        drafts = self._spec_decoder.draft(self.running) if self._spec_decoder and not slices else {}
         try:
             for batch in [decodes + slices] if self._backend.mixes else [decodes, slices]:
-                # NaN in the first pass sends everyone back to wait.
-                if batch := [entry for entry in batch if entry[0].lane >= 0]:
-                    self._run(batch, guesses)
+                # If the first pass gave NaN, its recovery has put every sequence back in the queue.
+                if batch := [entry for entry in batch if entry[0].seq_id >= 0]:
+                    self._run(batch, drafts)
         except CacheFull:
-            self._relieve()
+            self._evict_or_preempt()
 
     def _admit(self) -> None:
         cache, running = self._cache, self.running
-        # Those who wait a step for a prefix keep their place in line, and their claim to a slot.
+        # A follower waits for a running sequence to compute a prefix that they share. It keeps its
+        # place in the queue, and a slot is held for it.
         followers: list[Sequence] = []
         while self.waiting and len(running) + len(followers) < self._slots:
-            on_trial = running and running[-1].suspect
-            if on_trial or not policy.has_budget(running, self._batch_tokens):
+            isolating = running and running[-1].suspect
+            if isolating or not policy.has_budget(running, self._batch_tokens):
                 break
-            newcomer = self.waiting.first
-            reuse = cache.reuse and newcomer.job.reuse_prefix
-            match = self._match(newcomer) if reuse else NO_MATCH
-            if reuse and (lead := policy.leader(newcomer, match, running)):
+            candidate = self.waiting.first
+            reuse = cache.reuse and candidate.group.reuse_prefix
+            match = self._match(candidate) if reuse else NO_MATCH
+            if reuse and (lead := policy.leader(candidate, match, running)):
                 leader, common = lead
                 if not self._backend.rewinds and not policy.is_covered(leader.checkpoints, common):
                     leader.checkpoints.add(common)
                 followers.append(self.waiting.take_first())
                 continue
-            if running and policy.cells_wanted(newcomer, match, running) > cache.room(match):
+            if running and policy.cells_wanted(candidate, match, running) > cache.room(match):
                 break
-            newcomer.begin(cache.open(match), match.length)
+            candidate.begin(cache.open(match), match.length)
             running.append(self.waiting.take_first())
-            if reuse and newcomer.scores is not None:
-                self._scores.keep(newcomer.scores)
+            if reuse and candidate.scores is not None:
+                self._scores.keep(candidate.scores)
             if cache.reuse and not self._backend.rewinds:
-                next_in_line = islice(self.waiting, self._slots)
-                newcomer.checkpoints = policy.checkpoints(newcomer, match, next_in_line)
+                next_waiting = islice(self.waiting, self._slots)
+                candidate.checkpoints = policy.checkpoints(candidate, match, next_waiting)
         self.waiting.put_first(*followers)
 
-    def _match(self, newcomer: Sequence) -> Match:
-        if newcomer.scores is not None:
-            self._scores.fill(newcomer.scores)
-        return self._cache.match(newcomer.tokens[: newcomer.first_scored + 1])
+    def _match(self, candidate: Sequence) -> Match:
+        if candidate.scores is not None:
+            self._scores.fill(candidate.scores)
+        return self._cache.match(candidate.tokens[: candidate.first_scored + 1])
 
-    def _run(self, batch: policy.Batch, guesses: Guesses) -> None:
+    def _run(self, batch: policy.Batch, drafts: Drafts) -> None:
         if not self._cache.make_room(sum(count for _, count in batch)):
             raise CacheFull
-        slices = [sequence.piece(count, guesses.get(sequence, [])) for sequence, count in batch]
+        slices = [sequence.piece(count, drafts.get(sequence, [])) for sequence, count in batch]
         rows = iter(self._backend.forward(slices))
         for (sequence, count), piece in zip(batch, slices, strict=True):
-            self._cache.extend(sequence.lane, piece.tokens)
+            self._cache.extend(sequence.seq_id, piece.tokens)
             sequence.computed += count
             if sequence.computed in sequence.checkpoints:
                 sequence.checkpoints.remove(sequence.computed)
-                self._cache.checkpoint(sequence.lane)
+                self._cache.checkpoint(sequence.seq_id)
         own = zip(batch, slices, strict=True)
-        self._sample([(s, list(islice(rows, piece.rows))) for (s, _), piece in own], guesses)
+        self._sample([(s, list(islice(rows, piece.rows))) for (s, _), piece in own], drafts)
 
-    def _sample(self, results: list[tuple[Sequence, list[Logits]]], guesses: Guesses) -> None:
+    def _sample(self, results: list[tuple[Sequence, list[Logits]]], drafts: Drafts) -> None:
         produced, invalid = [], None
         refused: dict[int, tuple[Sequence, GrammarFailed]] = {}
         for sequence, rows in results:
-            guessed, before = guesses.get(sequence, []), sequence.computed
+            drafted, before = drafts.get(sequence, []), sequence.computed
             events: list[Event] = []
             try:
-                if sequence.scores is not None and not guessed:
+                if sequence.scores is not None and not drafted:
                     sequence.scores.take(before - len(rows), rows)
                 if not sequence.pending:
-                    sequence.verify(rows[-1 - len(guessed) :], guessed, events)
+                    sequence.verify(rows[-1 - len(drafted) :], drafted, events)
             except GrammarFailed as error:
-                refused[sequence.job.id] = sequence, error
+                refused[sequence.group.id] = sequence, error
             except TokenrigError as error:
                 invalid = error
-            if guessed:
-                self._cache.rewind(sequence.lane, sequence.computed)
-                self._drafted += len(guessed)
+            if drafted:
+                self._cache.rewind(sequence.seq_id, sequence.computed)
+                self._drafted += len(drafted)
                 self._accepted += sequence.computed - before
             if events:
-                produced.append((sequence.job.id, events))
+                produced.append((sequence.group.id, events))
             if sequence.output.finished:
                 self._retire(sequence)
         self._emit(Progress(produced, self.activity))
         for sequence, cause in refused.values():
             self._fail(sequence, cause)
         if invalid is not None:
-            self._start_afresh(invalid)
+            self._recover_from_nan(invalid)
 
-    def _relieve(self) -> None:
-        """Gives up the least that might let the next step fit."""
+    def _evict_or_preempt(self) -> None:
+        """Frees KV cells: evicts an idle sequence if there is one, or else preempts the newest."""
         if self._cache.drop_oldest() is not None:
             return
         newest = self.running[-1]
@@ -162,31 +165,32 @@ class Scheduler:
             message = "The model's cache can't hold this request alone. Raise --cache-tokens."
             self._fail(newest, TokenrigError(message))
             return
-        # Preempted. Its lane stays as an idle one, so only what gets evicted is computed again.
+        # The preempted sequence's tokens stay cached, so only what gets evicted is recomputed.
         self._retire(newest)
         self.waiting.put_first(newest)
         self._congested = True
 
-    def _start_afresh(self, error: TokenrigError) -> None:
-        """NaN in one lane's cells leaks into other lanes' attention, even once they are freed.
+    def _recover_from_nan(self, error: TokenrigError) -> None:
+        """Wipes the cache and requeues every running sequence, to find the one that causes NaN.
 
-        So everyone is computed again, joining one at a time, newest first. Only a sequence that
-        meets NaN once more, with nobody beside it, is to blame.
+        NaN in one sequence's KV cells leaks into the attention of others, even after the cells are
+        freed. So all are recomputed, joining one at a time, newest first. A sequence fails only if
+        it gives NaN again while it runs alone.
         """
         if len(self.running) == 1 and self.running[0].suspect:
             self._fail(self.running[0], error)
         for sequence in self.running.copy():
             self._retire(sequence)
-            sequence.suspect, sequence.may_guess = True, False
+            sequence.suspect, sequence.may_draft = True, False
             self.waiting.put_first(sequence)
         self._cache.wipe()
 
     def _retire(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        self._cache.release(sequence.lane)
-        sequence.lane, sequence.proposer = -1, None
+        self._cache.release(sequence.seq_id)
+        sequence.seq_id, sequence.proposer = -1, None
         self._congested = False
 
     def _fail(self, sequence: Sequence, error: TokenrigError) -> None:
-        self.cancel(sequence.job.id)
-        self._emit(Failed(sequence.job.id, Failure.of(error)))
+        self.cancel(sequence.group.id)
+        self._emit(Failed(sequence.group.id, Failure.of(error)))

@@ -1,4 +1,4 @@
-"""A request as the scheduler sees it: a job, with one sequence for each choice."""
+"""A request as the scheduler sees it: a `SequenceGroup`, with one `Sequence` for each choice."""
 
 import functools
 import random
@@ -22,6 +22,8 @@ _TAIL = 32
 
 @dataclass(eq=False)
 class SequenceGroup:
+    """What the choices of one request share: its id, its timings and its token counts."""
+
     id: int
     unfinished: int
     reuse_prefix: bool = True
@@ -33,7 +35,7 @@ class SequenceGroup:
     cached_tokens: int = 0
     # None unless a reply is parsed.
     reasoning_tokens: int | None = None
-    # For an engine that samples by itself.
+    # Read only by an engine that does its own sampling.
     request: Generation | None = None
 
     def usage(self) -> Usage:
@@ -46,28 +48,30 @@ class SequenceGroup:
 
 @dataclass(eq=False)
 class Sequence:
-    job: SequenceGroup
+    group: SequenceGroup
     # The prompt, then the reply so far. Choices share one list until they are admitted.
     tokens: list[int]
-    # They are made when first needed, since a hundred thousand choices may be waiting.
+    # The sampler and the output processor are made on first use, since a hundred thousand choices
+    # may be waiting.
     make_sampler: Callable[[int], Sampler]
     make_output: Callable[[int], OutputProcessor]
-    # Among the job's choices.
+    # Its index among the request's choices.
     index: int
     # Usage counts a prompt once, so only its first choice reports what was cached.
     reports_cache: bool
-    # What the reply must follow. Its sampler gets a guide to them before it is scheduled.
+    # The grammar that the reply must follow. The sampler gets a matcher for it before the sequence
+    # is scheduled.
     rules: Rules | None = None
-    lane: int = -1
+    seq_id: int = -1
     computed: int = 0
     # Lengths at which to checkpoint, for a cache that can't be rewound.
     checkpoints: set[int] = field(default_factory=set)
     # It was running when NaN appeared, and has not produced a token since.
     suspect: bool = False
-    # Never again after NaN, which a wrong guess may have caused.
-    may_guess: bool = True
+    # Speculation is switched off for good after NaN, which a wrong draft token may have caused.
+    may_draft: bool = True
     proposer: NgramProposer | None = None
-    # If its prompt is echoed with logprobs.
+    # The prompt's own logprobs, if it is echoed with them.
     scores: Scores | None = None
     summary_request: SummaryRequest | None = None
 
@@ -90,35 +94,36 @@ class Sequence:
     def pending(self) -> int:
         return len(self.tokens) - self.computed
 
-    def begin(self, lane: int, cached: int) -> None:
-        """On admission, and again after a preemption."""
-        self.lane, self.computed, self.checkpoints = lane, cached, set()
+    def begin(self, seq_id: int, cached: int) -> None:
+        """Called on admission, and again on resuming after a preemption."""
+        self.seq_id, self.computed, self.checkpoints = seq_id, cached, set()
         self.tokens = self.tokens.copy()
-        if self.job.started is None:
-            self.job.started = time.monotonic()
+        if self.group.started is None:
+            self.group.started = time.monotonic()
         if self.reports_cache:
-            self.job.cached_tokens += cached
+            self.group.cached_tokens += cached
             self.reports_cache = False
 
-    def piece(self, count: int, guesses: list[int]) -> Slice:
-        tokens = self.tokens[self.computed : self.computed + count] + guesses
+    def piece(self, count: int, drafts: list[int]) -> Slice:
+        """Returns its part of a batch: the next `count` tokens, followed by the draft tokens."""
+        tokens = self.tokens[self.computed : self.computed + count] + drafts
         rows = self.rows(count)
-        earlier = max(0, rows - 1) + len(guesses)
-        return Slice(self.lane, self.computed, tokens, rows > 0, earlier, self.summary_request)
+        earlier = max(0, rows - 1) + len(drafts)
+        return Slice(self.seq_id, self.computed, tokens, rows > 0, earlier, self.summary_request)
 
     def rows(self, count: int) -> int:
         """How many of its next `count` tokens need their logits."""
         return max(0, min(count, self.computed + count - self.first_scored))
 
-    def verify(self, rows: list[Logits], guesses: list[int], events: list[Event]) -> None:
-        """Draws a token from each row, for as long as the row's guess is the token just drawn.
+    def verify(self, rows: list[Logits], drafts: list[int], events: list[Event]) -> None:
+        """Samples a token from each row of logits, until one differs from its draft token.
 
-        So the draws are those that passes without guesses would make. `events` is added to, and
-        keeps the earlier tokens' if a later one raises.
+        So the tokens are those that would be sampled without speculation. Events are appended to
+        `events`, which keeps those of the earlier tokens if a later one raises.
         """
         events += self.advance(rows[0])
-        for guess, logits in zip(guesses, rows[1:], strict=True):
-            if self.output.finished or guess != self.tokens[-1]:
+        for draft, logits in zip(drafts, rows[1:], strict=True):
+            if self.output.finished or draft != self.tokens[-1]:
                 return
             self.computed += 1
             events += self.advance(logits)
@@ -131,52 +136,52 @@ class Sequence:
     def accept(self, token: int, logits: Logits | float) -> list[Event]:
         self.tokens.append(token)
         self.suspect = False
-        guide = self.sampler.guide
-        whole = guide is not None and guide.complete
+        grammar_matcher = self.sampler.grammar_matcher
+        whole = grammar_matcher is not None and grammar_matcher.complete
         return self._counted(self.output.add(token, logits, last=whole))
 
     def _counted(self, events: list[Event]) -> list[Event]:
-        job = self.job
-        if job.first_token is None:
-            job.first_token = time.monotonic()
+        group = self.group
+        if group.first_token is None:
+            group.first_token = time.monotonic()
         if self.output.finished:
-            job.output_tokens += self.output.count
+            group.output_tokens += self.output.count
             if (reasoned := self.output.reasoning_count) is not None:
-                job.reasoning_tokens = (job.reasoning_tokens or 0) + reasoned
-            job.unfinished -= 1
-            if not job.unfinished:
-                events.append(job.usage())
+                group.reasoning_tokens = (group.reasoning_tokens or 0) + reasoned
+            group.unfinished -= 1
+            if not group.unfinished:
+                events.append(group.usage())
         return events
 
 
 def create_sequences(
-    id: int, request: Generation, codec: PromptTokenizer, context: int
+    id: int, request: Generation, tokenizer: PromptTokenizer, context: int
 ) -> list[Sequence]:
     """Tokenizes and checks a request. Only its grammar can refuse it after this."""
-    job = SequenceGroup(id, request.choices, request.reuse_prefix, request=request)
-    codec.check(request.logit_bias, "logit_bias")
+    group = SequenceGroup(id, request.choices, request.reuse_prefix, request=request)
+    tokenizer.check(request.logit_bias, "logit_bias")
     sequences: list[Sequence] = []
     for prompt in request.prompts:
         chat = isinstance(prompt, Conversation)
-        tokens, expected = codec.read(request, prompt, limit=context - 1)
+        tokens, expected = tokenizer.read(request, prompt, limit=context - 1)
         if not tokens:
             raise empty_prompt("messages" if chat else "prompt")
         rules = None
         if request.tools or request.constrains_content:
-            reasons = expected is not None and codec.dialect.reasons
-            rules = rules_for(request, expected, codec.decode(tokens[-_TAIL:]), reasons=reasons)
+            reasons = expected is not None and tokenizer.dialect.reasons
+            rules = rules_for(request, expected, tokenizer.decode(tokens[-_TAIL:]), reasons=reasons)
             expected = expected and replace(expected, json=request.constrains_content)
         elif request.verbatim:
             expected = None
-        job.input_tokens += len(tokens)
+        group.input_tokens += len(tokens)
         limit = min(request.sampling.max_tokens or context, context - len(tokens))
         limit = 0 if request.prompt_only else limit
-        echo = Echo(prompt, tokens, request.top_logprobs, codec) if request.echo else None
+        echo = Echo(prompt, tokens, request.top_logprobs, tokenizer) if request.echo else None
         sampler = functools.partial(_sampler, request, tokens)
         output = functools.partial(
             OutputProcessor,
             request=request,
-            codec=codec,
+            tokenizer=tokenizer,
             limit=limit,
             new_text=chat,
             expected=expected,
@@ -184,7 +189,7 @@ def create_sequences(
         )
         summary = sampler(0).summary_request(request.top_logprobs)
         for choice in range(request.n):
-            sequence = Sequence(job, tokens, sampler, output, len(sequences), choice == 0, rules)
+            sequence = Sequence(group, tokens, sampler, output, len(sequences), choice == 0, rules)
             sequence.scores, sequence.summary_request = echo.scores if echo else None, summary
             sequences.append(sequence)
     return sequences

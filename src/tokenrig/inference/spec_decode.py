@@ -1,30 +1,31 @@
-"""Speculative decoding: which sequences get guessed tokens, and how many a pass checks.
+"""Speculative decoding: decides how many draft tokens each sequence gets in a forward pass.
 
-The cost is modelled and not timed, so that a request which runs alone is always cut into the same
-passes, and so is rounded in the same way.
+The cost of a pass comes from a formula, and not from timing. So a request that runs alone is always
+split into the same passes, and its logits are always rounded in the same way.
 """
 
-from tokenrig.backends.backend import MOST_GUESSES, Backend, Cost
+from tokenrig.backends.backend import MAX_DRAFT_TOKENS, Backend, Cost
 from tokenrig.inference.kv_cache import PrefixCache
-from tokenrig.inference.ngram_proposer import Guess, NgramProposer
+from tokenrig.inference.ngram_proposer import Draft, NgramProposer
 from tokenrig.inference.sequence import Sequence
 
-MOST_EACH = 15
-# What the model of cost leaves out, such as attention, is not worth a smaller gain.
+MAX_DRAFT_PER_SEQ = 15
+# The least speed-up that is worth drafting for, since the formula leaves out costs such as
+# attention.
 _MARGIN = 1.05
 
-Guesses = dict[Sequence, list[int]]
+Drafts = dict[Sequence, list[int]]
 
 
 def least_chance(sequences: int, cost: Cost) -> float:
-    """Below this, a guess yields less for its cost than the pass does without it."""
+    """Returns the chance of acceptance below which a draft token costs more than it gains."""
     return sequences / cost.of(sequences)
 
 
 def allot(chances: list[list[float]], cost: Cost, spare: int, *, evenly: bool) -> list[int]:
-    """How many of each sequence's guesses give the most tokens for the time.
+    """How many of each sequence's drafts give the most tokens for the time.
 
-    The pass has room for `spare` guesses. Each sequence's chances must not rise. With `evenly`,
+    The pass has room for `spare` drafts. Each sequence's chances must not rise. With `evenly`,
     all sequences get the same number.
     """
     everyone = range(len(chances))
@@ -50,31 +51,31 @@ def allot(chances: list[list[float]], cost: Cost, spare: int, *, evenly: bool) -
 
 class SpecDecoder:
     def __init__(self, backend: Backend, cache: PrefixCache, batch_tokens: int) -> None:
-        assert backend.rewinds, "a wrong guess must be taken back"
+        assert backend.rewinds, "rejected draft tokens must be removed from the cache"
         self._backend, self._cache, self._batch_tokens = backend, cache, batch_tokens
 
-    def draft(self, sequences: list[Sequence]) -> Guesses:
-        """For a pass of these sequences alone. Guesses take only cells that nobody runs in."""
+    def draft(self, sequences: list[Sequence]) -> Drafts:
+        """Proposes drafts for a decode-only pass. They never cause a preemption."""
         backend, count = self._backend, len(sequences)
         least = least_chance(count, backend.cost)
-        guesses = [_guess(sequence, least) for sequence in sequences]
-        if not any(guess.tokens for guess in guesses):
+        drafts = [_propose(sequence, least) for sequence in sequences]
+        if not any(draft.tokens for draft in drafts):
             return {}
-        spare = min(MOST_GUESSES, self._batch_tokens - count)
-        chances = [guess.chances for guess in guesses]
-        # A backend that is slow to mix decodes with prompts is as slow with uneven guesses.
+        spare = min(MAX_DRAFT_TOKENS, self._batch_tokens - count)
+        chances = [draft.chances for draft in drafts]
+        # A backend that is slow to mix decodes with prompts is as slow with uneven drafts.
         counts = allot(chances, backend.cost, spare, evenly=not backend.mixes)
         if not self._cache.make_room(count + sum(counts)):
             return {}
-        allotted = zip(sequences, guesses, counts, strict=True)
-        return {sequence: guess.tokens[:taken] for sequence, guess, taken in allotted}
+        allotted = zip(sequences, drafts, counts, strict=True)
+        return {sequence: draft.tokens[:taken] for sequence, draft, taken in allotted}
 
 
-def _guess(sequence: Sequence, least_chance: float) -> Guess:
-    if not sequence.may_guess:
-        return Guess([], [])
+def _propose(sequence: Sequence, least_chance: float) -> Draft:
+    if not sequence.may_draft:
+        return Draft([], [])
     if sequence.proposer is None:
         sequence.proposer = NgramProposer(len(sequence.tokens))
-    # The pass gives one token more than it has guesses.
+    # The pass gives one token more than it has drafts.
     left = sequence.output.limit - sequence.output.count - 1
-    return sequence.proposer.guess(sequence.tokens, min(MOST_EACH, left), least_chance)
+    return sequence.proposer.propose(sequence.tokens, min(MAX_DRAFT_PER_SEQ, left), least_chance)

@@ -24,7 +24,7 @@ from tokenrig.models.tokenizer import PromptTokenizer
 _RUN = 64
 _CHARACTER = re.compile(rb"(?s).[\x80-\xbf]*")
 
-# With no more tokens than this to choose from, the reply is in markup and not in free text.
+# If the grammar allows at most this many tokens, the reply is in markup and not in free text.
 _FEW = 512
 
 # Whether anybody still waits for the grammar. It is asked between the steps of compiling.
@@ -49,9 +49,10 @@ _LIMITS = LLParserLimits(
 
 
 class GrammarVocabulary:
-    """The grammar sees just the text that the parser sees, so a marker's token is ordinary bytes.
+    """The model's vocabulary as llguidance sees it.
 
-    Its end token is one past the model's, and stands for all of `ends`.
+    The grammar sees the same text as the reply parser, so a special token such as <tool_call> is
+    ordinary bytes. The end token has the id after the model's last, and stands for all of `ends`.
     """
 
     def __init__(
@@ -122,10 +123,14 @@ def _run_of_bytes(pieces: list[bytes]) -> range:
 
 
 class GrammarMatcher:
-    def __init__(self, matcher: LLMatcher, lexicon: GrammarVocabulary, *, ignore_eos: bool) -> None:
+    """Follows one sequence through a compiled grammar. It is the sampler's `Constraint`."""
+
+    def __init__(
+        self, matcher: LLMatcher, vocabulary: GrammarVocabulary, *, ignore_eos: bool
+    ) -> None:
         self._matcher = matcher
-        self._lexicon = lexicon
-        self._ends = [] if ignore_eos else lexicon.ends
+        self._vocabulary = vocabulary
+        self._ends = [] if ignore_eos else vocabulary.ends
         self._forced: deque[int] = deque()
         self.complete = False
 
@@ -137,17 +142,17 @@ class GrammarMatcher:
     def allows(self, token: int) -> bool:
         if token in self._ends:
             return self._matcher.is_accepting()
-        return bool(self._lexicon.pieces[token] and self._matcher.validate_tokens([token]))
+        return bool(self._vocabulary.pieces[token] and self._matcher.validate_tokens([token]))
 
     def allowed(self) -> Ids:
-        lexicon = self._lexicon
+        vocabulary = self._vocabulary
         mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) != 0
         self._check()
-        mask[self._ends] = mask[lexicon.size]
-        ids: Ids = mask[: lexicon.size].nonzero()[0]
+        mask[self._ends] = mask[vocabulary.size]
+        ids: Ids = mask[: vocabulary.size].nonzero()[0]
         if len(ids) <= _FEW:
             # A model that would rather write prose finds "<" likelier than "<tool_call>".
-            spelling = [token for id in ids.tolist() for token in lexicon.spellings.get(id, ())]
+            spelling = [token for id in ids.tolist() for token in vocabulary.spellings.get(id, ())]
             ids = np.setdiff1d(ids, spelling, assume_unique=True) if spelling else ids
         if not len(ids):
             raise GrammarFailed("no token of this model continues it")
@@ -165,41 +170,43 @@ class GrammarMatcher:
 
 
 class GrammarCompiler:
-    def __init__(self, codec: PromptTokenizer) -> None:
-        self._codec = codec
+    """Compiles grammars on any thread, and caches the most recently used."""
+
+    def __init__(self, tokenizer: PromptTokenizer) -> None:
+        self._tokenizer = tokenizer
         self._lock = threading.Lock()
         self._building = threading.Lock()
         self._matchers: OrderedDict[bytes, LLMatcher] = OrderedDict()
 
-    def guides(
+    def matchers(
         self, rules: Rules, count: int, *, ignore_eos: bool, wanted: Wanted = lambda: True
     ) -> list[GrammarMatcher]:
         with self._building:
-            lexicon = self._lexicon
+            vocabulary = self._vocabulary
         key = hashlib.sha256(msgspec.json.encode(rules)).digest()
         with self._lock:
             matcher = self._matchers.get(key)
-        matcher = matcher or compile_rules(rules, lexicon, wanted)
+        matcher = matcher or compile_rules(rules, vocabulary, wanted)
         with self._lock:
             self._matchers[key] = matcher
             self._matchers.move_to_end(key)
             if len(self._matchers) > _KEPT:
                 self._matchers.popitem(last=False)
         return [
-            GrammarMatcher(matcher.deep_copy(), lexicon, ignore_eos=ignore_eos)
+            GrammarMatcher(matcher.deep_copy(), vocabulary, ignore_eos=ignore_eos)
             for _ in range(count)
         ]
 
     @functools.cached_property
-    def _lexicon(self) -> GrammarVocabulary:
-        codec = self._codec
-        pieces = [codec.visible_piece(token, markup=True) for token in range(codec.size)]
-        markers = [token for token in codec.marker_ids if token < codec.size]
-        return GrammarVocabulary(pieces, codec.reply_end_ids, markers)
+    def _vocabulary(self) -> GrammarVocabulary:
+        tokenizer = self._tokenizer
+        pieces = [tokenizer.visible_piece(token, markup=True) for token in range(tokenizer.size)]
+        markers = [token for token in tokenizer.marker_ids if token < tokenizer.size]
+        return GrammarVocabulary(pieces, tokenizer.reply_end_ids, markers)
 
 
 def compile_rules(
-    rules: Rules, lexicon: GrammarVocabulary, wanted: Wanted = lambda: True
+    rules: Rules, vocabulary: GrammarVocabulary, wanted: Wanted = lambda: True
 ) -> LLMatcher:
     """Runs on a thread of its own, since an ordinary stack is too small for llguidance."""
     # No more levels can lie on a path than there are objects and arrays.
@@ -210,13 +217,13 @@ def compile_rules(
         with _STACK_SIZE_LOCK:
             usual = threading.stack_size(stack)
             try:
-                compiling = thread.submit(_compile, rules, lexicon, wanted)
+                compiling = thread.submit(_compile, rules, vocabulary, wanted)
             finally:
                 threading.stack_size(usual)
         return compiling.result()
 
 
-def _compile(rules: Rules, lexicon: GrammarVocabulary, wanted: Wanted) -> LLMatcher:
+def _compile(rules: Rules, vocabulary: GrammarVocabulary, wanted: Wanted) -> LLMatcher:
     """Each attempt enforces less than the one before, but never less of a strict schema."""
     # A large schema repeats its small parts many times.
     compiles = functools.lru_cache(_CHECKS_KEPT)(_compiles)
@@ -237,8 +244,8 @@ def _compile(rules: Rules, lexicon: GrammarVocabulary, wanted: Wanted) -> LLMatc
         except RecursionError:
             continue
         end_if_unwanted()
-        matcher = LLMatcher(lexicon.tokenizer, grammar, log_level=0, limits=_LIMITS)
-        # The first mask is the dearest, and each copy inherits what it has built.
+        matcher = LLMatcher(vocabulary.tokenizer, grammar, log_level=0, limits=_LIMITS)
+        # The first mask is the slowest to compute, and each copy of the matcher inherits that work.
         matcher.compute_bitmask()
         if not matcher.is_error():
             return matcher

@@ -11,7 +11,7 @@ from pathlib import Path
 from tokenrig.config.machine import cache_folder
 from tokenrig.core.errors import Unavailable
 
-# What it gives is entered for as long as another process has the turn.
+# Makes a context that is entered for as long as another process holds the lock.
 Waiting = Callable[[], contextlib.AbstractContextManager[None]]
 
 
@@ -28,7 +28,7 @@ def is_entry(path: Path) -> bool:
 
 
 def size_of(path: Path) -> int:
-    """Of what is there now, while another process may be writing or deleting it."""
+    """Returns the current size, even while another process is writing or deleting the entry."""
     size = 0
     with contextlib.suppress(OSError):
         for file in files_of(path):
@@ -50,7 +50,7 @@ def remove(path: Path) -> None:
 
 @contextlib.contextmanager
 def locked(lock: Path, waiting: Waiting | None, *, of_group: bool = False) -> Iterator[None]:
-    """One process at a time. A lock `of_group` can be taken by the other users of a cache."""
+    """Holds a file lock. With `of_group`, the other users of a shared cache can take it too."""
     from filelock import FileLock, Timeout  # Slow to import, and a ready model doesn't need it.
 
     lock.parent.mkdir(parents=True, exist_ok=True)

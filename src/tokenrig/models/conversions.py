@@ -33,7 +33,7 @@ def ensure_conversion(
 
 
 def _note_conversion(target: Path, source: str) -> None:
-    """So that it is found even after its source has changed or gone."""
+    """Records a conversion's source, so that it is found even after the source changes or goes."""
     note = target.with_suffix(".source")
     # The cache may be read-only.
     with contextlib.suppress(OSError):
@@ -42,7 +42,7 @@ def _note_conversion(target: Path, source: str) -> None:
 
 
 def conversions() -> dict[Path, str | None]:
-    """Each with its source, if that is known. A file with no note beside it is someone else's."""
+    """Maps each conversion to its source, if known. A file with no note beside it is not ours."""
     found: dict[Path, str | None] = {}
     for path in sorted(cache_folder().absolute().glob("converted/*")):
         if path.suffix in _KINDS and cache.is_entry(path):
@@ -61,7 +61,10 @@ def remove_conversion(path: Path) -> None:
 
 
 def discard(source: str, in_use: Iterable[str]) -> int:
-    """The bytes freed. `in_use` are other models' sources, which may be or share these files."""
+    """Deletes what we made for a source, and returns the bytes freed.
+
+    `in_use` are other models' sources, which may be these files or share them.
+    """
     others = [anchored(other) for other in in_use]
     kept = set(map(os.path.realpath, others))
     if os.path.realpath(source) in kept:

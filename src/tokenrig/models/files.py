@@ -8,9 +8,9 @@ class ModelFiles(msgspec.Struct, frozen=True):
     gguf: str | None
     # The folder of a safetensors model, with its own tokenizer and chat template.
     original: str | None = None
-    # Worth telling whoever starts the server.
+    # Lines to log when the model is loaded.
     notes: tuple[str, ...] = ()
-    # On disk.
+    # The size of the weights on disk.
     weight_bytes: int = 0
     # The folder with the model in OpenVINO's format.
     graph: str | None = None

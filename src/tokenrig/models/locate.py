@@ -20,10 +20,11 @@ from tokenrig.models.progress import Report, on_standard_error
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _OR_GGUF = "or run GGUF on the llamacpp engine."
 
-# What is wanted: GGUF or safetensors to convert; or safetensors as they are, with or without the
-# model's own code; or an OpenVINO export or safetensors to convert to one.
+# The files that an engine wants. "gguf" and "openvino" mean that format, or else safetensors to
+# convert to it. The other two mean safetensors as they are, without or with the model's own code.
 Form = Literal["gguf", "safetensors", "safetensors and code", "openvino"]
-# It may refuse a safetensors model by the folder that holds all its files but the weights.
+# Given a folder with all of a safetensors model's files but the weights, it raises to refuse the
+# model.
 Check = Callable[[Path], None] | None
 
 
@@ -43,7 +44,7 @@ class Located(msgspec.Struct, frozen=True):
 
     @property
     def stamps(self) -> list[tuple[str, int, int]]:
-        """They change if a file does."""
+        """Returns a fingerprint of each file, which changes if the file does."""
         return [(str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in self.paths]
 
     @property
@@ -120,12 +121,12 @@ def is_local_export(source: str) -> bool:
 
 
 def anchored(source: str) -> str:
-    """The same source from any working folder."""
+    """Returns the source in a form that doesn't depend on the working folder."""
     return str(_expanded(source).absolute()) if is_local(source) else source
 
 
 def check_local(source: str) -> None:
-    """A quick look, which loads no library: that there is a model, not that it will run."""
+    """Checks quickly, without loading a library, that there is a model. It may still not run."""
     if not is_local(source):
         raise InvalidInput(f"There is no file or folder '{source}' on the server's machine.")
     name, selector = split_source(source)

@@ -38,7 +38,7 @@ _COMPANIONS = {
 
 
 def check_config(name: str, folder: Path, listing: Collection[str]) -> None:
-    """Of a safetensors model, whose weights need not be in `folder` yet."""
+    """Checks a safetensors model, whose weights need not be in `folder` yet."""
     if MODULES in listing:
         return
     config = read_json_object(folder / "config.json")
@@ -65,7 +65,7 @@ def is_classifier(head: str) -> bool:
 
 
 def check_gguf(file: GgufFile) -> None:
-    """A file's name doesn't always show that it only goes with a model."""
+    """Refuses a companion file, such as an adapter or a draft model. Its name may not show that."""
     kind, architecture = (
         str(file.metadata.get(f"general.{key}")) for key in ("type", "architecture")
     )

@@ -31,7 +31,7 @@ class Pruned(NamedTuple):
 
 
 def prune(models: Collection[Needed], *, dry_run: bool) -> Iterator[Pruned]:
-    """What is removed, or with `dry_run` would be, and what would be but for an obstacle."""
+    """Yields what it removes (with `dry_run`, would remove), and what it could not remove."""
     for path in _unneeded(models):
         kind: Kind = "packed copy" if path.suffix == ".packed" else "conversion"
         size, obstacle = cache.size_of(path), None
@@ -79,7 +79,7 @@ def _unneeded(models: Collection[Needed]) -> list[Path]:
 
 
 def _uses_of(source: str, model: Needed, uses: list[usage.Use]) -> list[usage.Use]:
-    """That of the engine which is tried first, and that of the one which ran it last."""
+    """Returns the uses by the engine that is tried first, and by the one that ran it last."""
     own = [
         use
         for use in uses

@@ -16,7 +16,7 @@ MOST_CHARACTERS_A_TOKEN = 128
 
 
 class PromptTokenizer:
-    """Several threads may use it at once."""
+    """A model's tokenizer with its chat template. Several threads may use it at once."""
 
     def __init__(
         self, vocabulary: Vocabulary, template: str | None, size: int, tool_format: str = "auto"
@@ -102,7 +102,10 @@ class PromptTokenizer:
 
     @functools.cached_property
     def reply_end_ids(self) -> frozenset[int]:
-        """What ends a reply that is parsed. Files call harmony's <|end|> an end, for one."""
+        """The tokens that end a parsed reply.
+
+        They can differ from the files' end tokens, which include harmony's <|end|>, for example.
+        """
         format, added = self.dialect.format, self._vocabulary.added
         ends = {added[text].id for text in format.ends if text in added}
         # A model with none of the format's own end tokens has no other way to stop.

@@ -25,7 +25,7 @@ class Use(msgspec.Struct, frozen=True):
     source: str
     engine: str
     weights: str | None
-    # By name, so that the cache can be moved.
+    # File names instead of paths, so that the cache can be moved.
     conversions: tuple[str, ...]
 
 
@@ -44,7 +44,7 @@ def record(settings: ModelSettings, files: ModelFiles) -> None:
 
 
 def recorded() -> dict[Path, Use]:
-    """By the file that holds each, with the latest last."""
+    """Returns the recorded uses by the file that holds each, oldest first."""
     found = []
     for path in cache_folder().glob("uses/*.json"):
         with contextlib.suppress(OSError, msgspec.DecodeError):
@@ -77,7 +77,7 @@ def _release_all() -> None:
 
 @contextlib.contextmanager
 def unheld(conversion: Path) -> Iterator[None]:
-    """Keeps others from taking it into use. Raises `BlockingIOError` if one has."""
+    """Locks a conversion against use. Raises `BlockingIOError` if a process is using it."""
     with _open_lock(conversion) as file:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield

@@ -91,12 +91,12 @@ def test_sizes_come_from_the_model(load, start):
     assert (backend.context, backend.vocabulary_size) == (CONTEXT, len(TOKENS))
 
 
-@pytest.mark.parametrize(("kind", "lanes"), [("plain", 64), ("recurrent", 40)])
-def test_recurrent_states_count_against_memory(load, start, monkeypatch, kind, lanes):
+@pytest.mark.parametrize(("kind", "max_seqs"), [("plain", 64), ("recurrent", 40)])
+def test_recurrent_states_count_against_memory(load, start, monkeypatch, kind, max_seqs):
     model, state_bytes = load(kind), 2 * 64 * (16 + 3) * 4
     memory = model.weight_bytes + 2 * 40 * state_bytes
     monkeypatch.setattr("tokenrig.backends.sizing.available_memory", lambda: memory)
-    assert start(model).lanes == lanes
+    assert start(model).max_seqs == max_seqs
 
 
 def test_weights_that_have_been_read_are_counted_once(load, closing, monkeypatch):
@@ -170,7 +170,7 @@ def test_a_batch_that_does_not_fit_changes_nothing(load, start):
     assert len(backend.forward([Slice(0, 200, [5], True), Slice(1, 0, words(55, 1), True)])) == 2
 
 
-def test_a_recurrent_lane_refuses_to_be_rewound(load, start):
+def test_a_recurrent_sequence_refuses_to_be_rewound(load, start):
     backend = start(load("recurrent"))
     backend.forward([Slice(0, 0, words(20, 0), False)])
     with pytest.raises(Unavailable, match="prefix_cache"):
@@ -235,8 +235,8 @@ def smol_rig(smol, start, closing):
     model = closing(LlamaModel(smol.gguf, ModelSettings("m"), with_vocabulary=False))
     backend = start(model, slots=3, cache_tokens=256, batch_tokens=32)
     vocabulary = HuggingFaceVocabulary(Path(smol.original))
-    codec = PromptTokenizer(vocabulary, vocabulary.chat_template, backend.vocabulary_size)
-    return Rig(backend, backend.context, slots=3, batch_tokens=32, codec=codec)
+    tokenizer = PromptTokenizer(vocabulary, vocabulary.chat_template, backend.vocabulary_size)
+    return Rig(backend, backend.context, slots=3, batch_tokens=32, tokenizer=tokenizer)
 
 
 def test_a_real_model_answers_each_user_of_a_shared_prompt_their_own_question(smol_rig):
@@ -257,7 +257,7 @@ def test_a_real_model_resumes_its_reply_after_a_preemption(smol_rig):
     def count(start, length):
         return "".join(f" {number}," for number in range(start, start + length))
 
-    prompts = [smol_rig.codec.encode(RawText(count(start, 15))) for start in (10, 40, 70)]
+    prompts = [smol_rig.tokenizer.encode(RawText(count(start, 15))) for start in (10, 40, 70)]
     records = [smol_rig.ask(prompt, 32, temperature=0) for prompt in prompts]
     smol_rig.finish()
     assert smol_rig.preempted

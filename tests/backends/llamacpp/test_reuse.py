@@ -107,7 +107,7 @@ def test_diverging_in_the_middle(trial):
 def test_a_window_can_be_rewound_as_far_as_it_claims(trial):
     rig = trial.rig()
     first = rig.answer(words(700, 0), 1)
-    shortest = rig.backend.shortest(rig.batches[0][0].lane, 700)
+    shortest = rig.backend.shortest(rig.batches[0][0].seq_id, 700)
     assert 400 < shortest < 690
     second = rig.answer([*first.tokens[:shortest], 5])
     assert second.cached == shortest
@@ -117,7 +117,7 @@ def test_a_window_can_be_rewound_as_far_as_it_claims(trial):
 @pytest.mark.parametrize("model", ["window"], indirect=True)
 def test_the_comparison_catches_a_naive_reuse_of_a_window(trial):
     rig = trial.rig()
-    rig.backend.rewinds, rig.backend.shortest = True, lambda lane, length: 0
+    rig.backend.rewinds, rig.backend.shortest = True, lambda seq_id, length: 0
     rig.answer(words(700, 0))
     second = rig.answer(words(100, 0) + words(3, 1))
     assert second.cached == 100

@@ -126,11 +126,11 @@ def native(source, *, threads=1, kernels=None, **options):
         yield load_backend(load, MemoryBudget(), library)
 
 
-def all_logits(backend, tokens, lane=0):
+def all_logits(backend, tokens, seq_id=0):
     rows = []
     for start in range(0, len(tokens), 100):
         piece = tokens[start : start + 100]
-        rows.append(np.array(backend.forward([Slice(lane, start, piece, True, len(piece) - 1)])))
+        rows.append(np.array(backend.forward([Slice(seq_id, start, piece, True, len(piece) - 1)])))
     return np.concatenate(rows)
 
 

@@ -125,7 +125,7 @@ def test_nan_fails_its_own_request_and_no_other(tmp_path, architecture):
     table.data[7].view(np.uint8)[:] = 0xFF
     table.data.flush()
     with native(path) as backend:
-        clean = all_logits(backend, [20, 21, 22], lane=1)
+        clean = all_logits(backend, [20, 21, 22], seq_id=1)
         assert np.isnan(all_logits(backend, [20, 7, *range(20, 60)])[-1]).all()
         backend.truncate(0, 0)
         assert same_bits(backend.forward([Slice(0, 0, [20, 21, 22], True)])[0], clean[-1])

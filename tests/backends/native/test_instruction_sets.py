@@ -43,7 +43,7 @@ def exercise(tiny_models, tmp_path_factory):
             weights[:] = data
             limits = Limits(tokens=311, outputs=100, context=LENGTH, threads=threads)
             backend = NativeBackend(
-                graph, kernels, weights, layout, limits, capacity=LENGTH, lanes=2
+                graph, kernels, weights, layout, limits, capacity=LENGTH, max_seqs=2
             )
             rows.append(all_logits(backend, tokens[:100]))
             rows.append(np.array(backend.forward([Slice(0, 100, tokens[100:411], True)])))

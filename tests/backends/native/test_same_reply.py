@@ -76,8 +76,8 @@ def test_company_changes_no_bit_of_a_reply(tiny_models, architecture):
         activity = rig.scheduler.activity
         happened["preemption"] += len(rig.preempted)
         happened["prefix reuse"] += sum(record.cached for record in rig.records)
-        happened["right guess"] += activity.accepted
-        happened["wrong guess"] += activity.drafted - activity.accepted
+        happened["accepted draft"] += activity.accepted
+        happened["rejected draft"] += activity.drafted - activity.accepted
 
     check()
     assert all(happened.values()), happened

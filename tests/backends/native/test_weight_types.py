@@ -35,7 +35,7 @@ def test_embedding_and_product(tmp_path, monkeypatch, type):
     weights = map_weights(tmp_path / "packed", layout)
     with contextlib.closing(abi.Library(str(choose_kernels().path))) as kernels:
         limits = Limits(100, 100, 100, 1)
-        backend = NativeBackend(graph, kernels, weights, layout, limits, capacity=100, lanes=1)
+        backend = NativeBackend(graph, kernels, weights, layout, limits, capacity=100, max_seqs=1)
         logits = all_logits(backend, list(range(VOCABULARY)))
 
     stored = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors}

@@ -141,15 +141,17 @@ def test_preempted_requests_equal_generate(llama):
     Reference(llama).check(*records)
 
 
-def test_long_prompts_and_unequal_lanes_attend_in_several_groups(tmp_path):
+def test_long_prompts_and_unequal_sequences_attend_in_several_groups(tmp_path):
     save_model(tmp_path, max_position_embeddings=1024)
     rig = rig_for(load(tmp_path), batch_tokens=512)
     records = [rig.ask(words(length, length), 4, temperature=0) for length in (600, 3, 9, 290)]
     rig.finish()
     Reference(tmp_path).check(*records)
-    decodes = [Slice(lane, start, [0], True) for lane, start in enumerate((600, 3, 9, 290, 300))]
+    decodes = [
+        Slice(seq_id, start, [0], True) for seq_id, start in enumerate((600, 3, 9, 290, 300))
+    ]
     groups = attention.group(attention.in_row_order(decodes), most_cells=2048)
-    assert [group.lanes for group in groups] == [[1, 2], [3, 4], [0]]
+    assert [group.seq_ids for group in groups] == [[1, 2], [3, 4], [0]]
 
 
 def test_a_batch_that_does_not_fit_changes_nothing_and_shared_cells_count_once(llama):
@@ -164,7 +166,7 @@ def test_a_batch_that_does_not_fit_changes_nothing_and_shared_cells_count_once(l
     np.testing.assert_allclose(row, expected[0], atol=1e-3)
 
 
-def test_nan_in_one_lane_reaches_no_other(llama):
+def test_nan_in_one_sequence_reaches_no_other(llama):
     backend = load(llama).backend
     backend.forward([Slice(0, 0, words(9, 1), False), Slice(1, 0, words(3, 2), False)])
     with torch.inference_mode():
@@ -183,14 +185,14 @@ def test_16_bit_weights_are_batched_and_stay_near_float32(
     # Several blocks to a matrix, and the last one short.
     monkeypatch.setattr(device, "_SMALL_BLOCK", 1)
     generator = load(save_model(tmp_path, attention_bias=True), weights=weights)
-    prompts = [words(3 + lane, lane) for lane in range(7)]
+    prompts = [words(3 + seq_id, seq_id) for seq_id in range(7)]
     rows = generator.backend.forward([Slice(n, 0, p, True) for n, p in enumerate(prompts)])
     reference = Reference(tmp_path)
     expected = np.concatenate([reference.generate(prompt, 1)[1] for prompt in prompts])
     assert 1e-4 < relative_error(np.array(rows), expected) < tolerance
 
 
-def test_right_and_wrong_guesses_change_no_logit(llama):
+def test_right_and_wrong_drafts_change_no_logit(llama):
     logits = []
     for speculation in (False, True):
         rig = rig_for(load(llama), batch_tokens=64, speculation=speculation)

@@ -36,12 +36,12 @@ class Rig:
     def __init__(self, folder, cache_tokens=256, graph=None, **settings):
         graph = graph or Path(prepare_graph(str(folder), "f32", lambda _: None).graph)
         settings = ModelSettings("tiny", weights="f32", cache_type="f32", **settings)
-        self.codec = PromptTokenizer(
+        self.tokenizer = PromptTokenizer(
             HuggingFaceVocabulary(folder), None, read_shape(graph).vocabulary
         )
         self.pipeline = Pipeline(graph, settings, 1, cache_tokens)
         self.scheduler = PipelineScheduler(self.pipeline, settings, self._receive)
-        self.events, self.failures, self.jobs = defaultdict(list), [], 0
+        self.events, self.failures, self.requests = defaultdict(list), [], 0
 
     def _receive(self, report):
         if isinstance(report, Failed):
@@ -51,12 +51,12 @@ class Rig:
                 self.events[id] += events
 
     def submit(self, prompt=PROMPT, n=1, seed=None, scored=True, **sampling):
-        self.jobs += 1
+        self.requests += 1
         options = Sampling(**{"temperature": 0} | sampling)
         prompts = (TokenIds(tuple(prompt)),)
         top = 0 if scored else None
         request = Generation(prompts, options, n, seed=seed, ignore_eos=True, top_logprobs=top)
-        sequences = create_sequences(self.jobs, request, self.codec, 256)
+        sequences = create_sequences(self.requests, request, self.tokenizer, 256)
         self.scheduler.add(sequences)
         return sequences
 
@@ -213,8 +213,8 @@ def test_nan_fails_its_own_request_and_no_other(poisoned, sampling, max_tokens, 
     poisoned.submit((5, 11, 9), **options)
     poisoned.submit((5, 9, 8), **options)
     poisoned.finish()
-    assert poisoned.failures == [poisoned.jobs - 1]
-    assert poisoned.events[poisoned.jobs][-1].output_tokens == max_tokens
+    assert poisoned.failures == [poisoned.requests - 1]
+    assert poisoned.events[poisoned.requests][-1].output_tokens == max_tokens
 
 
 def test_a_sound_token_that_looks_like_nans_is_kept(folder, monkeypatch):

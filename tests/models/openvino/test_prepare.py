@@ -37,10 +37,10 @@ def prepared(folder, weights=None):
 def worst_error(graph, original):
     """Between the logprobs of a sampled reply, and transformers' for the same tokens."""
     pipeline = Pipeline(graph, ModelSettings("tiny", weights="f32", cache_type="f32"), 1, 256)
-    ticket = pipeline.add(PROMPT, Sampling(), limit=24, scored=True)
+    handle = pipeline.add(PROMPT, Sampling(), limit=24, scored=True)
     while pipeline.busy:
         pipeline.step()
-    tokens, logprobs = zip(*ticket.read(), strict=True)
+    tokens, logprobs = zip(*handle.read(), strict=True)
     rows = transformers_logits(original, [*PROMPT, *tokens])[len(PROMPT) - 1 : -1]
     expected = rows[np.arange(24), tokens] - np.log(np.exp(rows).sum(axis=1))
     return np.abs(expected - logprobs).max()

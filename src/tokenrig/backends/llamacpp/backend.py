@@ -1,6 +1,6 @@
-"""llama.cpp's C API. It moves between releases, so it stays in this file and `embedder.py`.
+"""The backend over llama.cpp's C API.
 
-glibc asks for them in a worker, because of its environment.
+That API changes between releases, so only this file and `encoder.py` use it.
 """
 
 import contextlib
@@ -51,7 +51,10 @@ _errors: deque[str] = deque(maxlen=4)
 
 
 def is_worth_copying(gguf: Path) -> bool:
-    """A mapped file gets no huge pages. But the system can drop its pages, and not a copy's."""
+    """Whether to read the weights into memory instead of mapping their file.
+
+    A mapped file gets no huge pages. But the system can drop its pages, and not those of a copy.
+    """
     try:
         offered = "[never]" not in _MODES.read_text()
         size = sum(gguf.with_name(name).stat().st_size for name in gguf_parts(gguf.name))
@@ -62,7 +65,11 @@ def is_worth_copying(gguf: Path) -> bool:
 
 @contextlib.contextmanager
 def small_pages() -> Iterator[None]:
-    """For the cache, which gains no speed from huge pages and can be slower to clear in them."""
+    """Turns huge pages off while the KV cache is allocated.
+
+    A worker's environment makes glibc ask for them. The cache gains no speed from them, and can be
+    slower to clear in them.
+    """
     prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
     if prctl is None or prctl(_PR_GET_THP_DISABLE, *_arguments(0)) != 0:
         yield
@@ -99,7 +106,7 @@ def has_gpu() -> bool:
 
 
 def free_device_memory(kind: int) -> int:
-    """Of all of ggml's devices of this type, between which a model's layers are divided."""
+    """Sums over ggml's devices of this type, since a model's layers are divided between them."""
     ggml, total = c.llama_cpp._lib, 0
     ggml.ggml_backend_dev_get.restype = ctypes.c_void_p
     for index in range(ggml.ggml_backend_dev_count()):
@@ -228,7 +235,8 @@ class LlamaContext:
         params.type_k = params.type_v = CACHE_TYPES[settings.cache_type][0]
         if settings.flash_attention is not None:
             params.flash_attn_type = int(settings.flash_attention)
-        # One pool for all lanes: a prefix is shared without copying, and no lane has a quota.
+        # One pool for all sequences: a prefix is shared without copying, and no sequence has a
+        # quota.
         params.kv_unified = True
         params.no_perf = True
         with small_pages():
@@ -243,12 +251,12 @@ class LlamaContext:
         self.batch = c.llama_batch_ext_init(self.handle)
         self._position = ctypes.c_int32()
 
-    def add(self, lane: int, start: int, tokens: Sequence[int]) -> int:
+    def add(self, seq_id: int, start: int, tokens: Sequence[int]) -> int:
         """Gives the last token's index in the batch."""
         batch, position = self.batch, self._position
         add, place = c.llama_batch_ext_add_token, c.llama_batch_ext_set_pos
         for position.value, token in enumerate(tokens, start):
-            index: int = add(batch, lane, token)
+            index: int = add(batch, seq_id, token)
             if index < 0:
                 raise Unavailable(f"llama.cpp refused token {token} (status {index}).")
             place(batch, index, position)
@@ -289,7 +297,9 @@ class LlamaBackend:
         ):
             raise refusal
         budget = budget or MemoryBudget()
-        (self.context, self.capacity, self.lanes), cache_bytes = model.fit_cache(settings, budget)
+        (self.context, self.capacity, self.max_seqs), cache_bytes = model.fit_cache(
+            settings, budget
+        )
         budget.claim(model.weight_bytes + cache_bytes, on_gpu=model.on_gpu)
         self.vocabulary_size: int = c.llama_vocab_n_tokens(model.vocab)
         self._window: int = c.llama_model_n_swa(model.handle)
@@ -298,14 +308,14 @@ class LlamaBackend:
         self.mixes = model.on_gpu
         self.cost = GPU_COST if model.on_gpu else _CPU_COST
 
-        batch, outputs = step_limits(settings, self.lanes)
+        batch, outputs = step_limits(settings, self.max_seqs)
         self._native = LlamaContext(
             model,
             settings,
             threads,
             n_ctx=max(self.capacity, batch),
             n_batch=batch,
-            n_seq_max=self.lanes,
+            n_seq_max=self.max_seqs,
             n_outputs_max=outputs,
             swa_full=False,
         )
@@ -321,8 +331,8 @@ class LlamaBackend:
         native = self._native
         wanted: list[int] = []
         c.llama_batch_ext_clear(native.batch)
-        for lane, start, tokens, wants_logits, earlier, _ in batch:
-            last = native.add(lane, start, tokens)
+        for seq_id, start, tokens, wants_logits, earlier, _ in batch:
+            last = native.add(seq_id, start, tokens)
             if wants_logits:
                 wanted += range(last - earlier, last + 1)
         for index in wanted:
@@ -333,21 +343,22 @@ class LlamaBackend:
             np.frombuffer(self._row.from_address(ctypes.addressof(row)), np.float32) for row in rows
         ]
 
-    def shortest(self, lane: int, length: int) -> int:
+    def shortest(self, seq_id: int, length: int) -> int:
         if self._whole_only:
             return length
         # Removing a suffix reports success even when the window before it has been overwritten.
-        oldest = c.llama_memory_seq_pos_min(self._memory, lane) if self._window else 0
+        oldest = c.llama_memory_seq_pos_min(self._memory, seq_id) if self._window else 0
         if oldest < 0:
             return length + 1
         return min(length, oldest + self._window) if oldest else 0
 
     def copy(self, source: int, target: int, length: int) -> None:
-        # Some of the caches that only copy whole lanes abort if given an end, even the right one.
+        # Some of the caches that only copy whole sequences abort if given an end, even the right
+        # one.
         c.llama_memory_seq_cp(self._memory, source, target, 0, -1 if self._whole_only else length)
 
-    def truncate(self, lane: int, length: int) -> None:
-        if not c.llama_memory_seq_rm(self._memory, lane, length, -1):
+    def truncate(self, seq_id: int, length: int) -> None:
+        if not c.llama_memory_seq_rm(self._memory, seq_id, length, -1):
             raise Unavailable("This model's cache can't be rewound. Set prefix_cache = false.")
 
     def wipe(self) -> None:
@@ -360,10 +371,10 @@ class LlamaBackend:
         self._native.close()
 
     def _forgets_positions(self) -> bool:
-        """Whether a lane is a running state, whose only usable prefix is the whole of it.
+        """Whether the cache is a recurrent state, which can't be cut back to a prefix.
 
-        The cache itself is asked: some models that llama.cpp calls neither recurrent nor hybrid,
-        such as DeepSeek V4, have such a state too.
+        The cache itself is probed, because some models that llama.cpp calls neither recurrent nor
+        hybrid, such as DeepSeek V4, have such a state too.
         """
         self.forward([Slice(0, 0, [0, 0], wants_logits=False)])
         oldest: int = c.llama_memory_seq_pos_min(self._memory, 0)

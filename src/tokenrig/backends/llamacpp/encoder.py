@@ -19,7 +19,7 @@ _POOLING = {"mean": 1, "cls": 2, "last": 3}
 _UNPOOLED = 0
 
 # An input's number, a position in it, and the token there.
-_Cell = tuple[int, int, int]
+_BatchToken = tuple[int, int, int]
 
 
 def is_for_embedding(model: LlamaModel) -> bool:
@@ -46,7 +46,7 @@ class LlamaEncoder:
         self.vocabulary_size: int = c.llama_vocab_n_tokens(model.vocab)
         self.width: int = c.llama_model_n_embd_out(model.handle)
         self._vocabulary = vocabulary
-        self._codec = PromptTokenizer(vocabulary, None, self.vocabulary_size)
+        self._tokenizer = PromptTokenizer(vocabulary, None, self.vocabulary_size)
         self._causal = _is_causal(model)
         self.pooling = _choose_pooling(model, settings, causal=self._causal)
 
@@ -56,7 +56,7 @@ class LlamaEncoder:
         unshared = msgspec.structs.replace(settings, prefix_cache=False, cache_tokens=None)
         if self._causal:
             self.context = min(self.context, model.fit_cache(unshared, budget)[0].context)
-        # A model that reads both ways takes an input in one piece. Any other takes it in slices.
+        # A bidirectional model must get each input whole. A causal one can get it in slices.
         tokens = max(settings.batch_tokens, settings.slots + 1, 0 if self._causal else self.context)
         # With mean pooling, llama.cpp aborts unless the slots divide a batch evenly.
         self._slice = math.ceil(tokens / settings.slots) * settings.slots
@@ -95,19 +95,19 @@ class LlamaEncoder:
         return self._vocabulary.encode(text, add_start=False)
 
     def write(self, tokens: Sequence[int]) -> str:
-        return self._codec.decode(tokens)
+        return self._tokenizer.decode(tokens)
 
     def embed(self, inputs: Sequence[Sequence[int]]) -> Matrix:
         if self._native.memory:
             # A NaN that is left in a cell gets through the attention mask.
             c.llama_memory_clear(self._native.memory, not self._clean)
         self._clean = False
-        cells = [(i, *cell) for i, tokens in enumerate(inputs) for cell in enumerate(tokens)]
+        entries = [(i, *entry) for i, tokens in enumerate(inputs) for entry in enumerate(tokens)]
         matrix = np.zeros((len(inputs), self.width), np.float32)
         if self._causal:
-            self._pool_slices(cells, [len(tokens) for tokens in inputs], matrix)
+            self._pool_slices(entries, [len(tokens) for tokens in inputs], matrix)
         else:
-            self._process(cells, wanted=True)
+            self._process(entries, wanted=True)
             for i, row in enumerate(matrix):
                 row[:] = self._row(c.llama_get_embeddings_seq(self._native.handle, i))
         self._clean = bool(np.isfinite(matrix).all())
@@ -119,27 +119,27 @@ class LlamaEncoder:
     def close(self) -> None:
         self._native.close()
 
-    def _pool_slices(self, cells: list[_Cell], lengths: list[int], matrix: Matrix) -> None:
+    def _pool_slices(self, entries: list[_BatchToken], lengths: list[int], matrix: Matrix) -> None:
         """Sums are as good as means, since every vector is normalized."""
         if self.pooling == "cls":
-            cells = [cell for cell in cells if cell[1] == 0]
+            entries = [entry for entry in entries if entry[1] == 0]
         elif self.pooling == "last":
-            before = [cell for cell in cells if cell[1] < lengths[cell[0]] - 1]
-            cells = [cell for cell in cells if cell[1] == lengths[cell[0]] - 1]
+            before = [entry for entry in entries if entry[1] < lengths[entry[0]] - 1]
+            entries = [entry for entry in entries if entry[1] == lengths[entry[0]] - 1]
             for start in range(0, len(before), self._slice):
                 self._process(before[start : start + self._slice], wanted=False)
-        for start in range(0, len(cells), self._slice):
-            part = cells[start : start + self._slice]
+        for start in range(0, len(entries), self._slice):
+            part = entries[start : start + self._slice]
             self._process(part, wanted=True)
             for place, (i, _, _) in enumerate(part):
                 matrix[i] += self._row(c.llama_get_embeddings_ith(self._native.handle, place))
 
-    def _process(self, cells: list[_Cell], *, wanted: bool) -> None:
+    def _process(self, entries: list[_BatchToken], *, wanted: bool) -> None:
         native = self._native
         c.llama_set_embeddings(native.handle, wanted)
         c.llama_batch_ext_clear(native.batch)
-        for lane, position, token in cells:
-            index = native.add(lane, position, (token,))
+        for seq_id, position, token in entries:
+            index = native.add(seq_id, position, (token,))
             c.llama_batch_ext_set_output_embd(native.batch, index, wanted)
         native.process(self._how)
 
@@ -152,7 +152,7 @@ class LlamaEncoder:
 def _is_causal(model: LlamaModel) -> bool:
     if model.setting("attention.causal") == "false" or c.llama_model_has_encoder(model.handle):
         return False
-    # Some architectures read both ways without saying so. Those keep no cache.
+    # Some architectures are bidirectional without saying so. They show it by having no KV cache.
     trial = LlamaContext(
         model, ModelSettings("trial"), 1, n_ctx=16, n_batch=16, embeddings=True, pooling_type=0
     )

@@ -23,8 +23,8 @@ from tokenrig.backends.native.graph import Graph
 from tokenrig.backends.native.program import Limits, Program, working_bytes
 from tokenrig.core.errors import Unavailable
 
-# Each sequence may end in a page that is not full, and may have one that repeats the part of a
-# shared page before the place where it went its own way.
+# Each sequence may waste two pages: its last may not be full, and one may be a copy of the shared
+# page in which it diverged.
 SPARE_PAGES = 2
 
 
@@ -103,9 +103,9 @@ def map_weights(path: Path, layout: packing.Layout) -> Bytes:
     return weights
 
 
-def memory_needed(graph: Graph, limits: Limits, *, capacity: int, lanes: int) -> int:
+def memory_needed(graph: Graph, limits: Limits, *, capacity: int, max_seqs: int) -> int:
     """The most that a backend takes besides its weights."""
-    return _cache_bytes(graph, pool_pages(capacity, lanes)) + working_bytes(graph, limits)
+    return _cache_bytes(graph, pool_pages(capacity, max_seqs)) + working_bytes(graph, limits)
 
 
 def _cache_bytes(graph: Graph, pages: int) -> int:
@@ -126,22 +126,22 @@ class NativeBackend:
         limits: Limits,
         *,
         capacity: int,
-        lanes: int,
+        max_seqs: int,
     ) -> None:
         self.vocabulary_size, self.context = graph.vocabulary_size, limits.context
         self.model_context = graph.context
-        self.capacity, self.lanes = capacity, lanes
+        self.capacity, self.max_seqs = capacity, max_seqs
         self._kernels, self._limits = kernels, limits
         self._program = Program(graph, kernels, weights, layout, limits)
 
         def integers(count: int) -> NDArray[np.int32]:
             return kernels.allocate(4 * count).view(np.int32)
 
-        pages, width = pool_pages(capacity, lanes), pages_for(limits.context)
+        pages, width = pool_pages(capacity, max_seqs), pages_for(limits.context)
         self._cache = kernels.allocate(_cache_bytes(graph, pages))
-        table = integers(lanes * width).reshape(lanes, width)
+        table = integers(max_seqs * width).reshape(max_seqs, width)
         self._page_table = PageTable(table, pages)
-        self._tokens, self._copies = integers(3 * limits.tokens), integers(2 * lanes)
+        self._tokens, self._copies = integers(3 * limits.tokens), integers(2 * max_seqs)
         self._logits: list[SummarizedLogits] = [
             row.view(SummarizedLogits) for row in self._program.logits
         ]
@@ -156,19 +156,19 @@ class NativeBackend:
         table, step = self._page_table, self._step
         copies: list[int] = []
         for piece in batch:
-            table.extend(piece.lane, len(piece.tokens), copies)
+            table.extend(piece.seq_id, len(piece.tokens), copies)
         # Attention reads a shared prefix once for the tokens that lie side by side.
-        ordered = sorted(batch, key=lambda piece: table.first_page(piece.lane))
+        ordered = sorted(batch, key=lambda piece: table.first_page(piece.seq_id))
         # Each token's id, position and sequence. Those that want logits come first.
         wanting: list[int] = []
         others: list[int] = []
         rows = {}
         for piece in ordered:
-            lane, cut, first = piece.lane, len(piece.tokens) - piece.rows, len(wanting) // 3
+            seq_id, cut, first = piece.seq_id, len(piece.tokens) - piece.rows, len(wanting) // 3
             for index, token in enumerate(piece.tokens):
-                (others if index < cut else wanting).extend((token, piece.start + index, lane))
-            rows[lane] = range(first, len(wanting) // 3)
-            for row in rows[lane]:
+                (others if index < cut else wanting).extend((token, piece.start + index, seq_id))
+            rows[seq_id] = range(first, len(wanting) // 3)
+            for row in rows[seq_id]:
                 self._ask_for_summary(row, piece.summary)
         step.output_count = len(wanting) // 3
         wanting += others
@@ -177,16 +177,16 @@ class NativeBackend:
         step.copy_count = len(copies) // 2
         self._copies[: len(copies)] = copies
         self._program.run(step)
-        return [self._result(row, piece.summary) for piece in batch for row in rows[piece.lane]]
+        return [self._result(row, piece.summary) for piece in batch for row in rows[piece.seq_id]]
 
-    def shortest(self, lane: int, length: int) -> int:
+    def shortest(self, seq_id: int, length: int) -> int:
         return 0
 
     def copy(self, source: int, target: int, length: int) -> None:
         self._page_table.share(source, target, length)
 
-    def truncate(self, lane: int, length: int) -> None:
-        self._page_table.truncate(lane, length)
+    def truncate(self, seq_id: int, length: int) -> None:
+        self._page_table.truncate(seq_id, length)
 
     def wipe(self) -> None:
         """Nothing to erase: no result depends on what lies past a sequence's own tokens."""
@@ -214,18 +214,20 @@ class NativeBackend:
         return logits
 
     def _check(self, batch: Sequence[Slice]) -> None:
-        """The scheduler sends no such batch, but the kernels would write out of bounds for one."""
+        """Refuses a batch that would make the kernels write out of bounds. The scheduler sends
+        none.
+        """
         limits, lengths = self._limits, self._page_table.lengths
         fits = (
-            0 < len({piece.lane for piece in batch}) == len(batch)
+            0 < len({piece.seq_id for piece in batch}) == len(batch)
             and sum(len(piece.tokens) for piece in batch) <= limits.tokens
             and sum(piece.rows for piece in batch) <= limits.outputs
             and all(
-                0 <= lane < self.lanes
-                and start == lengths[lane]
+                0 <= seq_id < self.max_seqs
+                and start == lengths[seq_id]
                 and 0 <= earlier < len(tokens) <= self.context - start
                 and 0 <= min(tokens) <= max(tokens) < self.vocabulary_size
-                for lane, start, tokens, _, earlier, _ in batch
+                for seq_id, start, tokens, _, earlier, _ in batch
             )
         )
         if not fits:

@@ -63,7 +63,7 @@ REFERENCE = Target("reference", "-mfma") if TARGETS is X86 else PLAIN
 
 class Choice(msgspec.Struct):
     target: Target
-    # Of its library.
+    # The checksum of the compiled library.
     checksum: int
     # Why better targets were passed over.
     notes: list[str]
@@ -74,7 +74,7 @@ class Choice(msgspec.Struct):
 
 
 class KernelsFailed(TokenrigError):
-    """It is `lasting` if trying again can't help. A full disk, for one, may pass."""
+    """`lasting` is True if trying again can't help. It is False for a full disk, for example."""
 
     def __init__(self, message: str, *, lasting: bool = False) -> None:
         super().__init__(message)
@@ -108,7 +108,7 @@ def choose_kernels(announce: Callable[[], None] = lambda: None) -> Choice:
 
 
 def build_all() -> dict[str, Path | KernelsFailed]:
-    """For every CPU of this kind, since an image may run on another than it was built on."""
+    """Builds for every instruction set, since an image may later run on a different CPU."""
 
     def attempt(target: Target) -> Path | KernelsFailed:
         try:
@@ -209,7 +209,7 @@ def _compile(compiler: list[str], target: Target, library: Path) -> None:
 
 
 def _self_check(library: Path, reference: Path) -> None:
-    """It runs in a child, which may well crash."""
+    """Compares a build with the reference, in a child process, because a bad build may crash."""
     module = "tokenrig.backends.native.self_check"
     try:
         ran = _run([sys.executable, "-P", "-m", module, str(library), str(reference)])
@@ -232,7 +232,7 @@ def _run(command: list[str]) -> subprocess.CompletedProcess[str]:
 
 @functools.cache
 def _build_key() -> tuple[object, ...]:
-    """Without the compiler, so that a build is still found once that is gone."""
+    """The key leaves out the compiler, so that a build is still found after that is uninstalled."""
     sources = [(path.name, path.read_text()) for path in sorted(SOURCES.glob("*.[ch]"))]
     return sources, FLAGS, sys.platform, platform.machine(), platform.libc_ver()
 

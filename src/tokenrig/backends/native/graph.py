@@ -131,7 +131,7 @@ class Graph:
         return out
 
     def linear(self, x: Buffer, name: str, *, add_to: Buffer | None = None) -> Buffer:
-        """Back to the model's width."""
+        """A linear layer that projects back to the model's width."""
         out = add_to or self._buffer("projected", self.width, floats=True)
         epilogue = Epilogue.ADD if add_to else Epilogue.STORE
         self._matmul(x, out, [self._weights(name, self.width, x.width)], epilogue=epilogue)
@@ -229,7 +229,7 @@ class Graph:
         return out
 
     def logits(self, x: Buffer, *, softcap: float = 0) -> None:
-        """From the embedding table, unless the file has an output layer."""
+        """Computes the logits. A file with no output layer uses its embedding table instead."""
         name = "output" if self.file.has("output.weight") else "token_embd"
         self.output = Buffer(_padded(self.vocabulary_size), floats=True)
         weights = self._weights(name, self.vocabulary_size, x.width)

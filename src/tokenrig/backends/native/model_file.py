@@ -44,14 +44,14 @@ class ModelFile:
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
-        """Never negative."""
+        """Returns a numeric setting, which must not be negative."""
         value = self._required(key, default)
         if not isinstance(value, int | float) or not (math.isfinite(value) and value >= 0):
             raise self._bad_setting(key, value)
         return value
 
     def require(self, key: str, *allowed: object) -> None:
-        """The setting is absent, or has one of the values that the engine computes."""
+        """Refuses the file unless the setting is absent or has a value that the engine supports."""
         if (value := self.setting(key, None)) is not None and value not in allowed:
             raise unsupported(f"{self._prefix}{key} = {value!r:.60}")
 

@@ -124,7 +124,7 @@ def is_quantized(tensor: Tensor) -> bool:
 
 
 def strip_count(tensor: Tensor) -> int:
-    """Of each expert, if it has experts."""
+    """Counts a matrix's strips, or those of each expert if it has experts."""
     return -(-tensor.shape[-2] // STRIP)
 
 

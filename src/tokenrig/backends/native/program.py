@@ -16,7 +16,7 @@ from tokenrig.models.gguf_file import Tensor
 
 
 class Limits(NamedTuple):
-    """The most that a step may have."""
+    """Upper bounds on the size of one step."""
 
     tokens: int
     # Tokens that want logits.
@@ -82,7 +82,7 @@ class Program:
         return bound
 
     def _link_matmuls(self) -> None:
-        """Which experts come next is not known in time to fetch them."""
+        """Tells each matmul which weights to prefetch. The next experts aren't known in time."""
         matmuls = [bound for bound in self._bound.values() if isinstance(bound, abi.Matmul)]
         for matmul, following in itertools.pairwise(matmuls):
             matmul.next = None if following.routing else ctypes.addressof(following)

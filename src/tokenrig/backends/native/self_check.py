@@ -45,7 +45,7 @@ def logits(kernels: abi.Kernels, threads: int = 2) -> NDArray[np.float32]:
         data[1::2] = data[1::2] & 0x80 | (_EXPONENTS[tensor.type] if tensor.shape[1:] else 0x3F)
     limits = Limits(tokens=_CONTEXT, outputs=8, context=_CONTEXT, threads=threads)
     backend = NativeBackend(
-        _graph(tensors), kernels, weights, layout, limits, capacity=2 * _CONTEXT, lanes=2
+        _graph(tensors), kernels, weights, layout, limits, capacity=2 * _CONTEXT, max_seqs=2
     )
     tokens = chance.integers(_VOCABULARY, size=_CONTEXT).tolist()
     length = 260

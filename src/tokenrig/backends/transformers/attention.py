@@ -1,8 +1,9 @@
-"""Attention over the shared pool, for a row that holds tokens of many lanes.
+"""Attention over the shared KV cache, for a row that holds tokens of many sequences.
 
 transformers lets a caller supply two functions to a model: one makes its masks, and one attends.
-Ours keep the model's rule for who sees whom (causal, sliding, chunked) and apply it to each lane's
-own positions. All else in a layer works token by token, so it is the model's own code.
+Ours keep the model's rule for which tokens see which (causal, sliding, chunked) and apply it to
+each sequence's own positions. All else in a layer works token by token, so it is the model's own
+code.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,10 +28,10 @@ _IDLE = {"position_ids", "cache_position"}
 
 
 class Group(NamedTuple):
-    """Adjacent tokens of the row: one each of several lanes, or several of one lane."""
+    """Adjacent tokens of the row: one each of several sequences, or several of one sequence."""
 
-    lanes: list[int]
-    # For each lane, its length up to and including these tokens.
+    seq_ids: list[int]
+    # For each sequence, its length up to and including these tokens.
     ends: list[int]
     tokens_each: int
 
@@ -41,27 +42,27 @@ def in_row_order(batch: Sequence[Slice]) -> list[Slice]:
 
 
 def group(row: Sequence[Slice], most_cells: int) -> list[Group]:
-    """`most_cells` bounds what a group of several lanes gathers, padding included."""
+    """`most_cells` bounds what a group of several sequences gathers, padding included."""
     groups: list[Group] = []
-    for lane, start, tokens, *_ in row:
+    for seq_id, start, tokens, *_ in row:
         end = start + len(tokens)
         if len(tokens) == 1 and groups and _has_room(groups[-1], end, most_cells):
-            groups[-1].lanes.append(lane)
+            groups[-1].seq_ids.append(seq_id)
             groups[-1].ends.append(end)
             continue
         for first in range(start, end, _MOST_QUERIES):
             count = min(_MOST_QUERIES, end - first)
-            groups.append(Group([lane], [first + count], count))
+            groups.append(Group([seq_id], [first + count], count))
     return groups
 
 
 def _has_room(decodes: Group, end: int, most_cells: int) -> bool:
     near = end <= decodes.ends[0] * 5 // 4 + _FREE_PADDING
-    return near and end * (len(decodes.lanes) + 1) <= most_cells
+    return near and end * (len(decodes.seq_ids) + 1) <= most_cells
 
 
 class Unbatchable(Exception):
-    """Why the model has to run one request at a time."""
+    """Raised with the reason why the model has to run one request at a time."""
 
 
 class Pool:
@@ -84,9 +85,9 @@ class Pool:
 
 
 class _Rule(NamedTuple):
-    """What the model takes for its mask."""
+    """The masking rule, which the model passes to attention in place of a mask tensor."""
 
-    # Of batch, head, the query's position and the key's.
+    # Whether a query sees a key, given the batch index, the head and the two positions.
     sees: Callable[..., torch.Tensor]
     # How many tokens a query sees at most, itself included.
     reach: int | None
@@ -97,7 +98,7 @@ class _View(NamedTuple):
 
     # A slice if they are adjacent, and so need no gathering.
     cells: torch.Tensor | slice
-    # To add to the scores. By lane, head, query and key.
+    # To add to the scores. By sequence, head, query and key.
     mask: torch.Tensor
 
 
@@ -109,7 +110,7 @@ class Pass:
     ) -> None:
         """`cells` are those of the row's tokens, and are in `table` already."""
         self._pool, self._table, self._groups, self._cells = pool, table, groups, cells
-        self._sizes = [len(group.lanes) * group.tokens_each for group in groups]
+        self._sizes = [len(group.seq_ids) * group.tokens_each for group in groups]
         self._views: dict[_Rule, list[_View]] = {}
         # Counted by calls, since some models run one layer several times.
         self._layer = 0
@@ -138,13 +139,16 @@ class Pass:
         return (torch.cat(results) if len(results) > 1 else results[0]).flatten(1, 2).contiguous()
 
     def _view(self, group: Group, rule: _Rule, like: torch.Tensor) -> _View:
-        """Lanes are aligned at their ends. A short one is padded with its own first cell, so that
-        not even NaN passes from one lane to another."""
+        """Finds the KV cells that a group reads, and their mask.
+
+        Sequences are aligned at their ends. A short one is padded with its own first cell, so that
+        not even NaN passes from one sequence to another.
+        """
         span = max(group.ends)
         if rule.reach is not None:
             span = min(span, rule.reach + group.tokens_each - 1)
         positions = np.array(group.ends)[:, None] + np.arange(-span, 0)
-        cells = self._table[np.array(group.lanes)[:, None], positions.clip(0)].ravel()
+        cells = self._table[np.array(group.seq_ids)[:, None], positions.clip(0)].ravel()
         keys = torch.from_numpy(positions).to(like.device)[:, None, None, :]
         queries = keys[..., -group.tokens_each :].transpose(2, 3)
         first = keys.new_zeros((1, 1, 1, 1))
@@ -164,7 +168,11 @@ class _Scoring(NamedTuple):
     def weigh(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor
     ) -> torch.Tensor:
-        """Decodes are by lane, key head and query head; a slice by key head, query head, token."""
+        """Computes attention.
+
+        The axes are sequence, key head and query head for decodes. For a prefill chunk they are key
+        head, query head and token.
+        """
         if self.softcap is None and self.sinks is None:
             attention = torch.nn.functional.scaled_dot_product_attention
             return attention(query, key, value, mask, scale=self.scale)

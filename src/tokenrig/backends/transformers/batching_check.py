@@ -19,7 +19,7 @@ from tokenrig.backends.transformers.packed import PackedBackend
 from tokenrig.backends.transformers.single import SingleBackend, held_bytes
 from tokenrig.core.errors import CannotRun, Unavailable
 
-_SIZES = Sizes(context=16, cache_tokens=64, lanes=3)
+_SIZES = Sizes(context=16, cache_tokens=64, max_seqs=3)
 _LONG, _SHORT, _FORK, _STEPS = 11, 4, 6, 2
 # Rounding alone gives far less than this, as a share of the logits' spread.
 _TOLERANCE = {torch.float32: 0.001, torch.float16: 0.03}
@@ -30,7 +30,7 @@ _PLAIN_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
 
 class Footprint(NamedTuple):
     token_bytes: float
-    lane_bytes: int
+    seq_bytes: int
 
 
 class BatchingCheck:
@@ -46,7 +46,7 @@ class BatchingCheck:
         self._expected_short = _read(own, 1, self._short, 0)
         long, short = held_bytes(own.carried(0)), held_bytes(own.carried(1))
         token_bytes = max(0, long - short) / (_LONG - _SHORT)
-        # Of the model's own cache.
+        # The memory that the model's own cache takes.
         self.footprint = Footprint(token_bytes, max(0, int(long - token_bytes * len(self._long))))
         cache: Any = own.carried(0).get("cache")
         self._plain = type(cache) is cache_utils.DynamicCache and all(
@@ -54,7 +54,7 @@ class BatchingCheck:
         )
 
     def batch(self) -> Footprint:
-        """Leaves the model set up for `PackedBackend`; or as it was, and raises `Unbatchable`."""
+        """Sets the model up for `PackedBackend`, or restores it and raises `Unbatchable`."""
         model = self._network.model
         if not self._plain:
             raise Unbatchable("its cache holds more than keys and values, as a recurrent one does")
@@ -73,7 +73,7 @@ class BatchingCheck:
             raise Unbatchable("it has attention code of its own") from error
 
     def check_single(self) -> None:
-        """A model that generates in a way of its own would otherwise write nonsense."""
+        """Refuses a model with a generation loop of its own, which would write nonsense in ours."""
         prompt = self._long[:_LONG]
         with running():
             reply, expected = self._network.generate(prompt, _STEPS + 1)
@@ -92,7 +92,7 @@ class BatchingCheck:
         try:
             backend.forward([Slice(0, 0, self._long[:cut], False)])
             backend.copy(0, 1, cut)
-            rows = [row for lane in (0, 1) for row in _read(backend, lane, self._long, cut)]
+            rows = [row for seq_id in (0, 1) for row in _read(backend, seq_id, self._long, cut)]
         except Unavailable:
             raise
         except Exception:  # `generate` does neither, so models need not allow for them.
@@ -100,7 +100,7 @@ class BatchingCheck:
         return self._agree(rows, self._expected_long * 2)
 
     def _run_packed(self) -> Footprint:
-        """Slices beside decodes, lanes of different lengths, and a shared prefix."""
+        """Slices beside decodes, sequences of different lengths, and a shared prefix."""
         backend, long, short = PackedBackend(self._network, _SIZES), self._long, self._short
         rows = backend.forward(
             [Slice(0, 0, long[:_FORK], False), Slice(1, 0, short[:_SHORT], True)]
@@ -131,12 +131,14 @@ class BatchingCheck:
         return bool(error <= _TOLERANCE.get(dtype, _COARSEST_TOLERANCE))
 
 
-def _read(backend: Backend, lane: int, tokens: list[int], start: int) -> list[Logits]:
+def _read(backend: Backend, seq_id: int, tokens: list[int], start: int) -> list[Logits]:
     """The rest of a prompt at once, then a token at a time."""
     end = len(tokens) - _STEPS
-    steps = (_step(lane, tokens, place) for place in range(end, len(tokens)))
-    return [backend.forward([s])[0] for s in (Slice(lane, start, tokens[start:end], True), *steps)]
+    steps = (_step(seq_id, tokens, place) for place in range(end, len(tokens)))
+    return [
+        backend.forward([s])[0] for s in (Slice(seq_id, start, tokens[start:end], True), *steps)
+    ]
 
 
-def _step(lane: int, tokens: list[int], place: int) -> Slice:
-    return Slice(lane, place, [tokens[place]], True)
+def _step(seq_id: int, tokens: list[int], place: int) -> Slice:
+    return Slice(seq_id, place, [tokens[place]], True)

@@ -35,7 +35,10 @@ _ENDLESS = 2**24
 
 @contextlib.contextmanager
 def blamed(doing: str, remedy: str, kind: type[InvalidInput] = CannotRun) -> Iterator[None]:
-    """transformers and models' code raise every kind of exception, some of them pages long."""
+    """Turns any exception into a short error with a remedy.
+
+    transformers and models' own code raise every kind of exception, some of them pages long.
+    """
     try:
         yield
     except TokenrigError:
@@ -60,7 +63,7 @@ class Checkpoint:
         self._quantization = _quantization_of(self._config)
 
     def weight_bytes(self, dtype: Any) -> int:
-        """Once loaded as `dtype`, which may be "auto"."""
+        """Returns the size of the weights once they are loaded as `dtype`, which may be "auto"."""
         located = locate(str(self._folder), "safetensors")
         values = Counter[str]()
         for path in (self._folder / name for name in located.weights):
@@ -88,7 +91,7 @@ class Checkpoint:
         return (f"its {self._quantization} weights are unpacked, and take more memory than disk",)
 
     def model(self, dtype: Any) -> Any:
-        """On the CPU."""
+        """Loads the model onto the CPU."""
         model = self._load(self._precision(dtype))
         if self._quantization in _UNPACKED:
             # transformers unpacks them to bfloat16, whatever the other weights are.
@@ -98,7 +101,7 @@ class Checkpoint:
         return model
 
     def check_weights(self) -> None:
-        """That `model` would find every weight. Quantized ones show it only as they are read."""
+        """Checks that no weight is missing. A quantized model shows that only as it is read."""
         if self._quantization is None:
             self._load("auto", **WITHOUT_VALUES)
 

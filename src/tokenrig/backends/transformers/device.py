@@ -1,8 +1,8 @@
 """Where a model runs, in which precision, and on how many threads.
 
-PyTorch then converts values inside its innermost loop, at a third of float32's speed. Converting a
-block of the weights once, for all the tokens of a batch, gives the same products and sums. The
-weights stay in 16 bits.
+On a CPU without 16-bit arithmetic, PyTorch converts values inside its innermost loop, at a third of
+float32's speed. Converting a block of the weights once, for all the tokens of a batch, gives the
+same products and sums. The weights stay in 16 bits.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ _MANY_TOKENS = 64
 
 
 def set_up(threads: int) -> None:
-    """Before a load."""
+    """Configures PyTorch for a worker. It must be called before a model is loaded."""
     quieten()
     torch.set_grad_enabled(False)
     # cuDNN's attention builds a plan for each new shape, and nearly every pass has one.
@@ -47,12 +47,12 @@ def quieten() -> None:
 
 
 def use_threads(count: int) -> None:
-    """For the calling thread."""
+    """Sets PyTorch's number of threads, which applies only to the calling thread."""
     torch.set_num_threads(count)
 
 
 def choose_device(settings: ModelSettings) -> torch.device:
-    """Left open, it is a GPU if PyTorch can use one."""
+    """If the settings name no device, it is a GPU if PyTorch can use one."""
     wanted = settings.device
     # The count includes cards whose driver is too old for this PyTorch.
     cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -95,7 +95,7 @@ def choose_dtype(settings: ModelSettings) -> Any:
 
 
 def lacks_arithmetic(dtype: torch.dtype) -> bool:
-    """False where it is not known."""
+    """Whether the CPU is known to have no instructions for arithmetic in `dtype`."""
     if dtype not in _FEWEST_TOKENS or platform.machine() != "x86_64":
         return False
     flag = "avx512_bf16" if dtype == torch.bfloat16 else "avx512_fp16"

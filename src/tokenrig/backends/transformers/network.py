@@ -38,7 +38,7 @@ class Network:
         self._picks_logits = "logits_to_keep" in takes
 
     def row_logits(self, ids: torch.Tensor, positions: torch.Tensor, wanted: list[int]) -> Logits:
-        """Of the tokens at `wanted`. The model keeps no cache."""
+        """Returns the logits of the tokens at `wanted`. The model keeps no cache of its own."""
         # Not every model's head copes with no tokens at all.
         picked = ids.new_tensor(wanted or [0])
         logits = self.model(

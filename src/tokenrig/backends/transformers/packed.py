@@ -1,4 +1,4 @@
-"""The backend that batches: every lane's tokens go through the model in one row."""
+"""The backend that batches: every sequence's tokens go through the model in one row."""
 
 from collections.abc import Sequence
 
@@ -11,34 +11,39 @@ from tokenrig.backends.sizing import Sizes
 from tokenrig.backends.transformers import attention, device
 from tokenrig.backends.transformers.network import Network, running
 
-# Gathered at once. A CPU wants them to stay in its cache, and a GPU wants few calls.
+# The most KV cells to gather at once. On a CPU they should fit its cache, and a GPU does best with
+# few calls.
 _MOST_CELLS = {"cpu": 2048, "gpu": 32768}
 # Measured in float32 with AVX2.
 _CPU_COST = Cost(24, 13)
 
 
-class Cells:
-    def __init__(self, lanes: int, context: int, capacity: int) -> None:
-        # By lane and position.
-        self.table = np.zeros((lanes, context), dtype=np.int32)
-        self._lengths = [0] * lanes
-        # How many lanes hold each cell.
+class KVCells:
+    """Which cells of the KV cache hold each sequence's tokens."""
+
+    def __init__(self, max_seqs: int, context: int, capacity: int) -> None:
+        # By sequence and position.
+        self.table = np.zeros((max_seqs, context), dtype=np.int32)
+        self._lengths = [0] * max_seqs
+        # How many sequences hold each cell.
         self._holders = np.zeros(capacity, dtype=np.int16)
 
     def vacant(self) -> NDArray[np.intp]:
-        """Lowest first, so that memory is touched only as it is needed, and a lone lane's cells
-        are adjacent."""
+        """Returns the free cells, lowest first.
+
+        That way memory is touched only as it is needed, and a lone sequence's cells are adjacent.
+        """
         return np.flatnonzero(self._holders == 0)
 
-    def append(self, lane: int, cells: NDArray[np.integer]) -> None:
-        start = self._lengths[lane]
-        self.table[lane, start : start + len(cells)] = cells
+    def append(self, seq_id: int, cells: NDArray[np.integer]) -> None:
+        start = self._lengths[seq_id]
+        self.table[seq_id, start : start + len(cells)] = cells
         self._holders[cells] += 1
-        self._lengths[lane] += len(cells)
+        self._lengths[seq_id] += len(cells)
 
-    def truncate(self, lane: int, length: int) -> None:
-        self._holders[self.table[lane, length : self._lengths[lane]]] -= 1
-        self._lengths[lane] = length
+    def truncate(self, seq_id: int, length: int) -> None:
+        self._holders[self.table[seq_id, length : self._lengths[seq_id]]] -= 1
+        self._lengths[seq_id] = length
 
 
 class PackedBackend:
@@ -51,8 +56,8 @@ class PackedBackend:
     def __init__(self, network: Network, sizes: Sizes) -> None:
         self._network = network
         self.vocabulary_size = network.vocabulary_size
-        self.context, self.capacity, self.lanes = sizes
-        self._cells = Cells(self.lanes, self.context, self.capacity)
+        self.context, self.capacity, self.max_seqs = sizes
+        self._cells = KVCells(self.max_seqs, self.context, self.capacity)
         self._most_cells = _MOST_CELLS["gpu" if network.on_gpu else "cpu"]
         self.cost = GPU_COST if network.on_gpu else _CPU_COST
         self.pool = attention.Pool(self.capacity)
@@ -64,13 +69,13 @@ class PackedBackend:
         tokens: list[int] = []
         positions: list[int] = []
         last: dict[int, int] = {}
-        for lane, start, more, *_ in row:
-            self._cells.append(lane, vacant[len(tokens) : len(tokens) + len(more)])
+        for seq_id, start, more, *_ in row:
+            self._cells.append(seq_id, vacant[len(tokens) : len(tokens) + len(more)])
             tokens += more
             positions += range(start, start + len(more))
-            last[lane] = len(tokens) - 1
+            last[seq_id] = len(tokens) - 1
         wanted = [
-            last[piece.lane] - back
+            last[piece.seq_id] - back
             for piece in batch
             if piece.wants_logits
             for back in range(piece.earlier, -1, -1)
@@ -87,17 +92,17 @@ class PackedBackend:
             finally:
                 attention.current.reset(mark)
 
-    def shortest(self, lane: int, length: int) -> int:
+    def shortest(self, seq_id: int, length: int) -> int:
         return 0
 
     def copy(self, source: int, target: int, length: int) -> None:
         self._cells.append(target, self._cells.table[source, :length])
 
-    def truncate(self, lane: int, length: int) -> None:
-        self._cells.truncate(lane, length)
+    def truncate(self, seq_id: int, length: int) -> None:
+        self._cells.truncate(seq_id, length)
 
     def wipe(self) -> None:
-        """A lane reads only cells that were written for it, so what is left does no harm."""
+        """A sequence reads only cells that were written for it, so what is left does no harm."""
 
     def use_threads(self, count: int) -> None:
         device.use_threads(count)

@@ -1,6 +1,7 @@
-"""The refusals of a load, ahead of it: in the process that prepares files, and with no weights.
+"""Finds out whether a model would load, without reading its weights.
 
-That process has the user's keys, so a model's own code never runs in it, even if it is trusted.
+This runs in the process that prepares files. That process has the user's keys, so a model's own
+code never runs in it, even if it is trusted.
 """
 
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The backend for a model that can't be batched: each lane is a cache of the model's own kind."""
+"""The backend for a model that can't be batched. Each sequence has a cache of its own."""
 
 import copy
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from tokenrig.backends.transformers.network import Carried, Network, running
 
 
 @dataclass
-class _Lane:
+class _SequenceState:
     tokens: list[int] = field(default_factory=list)
     # How many of them the cache has seen.
     cached: int = 0
@@ -26,53 +26,55 @@ class SingleBackend:
     cost = Cost(0, 1)
 
     def __init__(self, network: Network, sizes: Sizes, *, resumes: bool) -> None:
-        """Unless the model `resumes` from a copy of its cache, and with several tokens at once,
-        it gets each prompt whole and from the start."""
+        """`resumes` says that the model can add several tokens at once to a copy of its cache.
+
+        A model that can't gets each prompt whole, from the start.
+        """
         self._network, self._resumes = network, resumes
         self.vocabulary_size = network.vocabulary_size
-        self.context, self.capacity, self.lanes = sizes
-        self._lanes = [_Lane() for _ in range(self.lanes)]
+        self.context, self.capacity, self.max_seqs = sizes
+        self._sequences = [_SequenceState() for _ in range(self.max_seqs)]
 
     def forward(self, batch: Sequence[Slice]) -> list[Logits]:
         rows: list[Logits] = []
         for piece in batch:
-            lane = self._lanes[piece.lane]
-            lane.tokens += piece.tokens
+            state = self._sequences[piece.seq_id]
+            state.tokens += piece.tokens
             if piece.wants_logits or self._resumes:
-                if not self._resumes and len(lane.tokens) - lane.cached > 1:
+                if not self._resumes and len(state.tokens) - state.cached > 1:
                     # Only a prompt that is being scored comes here a second time.
-                    lane.cached, lane.carried = 0, {}
+                    state.cached, state.carried = 0, {}
                 with running():
-                    logits, lane.carried = self._network.next_logits(
-                        lane.tokens, lane.cached, lane.carried, 1 + piece.earlier
+                    logits, state.carried = self._network.next_logits(
+                        state.tokens, state.cached, state.carried, 1 + piece.earlier
                     )
-                lane.cached = len(lane.tokens)
+                state.cached = len(state.tokens)
                 rows.extend(logits[: piece.rows])
         return rows
 
-    def carried(self, lane: int) -> Carried:
-        return self._lanes[lane].carried
+    def carried(self, seq_id: int) -> Carried:
+        return self._sequences[seq_id].carried
 
-    def shortest(self, lane: int, length: int) -> int:
+    def shortest(self, seq_id: int, length: int) -> int:
         return length if self._resumes else length + 1
 
     def copy(self, source: int, target: int, length: int) -> None:
         with running():
-            self._lanes[target] = copy.deepcopy(self._lanes[source])
+            self._sequences[target] = copy.deepcopy(self._sequences[source])
 
-    def truncate(self, lane: int, length: int) -> None:
-        assert length == 0, "only a whole lane is usable"
-        self._lanes[lane] = _Lane()
+    def truncate(self, seq_id: int, length: int) -> None:
+        assert length == 0, "only a whole sequence is usable"
+        self._sequences[seq_id] = _SequenceState()
 
     def wipe(self) -> None:
-        """An emptied lane leaves nothing behind."""
+        """An emptied sequence leaves nothing behind."""
 
     def use_threads(self, count: int) -> None:
         device.use_threads(count)
 
 
 def held_bytes(cache: object) -> int:
-    """Of the tensors in a cache of any shape."""
+    """Returns the size of the tensors in a cache of any shape."""
     total, seen, unvisited = 0, set(), [cache]
     while unvisited:
         item = unvisited.pop()

@@ -88,7 +88,7 @@ class LocalEngine:
         self._ids = itertools.count(messages.LOADING + 1)
         self._calls: dict[int, asyncio.Future[messages.Reply | Failed]] = {}
         self._streams: dict[int, BufferedStream] = {}
-        # Checks that the worker has had work for and shown no progress. None while it has none.
+        # How many checks in a row have found no progress. None while the worker has no work.
         self._silent_checks: int | None = None
         self._started = False
         self._lost: str | None = None
@@ -265,8 +265,12 @@ class LocalEngine:
         self._step_aside()
 
     def _step_aside(self) -> None:
-        """With no core idle, Linux would wake us on that of the worker's main thread, which all
-        the others are waiting for."""
+        """Keeps the server off the core of the worker's main thread, while the worker uses every
+        core.
+
+        With no core idle, Linux would wake the server there, and all the worker's other threads
+        would have to wait.
+        """
         if self._bound:
             crowded = self._silent_checks is not None and self._threads == self._most_threads
             keep_off(min(CORES) if crowded else None)
@@ -281,7 +285,8 @@ class LocalEngine:
     async def _watch_progress(self) -> None:
         timeout = seconds(self._launch.settings.step_timeout)
         effort = None
-        # Not by the clock: time in which we were stopped, and read nothing, is not the worker's.
+        # This counts checks instead of reading the clock, so that the worker isn't blamed for a
+        # time in which the server was suspended.
         while (self._silent_checks or 0) <= _CHECKS:
             await asyncio.sleep(timeout / _CHECKS)
             if self._silent_checks is not None:

@@ -49,15 +49,17 @@ def load_backend(load: Load, budget: MemoryBudget, kernels: Kernels) -> NativeBa
     graph, layout = graph_of(file), layout_of(file.tensors)
     budget.claim(layout.size, on_gpu=False)
     token_bytes = 2 * graph.cache_values
-    context, capacity, lanes = choose_sizes(
+    context, capacity, max_seqs = choose_sizes(
         settings,
         model_context=graph.context,
         token_bytes=token_bytes,
-        lane_bytes=SPARE_PAGES * PAGE * token_bytes,
+        seq_bytes=SPARE_PAGES * PAGE * token_bytes,
         spare_memory=budget.spare(layout.size),
     )
-    limits = Limits(*step_limits(settings, lanes), context, load.threads)
-    needed = memory_needed(graph, limits, capacity=capacity, lanes=lanes)
+    limits = Limits(*step_limits(settings, max_seqs), context, load.threads)
+    needed = memory_needed(graph, limits, capacity=capacity, max_seqs=max_seqs)
     budget.claim(layout.size + needed, on_gpu=False)
     weights = map_weights(Path(files.packed, WEIGHTS), layout)
-    return NativeBackend(graph, kernels, weights, layout, limits, capacity=capacity, lanes=lanes)
+    return NativeBackend(
+        graph, kernels, weights, layout, limits, capacity=capacity, max_seqs=max_seqs
+    )

@@ -80,11 +80,11 @@ def _generate(
     channel: Channel, commands: Iterator[messages.Command], load: Load, model: Generator
 ) -> None:
     settings, backend, info = load.settings, model.backend, model.info
-    codec, info, remarks = open_codec(load, model.vocabulary, backend.vocabulary_size, info)
+    tokenizer, info, remarks = open_tokenizer(load, model.vocabulary, backend.vocabulary_size, info)
     notes = _notes(load, model, f"cache {backend.capacity} tokens") + remarks
     if settings.speculation and not backend.rewinds:
         notes.append("no speculation: this model's cache can't take a wrong guess back")
-    input_processor = InputProcessor(codec, backend.context, channel.send)
+    input_processor = InputProcessor(tokenizer, backend.context, channel.send)
     inbox, bindings, heap = input_processor.inbox, Bindings(), Heap()
     cache = PrefixCache(backend, backend.context, reuse=settings.prefix_cache)
     scheduler = Scheduler(
@@ -122,27 +122,27 @@ def _generate(
             return
 
 
-def open_codec(
+def open_tokenizer(
     load: Load, vocabulary: Vocabulary, size: int, info: EngineInfo
 ) -> tuple[PromptTokenizer, EngineInfo, list[str]]:
-    """With what `info` and the log should say of its template and its sampling."""
+    """Returns the tokenizer, `info` with the model's template and sampling facts, and log notes."""
     settings, template, notes = load.settings, vocabulary.chat_template, []
     if load.template is not None:
         template = load.template
     elif settings.chat_template is not None:
         template = read_text(Path(settings.chat_template))
-    codec = PromptTokenizer(vocabulary, template, size, settings.tool_format)
+    tokenizer = PromptTokenizer(vocabulary, template, size, settings.tool_format)
     advised, skipped = read_advice(load.files)
     info = dataclasses.replace(info, advised_sampling=advised, skipped_sampling=skipped)
     if template is None:
         info = dataclasses.replace(info, lacks_template=True)
         notes.append("no chat template, so a chat's messages are joined by blank lines")
-    return codec, info, [*notes, _format_note(codec)]
+    return tokenizer, info, [*notes, _format_note(tokenizer)]
 
 
-def _format_note(codec: PromptTokenizer) -> str:
+def _format_note(tokenizer: PromptTokenizer) -> str:
     try:
-        name, native = codec.dialect.format.name, codec.dialect.native
+        name, native = tokenizer.dialect.format.name, tokenizer.dialect.native
     except TokenrigError as error:
         return f"chats will fail: {error.message}"
     return f"tool format {name}, {'from its chat template' if native else 'taught in the prompt'}"
@@ -195,7 +195,10 @@ def _look_up(
 
 
 def _notes(load: Load, model: Generator | Embedder, detail: str) -> list[str]:
-    """Settings of the other task are no error: the command line gives them to every model."""
+    """Returns the lines to log about a loaded model.
+
+    A setting for the other task gets only a note, since the command line gives it to every model.
+    """
     info = model.info
     notes = [
         f"{info.name} on the {'GPU' if info.on_gpu else 'CPU'}, {load.threads} thread(s), "

@@ -81,7 +81,7 @@ class PipelineHandle:
 
     @property
     def dropped(self) -> bool:
-        """Whether the pipeline has let go of it, as it does of all when none of them fits."""
+        """Whether the pipeline has dropped it. It drops all sequences when none of them fits."""
         return bool(self._handle.get_status() != genai.GenerationStatus.RUNNING)
 
     def cancel(self) -> None:
@@ -132,7 +132,7 @@ class Pipeline:
 
     @property
     def used_blocks(self) -> int:
-        """In the last step. Those that are only kept for later prompts count as free."""
+        """Counts the blocks in use in the last step. Those kept only for later prompts are free."""
         return round(float(self._native.get_metrics().cache_usage) / 100 * self.blocks)
 
     def add(
@@ -145,7 +145,7 @@ class Pipeline:
         scored: bool = False,
     ) -> PipelineHandle:
         config = genai.GenerationConfig()
-        # `Output` decides when a reply is over. The pipeline insists on an end token all the same.
+        # `OutputProcessor` decides when a reply is over, but the pipeline insists on an end token.
         config.max_new_tokens, config.ignore_eos = limit, True
         config.eos_token_id, config.stop_token_ids = 0, {0}
         config.frequency_penalty = options.frequency_penalty or 0

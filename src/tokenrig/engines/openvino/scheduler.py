@@ -24,7 +24,7 @@ class Entry:
     sequence: Sequence
     request: Generation
     chance: random.Random
-    # Whose prompt it waits for, since the pipeline looks for a cached prefix only on admission.
+    # The entry whose prompt it waits for. The pipeline looks for a cached prefix only on admission.
     leader: "Entry | None" = None
     # Whether NaN logits would have given its last token too.
     doubtful: bool = False
@@ -43,7 +43,7 @@ class PipelineScheduler:
         self._pipeline = pipeline
         self._settings = settings
         self._emit = emit
-        self._waiting = RequestQueue[Entry](lambda entry: entry.sequence.job.id)
+        self._waiting = RequestQueue[Entry](lambda entry: entry.sequence.group.id)
         # Oldest first.
         self._running: dict[Entry, PipelineHandle] = {}
         # After the pipeline has dropped sequences, they run one at a time until one has ended.
@@ -60,15 +60,15 @@ class PipelineScheduler:
 
     def add(self, sequences: list[Sequence]) -> None:
         for index, sequence in enumerate(sequences):
-            request = sequence.job.request
+            request = sequence.group.request
             assert request is not None
             seed = None if request.seed is None else f"{request.seed}/{index % request.n}"
             sequence.tokens = sequence.tokens.copy()
             self._waiting.extend([Entry(sequence, request, random.Random(seed))])
 
-    def cancel(self, job_id: int) -> None:
-        self._waiting.drop(job_id)
-        for entry in [e for e in self._running if e.sequence.job.id == job_id]:
+    def cancel(self, request_id: int) -> None:
+        self._waiting.drop(request_id)
+        for entry in [e for e in self._running if e.sequence.group.id == request_id]:
             self._retire(entry)
 
     def step(self) -> None:
@@ -79,11 +79,11 @@ class PipelineScheduler:
         produced: list[tuple[int, list[Event]]] = []
         failed: list[tuple[Entry, TokenrigError]] = []
         dropped: list[Entry] = []
-        for entry, ticket in list(self._running.items()):
-            drawn, was_verifying = ticket.read(), entry.verifying
+        for entry, handle in list(self._running.items()):
+            drawn, was_verifying = handle.read(), entry.verifying
             try:
-                if events := _events(entry, ticket.nan_sign, drawn):
-                    produced.append((entry.sequence.job.id, events))
+                if events := _events(entry, handle.nan_sign, drawn):
+                    produced.append((entry.sequence.group.id, events))
             except TokenrigError as error:
                 failed.append((entry, error))
             if entry.sequence.output.finished:
@@ -91,7 +91,7 @@ class PipelineScheduler:
             elif entry.verifying != was_verifying:
                 self._retire(entry)
                 self._waiting.put_first(entry)
-            elif not drawn and ticket.dropped:
+            elif not drawn and handle.dropped:
                 dropped.append(entry)
         self._emit(Progress(produced, self.activity))
         if dropped:
@@ -102,36 +102,40 @@ class PipelineScheduler:
     def _admit(self) -> None:
         running, settings = self._running, self._settings
         slots = 1 if self._congested else settings.slots
-        # Those who wait for a prefix keep their place in line, and their claim to a slot.
+        # A follower waits for a shared prefix. It keeps its place in the queue, and a slot is held
+        # for it.
         followers: list[Entry] = []
         while self._waiting and len(running) + len(followers) < slots:
-            newcomer = self._waiting.first
+            candidate = self._waiting.first
             if not policy.has_budget([e.sequence for e in running], settings.batch_tokens):
                 break
-            if running and not self._has_room(newcomer):
+            if running and not self._has_room(candidate):
                 break
             self._waiting.take_first()
-            if settings.prefix_cache and self._follows(newcomer):
-                followers.append(newcomer)
-            elif (error := self._start(newcomer)) is not None:
+            if settings.prefix_cache and self._follows(candidate):
+                followers.append(candidate)
+            elif (error := self._start(candidate)) is not None:
                 self._waiting.put_first(*followers)
-                self._fail(newcomer, error)
+                self._fail(candidate, error)
                 return
         self._waiting.put_first(*followers)
 
-    def _has_room(self, newcomer: Entry) -> bool:
-        """With a spare block for each reply, so that admitting is not followed by preempting."""
-        unread = [newcomer, *(entry for entry in self._running if entry.unread)]
+    def _has_room(self, candidate: Entry) -> bool:
+        """Reserves a spare block for each reply, so that admitting doesn't lead to preempting."""
+        unread = [candidate, *(entry for entry in self._running if entry.unread)]
         wanted = sum(blocks(len(entry.sequence.tokens)) for entry in unread) + len(self._running)
         return self._pipeline.used_blocks + wanted < self._pipeline.blocks
 
-    def _follows(self, newcomer: Entry) -> bool:
-        """It follows only once, or all who share a system prompt would be read one by one."""
-        start = newcomer.sequence.tokens[: 2 * BLOCK]
-        if newcomer.leader is None and len(start) == 2 * BLOCK:
+    def _follows(self, candidate: Entry) -> bool:
+        """Whether it should wait for a running sequence to compute a prefix that they share.
+
+        It waits only once, or else all prompts that share a system prompt would be read one by one.
+        """
+        start = candidate.sequence.tokens[: 2 * BLOCK]
+        if candidate.leader is None and len(start) == 2 * BLOCK:
             alike = (e for e in self._running if e.sequence.tokens[: len(start)] == start)
-            newcomer.leader = next(alike, None)
-        leader = newcomer.leader
+            candidate.leader = next(alike, None)
+        leader = candidate.leader
         return leader is not None and leader.unread and leader in self._running
 
     def _start(self, entry: Entry) -> TokenrigError | None:
@@ -148,11 +152,11 @@ class PipelineScheduler:
         except TokenrigError as error:
             return error
         sequence.computed = 0
-        sequence.job.started = sequence.job.started or time.monotonic()
+        sequence.group.started = sequence.group.started or time.monotonic()
         return None
 
     def _requeue(self, dropped: list[Entry]) -> None:
-        """Each goes on from the tokens that it has."""
+        """Puts dropped sequences back in the queue. Each resumes from the tokens that it has."""
         if self._congested:
             message = "The model's cache can't hold this request alone. Raise --cache-tokens."
             self._fail(dropped[0], TokenrigError(message))
@@ -167,8 +171,8 @@ class PipelineScheduler:
         entry.leader, self._congested = None, False
 
     def _fail(self, entry: Entry, error: TokenrigError) -> None:
-        self.cancel(entry.sequence.job.id)
-        self._emit(Failed(entry.sequence.job.id, Failure.of(error)))
+        self.cancel(entry.sequence.group.id)
+        self._emit(Failed(entry.sequence.group.id, Failure.of(error)))
 
 
 def _events(entry: Entry, nan_sign: NanSign, drawn: list[tuple[int, float]]) -> list[Event]:
@@ -179,7 +183,8 @@ def _events(entry: Entry, nan_sign: NanSign, drawn: list[tuple[int, float]]) -> 
         if looks_nan and nan_sign.conclusive:
             message = "The model computed NaN logits. Try other weights, or cache_type = 'f32'."
             raise TokenrigError(message, code="invalid_logits")
-        # Starting again is slow, and NaN lasts, so a doubt waits for a second token if one comes.
+        # Verifying restarts the sequence, which is slow. NaN persists, so that waits for a second
+        # suspicious token, unless the reply would end first.
         if looks_nan and (entry.doubtful or sequence.output.would_end(token)):
             entry.verifying = True
             break

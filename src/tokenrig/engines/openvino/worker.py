@@ -9,7 +9,7 @@ from pathlib import Path
 from tokenrig.backends.engine_info import EngineInfo
 from tokenrig.backends.sizing import MemoryBudget, choose_sizes
 from tokenrig.core.errors import Failure, TokenrigError
-from tokenrig.engines.local.worker import open_codec, receive_load
+from tokenrig.engines.local.worker import open_tokenizer, receive_load
 from tokenrig.engines.openvino.pipeline import CACHE_TYPES, Pipeline
 from tokenrig.engines.openvino.scheduler import PipelineScheduler
 from tokenrig.inference import messages
@@ -31,12 +31,14 @@ def run(channel: Channel) -> None:
     """Entry point."""
     commands, load, budget = receive_load(channel)
     try:
-        pipeline, codec, loaded = _load(load, budget)
+        pipeline, tokenizer, loaded = _load(load, budget)
     except TokenrigError as error:
         channel.send(messages.Failed(messages.LOADING, Failure.of(error)))
         return
     assert loaded.info.context is not None
-    input_processor = InputProcessor(codec, loaded.info.context, channel.send, guided=False)
+    input_processor = InputProcessor(
+        tokenizer, loaded.info.context, channel.send, compile_grammars=False
+    )
     gc.freeze()
     channel.send(loaded)
     try:
@@ -63,7 +65,7 @@ def _load(load: Load, budget: MemoryBudget) -> tuple[Pipeline, PromptTokenizer, 
         settings,
         model_context=shape.context,
         token_bytes=token_bytes,
-        lane_bytes=0,
+        seq_bytes=0,
         spare_memory=budget.spare(weights),
     )
     budget.claim(weights + cache * token_bytes, on_gpu=False)
@@ -77,12 +79,12 @@ def _load(load: Load, budget: MemoryBudget) -> tuple[Pipeline, PromptTokenizer, 
         cache_tokens=cache,
         model_context=shape.context,
     )
-    codec, info, remarks = open_codec(load, vocabulary, shape.vocabulary, info)
+    tokenizer, info, remarks = open_tokenizer(load, vocabulary, shape.vocabulary, info)
     summary = (
         f"openvino on the CPU, {load.threads} thread(s), {settings.slots} slot(s), "
         f"context {context}, cache {cache} tokens in {settings.cache_type}"
     )
-    return pipeline, codec, Loaded(messages.LOADING, info, [summary, *remarks])
+    return pipeline, tokenizer, Loaded(messages.LOADING, info, [summary, *remarks])
 
 
 def _generate(

@@ -33,8 +33,10 @@ class SharedResources:
         self._granted = 0
 
     async def prepare(self, settings: ModelSettings) -> ModelFiles:
-        """Those that ask together share one download. A later one looks again, since files in the
-        cache may be deleted at any time."""
+        """Replicas that start together share one download.
+
+        One that starts later looks for the files again, since the cache may be emptied at any time.
+        """
         if self._preparing is None or self._preparing.done():
             self._preparing = asyncio.ensure_future(self._launch.prepare(settings))
             # Everyone who waited for it may have been lost by the time it fails.
@@ -43,8 +45,11 @@ class SharedResources:
         return msgspec.structs.replace(await asyncio.shield(self._preparing), notes=())
 
     async def claim(self, size: int, *, on_gpu: bool = False) -> None:
-        """Each will need what any one does, so a model that is too large is refused early. A lost
-        worker's room is kept for the next."""
+        """Claims memory for all replicas at once, so that a model that is too large is refused
+        early.
+
+        A lost worker's memory stays reserved for its replacement.
+        """
         async with self._claiming:
             if size > self._granted:
                 await self._launch.claim(size * self._launch.settings.workers, on_gpu=on_gpu)
@@ -193,5 +198,5 @@ class Replicas:
 
 
 def _may_pass(failure: Exception) -> bool:
-    """Whether it is of one worker or one node, and not of the model, its settings or its size."""
+    """Whether the failure is one worker's or node's, and not due to the model or its settings."""
     return isinstance(failure, Unavailable) and failure.code != "insufficient_memory"

@@ -1,4 +1,4 @@
-"""One request's way through a model's replicas: it moves on for as long as it has had no answer."""
+"""Retries a request on another replica if its worker is lost before it has begun to answer."""
 
 import asyncio
 import contextlib
@@ -14,10 +14,10 @@ from tokenrig.process.placement import Node
 
 T = TypeVar("T")
 
-# The request may be what ends them, so it must not go round for ever.
+# The request may be what crashes the workers, so the number of attempts is limited.
 MOST_WORKERS = 3
 
-# It is told the nodes on which the request has lost a worker.
+# Chooses a replica, given the nodes on which this request has already lost a worker.
 Pick = Callable[[set[Node]], Awaitable[Replica]]
 
 

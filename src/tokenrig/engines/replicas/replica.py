@@ -1,4 +1,4 @@
-"""One place in a model's set of workers, which is filled again whenever its worker is lost."""
+"""One replica of a model: a worker that is restarted, with back-off, whenever it is lost."""
 
 import asyncio
 import contextlib
@@ -16,13 +16,13 @@ log = logging.getLogger("tokenrig")
 
 Start = Callable[[Launch], Awaitable[LocalEngine]]
 
-# The loss of a worker that has lasted this long is not one of a series.
+# The back-off is reset once a worker has lasted this long.
 _STEADY_S = 60
 
 
 @dataclass
 class Tally:
-    """Of one replica, since its model was loaded."""
+    """One replica's counters, since its model was loaded."""
 
     serving: bool = False
     # Sequences that it has been given and has not finished.
@@ -43,9 +43,9 @@ class Replica:
         changed: Callable[[], None],
     ) -> None:
         self.tally = Tally()
-        # While it serves.
+        # None unless it is serving.
         self.worker: LocalEngine | None = None
-        # Of its latest worker.
+        # What its latest worker reported.
         self.info: EngineInfo | None = None
         # Why its latest start failed, until one succeeds.
         self.failure: Exception | None = None
@@ -67,7 +67,7 @@ class Replica:
         return total([self._past, now or Activity()])
 
     def hurry(self) -> None:
-        """Cuts its pause short, unless it is starting that fails."""
+        """Skips the rest of the back-off, unless the last start failed."""
         if self.failure is None:
             self._wanted.set()
 
@@ -86,7 +86,8 @@ class Replica:
                 await self._lost.wait()
                 if clock() - began >= _STEADY_S:
                     failures = 0
-                # Its memory, and on Ray its CPUs, are what the next one takes.
+                # The old worker must be gone first, since the new one takes its memory, and on Ray
+                # its CPUs.
                 assert self._closing is not None
                 await asyncio.shield(self._closing)
             # Only a loss is worth trying again at once.

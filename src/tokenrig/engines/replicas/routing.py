@@ -52,12 +52,12 @@ def choose(offers: Sequence[Offer]) -> int:
 
 
 def pause_s(failures: int) -> float:
-    """Before the next start, after that many losses or failed starts in a row."""
+    """Returns the back-off before a restart, after that many losses or failed starts in a row."""
     return 0 if failures <= 1 else min(1 << min(failures - 2, 16), _LONGEST_PAUSE_S)
 
 
 class Block(NamedTuple):
-    # Of the prompt from its start to this block's end.
+    # The hash of the prompt from its start to this block's end.
     digest: int
     # Characters in this block, and up to its end.
     size: int
@@ -65,7 +65,7 @@ class Block(NamedTuple):
 
 
 def blocks_of(request: Generation) -> list[Block]:
-    """Of its first prompt. Two prompts share the blocks that lie within their common prefix."""
+    """Splits the first prompt into hashed blocks. Prompts share the blocks of a common prefix."""
     blocks, digest, end = [], 0, 0
     for piece, size in itertools.islice(_pieces(request), _MOST_BLOCKS):
         digest, end = hash((digest, piece)), end + size
@@ -105,7 +105,9 @@ class Prefixes:
         self._sizes: OrderedDict[int, int] = OrderedDict()
 
     def held(self, blocks: Sequence[Block]) -> int:
-        """Characters, from the start."""
+        """Returns the length in characters of the prompt's prefix that the worker is thought to
+        have.
+        """
         count = bisect.bisect_left(blocks, True, key=lambda block: block.digest not in self._sizes)
         return blocks[count - 1].end if count else 0
 

@@ -133,7 +133,7 @@ class TorchEncoder:
         device.use_threads(count)
 
     def _take_over_limit(self, settings: ModelSettings) -> int:
-        """The context. From here on the library cuts no text, since it wouldn't tell."""
+        """Returns the context, and stops the library from silently truncating texts."""
         first, tokenizer = self._model[0], self._tokenizer
         options = getattr(first, "processing_kwargs", {}).setdefault("text", {})
         usual = options.pop("max_length", None) or self._model.max_seq_length or _UNLIMITED

@@ -34,8 +34,9 @@ from tokenrig.engines.local.worker import Embedder, Generator, serve
 from tokenrig.inference.messages import Load
 from tokenrig.process.channel import Channel
 
-# The running request, a checkpoint in its prompt, and the turn before.
-_SINGLE_LANES = 3
+# The sequences to keep for a model that can't be batched: the running request, a checkpoint in its
+# prompt, and the previous turn.
+_UNBATCHED_SEQS = 3
 # Roughly, for each token of a pass and each of the model's dimensions; and for each logit.
 _ACTIVATION_BYTES, _LOGIT_BYTES = 96, 10
 
@@ -93,13 +94,13 @@ class _Fitting:
         self._row_tokens = max(settings.batch_tokens, settings.slots + 1)
         self._longest = model_context(network.config)
         self._steady = steady_context(network.config, self._row_tokens)
-        # As far as the chosen backend would go with memory to spare.
+        # The context that the chosen backend would allow if memory were no limit.
         self.model_context = self._longest
         self._trial = BatchingCheck(network)
         self.notes: list[str] = []
 
     def backend(self) -> tuple[Backend, int]:
-        """And its slots."""
+        """Returns the backend and its number of slots."""
         try:
             return self._packed(), self._settings.slots
         except Unbatchable as reason:
@@ -115,7 +116,7 @@ class _Fitting:
             self._settings,
             model_context=self._longest,
             token_bytes=token_bytes,
-            lane_bytes=0,
+            seq_bytes=0,
             spare_memory=self._spare,
             on_gpu=self._network.on_gpu,
         )
@@ -136,26 +137,26 @@ class _Fitting:
     def _single(self) -> SingleBackend:
         self._trial.check_single()
         settings = msgspec.structs.replace(self._settings, slots=1)
-        token_bytes, lane_bytes = self._trial.footprint
-        lanes = _SINGLE_LANES if settings.prefix_cache else 1
-        # These lanes share no memory, even where they hold the same tokens.
+        token_bytes, seq_bytes = self._trial.footprint
+        max_seqs = _UNBATCHED_SEQS if settings.prefix_cache else 1
+        # These sequences share no memory, even where they hold the same tokens.
         sizes = choose_sizes(
             settings,
             model_context=self._longest,
-            token_bytes=lanes * token_bytes,
-            lane_bytes=0,
-            spare_memory=self._spare - lanes * lane_bytes,
+            token_bytes=max_seqs * token_bytes,
+            seq_bytes=0,
+            spare_memory=self._spare - max_seqs * seq_bytes,
             on_gpu=self._network.on_gpu,
         )
         # Past the steady context, where a prompt is cut matters.
         cuts_matter = sizes.context > steady_context(self._network.config, 0)
         resumes = not cuts_matter and self._trial.resumes()
         if not resumes:
-            lanes = 1
+            max_seqs = 1
             self.notes.append("each prompt is computed whole, with no prefix cache")
-        capacity = min(sizes.cache_tokens, lanes * sizes.context)
-        self._claim(lanes * (sizes.context * token_bytes + lane_bytes), 1)
-        sizes = sizes._replace(cache_tokens=capacity, lanes=lanes)
+        capacity = min(sizes.cache_tokens, max_seqs * sizes.context)
+        self._claim(max_seqs * (sizes.context * token_bytes + seq_bytes), 1)
+        sizes = sizes._replace(cache_tokens=capacity, max_seqs=max_seqs)
         return SingleBackend(self._network, sizes, resumes=resumes)
 
     def _claim(self, cache_bytes: float, slots: int) -> None:

@@ -38,7 +38,7 @@ _FAMILIES = {
         "Gemma 3", "gemma3", context=131072, kv_heads=4, head_size=256, window=4096, tied=True
     ),
 }
-# The model types for which models/ir can build a graph.
+# The model types for which models/openvino can build a graph.
 OPENVINO_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 # llama.cpp's limit.
 _MOST_EXPERTS = 1024
@@ -125,7 +125,7 @@ _FIXED: dict[str, tuple[object, ...]] = {
     "is_causal": (True,),
 }
 _SILU: dict[str, tuple[object, ...]] = {"hidden_act": ("silu", "swish")}
-# More of the same, by the GGUF architecture.
+# More such options, for each GGUF architecture.
 _FIXED_BY_FAMILY: dict[str, dict[str, tuple[object, ...]]] = {
     "llama": _SILU,
     "qwen2": _SILU,

@@ -73,10 +73,10 @@ def rope_divisors(architecture: Architecture) -> NDArray[np.float32] | None:
 
 
 def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
-    """For other programs: tokenrig itself goes on using tokenizer.json.
+    """Writes the vocabulary, for other programs. tokenrig itself goes on using tokenizer.json.
 
-    Where llama.cpp is not known to split text the same way, the file gets no vocabulary, so that
-    nothing tokenizes with it wrongly.
+    If llama.cpp is not known to split text in the same way, the file gets no vocabulary, so that no
+    program tokenizes with it wrongly.
     """
     tokenizer = read_json_object(folder / "tokenizer.json")
     splitter = _splitter(tokenizer)
@@ -239,7 +239,7 @@ def _quantize_q8_0(rows: NDArray[np.float32]) -> NDArray[Any]:
 
 
 def _shown(placements: list[Placement], title: str, report: Report) -> Iterator[Placement]:
-    """Unless it is reported: a bar on a terminal, and elsewhere a line for each quarter."""
+    """Yields the placements, with progress sent to `report` or else shown on standard error."""
     sizes = [math.prod(placement.shape) for placement in placements]
     total, done, quarters = sum(sizes), 0, -1
     if report is not None:
