@@ -8,7 +8,7 @@ from tokenrig.chat_format.expected_reply import Expected
 from tokenrig.chat_format.tool_declarations import typescript
 from tokenrig.chat_format.tool_formats import VERSIONS, any_version
 from tokenrig.chat_format.tool_history import arguments_of
-from tokenrig.chat_format.tool_prompt import describe_response_format, teach
+from tokenrig.chat_format.tool_prompt import describe_response_format, with_tool_prompt
 from tokenrig.core.requests import Generation, Message, NamedTool, Tool, ToolCall
 
 PROPERTIES = {"port": {"type": "string", "description": "A harbour."}, "days": {"type": "integer"}}
@@ -26,7 +26,9 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
 
 def taught(messages, name="hermes", **fields):
-    return teach(messages, any_version(name), Generation((), **{"tools": TOOLS} | fields))
+    return with_tool_prompt(
+        messages, any_version(name), Generation((), **{"tools": TOOLS} | fields)
+    )
 
 
 @pytest.mark.parametrize("name", VERSIONS)

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 ANY = frozenset({"string", "number", "boolean", "null", "array", "object"})
 _KINDS: dict[type, str] = {str: "string", bool: "boolean", list: "array", dict: "object"}
 # References can make a small schema endless, or exponential.
-_MOST_VISITS = 512
+_MAX_VISITS = 512
 _DEEPEST = 32
 _INDEX = re.compile("0|[1-9][0-9]{0,8}")
 
@@ -43,7 +43,7 @@ class _Walk:
     def kinds(self, schema: object, key: str | None, depth: int) -> frozenset[str]:
         """Of the schema's property `key`, or without one of the schema itself."""
         self._visits += 1
-        if not isinstance(schema, dict) or self._visits > _MOST_VISITS or depth > _DEEPEST:
+        if not isinstance(schema, dict) or self._visits > _MAX_VISITS or depth > _DEEPEST:
             return ANY
         depth += 1
         if key is None:

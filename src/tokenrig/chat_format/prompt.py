@@ -13,7 +13,12 @@ from tokenrig.chat_format.tool_declarations import completed
 from tokenrig.chat_format.tool_formats import VERSIONS, any_version
 from tokenrig.chat_format.tool_formats.syntax import Envelope, Format, Syntax
 from tokenrig.chat_format.tool_history import has_calls
-from tokenrig.chat_format.tool_prompt import describe_response_format, lesson, teach, without_strays
+from tokenrig.chat_format.tool_prompt import (
+    describe_response_format,
+    describe_tools,
+    with_tool_prompt,
+    without_orphan_results,
+)
 from tokenrig.core.errors import InvalidInput, unsupported
 from tokenrig.core.requests import Conversation, Generation, Message
 
@@ -31,7 +36,7 @@ _SWITCHES: tuple[tuple[str, object, object], ...] = (
 _EFFORTS = ("reasoning_effort", "thinking_effort", "reasoning_strength")
 _LEVELS = ("low", "medium", "high", "max")
 
-_TAUGHT = "hermes"
+_DEFAULT_FORMAT = "hermes"
 _ALL = tuple(version for versions in VERSIONS.values() for version in versions)
 _THOUGHTS = tuple(dict.fromkeys(thought for version in _ALL for thought in version.thoughts))
 _Render = Callable[[Sequence[Message], Mapping[str, Any]], str]
@@ -83,7 +88,7 @@ class ReasoningSwitch:
         return self._template.probe([Message("user", "a")], options)
 
 
-class _Own(NamedTuple):
+class _NativeTools(NamedTuple):
     """What the template itself does with tools."""
 
     format: Format
@@ -118,10 +123,10 @@ class ChatFormat:
     @functools.cached_property
     def format(self) -> Format:
         if self.native:
-            assert self._own is not None
-            format = self._own.format
+            assert self._native_tools is not None
+            format = self._native_tools.format
         else:
-            format = any_version(self._chosen or _TAUGHT)
+            format = any_version(self._chosen or _DEFAULT_FORMAT)
             if self._sectioned is not None:
                 format = detection.framed_as(format, self._sectioned)
         shown = (thought for thought in _THOUGHTS if thought.open in self._shown)
@@ -130,7 +135,10 @@ class ChatFormat:
     @property
     def native(self) -> bool:
         """Whether the template handles tools itself, in the format that replies are read by."""
-        return self._own is not None and self._chosen in (None, self._own.format.name)
+        return self._native_tools is not None and self._chosen in (
+            None,
+            self._native_tools.format.name,
+        )
 
     @functools.cached_property
     def reasons(self) -> bool:
@@ -157,8 +165,8 @@ class ChatFormat:
         """`given`, with `reasoning_effort` and `enable_thinking` in the template's own terms."""
         if effort is None and "enable_thinking" not in given:
             return dict(given)
-        if self._thinking is not None and self._thinking.adjustable:
-            return self._thinking.options(effort, given)
+        if self._reasoning_switch is not None and self._reasoning_switch.adjustable:
+            return self._reasoning_switch.options(effort, given)
         if effort is None or (effort == "none" and not self._has_thoughts(self._written)):
             return dict(given)
         raise unsupported("reasoning_effort", "The chat template has no such switch.")
@@ -173,9 +181,11 @@ class ChatFormat:
         if not (offered or has_calls(messages)):
             return self._folded(self._plain, messages, options)
         if not self.native:
-            told: Sequence[Message] = teach(messages, self.format, request, enforced=True)
+            told: Sequence[Message] = with_tool_prompt(
+                messages, self.format, request, enforced=True
+            )
             return self._folded(self._plain, told, options)
-        messages, refusal = without_strays(messages, self.format), None
+        messages, refusal = without_orphan_results(messages, self.format), None
         for words, variables in self._offers(request if offered else Generation(())):
             told = message_order.instructed(messages, words)
             try:
@@ -201,13 +211,13 @@ class ChatFormat:
 
     def _offers(self, request: Generation) -> Iterator[tuple[str, dict[str, Any]]]:
         """Ways to list the tools, best first: words for the system message, and variables."""
-        assert self._own is not None
+        assert self._native_tools is not None
         tools = request.tools
-        if tools and self._own.declares:
+        if tools and self._native_tools.declares:
             yield "", tool_variables(tools)
             yield "", tool_variables(map(completed, tools))
         single = request.parallel_tool_calls is False
-        words = lesson(tools, self.format, single=single) if tools else ""
+        words = describe_tools(tools, self.format, single=single) if tools else ""
         yield words, {}
 
     def _folded(
@@ -249,27 +259,27 @@ class ChatFormat:
         return self.template if source is None else ChatTemplate(source, self._named_tokens)
 
     @functools.cached_property
-    def _own(self) -> _Own | None:
+    def _native_tools(self) -> _NativeTools | None:
         if (template := self._tool_template) is None:
             return None
         prompt = template.probe([detection.QUESTION], detection.OFFER) or ""
         declares = detection.TOOL.name in prompt
         versions = sorted(_ALL, key=lambda version: version.name != self._chosen)
         if written := detection.by_writing(template, versions):
-            return _Own(written.format, declares, written.style)
+            return _NativeTools(written.format, declares, written.style)
         if declares and not detection.writes_calls(template):
             format = detection.by_markers(prompt + template.source, self._tokens, versions)
-            return _Own(format, declares, None) if format else None
+            return _NativeTools(format, declares, None) if format else None
         return None
 
     @functools.cached_property
     def _history(self) -> NativeHistory:
         assert self._tool_template is not None
-        assert self._own is not None
-        return NativeHistory(self._tool_template, self.format, self._own.style)
+        assert self._native_tools is not None
+        return NativeHistory(self._tool_template, self.format, self._native_tools.style)
 
     @functools.cached_property
-    def _thinking(self) -> ReasoningSwitch | None:
+    def _reasoning_switch(self) -> ReasoningSwitch | None:
         return None if self.template is None else ReasoningSwitch(self.template)
 
     @functools.cached_property

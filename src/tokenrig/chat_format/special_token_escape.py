@@ -18,18 +18,18 @@ _AROUND_RESULTS = "<tool_response></tool_response>"
 class SpecialTokenEscaper:
     def __init__(
         self,
-        dialect: ChatFormat,
+        chat_format: ChatFormat,
         added: Collection[str],
         special: set[str],
         *,
         markers: Callable[[Iterable[str]], Markers] = Markers,
     ) -> None:
         """`added` are the vocabulary's added tokens, and `special` those that it flags."""
-        self._dialect = dialect
+        self._chat_format = chat_format
         self._special = special
         self._markers = markers
         self._tags = [text for text in added if text.startswith(("<", "["))]
-        template = dialect.template
+        template = chat_format.template
         frame = (template.probe(_PROBE, {}, open_reply=False) if template else None) or ""
         # The special tokens, and any other added token that the template puts between turns.
         self._control = special | {text for text in self._tags if text in frame}
@@ -48,11 +48,11 @@ class SpecialTokenEscaper:
         """
         marked = self.request(request), self.chat(chat)
         markers = self.markers_for(request, chat)
-        text = markers.unescaped(self._dialect.render(*marked))
+        text = markers.unescaped(self._chat_format.render(*marked))
         thorough = self._thorough.request(request), self._thorough.chat(chat)
         if thorough == marked:
             return text
-        safe = self._dialect.render(*thorough)
+        safe = self._chat_format.render(*thorough)
         if markers.found_in(safe) == markers.found_in(text):
             return text
         return self._thorough.markers_for(request, chat).unescaped(safe)
@@ -60,9 +60,9 @@ class SpecialTokenEscaper:
     @functools.cached_property
     def _thorough(self) -> "SpecialTokenEscaper":
         # A template may put its tags for reasoning together from pieces.
-        sought = self._dialect.literals | {text for text in self._tags if "think" in text}
+        sought = self._chat_format.literals | {text for text in self._tags if "think" in text}
         markers = functools.partial(PartialMarkers, sought=sought)
-        return SpecialTokenEscaper(self._dialect, self._tags, self._special, markers=markers)
+        return SpecialTokenEscaper(self._chat_format, self._tags, self._special, markers=markers)
 
     @functools.cached_property
     def _in_tools(self) -> Markers:
@@ -70,7 +70,9 @@ class SpecialTokenEscaper:
 
         Messages keep those, since a caller may describe tools in its own words.
         """
-        known = "\0".join([self._dialect.sources, _AROUND_RESULTS, *self._dialect.format.markers])
+        known = "\0".join(
+            [self._chat_format.sources, _AROUND_RESULTS, *self._chat_format.format.markers]
+        )
         return self._markers(self._control | {text for text in self._tags if text in known})
 
     def markers_for(self, request: Generation, chat: Conversation) -> Markers:

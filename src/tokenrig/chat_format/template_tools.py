@@ -12,7 +12,7 @@ from tokenrig.chat_format.detection import CALL, OFFER, QUESTION
 from tokenrig.chat_format.template import CallStyle, ChatTemplate
 from tokenrig.chat_format.tool_formats.syntax import Format, markers_in
 from tokenrig.chat_format.tool_history import Exchange, exchanges
-from tokenrig.chat_format.tool_prompt import reported, spoken
+from tokenrig.chat_format.tool_prompt import calls_as_text, results_as_text
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.requests import Message, ToolCall
 
@@ -97,8 +97,8 @@ class NativeHistory:
         message, results = exchange
         if self._style is None:
             if results and not self._takes_results:
-                results = (reported(results, self._format),)
-            yield Exchange(spoken(message, self._format), results)
+                results = (results_as_text(results, self._format),)
+            yield Exchange(calls_as_text(message, self._format), results)
         elif self._parallel or not message.tool_calls:
             yield exchange
         else:

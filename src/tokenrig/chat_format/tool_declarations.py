@@ -9,7 +9,7 @@ from tokenrig.core.requests import Tool
 
 _SCALARS = {"integer": "number", **{name: name for name in ("string", "number", "boolean", "null")}}
 # References can make a small schema endless, or exponential.
-_MOST_REFERENCES = 64
+_MAX_REFERENCES = 64
 _DEEPEST = 64
 
 
@@ -89,7 +89,7 @@ class _Signature:
     def _stated(self, schema: dict[str, Any], path: str) -> str:
         if (reference := schema.get("$ref")) is not None:
             self._references += 1
-            if self._references > _MOST_REFERENCES:
+            if self._references > _MAX_REFERENCES:
                 return "any"
             return self._type(referred(self._tool.parameters, reference), path)
         values = [schema["const"]] if "const" in schema else schema.get("enum")

@@ -27,7 +27,7 @@ from tokenrig.chat_format.tool_history import arguments_of, exchanges
 from tokenrig.core.requests import Generation, Message, NamedTool, Tool, ToolCall
 
 _EXAMPLE = ("tool_name", {"argument_name": "value"})
-_OBSERVES = "rubra"
+_RUBRA = "rubra"
 # A small model that has never seen a result answered repeats its call for ever. Telling it to
 # answer also keeps it from making a second call that its task needs, which examples do not. Each
 # is a question, its calls with their results, and the answer. Small changes of wording matter, so
@@ -113,7 +113,7 @@ def _bare(value: object, quote: str) -> str:
     return f"{quote}{value}{quote}" if isinstance(value, str) else _json(value)
 
 
-def teach(
+def with_tool_prompt(
     messages: Sequence[Message], format: Format, request: Generation, *, enforced: bool = False
 ) -> tuple[Message, ...]:
     """No message that it gives has calls, or the role of a tool.
@@ -121,25 +121,27 @@ def teach(
     A demand for a call comes last, since it changes from one request to the next, and whatever
     follows a change can't be taken from a cache. A call that is `enforced` needs none.
     """
-    told = retold(messages, format)
+    rewritten = _history_as_text(messages, format)
     if not (tools := callable_tools(request)):
-        return tuple(told)
-    told = instructed(told, lesson(tools, format, single=request.parallel_tool_calls is False))
-    if format.name != _OBSERVES:
-        told = instructed(told, _examples(format))
+        return tuple(rewritten)
+    rewritten = instructed(
+        rewritten, describe_tools(tools, format, single=request.parallel_tool_calls is False)
+    )
+    if format.name != _RUBRA:
+        rewritten = instructed(rewritten, _examples(format))
     if enforced or (choice := request.tool_choice) in (None, "auto"):
-        return tuple(told)
+        return tuple(rewritten)
     wanted = f"the tool {choice.name}" if isinstance(choice, NamedTool) else "one of the tools"
-    demand = f"Reply with a call to {wanted}."
+    instruction = f"Reply with a call to {wanted}."
     # Rubra's models know an observation only in its exact form.
-    if told[-1].role != "user" or (format.name == _OBSERVES and messages[-1].role == "tool"):
-        return tuple(instructed(told, demand))
-    return (*told[:-1], joined(told[-1], Message("user", demand)))
+    if rewritten[-1].role != "user" or (format.name == _RUBRA and messages[-1].role == "tool"):
+        return tuple(instructed(rewritten, instruction))
+    return (*rewritten[:-1], joined(rewritten[-1], Message("user", instruction)))
 
 
-def lesson(tools: Sequence[Tool], format: Format, *, single: bool = False) -> str:
+def describe_tools(tools: Sequence[Tool], format: Format, *, single: bool = False) -> str:
     """The tools, and how to call one."""
-    listed = typescript(tools) if format.name == _OBSERVES else json_lines(tools)
+    listed = typescript(tools) if format.name == _RUBRA else json_lines(tools)
     count = "You may make several calls in one reply."
     if single or not format.parallel:
         count = "Make at most one call in a reply."
@@ -158,8 +160,8 @@ def _examples(format: Format) -> str:
         lines = [f"User: {question}"]
         for name, arguments, result in steps:
             call = Message("assistant", "", tool_calls=(ToolCall("", name, arguments),))
-            lines.append(f"You: {spoken(call, format).content}")
-            lines.append(f"User: {reported([Message('tool', result)], format).content}")
+            lines.append(f"You: {calls_as_text(call, format).content}")
+            lines.append(f"User: {results_as_text([Message('tool', result)], format).content}")
         paragraphs.append("\n".join([*lines, f"You: {answer}"]))
     return "\n\n".join(paragraphs)
 
@@ -178,41 +180,43 @@ def describe_response_format(request: Generation) -> str:
     )
 
 
-def retold(messages: Sequence[Message], format: Format) -> list[Message]:
+def _history_as_text(messages: Sequence[Message], format: Format) -> list[Message]:
     """What follows a result depends only on earlier messages, so each prompt extends the last."""
-    told: list[Message] = []
+    rewritten: list[Message] = []
     after_results = False
     # The calls since the user last spoke, with their results.
     steps: set[tuple[str, str]] = set()
     for message, results in exchanges(messages):
-        stray = message.role == "tool"
-        said = reported([message], format) if stray else spoken(message, format)
+        orphan = message.role == "tool"
+        said = results_as_text([message], format) if orphan else calls_as_text(message, format)
         # Many templates refuse two turns of the user's in a row.
-        if after_results and said.role == "user" and format.name != _OBSERVES:
-            said = joined(told.pop(), said)
-        told.append(said)
+        if after_results and said.role == "user" and format.name != _RUBRA:
+            said = joined(rewritten.pop(), said)
+        rewritten.append(said)
         if message.role == "user":
             steps.clear()
         if results:
-            report = reported(results, format)
-            step = (spoken(replace(message, content=""), format).content, report.content)
-            if step in steps and format.name != _OBSERVES:
+            report = results_as_text(results, format)
+            step = (calls_as_text(replace(message, content=""), format).content, report.content)
+            if step in steps and format.name != _RUBRA:
                 report = joined(report, Message("user", _AFTER_REPEATED_RESULTS))
-            told.append(report)
+            rewritten.append(report)
             steps.add(step)
-        after_results = stray or bool(results)
-    return told
+        after_results = orphan or bool(results)
+    return rewritten
 
 
-def without_strays(messages: Sequence[Message], format: Format) -> list[Message]:
+def without_orphan_results(messages: Sequence[Message], format: Format) -> list[Message]:
     """A result that answers no call comes from the user: templates refuse it, or drop it."""
-    told: list[Message] = []
+    rewritten: list[Message] = []
     for message, results in exchanges(messages):
-        told += [reported([message], format)] if message.role == "tool" else [message, *results]
-    return told
+        rewritten += (
+            [results_as_text([message], format)] if message.role == "tool" else [message, *results]
+        )
+    return rewritten
 
 
-def spoken(message: Message, format: Format) -> Message:
+def calls_as_text(message: Message, format: Format) -> Message:
     """With its calls in its text, as the model would have written them."""
     if not message.tool_calls:
         return message
@@ -221,9 +225,9 @@ def spoken(message: Message, format: Format) -> Message:
     return joined(replace(message, tool_calls=()), Message("assistant", calls), syntax.lead)
 
 
-def reported(results: Sequence[Message], format: Format) -> Message:
+def results_as_text(results: Sequence[Message], format: Format) -> Message:
     """One message from the user. Parts that aren't text follow the results."""
-    if format.name == _OBSERVES:
+    if format.name == _RUBRA:
         text = f"start observation {as_json([r.content for r in results])} end observation"
     else:
         text = "\n".join(f"<tool_response>\n{r.content}\n</tool_response>" for r in results)

@@ -11,7 +11,7 @@ import msgspec
 
 from tokenrig.config.values import typed_path
 from tokenrig.core.errors import InvalidInput
-from tokenrig.protocol.proxies import Proxy, ca_file_problem, find_proxy, tls_context
+from tokenrig.protocol.network import Proxy, ca_file_problem, find_proxy, tls_context
 from tokenrig.protocol.urls import ApiAddress
 
 # OpenSSL reads SSL_CERT_FILE and SSL_CERT_DIR by itself.

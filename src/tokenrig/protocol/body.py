@@ -14,7 +14,7 @@ log = logging.getLogger("tokenrig")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
 # A client that invents names can't fill the log, or memory.
-_MOST_NAMES_LOGGED = 256
+_MAX_NAMES_LOGGED = 256
 # cortex.cpp's clients name one, but a model's engine is the one it is configured with.
 _IGNORED = frozenset({"engine"})
 
@@ -115,7 +115,7 @@ class BodyDecoder:
 
     def _log_once(self, key: str, fate: str) -> None:
         key = key[:80]
-        if key not in self._logged and len(self._logged) < _MOST_NAMES_LOGGED:
+        if key not in self._logged and len(self._logged) < _MAX_NAMES_LOGGED:
             self._logged.add(key)
             log.warning("Requests have the unknown field %r, which %s.", key, fate)
 

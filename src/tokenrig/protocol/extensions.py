@@ -19,7 +19,7 @@ from tokenrig.protocol.body import Unsupported
 
 _EMPTY: tuple[object, ...] = ("", [], {})
 _OFF, _ON = (False,), (True,)
-_MOST_CHOICES = 4096
+_MAX_CHOICES = 4096
 
 
 def _each(names: str, remedy: str, neutral: tuple[object, ...] = _EMPTY) -> dict[str, Unsupported]:
@@ -147,7 +147,7 @@ def _check_unconstrained(request: Generation, param: str) -> None:
 
 def _choice(request: Generation, value: object, param: str) -> Generation:
     text = Annotated[str, Meta(min_length=1)]
-    texts = _read(value, Annotated[tuple[text, ...], Meta(max_length=_MOST_CHOICES)], param)
+    texts = _read(value, Annotated[tuple[text, ...], Meta(max_length=_MAX_CHOICES)], param)
     if not texts:
         return request
     _check_unconstrained(request, param)

@@ -120,7 +120,7 @@ class Reader:
             self.ready.append(error)
 
 
-class Intake:
+class ParseQueue:
     def __init__(self, patience_s: float) -> None:
         """`patience_s` is how long the work may give way to new connections."""
         self._patience_s = patience_s
@@ -160,11 +160,11 @@ class Pending(Protocol):
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, route: Route, intake: Intake) -> None:
+    def __init__(self, route: Route, parse_queue: ParseQueue) -> None:
         self.pending: Pending | None = None
         # The client is not reading, and the socket is full.
         self.stalled = False
-        self._route, self._intake = route, intake
+        self._route, self._parse_queue = route, parse_queue
         self._unread, self._read_at = b"", 0.0
         self._reader = Reader()
         self._request: Request | None = None
@@ -174,13 +174,13 @@ class Connection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(0)
         self._fd: int = transport.get_extra_info("socket").fileno()
-        self._intake.note_connection()
+        self._parse_queue.note_connection()
 
     def data_received(self, data: bytes) -> None:
         if self._unread:
             self._parse()
         else:
-            self._intake.put(monotonic(), self._parse)
+            self._parse_queue.put(monotonic(), self._parse)
         self._unread, self._read_at = data, monotonic()
 
     def eof_received(self) -> None:

@@ -15,7 +15,7 @@ class Verdict(NamedTuple):
     refusal: Overloaded | None
 
 
-class _Allowance:
+class _SlidingWindow:
     def __init__(self, unit: str, limit: int) -> None:
         self.unit, self.limit, self.left = unit, limit, limit
         # When each charge lapses, and its size.
@@ -27,11 +27,11 @@ class _Allowance:
             self.left += self._charges.popleft()[1]
         if cost > self.limit:
             return WINDOW_S
-        room, when = self.left, now
+        available, when = self.left, now
         for lapse, size in self._charges:
-            if room >= cost:
+            if available >= cost:
                 break
-            room, when = room + size, lapse
+            available, when = available + size, lapse
         return when - now
 
     def take(self, cost: int, now: float) -> None:
@@ -58,12 +58,12 @@ class _Allowance:
 class Quota:
     def __init__(self, rpm: int | None, tpm: int | None) -> None:
         limits = {"requests": rpm, "tokens": tpm}
-        self._allowances = [_Allowance(unit, limit) for unit, limit in limits.items() if limit]
+        self._windows = [_SlidingWindow(unit, limit) for unit, limit in limits.items() if limit]
 
     def charge(self, tokens: int, now: float, *, anthropic: bool = False) -> Verdict:
         """A refused request costs nothing."""
         costs = {"requests": 1, "tokens": tokens}
-        waits = {each: each.wait_s(costs[each.unit], now) for each in self._allowances}
+        waits = {each: each.wait_s(costs[each.unit], now) for each in self._windows}
         headers: dict[str, str] = {}
         refusal = None
         if wait := max(waits.values(), default=0):
@@ -71,14 +71,14 @@ class Quota:
             refusal = _refusal(spent, costs[spent.unit], wait)
             headers["retry-after"] = str(math.ceil(wait))
             headers["retry-after-ms"] = str(math.ceil(wait * 1000))
-        for each in self._allowances:
+        for each in self._windows:
             if refusal is None:
                 each.take(costs[each.unit], now)
             headers |= each.headers(now, anthropic=anthropic)
         return Verdict(headers, refusal)
 
 
-def _refusal(spent: _Allowance, cost: int, wait: float) -> Overloaded:
+def _refusal(spent: _SlidingWindow, cost: int, wait: float) -> Overloaded:
     quota = f"quota of {spent.limit} {spent.unit} per minute"
     if cost > spent.limit:
         return Overloaded(

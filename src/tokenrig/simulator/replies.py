@@ -51,7 +51,7 @@ class Content(Protocol):
         """What follows a stream's last token, or else the whole body."""
 
 
-class Words:
+class TextContent:
     opening = b""
 
     def __init__(self, body: GenerationBody, default_tokens: int) -> None:
@@ -76,7 +76,7 @@ class Words:
         return self._encoder.whole(reply)
 
 
-class Vectors:
+class VectorContent:
     """Unit vectors that mean nothing, but are the same for the same input."""
 
     streamed = False
@@ -147,7 +147,7 @@ class _Messages(MessagesEncoder):
         super()._emit(name, **fields)
 
 
-class Blocks:
+class BlockContent:
     def __init__(self, body: ResponsesBody | MessagesBody, default_tokens: int) -> None:
         self.streamed = bool(body.stream)
         self.input_tokens = body.prompt_tokens()

@@ -11,9 +11,9 @@ from tokenrig.protocol.options import StreamOptions
 from tokenrig.simulator.settings import MOST_TOKENS
 
 MODEL = "simulated"
-_MOST_INPUTS = 2048
+_MAX_INPUTS = 2048
 # Writing more would hold up every stream for too long.
-_MOST_NUMBERS = 2**20
+_MAX_NUMBERS = 2**20
 
 _Length = Annotated[int, Meta(ge=1, le=MOST_TOKENS)] | None
 _Inputs = str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
@@ -103,7 +103,7 @@ class EmbeddingsBody(Body, kw_only=True, frozen=True):
 
     def inputs(self) -> list[Input]:
         inputs = _split("input", self.input)
-        most = min(_MOST_INPUTS, _MOST_NUMBERS // self.width)
+        most = min(_MAX_INPUTS, _MAX_NUMBERS // self.width)
         if len(inputs) > most:
             raise InvalidInput(
                 f"'input' holds {len(inputs)}, and the limit at {self.width} dimensions is {most}. "

@@ -13,9 +13,9 @@ import msgspec
 
 from tokenrig.core.errors import Forbidden, InvalidInput
 from tokenrig.protocol.models import Model, ModelList
-from tokenrig.simulator.connection import Connection, Intake, Request
+from tokenrig.simulator.connection import Connection, ParseQueue, Request
 from tokenrig.simulator.rate_limits import Quota
-from tokenrig.simulator.replies import Blocks, Content, Vectors, Words
+from tokenrig.simulator.replies import BlockContent, Content, TextContent, VectorContent
 from tokenrig.simulator.requests import (
     MODEL,
     ChatBody,
@@ -27,7 +27,7 @@ from tokenrig.simulator.requests import (
 )
 from tokenrig.simulator.settings import Settings
 from tokenrig.simulator.stats import Stats
-from tokenrig.simulator.token_scheduler import Job, TokenScheduler
+from tokenrig.simulator.token_scheduler import ScheduledReply, TokenScheduler
 
 # The system cuts it to its own ceiling.
 _BACKLOG = 65535
@@ -95,10 +95,10 @@ class Endpoint:
     def _content(self, path: str, data: bytes) -> Content:
         body = decode(data, _SHAPES[path])
         if isinstance(body, EmbeddingsBody):
-            return Vectors(body)
+            return VectorContent(body)
         if isinstance(body, ResponsesBody | MessagesBody):
-            return Blocks(body, self._default_tokens)
-        return Words(body, self._default_tokens)
+            return BlockContent(body, self._default_tokens)
+        return TextContent(body, self._default_tokens)
 
     def _begin(self, connection: Connection, content: Content, arrived: float) -> None:
         tokens = content.input_tokens + content.output_tokens
@@ -107,8 +107,10 @@ class Endpoint:
             self._stats.refused += 1
             connection.refuse(verdict.refusal, verdict.headers)
             return
-        connection.pending = job = Job(self._scheduler, connection, content, verdict.headers)
-        self._scheduler.submit(job, arrived)
+        connection.pending = reply = ScheduledReply(
+            self._scheduler, connection, content, verdict.headers
+        )
+        self._scheduler.submit(reply, arrived)
 
     def _page(self, path: str, query: str) -> object:
         if path == "/health":
@@ -135,9 +137,9 @@ def _check_caller(headers: dict[bytes, bytes]) -> None:
 @contextlib.asynccontextmanager
 async def simulating(listener: socket.socket, settings: Settings) -> AsyncIterator[None]:
     """For a process that does nothing else. Replies under way are cut off at the end."""
-    endpoint, intake = Endpoint(settings), Intake(settings.ttft_s / 2)
+    endpoint, parse_queue = Endpoint(settings), ParseQueue(settings.ttft_s / 2)
     server = await asyncio.get_running_loop().create_server(
-        lambda: Connection(endpoint.route, intake), sock=listener, backlog=_BACKLOG
+        lambda: Connection(endpoint.route, parse_queue), sock=listener, backlog=_BACKLOG
     )
     # A collection that walked every imported module would make tokens late.
     gc.freeze()

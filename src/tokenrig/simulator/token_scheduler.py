@@ -18,7 +18,7 @@ _WRITES_PER_TURN = 32
 _FOLD_EVERY = 2048
 
 
-class Job:
+class ScheduledReply:
     def __init__(
         self,
         scheduler: "TokenScheduler",
@@ -49,30 +49,30 @@ class TokenScheduler:
         self._stats = stats
         self._running = 0
         self._last_full = 0.0
-        self._waiting: OrderedDict[Job, None] = OrderedDict()
+        self._waiting: OrderedDict[ScheduledReply, None] = OrderedDict()
         # The gap is the same for all, so next tokens fall due in the order that the last ones did,
         # and a queue keeps them sorted. The heap is for every other deadline.
-        self._queue: deque[Job] = deque()
-        self._heap: list[tuple[float, int, Job]] = []
+        self._queue: deque[ScheduledReply] = deque()
+        self._heap: list[tuple[float, int, ScheduledReply]] = []
         self._numbers = itertools.count()
         self._timer: asyncio.Handle | None = None
         self._timer_due = math.inf
 
-    def submit(self, job: Job, arrived: float) -> None:
-        job.arrived = arrived
-        self._stats.begin(arrived, streamed=job.content.streamed)
-        if job.content.streamed:
-            job.connection.open_stream(job.headers, job.content.opening)
+    def submit(self, reply: ScheduledReply, arrived: float) -> None:
+        reply.arrived = arrived
+        self._stats.begin(arrived, streamed=reply.content.streamed)
+        if reply.content.streamed:
+            reply.connection.open_stream(reply.headers, reply.content.opening)
         if self._running < self._slots:
-            self._admit(job, max(arrived, self._last_full))
+            self._admit(reply, max(arrived, self._last_full))
         else:
-            self._waiting[job] = None
+            self._waiting[reply] = None
 
-    def release(self, job: Job, *, completed: bool) -> None:
-        job.over = True
-        self._stats.end(streamed=job.content.streamed, completed=completed)
-        if job in self._waiting:
-            del self._waiting[job]
+    def release(self, reply: ScheduledReply, *, completed: bool) -> None:
+        reply.over = True
+        self._stats.end(streamed=reply.content.streamed, completed=completed)
+        if reply in self._waiting:
+            del self._waiting[reply]
             return
         if self._running == self._slots:
             self._last_full = monotonic()
@@ -84,16 +84,16 @@ class TokenScheduler:
         if self._waiting:
             self._admit(self._waiting.popitem(last=False)[0], self._last_full)
 
-    def schedule(self, job: Job) -> None:
-        heappush(self._heap, (job.due, next(self._numbers), job))
-        self._wake_at(job.due)
+    def schedule(self, reply: ScheduledReply) -> None:
+        heappush(self._heap, (reply.due, next(self._numbers), reply))
+        self._wake_at(reply.due)
 
-    def _admit(self, job: Job, now: float) -> None:
+    def _admit(self, reply: ScheduledReply, now: float) -> None:
         self._running += 1
-        job.admitted, job.due = now, now + self._ttft
-        if not job.content.streamed:
-            job.due += self._gap * max(job.content.output_tokens - 1, 0)
-        self.schedule(job)
+        reply.admitted, reply.due = now, now + self._ttft
+        if not reply.content.streamed:
+            reply.due += self._gap * max(reply.content.output_tokens - 1, 0)
+        self.schedule(reply)
 
     def _wake_at(self, due: float) -> None:
         if due >= self._timer_due:
@@ -122,45 +122,45 @@ class TokenScheduler:
         for _ in range(_WRITES_PER_TURN):
             now = monotonic()
             if heap and heap[0][0] <= now and not (queue and queue[0].due < heap[0][0]):
-                job = heappop(heap)[2]
+                reply = heappop(heap)[2]
             elif queue and queue[0].due <= now:
-                job = queue.popleft()
+                reply = queue.popleft()
             else:
                 return
-            if job.over:
+            if reply.over:
                 continue
-            if not job.frames_left:
-                self._finish(job, now)
+            if not reply.frames_left:
+                self._finish(reply, now)
                 continue
-            if job.connection.stalled:
-                job.parked = True
+            if reply.connection.stalled:
+                reply.parked = True
                 stats.stalls += 1
                 continue
-            if job.first_sent:
-                job.connection.write(next(job.frames))
-                gaps.append(now - job.last_sent)
+            if reply.first_sent:
+                reply.connection.write(next(reply.frames))
+                gaps.append(now - reply.last_sent)
             else:
-                job.connection.write(next(job.frames))
-                job.first_sent = now
-                stats.ttft.fresh.append(now - job.arrived)
-            lates.append(now - job.due)
-            job.last_sent = stats.last_content = now
-            job.due += gap
-            job.frames_left -= 1
-            if not job.frames_left:
-                self._finish(job, now)
-            elif queue and job.due < queue[-1].due:
-                self.schedule(job)
+                reply.connection.write(next(reply.frames))
+                reply.first_sent = now
+                stats.ttft.fresh.append(now - reply.arrived)
+            lates.append(now - reply.due)
+            reply.last_sent = stats.last_content = now
+            reply.due += gap
+            reply.frames_left -= 1
+            if not reply.frames_left:
+                self._finish(reply, now)
+            elif queue and reply.due < queue[-1].due:
+                self.schedule(reply)
             else:
-                queue.append(job)
+                queue.append(reply)
 
-    def _finish(self, job: Job, now: float) -> None:
-        first = job.first_sent or job.admitted + self._ttft
-        spans = (job.admitted - job.arrived, first - job.admitted, now - first)
-        ending = job.content.ending(Timings(*(round(span * 1000, 3) for span in spans)))
+    def _finish(self, reply: ScheduledReply, now: float) -> None:
+        first = reply.first_sent or reply.admitted + self._ttft
+        spans = (reply.admitted - reply.arrived, first - reply.admitted, now - first)
+        ending = reply.content.ending(Timings(*(round(span * 1000, 3) for span in spans)))
         self._stats.last_content = now
-        self.release(job, completed=True)
-        if job.content.streamed:
-            job.connection.close_stream(ending)
+        self.release(reply, completed=True)
+        if reply.content.streamed:
+            reply.connection.close_stream(ending)
         else:
-            job.connection.answer(200, ending, job.headers)
+            reply.connection.answer(200, ending, reply.headers)

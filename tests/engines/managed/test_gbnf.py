@@ -14,7 +14,7 @@ from tokenrig.chat_format.tool_prompt import write_calls
 from tokenrig.core.errors import TokenrigError
 from tokenrig.core.requests import Generation, Tool
 from tokenrig.engines.managed.gbnf import gbnf, remainder
-from tokenrig.engines.managed.grammar_outline import Json, outline_of
+from tokenrig.engines.managed.grammar_tree import Json, reply_tree
 from tokenrig.engines.managed.llama_server import LlamaServer
 
 llama = pytest.importorskip("llama_cpp")
@@ -62,7 +62,7 @@ def accepts(matches):
         """A text that it accepts must also be accepted in two parts."""
         request = Generation((), tools=(Tool("tide", None, schema, strict),), **options)
         rules = rules_for(request, expect(format, request, prompt), prompt, reasons=True)
-        grammar = gbnf(outline_of(rules, LlamaServer.enforcer.narrowed), lambda _: ARGUMENTS)
+        grammar = gbnf(reply_tree(rules, LlamaServer.schema_support.narrowed), lambda _: ARGUMENTS)
         accepted, cut = matches(grammar, text), chance.randint(0, len(text))
         assert not accepted or matches(remainder(grammar, text[:cut]), text[cut:])
         return accepted

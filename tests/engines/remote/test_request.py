@@ -217,7 +217,7 @@ def test_a_connection_is_used_again_when_its_body_ends_after_done_and_keeps_no_c
         for _ in range(2):
             assert await chat(engine) == ("a", None)
             done.set()
-            await until(lambda: engine.link._session.connector._conns)
+            await until(lambda: engine.pool._session.connector._conns)
 
     with ScriptedServer(script) as remote:
         run(remote.url.replace("127.0.0.1", "localhost"), repeatedly)

@@ -6,7 +6,7 @@ from tokenrig.core.errors import error_with_status
 from tokenrig.protocol.secrets import Secrets
 from tokenrig.protocol.upstream.failures import (
     backoff,
-    may_pass,
+    is_retryable,
     passed_headers,
     read_error,
 )
@@ -20,11 +20,11 @@ def test_waits_double_up_to_a_limit_and_are_never_less_than_asked():
 
 def test_which_errors_may_pass():
     statuses = (400, 401, 403, 404, 408, 409, 413, 422, 429, 500, 501, 502, 503, 504, 529)
-    passing = [status for status in statuses if may_pass(error_with_status(status, ""))]
+    passing = [status for status in statuses if is_retryable(error_with_status(status, ""))]
     assert passing == [408, 409, 429, 500, 502, 503, 504, 529]
-    assert not may_pass(error_with_status(429, "", code="insufficient_quota"))
-    assert not may_pass(error_with_status(500, ""), "false")
-    assert may_pass(error_with_status(400, ""), "true")
+    assert not is_retryable(error_with_status(429, "", code="insufficient_quota"))
+    assert not is_retryable(error_with_status(500, ""), "false")
+    assert is_retryable(error_with_status(400, ""), "true")
 
 
 @pytest.mark.parametrize(

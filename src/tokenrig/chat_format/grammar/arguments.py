@@ -20,8 +20,8 @@ from tokenrig.chat_format.grammar.lark import (
     regex,
     spelt,
 )
-from tokenrig.chat_format.grammar.schema import Demand, Node
-from tokenrig.chat_format.grammar.shapes import Shapes, Tangled
+from tokenrig.chat_format.grammar.schema import Node, RequestedSchema
+from tokenrig.chat_format.grammar.shapes import Shapes, UnsupportedKeyword
 from tokenrig.chat_format.tool_formats.syntax import Key, Kind, Tagged, markers_in
 
 # What every format can hold in a key.
@@ -34,7 +34,7 @@ MOST_KEYS = 64
 _PYTHON = {True: '"True"', False: '"False"', None: '"None"'}
 
 # Beside a complement, llguidance unrolls repetitions, and past 100 may give up in mid-reply.
-_MOST_UNROLLED = 64
+_MAX_UNROLLED = 64
 _ANY = "(?s:.*)"
 _PIECE = re.compile(r"(?s)\[\^?\]?(?:\\.|[^\]\\])*\]|\{[0-9,]+\}|\\[pPux]\{.*?\}|\\.|.")
 # JSON Schema's are ASCII.
@@ -46,19 +46,19 @@ _SINGLE_QUOTED = r"""/'([^'\\\x00-\x1f]|\\['"\\nrt])*'/"""
 class Arguments(ABC):
     _separator = ""
 
-    def __init__(self, lark: Lark, schema: Node, demand: Demand) -> None:
+    def __init__(self, lark: Lark, schema: Node, requested: RequestedSchema) -> None:
         self._lark = lark
         self._schema = schema
         self._shapes = Shapes(schema)
-        self._demand = demand
+        self._demand = requested
 
     def rule(self) -> str:
         """What stands between the brackets, if the format has any."""
         try:
             shapes = self._shapes.of(self._schema)
             if len(shapes) != 1:
-                raise Tangled("anyOf" if "anyOf" in self._schema else "oneOf")
-        except Tangled as cause:
+                raise UnsupportedKeyword("anyOf" if "anyOf" in self._schema else "oneOf")
+        except UnsupportedKeyword as cause:
             self._forgo(f"'{cause}' at #")
             shapes = [{key: self._schema[key] for key in MEMBERS & self._schema.keys()}]
         for keyword in sorted(shapes[0].keys() - MEMBERS):
@@ -136,24 +136,24 @@ def is_free(shape: Node) -> bool:
 def raw_string(shape: Node, end: str, pad: str = "") -> str:
     """The text, `pad` and `end`, for a terminal that ends as soon as it can.
 
-    Raises `Tangled` with a keyword that can't be enforced beside the others.
+    Raises `UnsupportedKeyword` with a keyword that can't be enforced beside the others.
     """
     marker = literal(end)
     if is_free(shape):
         return f"{ANYTHING} {marker}"
     least, most = int(shape.get("minLength", 0)), shape.get("maxLength")
-    if least > _MOST_UNROLLED:
-        raise Tangled("minLength")
+    if least > _MAX_UNROLLED:
+        raise UnsupportedKeyword("minLength")
     if not shape.keys() & {"enum", "pattern", "format"}:
         return _counted(least, most, end, pad)
     parts = [_length(least, most)] if least or most is not None else []
     if "enum" in shape:
         if not (values := [literal(value) for value in shape["enum"] if end not in value]):
-            raise Tangled("enum")
+            raise UnsupportedKeyword("enum")
         parts.append(either(values))
     if "format" in shape:
         if shape["format"] not in FORMATS:
-            raise Tangled("format")
+            raise UnsupportedKeyword("format")
         parts.append(regex(FORMATS[shape["format"]]))
     if "pattern" in shape:
         pieces = _whole(shape["pattern"])
@@ -161,10 +161,10 @@ def raw_string(shape: Node, end: str, pad: str = "") -> str:
         parts.append(regex("".join(_ESCAPES.get(atom, atom) for atom in atoms)))
         if any(_may_match(piece, end[0]) for piece in pieces):
             parts.append(f"~({ANYTHING} {marker} {ANYTHING})")
-            if most is not None and most > _MOST_UNROLLED:
-                raise Tangled("maxLength")
-            if _unrolled(pieces) > _MOST_UNROLLED:
-                raise Tangled("pattern")
+            if most is not None and most > _MAX_UNROLLED:
+                raise UnsupportedKeyword("maxLength")
+            if _unrolled(pieces) > _MAX_UNROLLED:
+                raise UnsupportedKeyword("pattern")
     return f"({' & '.join(parts)}) {literal(pad)} {marker}"
 
 
@@ -202,7 +202,7 @@ def _whole(pattern: str) -> list[str]:
         option = option[:-1] if option[-1:] == ["$"] else [*option, _ANY]
         pieces += ["|", "(", *option, ")"]
     if {"^", "$", r"\A", r"\z", r"\Z"} & {*pieces}:
-        raise Tangled("pattern")
+        raise UnsupportedKeyword("pattern")
     return pieces[1:]
 
 
@@ -226,8 +226,8 @@ def _may_match(piece: str, character: str) -> bool:
 class _Literals(Arguments):
     _separator = '"," / ?/'
 
-    def __init__(self, lark: Lark, schema: Node, demand: Demand) -> None:
-        super().__init__(lark, schema, demand)
+    def __init__(self, lark: Lark, schema: Node, requested: RequestedSchema) -> None:
+        super().__init__(lark, schema, requested)
         self._rules: dict[str, str] = {}
 
     @abstractmethod
@@ -242,7 +242,7 @@ class _Literals(Arguments):
             name = self._rules[known] = self._lark.reserve()
             try:
                 shapes = self._shapes.of(schema)
-            except Tangled:
+            except UnsupportedKeyword:
                 shapes = []
             options = [*map(self._spelling, shapes), *python_words(shapes)]
             self._lark.define(name, options or [self._json(schema)])
@@ -284,8 +284,8 @@ class PythonArguments(_Literals):
 
 
 class BareArguments(_Literals):
-    def __init__(self, lark: Lark, schema: Node, demand: Demand, quote: str) -> None:
-        super().__init__(lark, schema, demand)
+    def __init__(self, lark: Lark, schema: Node, requested: RequestedSchema, quote: str) -> None:
+        super().__init__(lark, schema, requested)
         self._quote = quote
 
     def rule(self) -> str:
@@ -300,14 +300,14 @@ class BareArguments(_Literals):
     def _string(self, shape: Node) -> str:
         try:
             text = raw_string(shape, self._quote)
-        except Tangled:
+        except UnsupportedKeyword:
             return self._json(shape)
         return f"{self._lark.terminal(literal(self._quote))} {self._lark.shortest(text)}"
 
 
 class TaggedArguments(Arguments):
-    def __init__(self, lark: Lark, schema: Node, demand: Demand, body: Tagged) -> None:
-        super().__init__(lark, schema, demand)
+    def __init__(self, lark: Lark, schema: Node, requested: RequestedSchema, body: Tagged) -> None:
+        super().__init__(lark, schema, requested)
         self._body = body
         self._says_kind = any(isinstance(piece, Kind) for piece in body.key)
 
@@ -322,7 +322,7 @@ class TaggedArguments(Arguments):
         lark, body = self._lark, self._body
         try:
             shapes = self._shapes.of(schema)
-        except Tangled as keyword:
+        except UnsupportedKeyword as keyword:
             self._forgo(f"'{keyword}' at {path}")
             shapes = self._shapes.of({})
         pad = r'"\n"' if body.padded else '""'
@@ -346,6 +346,6 @@ class TaggedArguments(Arguments):
     def _text(self, shape: Node, path: str) -> str:
         try:
             return raw_string(shape, self._body.end, "\n" * self._body.padded)
-        except Tangled as keyword:
+        except UnsupportedKeyword as keyword:
             self._forgo(f"'{keyword}' at {path}")
             return self._text({k: v for k, v in shape.items() if k != str(keyword)}, path)

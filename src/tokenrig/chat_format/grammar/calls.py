@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from tokenrig.chat_format.grammar.arguments import BareArguments, PythonArguments, TaggedArguments
 from tokenrig.chat_format.grammar.lark import BLANK, SPACE, Lark, either, json_value, literal, spelt
-from tokenrig.chat_format.grammar.schema import Demand, Node
+from tokenrig.chat_format.grammar.schema import Node, RequestedSchema
 from tokenrig.chat_format.tool_formats.syntax import Envelope, Pattern, Syntax, Tagged, Value
 
 _QUOTE = "/[\"']/"
@@ -12,8 +12,10 @@ _ID = f'("," {SPACE} /"id": ?"[A-Za-z0-9_-]{{1,32}}"/)?'
 _LABEL = r"""/["'](type|id)["']\s*:\s*["'][^"'\\]*["']\s*,\s*/"""
 
 
-class Calls:
-    def __init__(self, lark: Lark, tools: Mapping[str, tuple[Node, Demand]], *, many: bool) -> None:
+class CallGrammar:
+    def __init__(
+        self, lark: Lark, tools: Mapping[str, tuple[Node, RequestedSchema]], *, many: bool
+    ) -> None:
         """`tools` gives each name's fitted schema, and the schema that it was made from."""
         self._lark = lark
         self._tools = tools
@@ -82,14 +84,14 @@ class Calls:
 
     def _body(self, syntax: Syntax, name: str) -> str:
         if (key := (name, syntax.body)) not in self._arguments:
-            lark, (schema, demand) = self._lark, self._tools[name]
+            lark, (schema, requested) = self._lark, self._tools[name]
             match syntax.body:
                 case Tagged() as body:
-                    rule = TaggedArguments(lark, schema, demand, body).rule()
+                    rule = TaggedArguments(lark, schema, requested, body).rule()
                 case Value(style="python"):
-                    rule = PythonArguments(lark, schema, demand).rule()
+                    rule = PythonArguments(lark, schema, requested).rule()
                 case Value(quote=str(quote)):
-                    rule = BareArguments(lark, schema, demand, quote).rule()
+                    rule = BareArguments(lark, schema, requested, quote).rule()
                 case _:
                     rule = lark.rule(json_value(schema))
             self._arguments[key] = rule

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenrig.chat_format.expected_reply import Expected
-from tokenrig.chat_format.grammar.calls import Calls
+from tokenrig.chat_format.grammar.calls import CallGrammar
 from tokenrig.chat_format.grammar.lark import (
     ANYTHING,
     BLANK,
@@ -14,7 +14,7 @@ from tokenrig.chat_format.grammar.lark import (
     lacking,
     literal,
 )
-from tokenrig.chat_format.grammar.schema import Check, Demand, fit
+from tokenrig.chat_format.grammar.schema import Check, RequestedSchema, fit
 from tokenrig.chat_format.parsing.reply import readable_calls
 from tokenrig.chat_format.tool_formats.syntax import Envelope, Format, Thought
 from tokenrig.core.requests import Generation, Tool
@@ -29,9 +29,9 @@ class Rules:
 
     format: Format
     # The tools that may be called, by name.
-    tools: dict[str, Demand]
+    tools: dict[str, RequestedSchema]
     # What the content must be.
-    content: Demand | None
+    content: RequestedSchema | None
     must_call: bool
     many: bool
     # The reasoning that the prompt has opened, and those that the reply may open.
@@ -44,7 +44,7 @@ class Rules:
 
     def relaxed(self) -> "Rules":
         """With no more than the type of each schema that isn't strict."""
-        tools = {name: demand.relaxed() for name, demand in self.tools.items()}
+        tools = {name: requested.relaxed() for name, requested in self.tools.items()}
         return replace(self, tools=tools, content=self.content and self.content.relaxed())
 
 
@@ -83,7 +83,7 @@ def reply_grammar(rules: Rules, check: Check, *, thorough: bool = False) -> str:
     if rules.choices:
         return lark.text(_one_of(lark, rules))
     tools = {name: (fit(d, check, thorough=thorough), d) for name, d in rules.tools.items()}
-    calls = Calls(lark, tools, many=rules.many)
+    calls = CallGrammar(lark, tools, many=rules.many)
     if not rules.must_call and rules.content is None:
         return lark.text(_free(lark, rules, calls) if tools else _without_calls(lark, rules))
     format, options = rules.format, []
@@ -125,10 +125,10 @@ def _reasoning(lark: Lark, rules: Rules, *, blank: bool = True) -> str:
     return f"{gap} {either(whole)}?" if whole else gap
 
 
-def _free(lark: Lark, rules: Rules, calls: Calls) -> str:
+def _free(lark: Lark, rules: Rules, calls: CallGrammar) -> str:
     """Follows the parser: some markers count only where a section has no text yet."""
     format, syntaxes = rules.format, readable_calls(rules.format)
-    strict = any(demand.strict for demand in rules.tools.values())
+    strict = any(requested.strict for requested in rules.tools.values())
     unmarked = [syntax for syntax in syntaxes if syntax.unmarked]
     text = lacking(calls.late_name()) if strict and unmarked else ANYTHING
     fresh, going = lark.reserve(), lark.reserve()
@@ -170,18 +170,18 @@ def _marker(lark: Lark, text: str) -> str:
     return text and lark.terminal(literal(text))
 
 
-def _parameters(tool: Tool, index: int) -> Demand:
+def _parameters(tool: Tool, index: int) -> RequestedSchema:
     schema: dict[str, Any] = tool.parameters or {}
     param, strict = f"tools[{index}].function.parameters", bool(tool.strict)
     stated = schema.get("type", "object")
     if "object" not in (stated if isinstance(stated, list) else [stated]):
-        Demand(schema, strict, param).forgo("'type' at #", 'Make it "object"')
+        RequestedSchema(schema, strict, param).forgo("'type' at #", 'Make it "object"')
     if not schema or (schema.get("properties") == {} and not schema.get("required")):
         described = {"$ref", "anyOf", "oneOf", "allOf", "patternProperties", "minProperties"}
         schema = schema if described & schema.keys() else {"additionalProperties": False} | schema
-    return Demand(schema | {"type": "object"}, strict, param)
+    return RequestedSchema(schema | {"type": "object"}, strict, param)
 
 
-def _content(request: Generation) -> Demand | None:
+def _content(request: Generation) -> RequestedSchema | None:
     wanted = request.json_format()
-    return wanted and Demand(wanted.schema, wanted.strict, wanted.param)
+    return wanted and RequestedSchema(wanted.schema, wanted.strict, wanted.param)

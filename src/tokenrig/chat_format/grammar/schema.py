@@ -35,21 +35,21 @@ _DEEPEST = 250
 # Beside another keyword, these make the compiler intersect two schemas.
 _MERGING = {"$ref", "anyOf", "oneOf", "const", "enum", "patternProperties"}
 # How many characters of definitions a node is checked with: a fixed part, and one for its size.
-_LEAST_ROOM = 4096
+_BASE_CHARACTERS = 4096
 _ROOM_A_CHARACTER = 8
 
 
 @dataclass(frozen=True)
-class Demand:
+class RequestedSchema:
     """A schema as the request has it."""
 
     schema: Node
     strict: bool
     param: str
 
-    def relaxed(self) -> "Demand":
+    def relaxed(self) -> "RequestedSchema":
         typed = {key: value for key, value in self.schema.items() if key == "type"}
-        return self if self.strict else Demand(typed, False, self.param)
+        return self if self.strict else RequestedSchema(typed, False, self.param)
 
     def forgo(self, what: str, remedy: str = "Take it out") -> None:
         if self.strict:
@@ -61,16 +61,16 @@ class Demand:
             )
 
 
-def fit(demand: Demand, check: Check, *, thorough: bool = False) -> Node:
+def fit(requested: RequestedSchema, check: Check, *, thorough: bool = False) -> Node:
     """Every `$ref` of the result is a key of its `$defs`, after "#/$defs/".
 
     With `thorough`, each part compiles by itself too, even one that no value need have.
     """
-    if thorough or not check(schema := _Walk(demand, None).whole()):
-        schema = _Walk(demand, check).whole()
+    if thorough or not check(schema := _Walk(requested, None).whole()):
+        schema = _Walk(requested, check).whole()
         if not check(schema):
-            demand.forgo("what its '$ref' keywords add up to", "Simplify it")
-            schema = _Walk(demand.relaxed(), check).whole()
+            requested.forgo("what its '$ref' keywords add up to", "Simplify it")
+            schema = _Walk(requested.relaxed(), check).whole()
     nodes = list(nodes_in(schema))
     if not any(map(_intersects, nodes)):
         for node in nodes:
@@ -105,14 +105,14 @@ class Definitions:
     def add(self, name: str, schema: Node | bool) -> None:
         self.named[name], self.sizes[name] = schema, len(repr(schema))
 
-    def nearest(self, schema: Node, room: int) -> Excerpt:
-        """Those that `schema` leads to, breadth first, as far as `room` characters go."""
+    def nearest(self, schema: Node, max_characters: int) -> Excerpt:
+        """Those that `schema` leads to, breadth first, as far as `max_characters` characters go."""
         found: Node = {}
         waiting, size, whole = deque(self._references(schema)), 0, True
         while waiting:
             if (name := waiting.popleft()) in found:
                 continue
-            if self.named[name] is False or size + self.sizes[name] <= room:
+            if self.named[name] is False or size + self.sizes[name] <= max_characters:
                 found[name], size = self.named[name], size + self.sizes[name]
                 waiting += self._references(found[name])
             else:
@@ -125,8 +125,8 @@ class Definitions:
 
 
 class _Walk:
-    def __init__(self, demand: Demand, check: Check | None) -> None:
-        self._demand = demand
+    def __init__(self, requested: RequestedSchema, check: Check | None) -> None:
+        self._demand = requested
         self._check = check
         self._names: dict[str, str] = {}
         self._definitions = Definitions({})
@@ -217,8 +217,8 @@ class _Walk:
         if self._check is None:
             return node
         merges = any("allOf" in n or (len(n) > 1 and n.keys() & _MERGING) for n in nodes_in(node))
-        room = _LEAST_ROOM + _ROOM_A_CHARACTER * len(repr(node)) if merges else 0
-        definitions = self._definitions.nearest(node, room).definitions
+        max_characters = _BASE_CHARACTERS + _ROOM_A_CHARACTER * len(repr(node)) if merges else 0
+        definitions = self._definitions.nearest(node, max_characters).definitions
         if self._check({**node, "$defs": definitions}):
             return node
         kept: Node = {}

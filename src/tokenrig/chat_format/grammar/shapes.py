@@ -15,20 +15,20 @@ _KEYWORDS: dict[str, tuple[str, ...]] = {
     "object": (*_OBJECT, "minProperties", "maxProperties"),
 }
 # References can make the alternatives of a small schema exponential.
-_MOST_VISITS = 2048
+_MAX_VISITS = 2048
 # Each argument is compiled with its own copy of the definitions that it needs. Lest that grow
 # quadratically, all the copies share a number of characters: the schema's size, and this many.
-_SPARE_ROOM = 400_000
+_SPARE_CHARACTERS = 400_000
 
 
-class Tangled(Exception):
+class UnsupportedKeyword(Exception):
     """A value must meet several schemas at once. The argument is the keyword that says so."""
 
 
 class Shapes:
     def __init__(self, root: Node) -> None:
         self._definitions = Definitions(root.get("$defs", {}))
-        self._room = len(repr(root)) + _SPARE_ROOM
+        self._characters_left = len(repr(root)) + _SPARE_CHARACTERS
         self._visits = 0
 
     def of(self, schema: Node | bool) -> list[Node]:
@@ -40,14 +40,14 @@ class Shapes:
         """With the definitions that it needs. The flag is false if there was no room for all."""
         if "$defs" in schema:
             return schema, True
-        definitions, size, whole = self._definitions.nearest(schema, self._room)
-        self._room -= size
+        definitions, size, whole = self._definitions.nearest(schema, self._characters_left)
+        self._characters_left -= size
         return {**schema, "$defs": definitions} if definitions else schema, whole
 
     def _definition(self, name: str) -> Any:
-        if (size := self._definitions.sizes[name]) > self._room:
-            raise Tangled("$ref")
-        self._room -= size
+        if (size := self._definitions.sizes[name]) > self._characters_left:
+            raise UnsupportedKeyword("$ref")
+        self._characters_left -= size
         return self._definitions.named[name]
 
     def _split(self, schema: Node | bool) -> list[Node]:
@@ -58,8 +58,8 @@ class Shapes:
             parts = schema[key]
             if key == "$ref":
                 parts = [self._definition(parts.rpartition("/")[2])]
-            if self._visits > _MOST_VISITS or (key == "allOf" and len(parts) != 1):
-                raise Tangled(key)
+            if self._visits > _MAX_VISITS or (key == "allOf" and len(parts) != 1):
+                raise UnsupportedKeyword(key)
             rest = {k: v for k, v in schema.items() if k not in (key, "$defs")}
             merged = (_merged(rest, part, key) for part in parts if part is not False)
             return [shape for part in merged for shape in self._split(part)]
@@ -95,5 +95,5 @@ def _merged(rest: Node, part: Node, keyword: str) -> Node:
         merged["type"] = common + ["integer"] * (whole and not {"integer", "number"} & {*common})
     clashes = any(rest[key] != part[key] for key in rest.keys() & part.keys() - {"type"})
     if clashes or all(side.keys() & {*_OBJECT} for side in (rest, part)):
-        raise Tangled(keyword)
+        raise UnsupportedKeyword(keyword)
     return merged

@@ -110,7 +110,7 @@ def _stray(source: TextStream, text: Sink, stops: tuple[str, ...]) -> Waits[bool
     return True
 
 
-class Calls:
+class CallReader:
     """A call commits at the character that completes its name. After that it stays a call."""
 
     def __init__(self, source: TextStream, expected: Expected, out: EventBuilder) -> None:
@@ -123,7 +123,7 @@ class Calls:
         self._out = out
         self._framing = expected.format.framing
         # Closing markers that were not in their place. Stray text may have come before them.
-        self.owed: frozenset[str] = frozenset()
+        self.missing_closers: frozenset[str] = frozenset()
 
     def read(self, syntax: Syntax) -> Waits[bool]:
         """The source must be held. False if the first call fails before it commits."""
@@ -215,7 +215,7 @@ class Calls:
     def _close(self, closers: Pattern) -> Waits[None]:
         missing = yield from skip_closers(self._source, closers)
         # Brackets and fences are ordinary text too.
-        self.owed |= {marker for marker in missing if any(map(str.isalpha, marker))}
+        self.missing_closers |= {marker for marker in missing if any(map(str.isalpha, marker))}
 
     def _named(self, syntax: Syntax, stops: tuple[str, ...]) -> Waits[bool]:
         source, out, head, body = self._source, self._out, syntax.head, syntax.body

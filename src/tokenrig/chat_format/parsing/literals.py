@@ -8,7 +8,7 @@ import math
 import re
 from json.encoder import encode_basestring
 
-from tokenrig.chat_format.parsing.text_stream import Sink, TextStream, Waits, needles
+from tokenrig.chat_format.parsing.text_stream import Sink, TextStream, Waits, marker_set
 from tokenrig.chat_format.tool_formats.syntax import Value
 
 JSON = Value()
@@ -29,8 +29,8 @@ def escaped(text: str) -> str:
 def read_value(source: TextStream, emit: Sink, stops: tuple[str, ...], style: Value) -> Waits[None]:
     """Ends with the value, or before one of `stops` that is outside a string."""
     quotes = (*_QUOTES, style.quote) if style.quote else (*_QUOTES, *_RAW_QUOTES)
-    tokens = needles(*stops, *quotes, *_PUNCTUATION)
-    word_ends = needles(*stops, *_PUNCTUATION, *" \t\r\n")
+    tokens = marker_set(*stops, *quotes, *_PUNCTUATION)
+    word_ends = marker_set(*stops, *_PUNCTUATION, *" \t\r\n")
     # What would close each open container, in JSON.
     closers: list[str] = []
     # A comma waits for the next token, since JSON allows none before a closing bracket.
@@ -72,7 +72,7 @@ def read_value(source: TextStream, emit: Sink, stops: tuple[str, ...], style: Va
 def read_string(source: TextStream, quote: str, emit: Sink, style: Value) -> Waits[bool]:
     """From after its first quote. Each piece is escaped for JSON. False if it never closes."""
     raw, quote = quote in _RAW_QUOTES, quote.removeprefix("r")
-    ends = needles(quote) if quote == style.quote else needles(quote, "\\")
+    ends = marker_set(quote) if quote == style.quote else marker_set(quote, "\\")
     while found := (yield from source.until(ends, lambda text: emit(escaped(text)))):
         if source.take(len(found)) == quote:
             return True
@@ -102,10 +102,10 @@ def to_json(text: str) -> tuple[str, object] | None:
 def _bare_key(source: TextStream, stops: tuple[str, ...], style: Value) -> Waits[str]:
     """Gemma writes every key so, and one such as og:title ends only at its last colon."""
     pieces: list[str] = []
-    yield from source.until(needles(*stops, *(":,}" if style.quote else ":,}=)")), pieces.append)
+    yield from source.until(marker_set(*stops, *(":,}" if style.quote else ":,}=)")), pieces.append)
     while style.quote:
         start, more = source.hold(), [":"]
-        ends = needles(*stops, *_QUOTES, style.quote, *_PUNCTUATION)
+        ends = marker_set(*stops, *_QUOTES, style.quote, *_PUNCTUATION)
         if not (
             (yield from source.takes(":")) and (yield from source.until(ends, more.append)) == ":"
         ):

@@ -5,7 +5,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterable
 
-from tokenrig.chat_format.parsing.text_stream import TextStream, Waits, needles
+from tokenrig.chat_format.parsing.text_stream import TextStream, Waits, marker_set
 from tokenrig.chat_format.tool_formats.syntax import (
     LONGEST_NAME,
     NAME_CHARACTER,
@@ -97,7 +97,7 @@ def skip_closers(source: TextStream, pattern: Pattern) -> Waits[list[str]]:
 
 def _word(source: TextStream, end: str, piece: Key | Kind | Filler) -> Waits[str | None]:
     word, ends = "", "\n{" if isinstance(piece, Filler) else "\n"
-    while not (yield from source.sees(needles(end))):
+    while not (yield from source.sees(marker_set(end))):
         character = yield from source.peek()
         if not character or character in ends or len(word) == _LONGEST_WORD:
             return None

@@ -10,9 +10,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tokenrig.chat_format.expected_reply import Expected
-from tokenrig.chat_format.parsing.calls import Calls
+from tokenrig.chat_format.parsing.calls import CallReader
 from tokenrig.chat_format.parsing.event_builder import EventBuilder
-from tokenrig.chat_format.parsing.text_stream import Needles, TextStream, Waits, needles
+from tokenrig.chat_format.parsing.text_stream import MarkerSet, TextStream, Waits, marker_set
 from tokenrig.chat_format.stop_strings import StopStrings
 from tokenrig.chat_format.tool_formats.syntax import Format, Syntax, Thought, markers_in
 from tokenrig.core.events import Event, Finish, FinishReason, Text
@@ -75,7 +75,7 @@ class _MarkupReader:
         self.source = TextStream()
         self.out = EventBuilder(choice, expected, stops)
         self.thinking = False
-        self._calls = Calls(self.source, expected, self.out)
+        self._calls = CallReader(self.source, expected, self.out)
         self._expected = expected
         self._openers = self._openers_now()
         self.steps = self._read(expected.opened)
@@ -83,7 +83,7 @@ class _MarkupReader:
 
     def _openers_now(self) -> "_Openers":
         e = self._expected
-        return _openers(e.format, e.calls, bool(e.tools), e.json, self._calls.owed)
+        return _openers(e.format, e.calls, bool(e.tools), e.json, self._calls.missing_closers)
 
     def _read(self, opened: Thought | None) -> Waits[None]:
         source, out = self.source, self.out
@@ -114,8 +114,8 @@ class _MarkupReader:
             if (yield from self._markup(openers.later)):
                 return True
 
-    def _markup(self, markers: Needles) -> Waits[bool]:
-        source, owed = self.source, self._calls.owed
+    def _markup(self, markers: MarkerSet) -> Waits[bool]:
+        source, missing_closers = self.source, self._calls.missing_closers
         start = source.hold()
         yield from source.spaces()
         marker = yield from source.sees(markers)
@@ -123,7 +123,7 @@ class _MarkupReader:
             at = source.place
             for syntax in self._openers.calls[marker]:
                 if (yield from self._calls.read(syntax)):
-                    if self._calls.owed != owed:
+                    if self._calls.missing_closers != missing_closers:
                         self._openers = self._openers_now()
                     return True
                 source.back_to(at)
@@ -132,8 +132,8 @@ class _MarkupReader:
             source.take(len(marker))
             if thought := self._openers.thoughts.get(marker):
                 yield from self._thought(thought)
-            elif marker in owed:
-                self._calls.owed -= {marker}
+            elif marker in missing_closers:
+                self._calls.missing_closers -= {marker}
                 self._openers = self._openers_now()
             return True
         source.back_to(start)
@@ -146,7 +146,7 @@ class _MarkupReader:
         self.out.end_text()
         yield from source.spaces()
         closes = (thought.close, *thought.other_closes)
-        ends = needles(*(gap + close for close in closes for gap in ("", "\n", "\n\n")))
+        ends = marker_set(*(gap + close for close in closes for gap in ("", "\n", "\n\n")))
         if end := (yield from source.until(ends, self.out.reasoning)):
             source.take(len(end))
             self.thinking = False
@@ -156,21 +156,21 @@ class _Openers(NamedTuple):
     calls: dict[str, list[Syntax]]
     thoughts: dict[str, Thought]
     # The markers that count before a section has any text.
-    first: Needles
+    first: MarkerSet
     # The markers that count after text.
-    later: Needles
+    later: MarkerSet
     # `later`, and also its markers with the newlines that go before a call.
-    in_text: Needles
+    in_text: MarkerSet
 
 
 @functools.cache
 def _openers(
-    format: Format, reads_calls: bool, offered: bool, json: bool, owed: frozenset[str]
+    format: Format, reads_calls: bool, offered: bool, json: bool, missing_closers: frozenset[str]
 ) -> _Openers:
     calls: dict[str, list[Syntax]] = {}
     later = [*format.framing, *(thought.open for thought in format.thoughts if thought.anywhere)]
-    later += sorted(owed)
-    led = [f"\n{marker}" for marker in sorted(owed)]
+    later += sorted(missing_closers)
+    led = [f"\n{marker}" for marker in sorted(missing_closers)]
     for syntax in readable_calls(format) if reads_calls else ():
         calls.setdefault(syntax.trigger, []).append(syntax)
         if syntax.trigger == "{" and offered and not (json or syntax.first):
@@ -185,7 +185,9 @@ def _openers(
     first = (*later, *calls, *thoughts, *(thought.close for thought in format.thoughts))
     if json:
         later, led = list(filter(None, (format.answer[1], format.closing))), []
-    return _Openers(calls, thoughts, needles(*first), needles(*later), needles(*later, *led))
+    return _Openers(
+        calls, thoughts, marker_set(*first), marker_set(*later), marker_set(*later, *led)
+    )
 
 
 def readable_calls(format: Format) -> list[Syntax]:

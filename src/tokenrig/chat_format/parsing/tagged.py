@@ -16,7 +16,7 @@ from tokenrig.chat_format.parsing.markup import (
     read_pattern,
     skip_closers,
 )
-from tokenrig.chat_format.parsing.text_stream import Sink, TextStream, Waits, drop, needles
+from tokenrig.chat_format.parsing.text_stream import Sink, TextStream, Waits, drop, marker_set
 from tokenrig.chat_format.tool_formats.syntax import Key, Kind, Pattern, Tagged, markers_in
 
 _STRING = frozenset({"string"})
@@ -58,7 +58,7 @@ class TaggedReader:
         self._stops = (body.end, *others)
         # The markers that take the newline before them as markup.
         led = (body.end,) * body.padded + others * (body.key[0] == "\n")
-        self._needles = needles(*self._stops, *(f"\n{marker}" for marker in led))
+        self._needles = marker_set(*self._stops, *(f"\n{marker}" for marker in led))
         # Up to this place, the markers that end a call have proved to be part of a value.
         self._data_until = 0
         # What looking ahead has found, so that no text is searched twice.
@@ -188,7 +188,7 @@ class TaggedReader:
         """Gives the closing tag, which is left unread, or the marker that began a call."""
         source, ends = self._source, self._ends
         assert ends is not None
-        markers = needles(self._body.end, *self._triggers)
+        markers = marker_set(self._body.end, *self._triggers)
         while (found := (yield from source.until(markers, drop))) and found != self._body.end:
             start = source.place
             for head in ends.heads:
@@ -202,7 +202,7 @@ class TaggedReader:
         """Whether the model ends its reply without another closing tag."""
         source = self._source
         if self._closer_at < source.place:
-            found = yield from source.until(needles(self._body.end), drop)
+            found = yield from source.until(marker_set(self._body.end), drop)
             self._closer_at = source.place if found else math.inf
         return self._closer_at == math.inf and not source.cut
 

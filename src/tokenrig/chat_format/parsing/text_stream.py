@@ -16,7 +16,7 @@ Sink = Callable[[str], object]
 _SPACES = re.compile(r"[ \t\r\n]*")
 
 
-class Needles(NamedTuple):
+class MarkerSet(NamedTuple):
     """Markers to look for. The earliest wins, and of those the longest."""
 
     whole: re.Pattern[str]
@@ -25,13 +25,13 @@ class Needles(NamedTuple):
 
 
 @functools.cache
-def needles(*markers: str) -> Needles:
+def marker_set(*markers: str) -> MarkerSet:
     if not markers:
-        return Needles(*[re.compile("(?!)")] * 2)
+        return MarkerSet(*[re.compile("(?!)")] * 2)
     firsts = "".join({re.escape(marker[0]) for marker in markers})
     whole = "|".join(map(re.escape, sorted(markers, key=len, reverse=True)))
     begun = {re.escape(marker[:size]) for marker in markers for size in range(1, len(marker))}
-    return Needles(
+    return MarkerSet(
         re.compile(f"(?=[{firsts}])({whole})"),
         re.compile(rf"(?=[{firsts}])(?:(?:{'|'.join(begun) or '(?!)'})\Z|({whole}))"),
     )
@@ -109,7 +109,7 @@ class TextStream:
                 return "".join(pieces)
             yield
 
-    def sees(self, markers: Needles) -> Waits[str | None]:
+    def sees(self, markers: MarkerSet) -> Waits[str | None]:
         """The marker that comes next, if one does. It is left unread."""
         while True:
             if self._at < len(self._text) or self._ended:
@@ -119,7 +119,7 @@ class TextStream:
             yield
 
     def takes(self, *markers: str) -> Waits[str | None]:
-        marker = yield from self.sees(needles(*markers))
+        marker = yield from self.sees(marker_set(*markers))
         return self.take(len(marker)) if marker else None
 
     def ends_within(self, marker: str) -> bool:
@@ -127,7 +127,7 @@ class TextStream:
         rest = self._text[self._at : self._at + len(marker)]
         return self._ended and marker.startswith(rest) and bool(self.take(len(rest)))
 
-    def until(self, markers: Needles, sink: Sink) -> Waits[str | None]:
+    def until(self, markers: MarkerSet, sink: Sink) -> Waits[str | None]:
         """Hands on the text before the next marker as it comes. The marker is left unread."""
         while True:
             found = markers[not self._ended].search(self._text, self._at)

@@ -22,7 +22,7 @@ _STOPPED = re.compile(rb'"finish_reason": ?"stop"')
 _BY_STRING = re.compile(rb'"stop_reason": ?"')
 
 
-class Reading(NamedTuple):
+class TextParsing(NamedTuple):
     """How the program's text is parsed here."""
 
     expected: Expected
@@ -43,7 +43,7 @@ class _Chunk(msgspec.Struct):
     usage: _Counts | None = None
 
 
-class Choice:
+class ChoiceStream:
     """The end token is not counted here and has no logprobs, unless the prompt is echoed."""
 
     def __init__(
@@ -51,21 +51,21 @@ class Choice:
         index: int,
         stops: tuple[str, ...],
         prompt_tokens: int,
-        reading: Reading | None,
+        parsing: TextParsing | None,
         *,
         echo: bool = False,
     ) -> None:
         self._echo = echo
         self._index = index
-        self._reading = reading
-        self._parser = ReplyParser(index, reading.expected if reading else None, stops)
+        self._parsing = parsing
+        self._parser = ReplyParser(index, parsing.expected if parsing else None, stops)
         self._prompt_tokens = prompt_tokens
         # Tokens that have released no text yet. The last may be the end token.
         self._held: list[Event] = []
         self._by_end_token = False
         # The tokens so far, and those of them that were reasoning. None once that can't be known.
         self._tokens = 0
-        self._reasoned = 0 if reading and reading.counts_reasoning else None
+        self._reasoned = 0 if parsing and parsing.counts_reasoning else None
         # Set when it has finished.
         self.usage: Usage | None = None
 
@@ -77,7 +77,7 @@ class Choice:
             elif isinstance(event, Finish):
                 self._by_end_token = event.reason != "length" and event.stop_reason is None
                 events += self._parser.end(
-                    event.reason, None if self._reading else event.stop_reason
+                    event.reason, None if self._parsing else event.stop_reason
                 )
             elif isinstance(event, Text) and not event.refusal:
                 events += self._read(event.text, chunk)
@@ -99,9 +99,9 @@ class Choice:
         return events
 
     def _read(self, text: str, chunk: bytes) -> list[Event]:
-        if self._reading is None:
+        if self._parsing is None:
             return self._parser.feed(text)
-        parser, text = self._parser, self._reading.strays.sub("", text)
+        parser, text = self._parser, self._parsing.strays.sub("", text)
         before, events = parser.thinking, parser.feed(text)
         if self._reasoned is not None:
             states = {before, parser.thinking}
@@ -123,7 +123,7 @@ class Choice:
             written -= 1
         if self._parser.thinking:
             self._count_reasoning(written, {True})
-        if self._reading is not None and self._reading.counts_reasoning:
+        if self._parsing is not None and self._parsing.counts_reasoning:
             reasoned = self._reasoned
         # vLLM leaves a count of no cached tokens out.
         self.usage = Usage(usage.input_tokens, written, usage.cached_tokens or 0, None, reasoned)

@@ -27,7 +27,7 @@ _SPARE_CONNECTIONS = 64
 _KEEP_S = 4
 
 
-class _SocketLink(ConnectionPool):
+class _SocketConnectionPool(ConnectionPool):
     def __init__(self, upstream: Upstream, socket: Path, slots: int) -> None:
         super().__init__(upstream)
         self._socket = socket
@@ -45,7 +45,7 @@ class _SocketLink(ConnectionPool):
 class Client(RemoteEngine):
     def __init__(self, upstream: Upstream, socket: Path, slots: int) -> None:
         super().__init__(upstream)
-        self.link = _SocketLink(upstream, socket, slots)
+        self.pool = _SocketConnectionPool(upstream, socket, slots)
 
     async def fetch(self, method: str, path: str, body: object = None) -> bytes:
         with self._expecting(path):
@@ -59,11 +59,13 @@ class Client(RemoteEngine):
         if route.startswith("/"):
             address, path = msgspec.structs.replace(address, base=""), route[1:]
         url, data, decoder = address.url(path), msgspec.json.encode(body), EventDecoder()
-        exchange = RemoteRequest(self.link, "POST", url, data, {**trace, **_ONE_USE}, streamed=True)
-        with contextlib.closing(exchange):
+        remote_request = RemoteRequest(
+            self.pool, "POST", url, data, {**trace, **_ONE_USE}, streamed=True
+        )
+        with contextlib.closing(remote_request):
             with self._expecting(route):
-                await exchange.open()
-            while data := await exchange.read():
+                await remote_request.open()
+            while data := await remote_request.read():
                 for chunk in decoder.feed(data):
                     yield chunk
             for chunk in decoder.finish():

@@ -26,11 +26,11 @@ from tokenrig.engines.managed.command import (
     find_program,
     inherited_environment,
 )
-from tokenrig.engines.managed.grammar_outline import choices_outline
+from tokenrig.engines.managed.grammar_tree import choices_tree
 from tokenrig.engines.managed.llama_server import LlamaServer
-from tokenrig.engines.managed.program import Facts, Plan, Program
+from tokenrig.engines.managed.program import LaunchPlan, Program, ProgramInfo
 from tokenrig.engines.managed.program_process import ProcessSpec
-from tokenrig.engines.managed.request import AdmissionQueue, ManagedRequest, Order
+from tokenrig.engines.managed.request import AdmissionQueue, ManagedRequest, PreparedPrompt
 from tokenrig.engines.managed.special_tokens import without_separators
 from tokenrig.engines.managed.supervisor import Supervisor
 from tokenrig.engines.managed.vllm import Vllm
@@ -49,7 +49,7 @@ T = TypeVar("T")
 _PROGRAMS: dict[str, type[Program]] = {kind.name: kind for kind in (LlamaServer, Vllm)}
 # How long the headers of a reply wait for its first token. vLLM refuses a grammar only after its
 # own headers, and a refusal should have its status.
-_VERDICT_S = 5
+_FIRST_TOKEN_WAIT_S = 5
 
 
 def shortened(row: bytes, dimensions: int | None) -> bytes:
@@ -86,22 +86,22 @@ async def start(launch: Launch) -> "ManagedEngine":
     environment = inherited_environment(os.environ, command[0])
     plan = await asyncio.to_thread(program.plan, command, has_gpu(environment | settings.env))
     await launch.claim(plan.memory, on_gpu=plan.on_gpu)
-    recipe = ProcessSpec(
+    spec = ProcessSpec(
         launch.name,
         settings,
         [*command, *plan.arguments, *settings.args],
         environment | plan.variables,
         kind,
     )
-    engine = ManagedEngine(program, Supervisor(recipe, launch.on_lost))
+    engine = ManagedEngine(program, Supervisor(spec, launch.on_lost))
     await load_or_close(engine.load(plan), engine)
     return engine
 
 
 class ManagedEngine:
     info: EngineInfo
-    _facts: Facts
-    _room: AdmissionQueue
+    _program_info: ProgramInfo
+    _admission: AdmissionQueue
 
     def __init__(self, program: Program, supervisor: Supervisor) -> None:
         self._program = program
@@ -110,34 +110,36 @@ class ManagedEngine:
         self._chats: ChatPrompts | None = None
         self._opening = asyncio.Lock()
 
-    async def load(self, plan: Plan) -> None:
+    async def load(self, plan: LaunchPlan) -> None:
         program, launch = self._program, self._program.launch
-        run = await self._supervisor.start()
-        facts = self._facts = await self._understood(program.describe(run.client))
+        process = await self._supervisor.start()
+        program_info = self._program_info = await self._parsed_answer(
+            program.describe(process.client)
+        )
         # Memory that is set aside is not resident until it is used.
         await launch.claim(max(plan.memory, self.resident_bytes()), on_gpu=plan.on_gpu)
         advised, skipped = await asyncio.to_thread(read_advice, program.files)
-        self._room = AdmissionQueue(self._slots, facts.cache_tokens)
+        self._admission = AdmissionQueue(self._slots, program_info.cache_tokens)
         self.info = EngineInfo(
             program.name,
             plan.task,
-            facts.context,
+            program_info.context,
             self._slots,
             program.files.weight_bytes,
             plan.on_gpu,
-            facts.cache_tokens,
+            program_info.cache_tokens,
             model_context=plan.model_context,
             advised_sampling=advised,
             skipped_sampling=skipped,
         )
         self._supervisor.watch()
-        summary = f"{program.name}, {self._slots} slot(s), context {facts.context}"
+        summary = f"{program.name}, {self._slots} slot(s), context {program_info.context}"
         for note in (*program.files.notes, summary):
             log.info("%s: %s", launch.name, note)
 
     @property
     def activity(self) -> Activity:
-        return Activity(self._room.running, self._room.waiting, self._room.held)
+        return Activity(self._admission.running, self._admission.waiting, self._admission.held)
 
     def resident_bytes(self) -> int:
         return self._supervisor.resident_bytes()
@@ -147,17 +149,19 @@ class ManagedEngine:
 
     async def generate(self, request: Generation) -> EventStream:
         self._check_ids(request.logit_bias, "logit_bias")
-        orders = [await self._order(request, prompt) for prompt in request.prompts]
-        job = ManagedRequest(request, orders, self._program, self._supervisor, self._room)
+        prepared = [await self._prepare(request, prompt) for prompt in request.prompts]
+        managed = ManagedRequest(
+            request, prepared, self._program, self._supervisor, self._admission
+        )
         with contextlib.ExitStack() as failing:
-            failing.callback(job.stream.close)
+            failing.callback(managed.stream.close)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(0 if job.is_queued else _VERDICT_S):
-                    await job.answered.wait()
-            if job.error is not None:
-                raise job.error
+                async with asyncio.timeout(0 if managed.is_queued else _FIRST_TOKEN_WAIT_S):
+                    await managed.answered.wait()
+            if managed.error is not None:
+                raise managed.error
             failing.pop_all()
-        return job.stream
+        return managed.stream
 
     async def embed(self, request: Embedding) -> Vectors:
         """A batch at a time, so that a long list shows progress and lets others in between."""
@@ -169,12 +173,15 @@ class ManagedEngine:
             if self._program.vocabulary is not None:
                 inputs = tuple([await self._as_ids(item) for item in inputs])
             batch = Embedding(inputs, trace=request.trace)
-            async with self._room.place(0), self._supervisor.using(computing=True) as run:
+            async with (
+                self._admission.reserve(0),
+                self._supervisor.using(computing=True) as process,
+            ):
                 try:
-                    answer = await run.client.embed(batch)
+                    answer = await process.client.embed(batch)
                 except TokenrigError as error:
-                    raise explained(error, self._facts.context) from None
-                run.note_progress()
+                    raise explained(error, self._program_info.context) from None
+                process.note_progress()
             rows += (shortened(row, request.dimensions) for row in answer.rows)
             tokens += answer.input_tokens or 0
         return Vectors(rows, tokens or None)
@@ -182,8 +189,8 @@ class ManagedEngine:
     async def tokenize(
         self, prompt: Prompt, *, add_start: bool, request: Generation | None = None
     ) -> list[int]:
-        brief = await self._brief(replace(request or Generation(()), prompts=(prompt,)))
-        return await self._encode(brief, self._program.body(brief.request)[1], add_start)
+        translated = await self._translate(replace(request or Generation(()), prompts=(prompt,)))
+        return await self._encode(translated, self._program.body(translated.request)[1], add_start)
 
     async def detokenize(self, tokens: tuple[int, ...]) -> str:
         self._check_ids(tokens, "tokens")
@@ -197,15 +204,18 @@ class ManagedEngine:
             tuple(await self._encode(ProgramRequest(Generation((item,))), {}, add_start=True))
         )
 
-    async def _order(self, request: Generation, prompt: Prompt) -> Order:
+    async def _prepare(self, request: Generation, prompt: Prompt) -> PreparedPrompt:
         """The prompt is measured first, so that the limits are the same on every engine."""
-        context = self._facts.context
+        context = self._program_info.context
         param = "messages" if isinstance(prompt, Conversation) else "prompt"
         if (size := _characters(prompt)) > context * MOST_CHARACTERS_A_TOKEN:
             raise too_long(f"{size} characters", context - 1, param)
-        program, brief = self._program, await self._brief(replace(request, prompts=(prompt,)))
-        route, body = program.body(brief.request)
-        tokens = await self._encode(brief, body, add_start=True)
+        program, translated = (
+            self._program,
+            await self._translate(replace(request, prompts=(prompt,))),
+        )
+        route, body = program.body(translated.request)
+        tokens = await self._encode(translated, body, add_start=True)
         if not tokens:
             raise empty_prompt(param)
         if len(tokens) >= context + request.prompt_only:
@@ -216,52 +226,56 @@ class ManagedEngine:
         if "prompt" in body:
             body["prompt"] = tokens
         stops = request.stop
-        if program.names_stop and not (brief.reading or request.tools or brief.reasons):
+        if program.names_stop and not (translated.parsing or request.tools or translated.reasons):
             stops = ()
         if stops:
             del body["stop"]
-        if stops or brief.reading:
+        if stops or translated.parsing:
             program.count_tokens(body)
-        body |= brief.fields
-        if brief.outline is not None:
-            body |= await self._understood(program.constrain(self._compute, brief.outline))
+        body |= translated.fields
+        if translated.tree is not None:
+            body |= await self._parsed_answer(program.constrain(self._compute, translated.tree))
         must_call = body.get("tool_choice", "auto") not in ("auto", "none")
-        return Order(route, body, len(tokens), stops, brief.reading, brief.joiner, must_call)
+        return PreparedPrompt(
+            route, body, len(tokens), stops, translated.parsing, translated.joiner, must_call
+        )
 
-    async def _brief(self, request: Generation) -> ProgramRequest:
+    async def _translate(self, request: Generation) -> ProgramRequest:
         if not isinstance(request.prompts[0], Conversation):
-            return ProgramRequest(request, outline=choices_outline(request))
+            return ProgramRequest(request, tree=choices_tree(request))
         async with self._opening:
             if self._chats is None:
                 self._chats = await self._ask(
                     lambda client: ChatPrompts.open(self._program, client)
                 )
-        return await asyncio.to_thread(self._chats.brief, request)
+        return await asyncio.to_thread(self._chats.translate, request)
 
-    async def _encode(self, brief: ProgramRequest, body: Fields, add_start: bool) -> list[int]:
-        prompt, add_start = brief.request.prompts[0], add_start and not brief.rendered
+    async def _encode(self, translated: ProgramRequest, body: Fields, add_start: bool) -> list[int]:
+        prompt, add_start = translated.request.prompts[0], add_start and not translated.rendered
         if isinstance(prompt, TokenIds):
             self._check_ids(prompt.ids, "prompt")
             return list(prompt.ids)
         program, ask = self._program, self._ask
         if isinstance(prompt, RawText):
             tokens = await ask(lambda client: program.encode_text(client, prompt.text, add_start))
-            if not brief.separator:
+            if not translated.separator:
                 return tokens
-            separator = await ask(lambda client: program.encode_character(client, brief.separator))
+            separator = await ask(
+                lambda client: program.encode_character(client, translated.separator)
+            )
             return await asyncio.to_thread(without_separators, tokens, separator)
         return await ask(lambda client: program.encode_chat(client, body))
 
     async def _compute(self, path: str, body: Fields) -> Any:
-        async with self._room.place(2), self._supervisor.using(computing=True) as run:
-            answer = await run.client.call("POST", path, body)
-            run.note_progress()
+        async with self._admission.reserve(2), self._supervisor.using(computing=True) as process:
+            answer = await process.client.call("POST", path, body)
+            process.note_progress()
         return answer
 
     async def _ask(self, question: Callable[[Client], Awaitable[T]]) -> T:
-        return await self._supervisor.ask(lambda client: self._understood(question(client)))
+        return await self._supervisor.ask(lambda client: self._parsed_answer(question(client)))
 
-    async def _understood(self, answer: Awaitable[T]) -> T:
+    async def _parsed_answer(self, answer: Awaitable[T]) -> T:
         try:
             return await answer
         except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -269,8 +283,8 @@ class ManagedEngine:
             raise bad_reply(f"{fault} {OTHER_VERSION}") from None
 
     def _check_ids(self, tokens: Collection[int], param: str) -> None:
-        if self._facts.vocabulary_size is not None:
-            check_ids(tokens, self._facts.vocabulary_size, param)
+        if self._program_info.vocabulary_size is not None:
+            check_ids(tokens, self._program_info.vocabulary_size, param)
 
 
 def _characters(prompt: Prompt) -> int:

@@ -13,10 +13,17 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from tokenrig.chat_format.grammar.schema import Demand, Node, nodes_in
+from tokenrig.chat_format.grammar.schema import Node, RequestedSchema, nodes_in
 from tokenrig.core.errors import TokenrigError
 from tokenrig.engines.managed.client import OTHER_VERSION, Ask
-from tokenrig.engines.managed.grammar_outline import Either, Free, Json, Maybe, Outline, schemas_in
+from tokenrig.engines.managed.grammar_tree import (
+    AnyText,
+    Either,
+    GrammarTree,
+    Json,
+    Maybe,
+    schemas_in,
+)
 from tokenrig.protocol.upstream.failures import bad_reply
 
 _KEPT = 512
@@ -50,22 +57,22 @@ class Grammars:
     def __init__(self) -> None:
         self._made: dict[str, str] = {}
 
-    async def of(self, outline: Outline, ask: Ask) -> str:
-        made = {id(part): await self._of_schema(part.demand, ask) for part in schemas_in(outline)}
-        return gbnf(outline, lambda part: made[id(part)])
+    async def of(self, tree: GrammarTree, ask: Ask) -> str:
+        made = {id(part): await self._of_schema(part.requested, ask) for part in schemas_in(tree)}
+        return gbnf(tree, lambda part: made[id(part)])
 
-    async def _of_schema(self, demand: Demand, ask: Ask) -> str:
-        key = json.dumps([demand.schema, demand.strict])
+    async def _of_schema(self, requested: RequestedSchema, ask: Ask) -> str:
+        key = json.dumps([requested.schema, requested.strict])
         if (grammar := self._made.pop(key, None)) is None:
-            grammar = await _converted(demand, ask)
+            grammar = await _converted(requested, ask)
         self._made[key] = grammar
         if len(self._made) > _KEPT:
             del self._made[next(iter(self._made))]
         return grammar
 
 
-async def _converted(demand: Demand, ask: Ask) -> str:
-    schema = copy.deepcopy(demand.schema) or dict(_ANY)
+async def _converted(requested: RequestedSchema, ask: Ask) -> str:
+    schema = copy.deepcopy(requested.schema) or dict(_ANY)
     nodes = list(nodes_in(schema))
     for node in nodes:
         if "pattern" in node:
@@ -76,9 +83,9 @@ async def _converted(demand: Demand, ask: Ask) -> str:
         if [node.pop(keyword) for node in nodes if keyword in node] and (
             grammar := await _sound_grammar(schema, ask)
         ):
-            demand.forgo(f"this '{keyword}' on llama-server")
+            requested.forgo(f"this '{keyword}' on llama-server")
             return grammar
-    demand.forgo("a part of it that llama-server rejects", "Simplify it")
+    requested.forgo("a part of it that llama-server rejects", "Simplify it")
     plainest = {"type": "object"} if schema.get("type") == "object" else _ANY
     if grammar := await _sound_grammar(plainest, ask):
         return grammar
@@ -118,12 +125,12 @@ def _respelt(pattern: str) -> str:
     return "^(" + re.sub(r"\\.|\[(?:\\.|[^\]\\])*\]|[*+}]\?|\(\?:|[$^]", spell, pattern) + ")$"
 
 
-def gbnf(outline: Outline, grammar_of: Callable[[Json], str]) -> str:
+def gbnf(tree: GrammarTree, grammar_of: Callable[[Json], str]) -> str:
     """`grammar_of` gives the whole grammar that llama-server makes of a schema."""
-    names: dict[str | Free, str] = {}
+    names: dict[str | AnyText, str] = {}
     rules: list[str] = []
 
-    def write(part: Outline) -> str:
+    def write(part: GrammarTree) -> str:
         match part:
             case str():
                 return f'"{_escaped(part)}"'
@@ -133,15 +140,15 @@ def gbnf(outline: Outline, grammar_of: Callable[[Json], str]) -> str:
                 return f"({' | '.join(map(write, options))})"
             case Maybe(inner):
                 return f"({write(inner)}){'*' if part.again else '?'}"
-        key = part if isinstance(part, Free) else grammar_of(part)
+        key = part if isinstance(part, AnyText) else grammar_of(part)
         if key not in names:
             prefix = f"r{len(names)}-"
-            names[key] = prefix + ("0" if isinstance(key, Free) else "root")
-            made = _free(key.without, prefix) if isinstance(key, Free) else _renamed(key, prefix)
+            names[key] = prefix + ("0" if isinstance(key, AnyText) else "root")
+            made = _free(key.without, prefix) if isinstance(key, AnyText) else _renamed(key, prefix)
             rules.append(made)
         return names[key]
 
-    return "\n".join([f"root ::= {write(outline)}", *rules, ""])
+    return "\n".join([f"root ::= {write(tree)}", *rules, ""])
 
 
 def _renamed(grammar: str, prefix: str) -> str:

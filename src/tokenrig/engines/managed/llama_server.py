@@ -21,8 +21,14 @@ from tokenrig.core.textfile import read_text
 from tokenrig.engines.managed.client import Ask, Client
 from tokenrig.engines.managed.command import Reserved, inherited_environment
 from tokenrig.engines.managed.gbnf import Grammars
-from tokenrig.engines.managed.grammar_outline import Outline
-from tokenrig.engines.managed.program import Facts, Plan, Program, Templates, template_fields
+from tokenrig.engines.managed.grammar_tree import GrammarTree
+from tokenrig.engines.managed.program import (
+    LaunchPlan,
+    Program,
+    ProgramInfo,
+    Templates,
+    template_fields,
+)
 from tokenrig.engines.managed.replies import Reply, ReplyInParts
 from tokenrig.engines.managed.schema_support import SchemaSupport
 from tokenrig.engines.managed.special_tokens import AddedTokens
@@ -70,7 +76,7 @@ class LlamaServer(Program):
     # Recent versions answer /slots in the middle of a step, even one that hangs.
     step_route = "/lora-adapters"
     names_stop = False
-    enforcer = SchemaSupport(
+    schema_support = SchemaSupport(
         frozenset({"date", "time", "date-time", "uuid"}), frozenset({"integer"})
     )
     chat_flags = (
@@ -94,7 +100,7 @@ class LlamaServer(Program):
         variable_prefix="LLAMA_ARG_",
     )
 
-    def plan(self, command: list[str], gpu: bool) -> Plan:
+    def plan(self, command: list[str], gpu: bool) -> LaunchPlan:
         settings, shape = self.launch.settings, self._read_shape()
         embeds = shape.pooling_type > 0 or not shape.attention__causal
         task: Task = settings.task or ("embed" if embeds else "generate")
@@ -132,9 +138,9 @@ class LlamaServer(Program):
             arguments += ["--chat-template-file", settings.chat_template]
         memory = _OWN_MEMORY + self.files.weight_bytes + cache_bytes + saved
         usual = shape.context_length if task == "generate" else None
-        return Plan(task, list(map(str, arguments)), {}, memory, bool(gpu_free), usual)
+        return LaunchPlan(task, list(map(str, arguments)), {}, memory, bool(gpu_free), usual)
 
-    async def describe(self, client: Client) -> Facts:
+    async def describe(self, client: Client) -> ProgramInfo:
         self._props: dict[str, Any] = await client.call("GET", "/props")
         chat, tools = (self._props.get(f"chat_template{end}") or None for end in ("", "_tool_use"))
         named = {name: self._props.get(name, "") for name in ("bos_token", "eos_token")}
@@ -145,7 +151,7 @@ class LlamaServer(Program):
         self._grammars = Grammars()
         model = (await client.call("GET", "models"))["data"][0]
         self._context = min(self._context, self._props["default_generation_settings"]["n_ctx"])
-        return Facts(self._context, model["meta"]["n_vocab"], self._cache)
+        return ProgramInfo(self._context, model["meta"]["n_vocab"], self._cache)
 
     async def encode_text(self, client: Client, text: str, add_start: bool) -> list[int]:
         if self.vocabulary is not None:
@@ -209,8 +215,8 @@ class LlamaServer(Program):
         pieces = {token["piece"] for token in tokens if isinstance(token["piece"], str)}
         return {"preserved_tokens": sorted(pieces), "stop": list(format.ends)}
 
-    async def constrain(self, ask: Ask, outline: Outline) -> Fields:
-        return {"grammar": await self._grammars.of(outline, ask)}
+    async def constrain(self, ask: Ask, tree: GrammarTree) -> Fields:
+        return {"grammar": await self._grammars.of(tree, ask)}
 
     async def _encode(self, client: Client, text: str) -> list[int]:
         if not self._prefixes_space:

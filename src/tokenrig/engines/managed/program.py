@@ -14,7 +14,7 @@ from tokenrig.core.requests import Generation
 from tokenrig.engines.engine import Launch
 from tokenrig.engines.managed.client import Ask, Client
 from tokenrig.engines.managed.command import Reserved
-from tokenrig.engines.managed.grammar_outline import Outline
+from tokenrig.engines.managed.grammar_tree import GrammarTree
 from tokenrig.engines.managed.replies import Reply
 from tokenrig.engines.managed.schema_support import SchemaSupport
 from tokenrig.engines.managed.special_tokens import AddedTokens
@@ -28,7 +28,7 @@ _TEMPLATE_FIELDS = ("model", "messages", "tools", "tool_choice", "chat_template_
 
 
 @dataclass(frozen=True)
-class Plan:
+class LaunchPlan:
     """Known before the start."""
 
     task: Task
@@ -43,7 +43,7 @@ class Plan:
     model_context: int | None = None
 
 
-class Facts(NamedTuple):
+class ProgramInfo(NamedTuple):
     """Known once it has started."""
 
     context: int
@@ -73,7 +73,7 @@ class Program(ABC):
     step_route: ClassVar[str | None] = None
     # If not, we match stop strings.
     names_stop: ClassVar[bool] = True
-    enforcer: ClassVar[SchemaSupport]
+    schema_support: ClassVar[SchemaSupport]
     # Flags that take effect only if the program itself writes a chat's prompt and reads its reply.
     chat_flags: ClassVar[tuple[str, ...]]
     # Whether it comes with parsers for many models, and uses them on every chat that it is sent.
@@ -88,11 +88,11 @@ class Program(ABC):
         self.vocabulary: Vocabulary | None = None
 
     @abstractmethod
-    def plan(self, command: list[str], gpu: bool) -> Plan:
+    def plan(self, command: list[str], gpu: bool) -> LaunchPlan:
         """Reads files, so it runs on a thread."""
 
     @abstractmethod
-    async def describe(self, client: Client) -> Facts: ...
+    async def describe(self, client: Client) -> ProgramInfo: ...
 
     @abstractmethod
     async def encode_text(self, client: Client, text: str, add_start: bool) -> list[int]: ...
@@ -120,7 +120,7 @@ class Program(ABC):
         """The fields that leave a format's special tokens in the text, and end at its ends."""
 
     @abstractmethod
-    async def constrain(self, ask: Ask, outline: Outline) -> Fields: ...
+    async def constrain(self, ask: Ask, tree: GrammarTree) -> Fields: ...
 
     def reply(self, route: str, body: Fields, prompt_tokens: int, *, open_ended: bool) -> Reply:
         """`open_ended`: only the context limits it, and it will probably end long before that."""

@@ -86,18 +86,18 @@ class ProcessSpec:
 class ProgramProcess:
     """Starts at once. Whoever makes one must close it."""
 
-    def __init__(self, recipe: ProcessSpec) -> None:
-        settings, key = recipe.settings, secrets.token_hex(24)
-        self._recipe = recipe
-        self._title = f"The {settings.engine} of {recipe.model}"
+    def __init__(self, spec: ProcessSpec) -> None:
+        settings, key = spec.settings, secrets.token_hex(24)
+        self._spec = spec
+        self._title = f"The {settings.engine} of {spec.model}"
         # Both programs leave routes open that their key doesn't cover. Only our own user can
         # enter this folder, and so reach any of them.
         self._folder = _private_folder()
         self._socket = self._folder / "http.sock"
-        self._lines = LastLines(recipe.model, _secrets(key, settings))
+        self._lines = LastLines(spec.model, _secrets(key, settings))
         self.client = Client(
             Upstream(
-                recipe.title,
+                spec.title,
                 ApiAddress("http", "localhost", 80, "/v1"),
                 MODEL,
                 {"authorization": f"Bearer {key}"},
@@ -110,17 +110,17 @@ class ProgramProcess:
             self._socket,
             settings.slots,
         )
-        program = recipe.program
+        program = spec.program
         private = {program.folder_variable: str(self._folder)}
         try:
             self._group = ProcessGroup(
-                [*recipe.command, program.socket_flag, str(self._socket)],
-                {**recipe.environment, **private, **settings.env, program.key_variable: key},
+                [*spec.command, program.socket_flag, str(self._socket)],
+                {**spec.environment, **private, **settings.env, program.key_variable: key},
                 self._lines.add,
             )
         except OSError as error:
             self._folder.rmdir()
-            cause = f"{recipe.command[0]} could not be run: {error.strerror}."
+            cause = f"{spec.command[0]} could not be run: {error.strerror}."
             raise Unavailable(f"{cause} Check that it runs from a shell.") from None
         self._users = 0
         # Checks that it has had work for and shown no progress.
@@ -135,7 +135,7 @@ class ProgramProcess:
         return self._group.resident_bytes()
 
     async def started(self) -> None:
-        patience = seconds(self._recipe.settings.start_timeout)
+        patience = seconds(self._spec.settings.start_timeout)
         ready, ended = map(asyncio.ensure_future, (self._ready(), self._group.ended()))
         try:
             await asyncio.wait([ready, ended], timeout=patience, return_when="FIRST_COMPLETED")
@@ -166,7 +166,7 @@ class ProgramProcess:
         how = "stopped serving and was ended"
         if self._is_hung:
             how = (
-                f"made no progress for {seconds(self._recipe.settings.step_timeout):g} s and was "
+                f"made no progress for {seconds(self._spec.settings.step_timeout):g} s and was "
                 "ended. If the model is only slow, raise step_timeout"
             )
         else:
@@ -249,8 +249,8 @@ class ProgramProcess:
         return False
 
     async def _hung(self) -> None:
-        timeout = seconds(self._recipe.settings.step_timeout)
-        step_route = self._recipe.program.step_route
+        timeout = seconds(self._spec.settings.step_timeout)
+        step_route = self._spec.program.step_route
         pause, unhealthy = timeout / _CHECKS, 0
         # Not by the clock: time in which we were stopped, and read nothing, is not the program's.
         while max(unhealthy, self._silent_checks) <= _CHECKS:

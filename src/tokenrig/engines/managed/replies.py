@@ -18,7 +18,7 @@ from tokenrig.protocol.upstream.failures import bad_reply, read_error
 Encode = Callable[[Client, str], Awaitable[list[int]]]
 
 _OVERFLOW = "Context size has been exceeded"
-_MOST_OVERFLOWS = 3
+_MAX_OVERFLOWS = 3
 
 
 class Reply:
@@ -86,7 +86,7 @@ class ReplyInParts(Reply):
         except TokenrigError as error:
             # The room of a cancelled request is given away before llama-server has freed it.
             self._overflows += 1
-            if not _is_overflow(error) or self._overflows > _MOST_OVERFLOWS:
+            if not _is_overflow(error) or self._overflows > _MAX_OVERFLOWS:
                 raise
         self.cache_tokens = len(self._body["prompt"]) + self._written + self._next_part()
 
@@ -179,5 +179,5 @@ def _decoded(data: bytes, client: Client) -> _Chunk:
         fault = f"This llama-server did not answer as expected ({error})."
         raise bad_reply(f"{fault} {OTHER_VERSION}") from None
     if chunk.error is not None:
-        raise read_error(None, data, client.link.secrets)
+        raise read_error(None, data, client.pool.secrets)
     return chunk

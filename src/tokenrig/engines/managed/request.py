@@ -19,7 +19,7 @@ import msgspec
 from tokenrig.core.errors import TokenrigError
 from tokenrig.core.events import Event, Finish, Timings, ToolCallStart, Usage
 from tokenrig.core.requests import Generation
-from tokenrig.engines.managed.choice_stream import Choice, Reading
+from tokenrig.engines.managed.choice_stream import ChoiceStream, TextParsing
 from tokenrig.engines.managed.program import Program
 from tokenrig.engines.managed.replies import Reply, explained
 from tokenrig.engines.managed.supervisor import Supervisor
@@ -48,7 +48,7 @@ class AdmissionQueue:
         return not self._queue and self._fits(tokens)
 
     @contextlib.asynccontextmanager
-    async def place(self, tokens: int) -> AsyncIterator[Callable[[int], Awaitable[None]]]:
+    async def reserve(self, tokens: int) -> AsyncIterator[Callable[[int], Awaitable[None]]]:
         """Gives a function that trades the place for one of another size, ahead of the queue.
 
         The old place is given up first, so that no two can wait for each other's.
@@ -56,7 +56,7 @@ class AdmissionQueue:
         loop = asyncio.get_running_loop()
         turn: asyncio.Future[None] = loop.create_future()
 
-        async def trade(wanted: int) -> None:
+        async def resize(wanted: int) -> None:
             nonlocal turn, tokens
             self._leave(turn, tokens)
             turn, tokens = loop.create_future(), wanted
@@ -68,7 +68,7 @@ class AdmissionQueue:
         self._admit()
         try:
             await asyncio.shield(turn)
-            yield trade
+            yield resize
         finally:
             self._leave(turn, tokens)
             self._admit()
@@ -89,7 +89,7 @@ class AdmissionQueue:
             turn.set_result(None)
 
 
-class Order(NamedTuple):
+class PreparedPrompt(NamedTuple):
     """One prompt, ready to send."""
 
     route: str
@@ -97,7 +97,7 @@ class Order(NamedTuple):
     prompt_tokens: int
     # The stop strings that the program was not given.
     stops: tuple[str, ...]
-    reading: Reading | None
+    parsing: TextParsing | None
     # The character that was put inside typed special tokens, and that the model may copy.
     joiner: str
     # Whether the program itself was told to require a call.
@@ -110,56 +110,58 @@ class ManagedRequest:
     def __init__(
         self,
         request: Generation,
-        orders: list[Order],
+        prepared: list[PreparedPrompt],
         program: Program,
         supervisor: Supervisor,
-        room: AdmissionQueue,
+        admission: AdmissionQueue,
     ) -> None:
         self._request = request
         self._one = msgspec.structs.replace(request, prompts=request.prompts[:1], n=1)
         self._program = program
         self._supervisor = supervisor
-        self._room = room
+        self._admission = admission
         # When it arrived, was first sent, and had its first token.
         self._marks = [time.monotonic()]
         self._usages: dict[int, Usage] = {}
         self.stream = BufferedStream(self._cancel)
-        self.stream.head = Head(sum(order.prompt_tokens for order in orders))
+        self.stream.head = Head(sum(prompt.prompt_tokens for prompt in prepared))
         # Set at the first token, or when there is an `error`.
         self.answered = asyncio.Event()
         self.error: TokenrigError | None = None
-        self.is_queued = not room.is_free_for(self._reply(0, orders[0]).cache_tokens)
+        self.is_queued = not admission.is_free_for(self._reply(0, prepared[0]).cache_tokens)
         self._tasks = [
-            asyncio.create_task(self._run(index, orders[index // request.n]))
+            asyncio.create_task(self._run(index, prepared[index // request.n]))
             for index in range(request.choices)
         ]
 
-    async def _run(self, index: int, order: Order) -> None:
+    async def _run(self, index: int, prompt: PreparedPrompt) -> None:
         try:
-            await self._generate(index, order)
+            await self._generate(index, prompt)
         except TokenrigError as error:
             self._fail(error)
         except Exception as error:  # The reader would otherwise wait for ever.
             log.exception("Reading a program's reply failed unexpectedly.")
             self._fail(TokenrigError(f"Reading the reply failed unexpectedly: {error!r}"))
 
-    def _reply(self, index: int, order: Order) -> Reply:
-        request, body = self._request, order.body
+    def _reply(self, index: int, prompt: PreparedPrompt) -> Reply:
+        request, body = self._request, prompt.body
         if request.seed is not None:
             chance = random.Random(f"{request.seed}/{index % request.n}")
             body = body | {"seed": chance.getrandbits(31)}
         open_ended = request.sampling.max_tokens is None
-        return self._program.reply(order.route, body, order.prompt_tokens, open_ended=open_ended)
+        return self._program.reply(prompt.route, body, prompt.prompt_tokens, open_ended=open_ended)
 
-    async def _generate(self, index: int, order: Order) -> None:
+    async def _generate(self, index: int, prompt: PreparedPrompt) -> None:
         request, called = self._request, False
-        choice = Choice(index, order.stops, order.prompt_tokens, order.reading, echo=request.echo)
-        async with contextlib.aclosing(self._chunks(self._reply(index, order), order)) as chunks:
+        choice = ChoiceStream(
+            index, prompt.stops, prompt.prompt_tokens, prompt.parsing, echo=request.echo
+        )
+        async with contextlib.aclosing(self._chunks(self._reply(index, prompt), prompt)) as chunks:
             async for chunk, given in chunks:
                 if given:
                     self.answered.set()
                     self._mark(2)
-                if order.must_call:
+                if prompt.must_call:
                     called = called or any(isinstance(event, ToolCallStart) for event in given)
                     if not called and any(map(_is_natural_end, given)):
                         raise self._no_call()
@@ -173,27 +175,27 @@ class ManagedRequest:
                     return
 
     async def _chunks(
-        self, reply: Reply, order: Order
+        self, reply: Reply, prompt: PreparedPrompt
     ) -> AsyncGenerator[tuple[bytes, list[Event]]]:
         """Each chunk with its events, so that a reply can be cut at an exact token."""
         reader = ReplyReader(self._one, Secrets.of([]), streamed=True)
-        joiner = order.joiner.encode()
-        async with self._room.place(reply.cache_tokens) as trade:
+        joiner = prompt.joiner.encode()
+        async with self._admission.reserve(reply.cache_tokens) as resize:
             while True:
-                async with self._supervisor.using(computing=True) as run:
+                async with self._supervisor.using(computing=True) as process:
                     self._mark(1)
-                    chunks = reply.chunks(run.client, self._one.trace)
+                    chunks = reply.chunks(process.client, self._one.trace)
                     try:
                         async with contextlib.aclosing(chunks):
                             async for given in chunks:
-                                run.note_progress()
+                                process.note_progress()
                                 chunk = given.replace(joiner, b"") if joiner else given
                                 yield chunk, reader.feed(chunk and b"data: %b\n\n" % chunk)
                                 if reader.error is not None:
                                     raise reader.error
                     except TokenrigError as error:
                         raise explained(error) from None
-                await trade(reply.cache_tokens)
+                await resize(reply.cache_tokens)
 
     def _no_call(self) -> TokenrigError:
         return bad_reply(
@@ -203,8 +205,8 @@ class ManagedRequest:
             "missing_tool_call",
         )
 
-    def _mark(self, place: int) -> None:
-        if len(self._marks) == place:
+    def _mark(self, position: int) -> None:
+        if len(self._marks) == position:
             self._marks.append(time.monotonic())
 
     def _usage(self) -> Usage:

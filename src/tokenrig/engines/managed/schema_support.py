@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tokenrig.chat_format.grammar.schema import Demand, Node, fit, nodes_in
+from tokenrig.chat_format.grammar.schema import Node, RequestedSchema, fit, nodes_in
 
 _NEVER = ("multipleOf", "minProperties", "maxProperties", "patternProperties", "additionalItems")
 _TYPES = {"string", "integer", "number", "boolean", "null", "array", "object"}
@@ -24,9 +24,9 @@ class SchemaSupport:
     formats: frozenset[str]
     bounded: frozenset[str]
 
-    def narrowed(self, demand: Demand) -> Demand:
+    def narrowed(self, requested: RequestedSchema) -> RequestedSchema:
         """Without what can't be enforced, or if it is strict an error that names the keyword."""
-        return replace(demand, schema=fit(demand, self._takes))
+        return replace(requested, schema=fit(requested, self._takes))
 
     def _takes(self, schema: Node) -> bool:
         return all(self._enforces(key, node) for node in nodes_in(schema) for key in node)

@@ -44,10 +44,10 @@ class Rendered(NamedTuple):
 
 
 class SpecialTokens:
-    def __init__(self, dialect: ChatFormat, added: AddedTokens) -> None:
-        self._dialect = dialect
+    def __init__(self, chat_format: ChatFormat, added: AddedTokens) -> None:
+        self._chat_format = chat_format
         self._added = added
-        self._escaper = SpecialTokenEscaper(dialect, added.every, added.special)
+        self._escaper = SpecialTokenEscaper(chat_format, added.every, added.special)
 
     def render(self, request: Generation, chat: Conversation) -> Rendered:
         text = self._escaper.render(request, chat)
@@ -83,7 +83,7 @@ class SpecialTokens:
         escaper = self._escaper
         try:
             safe = escaper.render(request, chat)
-            usual = self._dialect.render(escaper.request(request), escaper.chat(chat))
+            usual = self._chat_format.render(escaper.request(request), escaper.chat(chat))
         except InvalidInput:
             # The program's Jinja may take what ours doesn't.
             return False
@@ -93,7 +93,7 @@ class SpecialTokens:
     @functools.cached_property
     def _thorough(self) -> SpecialTokenEscaper:
         return SpecialTokenEscaper(
-            self._dialect, *self._added, markers=lambda texts: PartialMarkers(texts, ())
+            self._chat_format, *self._added, markers=lambda texts: PartialMarkers(texts, ())
         )
 
 

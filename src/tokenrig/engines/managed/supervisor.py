@@ -24,10 +24,10 @@ GRACE_S = 5.0
 
 
 class Supervisor:
-    def __init__(self, recipe: ProcessSpec, on_lost: Callable[[str], None]) -> None:
-        self._recipe = recipe
+    def __init__(self, spec: ProcessSpec, on_lost: Callable[[str], None]) -> None:
+        self._spec = spec
         self._on_lost = on_lost
-        self._run: ProgramProcess | None = None
+        self._process: ProgramProcess | None = None
         # Set while the run takes requests, and for good once there is a `_refusal`.
         self._settled = asyncio.Event()
         self._refusal: str | None = None
@@ -35,7 +35,7 @@ class Supervisor:
         self._watcher: asyncio.Task[None] | None = None
 
     def resident_bytes(self) -> int:
-        return 0 if self._run is None else self._run.resident_bytes()
+        return 0 if self._process is None else self._process.resident_bytes()
 
     def watch(self) -> None:
         """From now on it takes requests."""
@@ -46,62 +46,62 @@ class Supervisor:
     async def using(self, *, computing: bool = False) -> AsyncIterator[ProgramProcess]:
         """Waits out a restart, for at most `start_timeout`."""
         try:
-            async with asyncio.timeout(seconds(self._recipe.settings.start_timeout)):
+            async with asyncio.timeout(seconds(self._spec.settings.start_timeout)):
                 while not self._settled.is_set():
                     await self._settled.wait()
         except TimeoutError:
-            waited = f"{self._recipe.model} is still being restarted. Try again shortly."
+            waited = f"{self._spec.model} is still being restarted. Try again shortly."
             raise Unavailable(f"{waited} {self._last_failure}") from None
         if self._refusal is not None:
             raise Unavailable(self._refusal)
-        assert self._run is not None
-        async with (run := self._run).in_use(computing=computing):
-            yield run
+        assert self._process is not None
+        async with (process := self._process).in_use(computing=computing):
+            yield process
 
     async def ask(self, question: Callable[[Client], Awaitable[T]]) -> T:
         """For what is harmless to repeat: if it finds the program gone, it waits for the next."""
-        run: ProgramProcess | None = None
+        process: ProgramProcess | None = None
         try:
-            async with self.using() as run:
-                return await question(run.client)
+            async with self.using() as process:
+                return await question(process.client)
         except Unavailable:
-            if run is None or run.failure is None:
+            if process is None or process.failure is None:
                 raise
-        async with self.using() as run:
-            return await question(run.client)
+        async with self.using() as process:
+            return await question(process.client)
 
     async def close(self) -> None:
-        cause = Unavailable(f"{self._recipe.model} was unloaded.")
+        cause = Unavailable(f"{self._spec.model} was unloaded.")
         self._refuse(cause.message)
         if self._watcher is not None:
             self._watcher.cancel()
             await asyncio.wait([self._watcher])
-        if self._run is not None:
-            await self._run.close(cause, GRACE_S)
+        if self._process is not None:
+            await self._process.close(cause, GRACE_S)
 
     async def start(self) -> ProgramProcess:
-        run = self._run = ProgramProcess(self._recipe)
+        process = self._process = ProgramProcess(self._spec)
         try:
-            await run.started()
+            await process.started()
         except TokenrigError as error:
-            await run.close(error, GRACE_S)
+            await process.close(error, GRACE_S)
             raise
-        return run
+        return process
 
     async def _watch(self) -> None:
         failures = 0
         while True:
-            assert self._run is not None
+            assert self._process is not None
             began = time.monotonic()
-            await self._run.lost()
+            await self._process.lost()
             self._settled.clear()
-            error = await self._run.cause_of_loss()
-            await self._run.close(error, GRACE_S)
+            error = await self._process.cause_of_loss()
+            await self._process.close(error, GRACE_S)
             if time.monotonic() - began >= STEADY_S:
                 failures = 0
             for pause in BACKOFF_S[failures:]:
                 failures, self._last_failure = failures + 1, error.message
-                log.error("Starting %s again in %g s.", self._recipe.title, pause)
+                log.error("Starting %s again in %g s.", self._spec.title, pause)
                 await asyncio.sleep(pause)
                 try:
                     await self.start()
@@ -110,16 +110,16 @@ class Supervisor:
                     error = failed
                 except OSError as failed:
                     error = Unavailable(f"It could not be started: {failed.strerror}.")
-                    log.error("%s: %s", self._recipe.model, error.message)
+                    log.error("%s: %s", self._spec.model, error.message)
             else:
                 self._give_up(failures + 1, error)
                 return
-            log.info("%s: %s is back", self._recipe.model, self._recipe.settings.engine)
+            log.info("%s: %s is back", self._spec.model, self._spec.settings.engine)
             self._settled.set()
 
     def _give_up(self, failures: int, error: TokenrigError) -> None:
         message = (
-            f"{self._recipe.model} failed {failures} times in a row, and was unloaded. "
+            f"{self._spec.model} failed {failures} times in a row, and was unloaded. "
             f"The next request loads it again. {error.message}"
         )
         self._refuse(message)

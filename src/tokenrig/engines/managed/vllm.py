@@ -18,8 +18,15 @@ from tokenrig.core.textfile import read_json_object, read_text
 from tokenrig.core.validation import shaped
 from tokenrig.engines.managed.client import Ask, Client
 from tokenrig.engines.managed.command import Reserved
-from tokenrig.engines.managed.grammar_outline import Either, Free, Json, Maybe, Outline
-from tokenrig.engines.managed.program import MODEL, Facts, Plan, Program, Templates, template_fields
+from tokenrig.engines.managed.grammar_tree import AnyText, Either, GrammarTree, Json, Maybe
+from tokenrig.engines.managed.program import (
+    MODEL,
+    LaunchPlan,
+    Program,
+    ProgramInfo,
+    Templates,
+    template_fields,
+)
 from tokenrig.engines.managed.schema_support import SchemaSupport
 from tokenrig.engines.managed.special_tokens import AddedTokens
 from tokenrig.models.selection import MODULES
@@ -27,7 +34,7 @@ from tokenrig.models.tokenizer_config import ListedToken, read_description
 from tokenrig.protocol.upstream.bodies import Fields
 
 # With no limit, a model that doesn't want to write JSON writes blank lines for ever.
-_MOST_SPACES = 20
+_MAX_SPACES = 20
 
 _GIB = 2**30
 # Three Python processes, each with PyTorch.
@@ -50,18 +57,18 @@ _CACHE_FLAGS = ("--kv-cache-memory", "--gpu-memory-utilization", "--device-memor
 _FORMATS = "date time date-time duration email hostname ipv4 ipv6 uuid uri uri-reference"
 
 
-def structural_tag(outline: Outline) -> str:
-    return json.dumps({"type": "structural_tag", "format": _format(outline)})
+def structural_tag(tree: GrammarTree) -> str:
+    return json.dumps({"type": "structural_tag", "format": _format(tree)})
 
 
-def _format(part: Outline) -> Fields:
+def _format(part: GrammarTree) -> Fields:
     match part:
         case str():
             return {"type": "const_string", "value": part}
-        case Json(demand):
-            limit = {"max_whitespace_cnt": _MOST_SPACES}
-            return {"type": "json_schema", "json_schema": demand.schema or True} | limit
-        case Free(without):
+        case Json(requested):
+            limit = {"max_whitespace_cnt": _MAX_SPACES}
+            return {"type": "json_schema", "json_schema": requested.schema or True} | limit
+        case AnyText(without):
             return {"type": "any_text", "excludes": [without] if without else []}
         case Either(options):
             return {"type": "or", "elements": list(map(_format, options))}
@@ -70,7 +77,7 @@ def _format(part: Outline) -> Fields:
     return {"type": "sequence", "elements": list(map(_format, _flat(part) or [""]))}
 
 
-def _flat(row: tuple[Outline, ...]) -> list[Outline]:
+def _flat(row: tuple[GrammarTree, ...]) -> list[GrammarTree]:
     """vLLM limits the depth of a tag, which should be left to the schemas."""
     parts = (_flat(part) if isinstance(part, tuple) else [part] for part in row)
     return [part for inner in parts for part in inner if part != ""]
@@ -104,7 +111,7 @@ class Vllm(Program):
     socket_flag = "--uds"
     # For the sockets between its own processes, which take requests with no key.
     folder_variable = "VLLM_RPC_BASE_PATH"
-    enforcer = SchemaSupport(frozenset(_FORMATS.split()), frozenset({"integer", "number"}))
+    schema_support = SchemaSupport(frozenset(_FORMATS.split()), frozenset({"integer", "number"}))
     chat_flags = (
         *("--tool-call-parser", "--reasoning-", "--structured-outputs-config"),
         *("--default-chat-template-kwargs", "--chat-template-", "--tokenizer"),
@@ -124,7 +131,7 @@ class Vllm(Program):
         abbreviates=True,
     )
 
-    def plan(self, command: list[str], gpu: bool) -> Plan:
+    def plan(self, command: list[str], gpu: bool) -> LaunchPlan:
         assert self.files.original is not None
         settings, folder = self.launch.settings, Path(self.files.original)
         config = self._config = _read_config(folder / "config.json")
@@ -164,11 +171,13 @@ class Vllm(Program):
             if not gpu and (config.max_position_embeddings or 0) > MODEST_CACHE:
                 context = context or MODEST_CACHE
         arguments += ["--max-model-len", str(context)] if context else []
-        return Plan(task, arguments, variables, _OWN_MEMORY + self.files.weight_bytes + cache, gpu)
+        return LaunchPlan(
+            task, arguments, variables, _OWN_MEMORY + self.files.weight_bytes + cache, gpu
+        )
 
-    async def describe(self, client: Client) -> Facts:
+    async def describe(self, client: Client) -> ProgramInfo:
         model = (await client.call("GET", "models"))["data"][0]
-        return Facts(int(model["max_model_len"]), self._config.vocab_size)
+        return ProgramInfo(int(model["max_model_len"]), self._config.vocab_size)
 
     async def encode_text(self, client: Client, text: str, add_start: bool) -> list[int]:
         body = {"model": MODEL, "prompt": text, "add_special_tokens": add_start}
@@ -201,8 +210,8 @@ class Vllm(Program):
             "stop_token_ids": [tokens[0] for tokens in ends if len(tokens) == 1],
         }
 
-    async def constrain(self, ask: Ask, outline: Outline) -> Fields:
-        return {"structured_outputs": {"structural_tag": structural_tag(outline)}}
+    async def constrain(self, ask: Ask, tree: GrammarTree) -> Fields:
+        return {"structured_outputs": {"structural_tag": structural_tag(tree)}}
 
     def stray_tokens(self, format: Format) -> Collection[str]:
         special = self.added_tokens.special

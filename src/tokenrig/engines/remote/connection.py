@@ -11,7 +11,7 @@ from yarl import URL
 from tokenrig.config.settings import Task
 from tokenrig.core.errors import InvalidInput, TokenrigError, Unavailable
 from tokenrig.core.version import __version__
-from tokenrig.protocol.proxies import ca_file_problem, find_proxy, tls_context
+from tokenrig.protocol.network import ca_file_problem, find_proxy, tls_context
 from tokenrig.protocol.secrets import Secrets
 from tokenrig.protocol.sse import MAX_EVENT_BYTES
 from tokenrig.protocol.urls import ApiAddress

@@ -37,7 +37,7 @@ log = logging.getLogger("tokenrig")
 # may have passed at its second try by chance.
 _MEMORY_S = 3600
 # Clients choose some of what the log says of changes, so its memory needs a bound.
-_MOST_LOGGED = 64
+_MAX_LOGGED = 64
 
 
 class RemoteStream:
@@ -47,24 +47,24 @@ class RemoteStream:
 
     def __init__(
         self,
-        exchange: RemoteRequest,
+        remote_request: RemoteRequest,
         request: Generation,
-        link: ConnectionPool,
+        pool: ConnectionPool,
         negotiation: Negotiation,
         on_taken: Callable[[Negotiation], None],
     ) -> None:
         """`on_taken` is called at the first events, since a refusal may follow a status of 200."""
         self._on_taken = on_taken
         self._negotiation = negotiation
-        self._exchange = exchange
+        self._remote_request = remote_request
         self._request = request
-        self._link = link
+        self._pool = pool
         self._first: list[Event] = []
         self._begun = False
 
     @property
     def head(self) -> Head:
-        return Head(headers=self._exchange.headers, unmet=self._negotiation.unmet)
+        return Head(headers=self._remote_request.headers, unmet=self._negotiation.unmet)
 
     async def start(self) -> None:
         """A reply that comes whole is read here, so that an error in it still has its status."""
@@ -82,12 +82,12 @@ class RemoteStream:
             reader = self._reader
             while not reader.ended:
                 try:
-                    events = reader.feed(await self._exchange.read())
+                    events = reader.feed(await self._remote_request.read())
                 except TokenrigError as error:
                     reader.ended, reader.error = True, error
                     break
                 if events:
-                    self._exchange.release()
+                    self._remote_request.release()
                     if not self._begun:
                         self._begun = True
                         self._on_taken(self._negotiation)
@@ -98,15 +98,15 @@ class RemoteStream:
                 raise StopAsyncIteration
             if self._begun:
                 raise reader.error
-            await self._exchange.wait_to_retry(reader.error)
+            await self._remote_request.wait_to_retry(reader.error)
             await self._open()
 
     def close(self) -> None:
-        self._exchange.close(complete=self._reader.ended and self._reader.error is None)
+        self._remote_request.close(complete=self._reader.ended and self._reader.error is None)
 
     async def _open(self) -> bool:
-        streamed = (await self._exchange.open()).startswith(_STREAM_TYPES)
-        secrets, most = self._link.secrets, self._link.upstream.event_bytes
+        streamed = (await self._remote_request.open()).startswith(_STREAM_TYPES)
+        secrets, most = self._pool.secrets, self._pool.upstream.event_bytes
         self._reader = ReplyReader(
             self._request, secrets, streamed=streamed, event_bytes=most, extras=True
         )
@@ -131,8 +131,8 @@ class RemoteEngine:
     def __init__(self, upstream: Upstream) -> None:
         self.upstream = upstream
         self.info = EngineInfo(upstream.engine, upstream.task)
-        self.link = ConnectionPool(upstream)
-        self._known = self._dialect = Dialect.of(
+        self.pool = ConnectionPool(upstream)
+        self._known = self._quirks = Dialect.of(
             upstream.address,
             upstream.model,
             upstream.reasoning_model,
@@ -153,20 +153,20 @@ class RemoteEngine:
         if named_newer and self._known.both_limits:
             body[NEWER_LIMIT] = body.pop(OLDER_LIMIT)
         negotiation = await self._negotiation(route, body, request.preferences)
-        with self._posting(route, negotiation, request.trace) as exchange:
-            stream = RemoteStream(exchange, request, self.link, negotiation, self._learn)
+        with self._posting(route, negotiation, request.trace) as remote_request:
+            stream = RemoteStream(remote_request, request, self.pool, negotiation, self._learn)
             await stream.start()
         return stream
 
     async def embed(self, request: Embedding) -> Vectors:
         body = await off_loop_if_large(lambda: embedding_body(request, self.upstream.model))
         negotiation = await self._negotiation(urls.EMBEDDINGS, body)
-        with self._posting(urls.EMBEDDINGS, negotiation, request.trace) as exchange:
-            reply = await exchange.whole()
-        exchange.close()
-        vectors = read_vectors(reply, request, self.link.secrets)
+        with self._posting(urls.EMBEDDINGS, negotiation, request.trace) as remote_request:
+            reply = await remote_request.whole()
+        remote_request.close()
+        vectors = read_vectors(reply, request, self.pool.secrets)
         self._learn(negotiation)
-        return msgspec.structs.replace(vectors, headers=exchange.headers)
+        return msgspec.structs.replace(vectors, headers=remote_request.headers)
 
     async def tokenize(
         self, prompt: Prompt, *, add_start: bool, request: Generation | None = None
@@ -196,26 +196,26 @@ class RemoteEngine:
             address, path = msgspec.structs.replace(address, base=root), path[1:]
         data = None if body is None else msgspec.json.encode(body)
         with contextlib.closing(
-            RemoteRequest(self.link, method, address.url(path), data, {})
+            RemoteRequest(self.pool, method, address.url(path), data, {})
         ) as sent:
             return await sent.whole()
 
     async def close(self, cause: TokenrigError | None = None) -> None:
         """What is in flight fails with `cause`, or else with `Unavailable`."""
-        await self.link.close(cause)
+        await self.pool.close(cause)
 
     async def _negotiation(
         self, route: str, body: Fields, preferences: tuple[str, ...] = ()
     ) -> Negotiation:
         if (now := time.monotonic()) >= self._forget_at:
-            self._dialect, self._forget_at = self._known, now + _MEMORY_S
-        return await off_loop_if_large(lambda: Negotiation(self._dialect, route, body, preferences))
+            self._quirks, self._forget_at = self._known, now + _MEMORY_S
+        return await off_loop_if_large(lambda: Negotiation(self._quirks, route, body, preferences))
 
     def _learn(self, negotiation: Negotiation) -> None:
-        self._dialect = negotiation.learnt(self._dialect)
+        self._quirks = negotiation.learnt(self._quirks)
         level = logging.WARNING if negotiation.retries else logging.INFO
         for change in negotiation.changes:
-            if change not in self._logged and len(self._logged) < _MOST_LOGGED:
+            if change not in self._logged and len(self._logged) < _MAX_LOGGED:
                 self._logged.add(change)
                 log.log(level, "So that %s takes a request, %s.", self.upstream.name, change)
 
@@ -230,13 +230,13 @@ class RemoteEngine:
             return _encode(negotiation.body) if again else negotiation.error
 
         url, body = self.upstream.address.url(route), negotiation.body
-        exchange = RemoteRequest(
-            self.link, "POST", url, _encode(body), trace, streamed="stream" in body, respell=respell
+        remote_request = RemoteRequest(
+            self.pool, "POST", url, _encode(body), trace, streamed="stream" in body, respell=respell
         )
         try:
-            yield exchange
+            yield remote_request
         except BaseException:
-            exchange.close()
+            remote_request.close()
             raise
 
     def _no_tokenizer(self) -> InvalidInput:

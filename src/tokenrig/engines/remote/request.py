@@ -21,7 +21,7 @@ from tokenrig.protocol.upstream.failures import (
     LONGEST_WAIT,
     backoff,
     bad_reply,
-    may_pass,
+    is_retryable,
     passed_headers,
     read_error,
 )
@@ -39,10 +39,10 @@ _MAX_ERROR_BYTES = 2**16
 _LINGER = 1.0
 
 
-def broken(link: ConnectionPool, fault: Exception) -> TokenrigError:
+def _connection_error(pool: ConnectionPool, fault: Exception) -> TokenrigError:
     """aiohttp's own texts are not used: they repeat URLs, which may hold keys."""
-    name, remedy = link.upstream.name, link.upstream.unreachable_remedy
-    if link.proxy:
+    name, remedy = pool.upstream.name, pool.upstream.unreachable_remedy
+    if pool.proxy:
         remedy += " The environment names a proxy for it: NO_PROXY lists the hosts that need none."
     if isinstance(fault, aiohttp.ClientConnectorCertificateError):
         cause = getattr(fault.certificate_error, "verify_message", "it is not valid")
@@ -66,7 +66,7 @@ def broken(link: ConnectionPool, fault: Exception) -> TokenrigError:
     return Unavailable(f"Could not connect to {name}: {cause}. {remedy}", code=UNREACHABLE)
 
 
-def timed_out(upstream: Upstream, *, silent: bool) -> TokenrigError:
+def _timeout_error(upstream: Upstream, *, silent: bool) -> TokenrigError:
     if silent:
         what = f"Nothing came from {upstream.name} for {upstream.idle_timeout:g} s"
     else:
@@ -75,9 +75,9 @@ def timed_out(upstream: Upstream, *, silent: bool) -> TokenrigError:
     return error_with_status(504, message, code="upstream_timeout")
 
 
-def redirected(link: ConnectionPool, status: int) -> TokenrigError:
+def _redirect_error(pool: ConnectionPool, status: int) -> TokenrigError:
     return bad_reply(
-        f"The answer of {link.upstream.name} has status {status}. No redirect is followed, since "
+        f"The answer of {pool.upstream.name} has status {status}. No redirect is followed, since "
         "the key would go with it. Give the final address.",
         "upstream_redirect",
     )
@@ -96,7 +96,7 @@ class RemoteRequest:
 
     def __init__(
         self,
-        link: ConnectionPool,
+        pool: ConnectionPool,
         method: str,
         url: str,
         body: bytes | None,
@@ -107,11 +107,11 @@ class RemoteRequest:
     ) -> None:
         """`respell` is given a refusal. It answers with another body to send at once, or with the
         error to go on with."""
-        self._link, self._upstream = link, link.upstream
+        self._pool, self._upstream = pool, pool.upstream
         self._method, self._url, self._body, self._trace = method, url, body, trace
         self._respell = respell
         self._retries = 0
-        self._allowance = CURRENT.get()
+        self._memory = CURRENT.get()
         # What has been read, and has not yet become events.
         self._held = 0
         # Those of the last answer's headers that our client gets.
@@ -121,11 +121,13 @@ class RemoteRequest:
         self._aborted: TokenrigError | None = None
         self._loop = asyncio.get_running_loop()
         self._deadline = time.monotonic() + self._upstream.timeout
-        self._patience = self._upstream.idle_timeout if streamed else self._upstream.timeout
+        self._max_silence = self._upstream.idle_timeout if streamed else self._upstream.timeout
         # None while we are not waiting for the remote, as when our own client is slow.
         self._silent_since: float | None = None
-        self._timer = self._loop.call_later(min(self._patience, self._upstream.timeout), self._look)
-        link.aborts.add(self._abort)
+        self._timer = self._loop.call_later(
+            min(self._max_silence, self._upstream.timeout), self._check_timeouts
+        )
+        pool.aborts.add(self._abort)
 
     async def open(self) -> str:
         """Returns the reply's content type, once an attempt has a status of success."""
@@ -133,7 +135,7 @@ class RemoteRequest:
             should_retry = None
             try:
                 response = await self._attempt()
-                self.headers = passed_headers(response.headers, self._link.secrets)
+                self.headers = passed_headers(response.headers, self._pool.secrets)
                 if 200 <= response.status < 300:
                     return response.headers.get("content-type", "").lower()
                 should_retry = response.headers.get("x-should-retry")
@@ -147,7 +149,7 @@ class RemoteRequest:
         allowance until `release`, so that endless replies are bounded in total too."""
         data = await self._read()
         try:
-            self._allowance.take(len(data), "Ask for less at a time")
+            self._memory.take(len(data), "Ask for less at a time")
         except TokenrigError as error:
             # It is our own refusal, so nothing is tried again or learnt from it.
             self._abort(error)
@@ -156,7 +158,7 @@ class RemoteRequest:
         return data
 
     def release(self) -> None:
-        self._allowance.give_back(self._held)
+        self._memory.give_back(self._held)
         self._held = 0
 
     async def _read(self) -> bytes:
@@ -170,7 +172,7 @@ class RemoteRequest:
             # aiohttp raises ahead of what came before the fault, and has no public way to that.
             if not self._aborted and (data := content._read_nowait(-1)):
                 return data
-            raise self._aborted or broken(self._link, fault) from None
+            raise self._aborted or _connection_error(self._pool, fault) from None
         finally:
             self._silent_since = None
 
@@ -199,7 +201,7 @@ class RemoteRequest:
         if (
             self._aborted
             or self._retries >= self._upstream.retries
-            or not may_pass(error, should_retry)
+            or not is_retryable(error, should_retry)
             or (error.retry_after or 0) > LONGEST_WAIT
             or time.monotonic() + wait >= self._deadline
         ):
@@ -212,7 +214,7 @@ class RemoteRequest:
     def close(self, *, complete: bool = False) -> None:
         """Unless the reply is `complete`, the remote sees its connection close, and can stop."""
         self._timer.cancel()
-        self._link.aborts.discard(self._abort)
+        self._pool.aborts.discard(self._abort)
         if complete and (response := self._response) and not response.content.is_eof():
             response.content.on_eof(self._loop.call_later(_LINGER, response.close).cancel)
             self._response = None
@@ -226,10 +228,10 @@ class RemoteRequest:
             raise self._aborted
         self._silent_since = time.monotonic()
         try:
-            sending = self._link.send(self._method, self._url, self._body, self._trace)
+            sending = self._pool.send(self._method, self._url, self._body, self._trace)
             self._response = await self._unless_aborted(sending)
         except FAULTS as fault:
-            raise self._aborted or broken(self._link, fault) from None
+            raise self._aborted or _connection_error(self._pool, fault) from None
         finally:
             self._silent_since = None
         if self._aborted:
@@ -240,14 +242,14 @@ class RemoteRequest:
 
     async def _refusal(self, response: aiohttp.ClientResponse) -> TokenrigError:
         if not 400 <= response.status < 600:
-            return redirected(self._link, response.status)
+            return _redirect_error(self._pool, response.status)
         try:
             body = await self._read_up_to(_MAX_ERROR_BYTES)
         except TokenrigError:
             # The status says more than the fault does.
             body = b""
         remedy = self._upstream.key_remedy if response.status == 401 else ""
-        error = read_error(response.status, body, self._link.secrets, remedy)
+        error = read_error(response.status, body, self._pool.secrets, remedy)
         error.retry_after = parse_retry_after(response.headers.get, time.time())
         return error
 
@@ -269,16 +271,16 @@ class RemoteRequest:
         finally:
             self._scope = None
 
-    def _look(self) -> None:
+    def _check_timeouts(self) -> None:
         now = time.monotonic()
-        silence_ends = (self._silent_since or now) + self._patience
+        silence_ends = (self._silent_since or now) + self._max_silence
         if now >= self._deadline:
-            self._abort(timed_out(self._upstream, silent=False))
+            self._abort(_timeout_error(self._upstream, silent=False))
         elif now >= silence_ends:
-            self._abort(timed_out(self._upstream, silent=True))
+            self._abort(_timeout_error(self._upstream, silent=True))
         else:
             wait = max(min(self._deadline, silence_ends) - now, 0.001)
-            self._timer = self._loop.call_later(wait, self._look)
+            self._timer = self._loop.call_later(wait, self._check_timeouts)
 
     def _abort(self, error: TokenrigError) -> None:
         if self._aborted is None:

@@ -13,7 +13,7 @@ from tokenrig.chat_format.expected_reply import Expected, expect
 from tokenrig.chat_format.message_order import instructed
 from tokenrig.chat_format.parsing.reply import ReplyParser
 from tokenrig.chat_format.tool_formats.syntax import Format
-from tokenrig.chat_format.tool_prompt import describe_response_format, teach
+from tokenrig.chat_format.tool_prompt import describe_response_format, with_tool_prompt
 from tokenrig.core.errors import TokenrigError
 from tokenrig.core.events import (
     Event,
@@ -58,7 +58,7 @@ class ToolPrompter:
             # The remote would enforce it from the first token, and leave no room for either.
             messages = tuple(instructed(messages, describe_response_format(request)))
             enforced = None
-        messages = teach(messages, self._format, request)
+        messages = with_tool_prompt(messages, self._format, request)
         plain = msgspec.structs.replace(
             request,
             prompts=(msgspec.structs.replace(chat, messages=messages),),

@@ -15,7 +15,7 @@ from tokenrig.loadtest.exchange import Exchange, Fault
 from tokenrig.loadtest.network import Route
 from tokenrig.loadtest.sender.connection import Connection, Resources, Timeouts
 from tokenrig.loadtest.sender.kernel_timestamps import TimestampingReader
-from tokenrig.protocol.proxies import Proxy
+from tokenrig.protocol.network import Proxy
 from tokenrig.protocol.urls import ApiAddress
 
 _LONGEST_ANSWER = 2**16
@@ -23,12 +23,12 @@ _STATUS = re.compile(rb"HTTP/1\.[01] (\d{3})")
 
 _CONNECT_S = 20.0
 # Opening more at once would overflow a listen queue, and time our own queue as the server's.
-_AT_ONCE = 32
-_PROBATION_S = 0.025
+_MAX_CONCURRENT_CONNECTS = 32
+_KEEP_ALIVE_CHECK_S = 0.025
 _OUR_OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
 
 
-class TunnelRefused(Exception):
+class _TunnelRefused(Exception):
     """Its message goes on from "The proxy"."""
 
 
@@ -46,7 +46,7 @@ class _Handshake(asyncio.Protocol):
         self.ended.set()
 
 
-async def open_tunnel(
+async def _open_tunnel(
     proxy: Proxy, target: ApiAddress, tls: ssl.SSLContext, protocol: asyncio.Protocol
 ) -> None:
     loop, hop = asyncio.get_running_loop(), proxy.address
@@ -61,9 +61,9 @@ async def open_tunnel(
         await handshake.ended.wait()
         status = _STATUS.match(handshake.answer)
         if status is None:
-            raise TunnelRefused("gave no HTTP answer")
+            raise _TunnelRefused("gave no HTTP answer")
         if not status[1].startswith(b"2"):
-            raise TunnelRefused(f"answered {int(status[1])} when asked for {target.authority}")
+            raise _TunnelRefused(f"answered {int(status[1])} when asked for {target.authority}")
         secured = await loop.start_tls(transport, protocol, tls, server_hostname=target.host)
     except BaseException:
         transport.abort()
@@ -85,12 +85,14 @@ class Dialer:
         # Whom the socket is opened to.
         self._hop = route.proxy.address if route.proxy else route.address
         self._timeouts = timeouts
-        self._patience_s = min(_CONNECT_S, timeouts.total_s)
+        self._connect_timeout_s = min(_CONNECT_S, timeouts.total_s)
         self._tls = route.tls_context()
         # TLS is read by the event loop, which has only the time of the read to give.
-        self._stamper = TimestampingReader() if sys.platform == "linux" and not self._tls else None
+        self._timestamping = (
+            TimestampingReader() if sys.platform == "linux" and not self._tls else None
+        )
         self._keeps_alive: bool | None = None
-        self._on_probation: Connection | None = None
+        self._watched: Connection | None = None
 
     async def open(self) -> Connection | Fault:
         resources = self._resources
@@ -111,11 +113,11 @@ class Dialer:
     async def _open(self, connection: Connection) -> Connection | Fault:
         began = monotonic_ns()
         try:
-            async with asyncio.timeout(self._patience_s):
+            async with asyncio.timeout(self._connect_timeout_s):
                 await self._connect(connection)
-            if self._stamper and connection.is_open:
-                connection.read_by(self._stamper)
-        except TunnelRefused as error:
+            if self._timestamping and connection.is_open:
+                connection.read_by(self._timestamping)
+        except _TunnelRefused as error:
             return Fault("proxy", f"The proxy {self._hop.authority} {error}.")
         except OSError as error:
             return self._explain(error)
@@ -134,17 +136,19 @@ class Dialer:
                     return
                 opened.append(connection)
 
-        await asyncio.gather(*(fill() for _ in range(_AT_ONCE)))
+        await asyncio.gather(*(fill() for _ in range(_MAX_CONCURRENT_CONNECTS)))
 
     def keep(self, connection: Connection, exchange: Exchange) -> bool:
         """Whether the caller may use the connection again. If not, it is no longer the caller's."""
         if self._keeps_alive or not exchange.accepted or not connection.is_open:
             return connection.is_open
-        if self._keeps_alive is None and self._on_probation is None:
-            self._on_probation = connection
+        if self._keeps_alive is None and self._watched is None:
+            self._watched = connection
             # In two halves: after a blocked loop, a timer fires before a waiting close is read.
             later = asyncio.get_running_loop().call_later
-            later(_PROBATION_S, later, _PROBATION_S, self._judge, connection)
+            later(
+                _KEEP_ALIVE_CHECK_S, later, _KEEP_ALIVE_CHECK_S, self._note_keep_alive, connection
+            )
         else:
             connection.close()
         return False
@@ -152,12 +156,12 @@ class Dialer:
     async def _connect(self, connection: Connection) -> None:
         hop, proxy, loop = self._hop, self._route.proxy, asyncio.get_running_loop()
         if proxy and self._tls and self._address.scheme == "https":
-            await open_tunnel(proxy, self._address, self._tls, connection)
+            await _open_tunnel(proxy, self._address, self._tls, connection)
         else:
             tls = self._tls if hop.scheme == "https" else None
             await loop.create_connection(lambda: connection, hop.host, hop.port, ssl=tls)
 
-    def _judge(self, connection: Connection) -> None:
+    def _note_keep_alive(self, connection: Connection) -> None:
         self._keeps_alive = connection.is_open
         connection.close()
 
@@ -174,7 +178,7 @@ class Dialer:
         elif error.errno:
             reason = os.strerror(error.errno)
         elif isinstance(error, TimeoutError):
-            reason = f"no answer within {self._patience_s:g} s"
+            reason = f"no answer within {self._connect_timeout_s:g} s"
         else:
             reason = str(error) or "it closed the connection"
         if error.errno in _OUR_OWN_LIMITS:

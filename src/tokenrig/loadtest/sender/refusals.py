@@ -16,7 +16,7 @@ _USUAL_PAUSE_S = 0.1
 _NOT_NOW = (408, 409, 425, 429)
 _BAD_REQUEST = (400, 413, 422)
 # Failures weigh towards proof that a run is hopeless: it takes one, three or twenty-five.
-_PROOF, _MAY_BE_ONE_REQUEST, _MAY_BE_STRAIN = 75, 25, 3
+_PROOF, _MAY_BE_ONE_REQUEST, _MAY_BE_OVERLOAD = 75, 25, 3
 _NO_CONNECTION = ("connect", "tls", "proxy")
 # Some servers say these under status 200 or 500.
 _LASTING_ERROR = re.compile(
@@ -90,7 +90,7 @@ def _weight(failure: Failed, status: int | None) -> int:
     if failure.cause in (*_NO_CONNECTION, "compressed_reply"):
         return _PROOF
     if failure.cause in ("closed_early", "empty_reply"):
-        return _MAY_BE_STRAIN
+        return _MAY_BE_OVERLOAD
     if status is None or status in _NOT_NOW:
         return _PROOF * (failure.cause == "malformed_reply")
     if status in _BAD_REQUEST:

@@ -38,7 +38,7 @@ class ResponseEncoder(BlockEncoder):
     def __init__(self, model: str, request: Generation, body: ResponseRequest) -> None:
         super().__init__(model, request)
         self._body = body
-        self._toolbox = body.toolbox()
+        self._request_tools = body.request_tools()
         self._sent = 0
         # Of the open item: what its events are named after, and the fields that point to it.
         self._stream = ""
@@ -72,7 +72,7 @@ class ResponseEncoder(BlockEncoder):
             temperature=body.temperature,
             top_p=body.top_p,
             top_logprobs=body.top_logprobs,
-            tools=self._toolbox.kept,
+            tools=self._request_tools.kept,
             tool_choice=body.tool_choice or "auto",
             parallel_tool_calls=body.parallel_tool_calls is not False,
             text=TextOptions(body.text.format or TextFormat("text"), verbosity),
@@ -98,7 +98,7 @@ class ResponseEncoder(BlockEncoder):
             self._emit("response.content_part.added", **self._place, part=self._part(block, ""))
 
     def _call_item(self, call: ToolCallStart) -> shapes.OutputItem:
-        origin = self._toolbox.origins.get(call.name) or Origin(call.name)
+        origin = self._request_tools.origins.get(call.name) or Origin(call.name)
         head = (call.id, origin.name, origin.namespace or UNSET)
         if origin.type == SEARCH:
             return shapes.SearchCallItem(call.id, id=_new_id("tsc"))

@@ -19,8 +19,8 @@ from tokenrig.protocol.options import Count, check_limit
 from tokenrig.protocol.responses.tools import (
     SEARCH,
     GivenChoice,
+    RequestTools,
     ResponseTool,
-    Toolbox,
     custom_arguments,
     full_name,
 )
@@ -227,7 +227,7 @@ class ResponseRequest(TranslatedBody, kw_only=True, frozen=True):
             read_items(self.input, past)
         if not (messages := past.messages()):
             raise InvalidInput("'input' is empty. Send a text or a message.", param="input")
-        tools, choice = self.toolbox().chosen(self.tool_choice)
+        tools, choice = self.request_tools().chosen(self.tool_choice)
         check_limit("tools", len(tools), limits, "tools")
         prompt = with_options(messages, self.chat_template_kwargs)
         scored = self.top_logprobs or _LOGPROBS in self.include
@@ -246,14 +246,14 @@ class ResponseRequest(TranslatedBody, kw_only=True, frozen=True):
         )
 
     def left_out(self) -> list[str]:
-        return self.toolbox().left_out
+        return self.request_tools().left_out
 
-    def toolbox(self) -> Toolbox:
+    def request_tools(self) -> RequestTools:
         given = {f"tools[{i}]": tool for i, tool in enumerate(self.tools)}
         for i, item in enumerate(() if isinstance(self.input, str) else self.input):
             if item.type in ("additional_tools", "tool_search_output"):
                 given |= {f"input[{i}].tools[{j}]": tool for j, tool in enumerate(item.tools or ())}
-        return Toolbox(given)
+        return RequestTools(given)
 
     def _format(self) -> dict[str, Any] | None:
         format = self.text.format

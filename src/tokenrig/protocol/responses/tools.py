@@ -147,7 +147,7 @@ def full_name(name: str, namespace: str | None) -> str:
     return f"{namespace.rstrip('_')}__{name}" if namespace else name
 
 
-class Toolbox:
+class RequestTools:
     def __init__(self, given: Mapping[str, ResponseTool]) -> None:
         """The tools are given by their place in the request."""
         self._functions: dict[str, Tool] = {}

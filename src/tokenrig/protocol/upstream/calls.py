@@ -38,7 +38,7 @@ class _Call:
         return True
 
 
-class Calls:
+class ToolCallAssembler:
     """Servers leave out indexes and ids, use one index for every call, and repeat or split names.
 
     A call's start waits for its first arguments, since only then is its name known to be whole.

@@ -18,23 +18,23 @@ Fields = dict[str, Any]
 
 # At each level, the fields that become other events or that we write ourselves. `obfuscation` and
 # `p` only pad a chunk, `type` marks a ping, and `channel` labels a single piece of text.
-_OF_REPLY = frozenset(
+_REPLY_FIELDS = frozenset(
     {"id", "object", "created", "model", "choices", "usage", "timings", "obfuscation", "p", "type"}
 )
-_OF_CHOICE = frozenset(
+_CHOICE_FIELDS = frozenset(
     {"index", "delta", "message", "text", "logprobs", "finish_reason", "stop_reason"}
 )
-_OF_MESSAGE = frozenset(
+_MESSAGE_FIELDS = frozenset(
     {"role", "content", "refusal", "reasoning", "reasoning_content", "tool_calls", "channel"}
 )
-_OF_CALL = frozenset({*OF_EVERY_CALL, "index"})
-_OF_USAGE = frozenset({"prompt_tokens", "completion_tokens", "total_tokens"})
+_CALL_FIELDS = frozenset({*OF_EVERY_CALL, "index"})
+_USAGE_FIELDS = frozenset({"prompt_tokens", "completion_tokens", "total_tokens"})
 _DETAILS = {
     "prompt_tokens_details": "cached_tokens",
     "completion_tokens_details": "reasoning_tokens",
 }
 # The fields in which a block of reasoning has its text.
-_THOUGHTS = ("text", "summary", "thinking")
+_REASONING_TEXT_FIELDS = ("text", "summary", "thinking")
 _EMPTY: tuple[object, ...] = (None, "", [], {})
 
 _PLAIN: msgspec.json.Decoder[Any] = msgspec.json.Decoder()
@@ -65,28 +65,28 @@ class ExtrasReader:
             # A number that no float can hold, in a field that the rest of the reply does without.
             return []
         # Most servers repeat theirs in every chunk.
-        if (own := _own(body, _OF_REPLY)) and own != self._last_of_reply:
+        if (own := _own(body, _REPLY_FIELDS)) and own != self._last_of_reply:
             self._last_of_reply = self._within_limit(own)
             self._reply.update(own)
-        if usage := _own(body.get("usage"), _OF_USAGE):
+        if usage := _own(body.get("usage"), _USAGE_FIELDS):
             for name, known in _DETAILS.items():
                 usage[name] = _own(usage.get(name), frozenset({known}))
             self._usage = _own(usage)
         return body.get("choices") or []
 
     def read_choice(self, index: int, choice: Fields) -> None:
-        if own := _own(choice, _OF_CHOICE):
+        if own := _own(choice, _CHOICE_FIELDS):
             _extend(self._choices.setdefault(index, {}), self._within_limit(own))
 
     def read_message(self, index: int, message: Fields, *, whole: bool) -> list[Fields]:
         """Takes a message or a piece of one. Gives the own fields of each of its calls."""
-        if own := _own(message, _OF_MESSAGE):
+        if own := _own(message, _MESSAGE_FIELDS):
             self.has_message_fields = True
             gathered = self._messages.setdefault(index, {})
             for name, value in self._within_limit(own).items():
                 gathered[name] = value if whole else _continued(name, gathered.get(name), value)
         calls = message.get("tool_calls")
-        return [self._within_limit(_own(call, _OF_CALL)) for call in calls] if calls else []
+        return [self._within_limit(_own(call, _CALL_FIELDS)) for call in calls] if calls else []
 
     def signatures(self, index: int) -> list[Extras]:
         """The choice's signatures so far, the first time that it has any."""
@@ -163,7 +163,7 @@ def _add_block(blocks: list[Any], piece: Any) -> None:
         blocks.append({})
     block = blocks[-1]
     for name, value in piece.items():
-        if name in _THOUGHTS and isinstance(value, str):
+        if name in _REASONING_TEXT_FIELDS and isinstance(value, str):
             if type(block.get(name)) is not _Pieces:
                 block[name] = _Pieces()
             block[name] += [value] if value else []
@@ -176,7 +176,7 @@ def _continues(block: Fields, piece: Fields) -> bool:
         return bool(piece.get(name) and block.get(name) and piece[name] != block[name])
 
     def has_text(fields: Fields) -> bool:
-        return any(map(fields.get, _THOUGHTS))
+        return any(map(fields.get, _REASONING_TEXT_FIELDS))
 
     if any(piece.get(name) != block.get(name) for name in ("type", "index")):
         return False

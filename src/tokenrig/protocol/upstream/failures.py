@@ -56,7 +56,7 @@ _REQUEST_IDS = (
     "x-generation-id",
 )
 _RATE_LIMIT = re.compile(r"(x-|anthropic-)?ratelimit[a-z0-9-]{0,64}")
-_MOST_HEADERS, _LONGEST_HEADER = 32, 256
+_MAX_HEADERS, _LONGEST_HEADER = 32, 256
 _LASTING = (
     "insufficient_quota",
     "malformed_reply",
@@ -115,7 +115,7 @@ def quotes_request(message: str) -> bool:
 def passed_headers(given: Mapping[str, str], secrets: Secrets) -> dict[str, str]:
     """Those of a reply's headers that our client gets: the rate limits, and the request's id."""
     headers = {name.lower(): value for name, value in given.items()}
-    limits = [name for name in headers if _RATE_LIMIT.fullmatch(name)][:_MOST_HEADERS]
+    limits = [name for name in headers if _RATE_LIMIT.fullmatch(name)][:_MAX_HEADERS]
     passed = {name: headers[name] for name in limits}
     if id := next(filter(None, map(headers.get, _REQUEST_IDS)), None):
         passed["x-upstream-request-id"] = id
@@ -126,7 +126,7 @@ def passed_headers(given: Mapping[str, str], secrets: Secrets) -> dict[str, str]
     }
 
 
-def may_pass(error: TokenrigError, should_retry: str | None = None) -> bool:
+def is_retryable(error: TokenrigError, should_retry: str | None = None) -> bool:
     """Whether the same request may succeed later. `should_retry` is that header's value."""
     if should_retry in ("true", "false"):
         return should_retry == "true"

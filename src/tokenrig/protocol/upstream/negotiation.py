@@ -42,15 +42,15 @@ MOST_RETRIES = 10
 # Reasoning models refuse these fields. At these values they ask for nothing.
 _NEUTRAL = {"temperature": 1, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0}
 # These blame what was said, or what the model wrote. Another try might pass by mere chance.
-_NOT_OF_SPELLING = re.compile(
+_CONTENT_REFUSAL = re.compile(
     r"content_(filter|policy)|invalid_prompt|(inspection|tool_use|validate|parse)_failed"
 )
 # Not a part of a name or of a date.
 _NUMBER = re.compile(r"(?<![\w.-])(\d{1,3}(?:,\d{3}){1,2}|\d{1,9})(?![\w-]|\.\d)( \(exclusive)?")
 # A smaller number in a refusal is a status, a position or a lower bound.
-_LEAST_CAP = 512
+_MIN_CAP = 512
 _NOT_STORED = "store=False"
-_OF_TOKENS = re.compile(r"tokens|(output|completion).?length", re.I)
+_ABOUT_TOKENS = re.compile(r"tokens|(output|completion).?length", re.I)
 _PROMPTS_COUNT = re.compile(
     r"\b(input|prompt|messages)(\W{1,3}(has|have|contains?|is|of|length|count|tokens)){0,3}"
     r"[ :=(]{1,3}\d[\d,]{0,12}"
@@ -118,14 +118,19 @@ class _Spelling(NamedTuple):
 
 
 def _spell(
-    dialect: Dialect, route: str, body: Fields, preferences: Collection[str], *, look: bool = False
+    quirks: Dialect,
+    route: str,
+    body: Fields,
+    preferences: Collection[str],
+    *,
+    find_options: bool = False,
 ) -> _Spelling:
-    """With `look`, it also finds the changes that are left to make."""
+    """With `find_options`, it also finds the changes that are left to make."""
     words, options, made = [], [], []
-    needed_names = {case.partition("=")[0] for case in dialect.needed}
+    needed_names = {case.partition("=")[0] for case in quirks.needed}
     for change in CHANGES:
         if (
-            not (look or change.name in needed_names)
+            not (find_options or change.name in needed_names)
             or (change.chat_only and route != urls.CHAT)
             or (change.name in PREFERENCES and change.name not in preferences)
             or (changed := change.apply(body)) is body
@@ -133,14 +138,14 @@ def _spell(
             continue
         detail = change.case(body)
         case = None if detail is None else change.name + detail
-        if change.name in dialect.needed or case in dialect.needed:
+        if change.name in quirks.needed or case in quirks.needed:
             body = changed
             words.append(change.words)
-            made.append(_Option(change, change.name if change.name in dialect.needed else case))
+            made.append(_Option(change, change.name if change.name in quirks.needed else case))
         else:
             options.append(_Option(change, case))
     # A refusal that names the limit's newer name is the mark of a reasoning model. A guess is not.
-    if route == urls.CHAT and OLDER_LIMIT in dialect.needed - dialect.guessed:
+    if route == urls.CHAT and OLDER_LIMIT in quirks.needed - quirks.guessed:
         neutral = [name for name, value in _NEUTRAL.items() if body.get(name) == value]
         body = without(neutral, body)
         words += [f"{name} is left out where it asks for nothing" for name in neutral]
@@ -154,7 +159,7 @@ class _Step(NamedTuple):
     said: str
 
 
-class _Doubt(NamedTuple):
+class _Rollback(NamedTuple):
     """A try without some inferred changes, and the refusal that led to it."""
 
     options: list[_Option]
@@ -177,16 +182,16 @@ class Negotiation:
     error: TokenrigError
 
     def __init__(
-        self, dialect: Dialect, route: str, body: Fields, preferences: Collection[str] = ()
+        self, quirks: Dialect, route: str, body: Fields, preferences: Collection[str] = ()
     ) -> None:
-        self._dialect = dialect
+        self._quirks = quirks
         self._route, self._given, self._preferences = route, body, preferences
         self._steps: list[_Step] = []
         self._tried: set[str] = set()
         self.retries = 0
         self._has_guessed = False
-        self._doubt: _Doubt | None = None
-        self._doubted: list[list[_Option]] = []
+        self._rollback: _Rollback | None = None
+        self._rolled_back: list[list[_Option]] = []
         self._undone: set[str | None] = set()
         self._cap: int | None = None
         self._cap_said: str | None = None
@@ -214,16 +219,16 @@ class Negotiation:
         if refusal.status not in (400, 422):
             self.error = refusal
             return False
-        refusal = self._settle_doubt(refusal)
+        refusal = self._settle_rollback(refusal)
         too_long = refusal.code == TOO_LONG
         # A guess can cause a refusal of its own, which would only mislead the caller.
         if not (self._has_guessed or self._limitless) or (too_long and not self._limitless):
             self.error = refusal
-        if self.retries == MOST_RETRIES or _NOT_OF_SPELLING.search(refusal.code or ""):
+        if self.retries == MOST_RETRIES or _CONTENT_REFUSAL.search(refusal.code or ""):
             return False
         said = _said(refusal)
         if too_long:
-            found = self._leave_room(said)
+            found = self._drop_limit(said)
         else:
             found = self._lower_cap(said) or self._change(refusal)
         if found:
@@ -231,11 +236,11 @@ class Negotiation:
             self._respell()
         return found
 
-    def learnt(self, dialect: Dialect) -> Dialect:
-        """Adds to `dialect` what the success of `body` proves for other requests."""
+    def learnt(self, quirks: Dialect) -> Dialect:
+        """Adds to `quirks` what the success of `body` proves for other requests."""
         taken = {case or change.name for change, case in self._spelling.options}
-        needless = dialect.needless | taken
-        suspected, guessed = set(dialect.suspected), set(dialect.guessed)
+        needless = quirks.needless | taken
+        suspected, guessed = set(quirks.suspected), set(quirks.guessed)
         proved: set[str] = set()
         for step, following in zip(self._steps, [*self._steps[1:], None], strict=False):
             helped = following is None or (step.named and following.said != step.said)
@@ -252,29 +257,31 @@ class Negotiation:
                 guessed.discard(case)
             # Requests that were under way together may all have met the same passing refusal, so
             # only one that began after the first guess can confirm it.
-            elif case in self._dialect.guessed:
+            elif case in self._quirks.guessed:
                 proved.add(case)
             else:
                 suspected.add(change.name)
                 guessed.add(case)
         return replace(
-            dialect,
-            needed=(dialect.needed - self._undone) | proved,
+            quirks,
+            needed=(quirks.needed - self._undone) | proved,
             needless=needless,
             suspected=frozenset(suspected),
             guessed=frozenset(guessed),
-            inferred=(dialect.inferred - self._undone) | proved,
+            inferred=(quirks.inferred - self._undone) | proved,
         )
 
     def as_sent(self) -> Dialect:
         """A dialect with every change of `body`, proved or not, for requests that are all alike."""
         names = {change.name for step in self._steps for change, _ in step.options}
         named = {step.options[0].change.name for step in self._steps if step.named}
-        needed, guessed = self._dialect.needed - self._undone, self._dialect.guessed
-        return replace(self._dialect, needed=needed | names, guessed=(guessed | names) - named)
+        needed, guessed = self._quirks.needed - self._undone, self._quirks.guessed
+        return replace(self._quirks, needed=needed | names, guessed=(guessed | names) - named)
 
     def _respell(self) -> None:
-        spelt = _spell(self.as_sent(), self._route, self._given, self._preferences, look=True)
+        spelt = _spell(
+            self.as_sent(), self._route, self._given, self._preferences, find_options=True
+        )
         if self._limitless:
             words = [*spelt.words, "the limit on tokens is left to the room in the context"]
             spelt = _Spelling(without(LIMITS, spelt.body), words, [], spelt.made)
@@ -283,7 +290,7 @@ class Negotiation:
             spelt = spelt._replace(body=cut, words=words)
         self._spelling = spelt
 
-    def _leave_room(self, said: str) -> bool:
+    def _drop_limit(self, said: str) -> bool:
         """A prompt may fit although it leaves less room than the limit, which the refusal then
         mentions. With no limit, a chat's reply ends with the context at the latest."""
         if self._route != urls.CHAT or limit_of(self.body) not in _numbers(said):
@@ -300,8 +307,8 @@ class Negotiation:
             return False
         limit = limit_of(self.body) or 0
         numbers = _numbers(_PROMPTS_COUNT.sub(" ", said))
-        lower = [number for number in numbers if _LEAST_CAP <= number < limit]
-        if not (lower and _OF_TOKENS.search(said)):
+        lower = [number for number in numbers if _MIN_CAP <= number < limit]
+        if not (lower and _ABOUT_TOKENS.search(said)):
             return False
         self._cap, self._cap_said = max(lower), said
         return True
@@ -311,7 +318,7 @@ class Negotiation:
         left = [option for option in self._spelling.options if self._may_try(option.change, said)]
         if named := _named(left, said):
             return self._add(named[:1], said, named=True)
-        inferred = [o for o in self._spelling.made if o.case in self._dialect.inferred]
+        inferred = [o for o in self._spelling.made if o.case in self._quirks.inferred]
         if any(self._undo([one], refusal, named=True) for one in _named(inferred, said)):
             return True
         if (last := self._steps[-1:]) and _is_added_guess(last[0]):
@@ -333,21 +340,21 @@ class Negotiation:
 
     def _undo(self, options: list[_Option], refusal: TokenrigError, *, named: bool = False) -> bool:
         """What was inferred from other requests may be the very thing that is refused."""
-        if not options or options in self._doubted:
+        if not options or options in self._rolled_back:
             return False
-        self._doubted.append(options)
-        self._doubt = _Doubt(options, named, refusal)
+        self._rolled_back.append(options)
+        self._rollback = _Rollback(options, named, refusal)
         self._undone.update(case for _, case in options)
         return True
 
-    def _settle_doubt(self, refusal: TokenrigError) -> TokenrigError:
+    def _settle_rollback(self, refusal: TokenrigError) -> TokenrigError:
         """Makes the undone changes again unless undoing them helped. Gives the refusal to meet."""
-        doubt, self._doubt = self._doubt, None
-        if doubt is None or (doubt.named and not _named(doubt.options, _said(refusal))):
+        rollback, self._rollback = self._rollback, None
+        if rollback is None or (rollback.named and not _named(rollback.options, _said(refusal))):
             return refusal
-        self._undone.difference_update(case for _, case in doubt.options)
+        self._undone.difference_update(case for _, case in rollback.options)
         self._respell()
-        return doubt.refusal
+        return rollback.refusal
 
     def _may_try(self, change: Change, said: str) -> bool:
         if change.name in (OLDER_LIMIT, NEWER_LIMIT):
@@ -360,14 +367,14 @@ class Negotiation:
         return field in self.body and field not in ("messages", "tools", "stream", *LIMITS)
 
     def _guess(self, left: list[_Option]) -> list[_Option]:
-        dialect = self._dialect
-        reasons = OLDER_LIMIT in dialect.needed or OLDER_LIMIT in self._tried
+        quirks = self._quirks
+        reasons = OLDER_LIMIT in quirks.needed or OLDER_LIMIT in self._tried
         left = [o for o in left if o.change.guessed and (reasons or o.change.name != NO_EFFORT)]
-        if _NOT_STORED in dialect.needless:
+        if _NOT_STORED in quirks.needless:
             # A remote that knows the field might keep the conversation without it.
             left = [option for option in left if option.case != _NOT_STORED]
-        suspected = [option for option in left if option.change.name in dialect.suspected]
-        unknown = [o for o in left if (o.case or o.change.name) not in dialect.needless]
+        suspected = [option for option in left if option.change.name in quirks.suspected]
+        unknown = [o for o in left if (o.case or o.change.name) not in quirks.needless]
         if self.retries < MOST_RETRIES - 1 and (first := (suspected or unknown)[:1]):
             return first
         # The last try leaves out at once all that costs the caller little.

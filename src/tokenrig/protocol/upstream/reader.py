@@ -34,7 +34,7 @@ from tokenrig.protocol.chunks import (
     whole_usage,
 )
 from tokenrig.protocol.secrets import Secrets
-from tokenrig.protocol.upstream.calls import Calls
+from tokenrig.protocol.upstream.calls import ToolCallAssembler
 from tokenrig.protocol.upstream.extras import ExtrasReader, Fields
 from tokenrig.protocol.upstream.failures import bad_reply, read_error
 
@@ -208,7 +208,7 @@ class ReplyReader:
         self._is_whole = False
         self._seen: set[int] = set()
         self._finishes: dict[int, Finish] = {}
-        self._calls: dict[int, Calls] = {}
+        self._calls: dict[int, ToolCallAssembler] = {}
         self._logprobs: dict[int, _LogprobReader] = {}
         self._usage = GivenUsage()
         self._timings: Timings | None = None
@@ -318,7 +318,7 @@ class ReplyReader:
             events.append(Text(index, delta.refusal, refusal=True))
         if delta.tool_calls:
             if index not in self._calls:
-                self._calls[index] = Calls(index)
+                self._calls[index] = ToolCallAssembler(index)
             for call, own in zip(delta.tool_calls, chain(of_calls, repeat({})), strict=False):
                 self._calls[index].add(call, own, events, whole=whole)
 

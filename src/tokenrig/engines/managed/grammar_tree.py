@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from tokenrig.chat_format.argument_types import argument_kinds
 from tokenrig.chat_format.grammar.reply import Rules
-from tokenrig.chat_format.grammar.schema import Definitions, Demand
+from tokenrig.chat_format.grammar.schema import Definitions, RequestedSchema
 from tokenrig.chat_format.tool_formats.syntax import (
     Envelope,
     Filler,
@@ -28,11 +28,11 @@ from tokenrig.core.requests import Generation
 
 @dataclass(frozen=True)
 class Json:
-    demand: Demand
+    requested: RequestedSchema
 
 
 @dataclass(frozen=True)
-class Free:
+class AnyText:
     """Any text that doesn't hold this marker."""
 
     without: str = ""
@@ -40,41 +40,43 @@ class Free:
 
 @dataclass(frozen=True)
 class Either:
-    options: tuple["Outline", ...]
+    options: tuple["GrammarTree", ...]
 
 
 @dataclass(frozen=True)
 class Maybe:
-    inner: "Outline"
+    inner: "GrammarTree"
     # Whether it may come more than once.
     again: bool = False
 
 
 # A string stands for itself, and a tuple for its parts in a row.
-Outline = str | Json | Free | Either | Maybe | tuple["Outline", ...]
+GrammarTree = str | Json | AnyText | Either | Maybe | tuple["GrammarTree", ...]
 
 _GAP = Maybe(Either(("\n", "\n\n", " ")))
 _NAMING = '{"name": "'
 _DIGIT = Either(tuple("0123456789"))
 
 
-def outline_of(rules: Rules, narrowed: Callable[[Demand], Demand]) -> Outline | None:
+def reply_tree(
+    rules: Rules, narrowed: Callable[[RequestedSchema], RequestedSchema]
+) -> GrammarTree | None:
     """None if any text will do."""
     format, opened = rules.format, rules.opened
-    tools = {name: narrowed(demand) for name, demand in rules.tools.items()}
+    tools = {name: narrowed(requested) for name, requested in rules.tools.items()}
     calls = _calls(format.calls[0], tools, rules.many) if tools else None
     free = not rules.must_call and rules.content is None and not rules.choices
-    body: Outline
-    after: Outline
+    body: GrammarTree
+    after: GrammarTree
     if free:
-        trigger = _trigger(format.calls[0], any(demand.strict for demand in tools.values()))
+        trigger = _trigger(format.calls[0], any(requested.strict for requested in tools.values()))
         if calls is None or trigger is None:
             return None
-        text = Free(trigger)
+        text = AnyText(trigger)
         after = body = (text, Maybe((calls, text if rules.many else format.closing), rules.many))
     else:
         opens, closes = format.answer
-        options: list[Outline] = [] if calls is None else [(closes * rules.answering, calls)]
+        options: list[GrammarTree] = [] if calls is None else [(closes * rules.answering, calls)]
         if rules.content is not None and not rules.must_call:
             options.append(
                 ("" if rules.answering else opens, Json(narrowed(rules.content)), closes)
@@ -85,19 +87,19 @@ def outline_of(rules: Rules, narrowed: Callable[[Demand], Demand]) -> Outline | 
         after = (format.next_section or _GAP, body)
     if opened is not None:
         closed = (opened.close, after)
-        return (Free(opened.close), Maybe(closed) if free else closed)
-    return Either((body, *((t.open, Free(t.close), t.close, after) for t in rules.thoughts)))
+        return (AnyText(opened.close), Maybe(closed) if free else closed)
+    return Either((body, *((t.open, AnyText(t.close), t.close, after) for t in rules.thoughts)))
 
 
-def choices_outline(request: Generation) -> Outline | None:
+def choices_tree(request: Generation) -> GrammarTree | None:
     """For a reply that has no markup."""
     return Either(request.allowed_replies) if request.allowed_replies else None
 
 
-def schemas_in(outline: Outline) -> Iterator[Json]:
-    match outline:
+def schemas_in(tree: GrammarTree) -> Iterator[Json]:
+    match tree:
         case Json():
-            yield outline
+            yield tree
         case Maybe(inner):
             yield from schemas_in(inner)
         case Either(parts) | tuple(parts):
@@ -112,8 +114,8 @@ def _trigger(syntax: Syntax, strict: bool) -> str | None:
     return _NAMING if strict and isinstance(syntax.body, Envelope) else None
 
 
-def _calls(syntax: Syntax, tools: dict[str, Demand], several: bool) -> Outline:
-    call = Either(tuple(_call(syntax, name, demand) for name, demand in tools.items()))
+def _calls(syntax: Syntax, tools: dict[str, RequestedSchema], several: bool) -> GrammarTree:
+    call = Either(tuple(_call(syntax, name, requested) for name, requested in tools.items()))
     if isinstance(syntax.body, Value) and syntax.body.style != "json":
         # No grammar here tells where such arguments end, so the rest is the model's.
         return (_markup(syntax.open), call)
@@ -121,46 +123,46 @@ def _calls(syntax: Syntax, tools: dict[str, Demand], several: bool) -> Outline:
     return (_markup(syntax.open), call, more, _markup(syntax.close))
 
 
-def _call(syntax: Syntax, name: str, demand: Demand) -> Outline:
+def _call(syntax: Syntax, name: str, requested: RequestedSchema) -> GrammarTree:
     head, tail = _markup(syntax.head, name), _markup(syntax.tail)
     match syntax.body:
         case Envelope(key):
-            return (head, f'{_NAMING}{name}", "{key}": ', Json(demand), "}", tail)
+            return (head, f'{_NAMING}{name}", "{key}": ', Json(requested), "}", tail)
         case Tagged() as body:
-            return (head, *_tagged(body, demand), tail)
+            return (head, *_tagged(body, requested), tail)
         case Value(style="json"):
-            return (head, Json(demand), tail)
+            return (head, Json(requested), tail)
         case Value() as value:
-            return (head, value.opener, Free())
+            return (head, value.opener, AnyText())
 
 
-def _tagged(body: Tagged, demand: Demand) -> Iterator[Outline]:
+def _tagged(body: Tagged, requested: RequestedSchema) -> Iterator[GrammarTree]:
     """The keys are the schema's, in its order."""
-    schema = demand.schema
+    schema = requested.schema
     named, required = schema.get("properties"), schema.get("required")
     if not (isinstance(named, dict) and named):
         if any(map(schema.get, ("additionalProperties", "$ref", "anyOf", "oneOf", "allOf"))):
             start = body.key[: next(i for i, p in enumerate(body.key) if isinstance(p, Key))]
-            yield Maybe((_markup(start), Free(body.end), body.end), again=True)
+            yield Maybe((_markup(start), AnyText(body.end), body.end), again=True)
         return
     pad, definitions = "\n" * body.padded, Definitions(schema.get("$defs", {}))
     for key in named:
         kinds = argument_kinds(schema, key)
         heads = sorted({_markup(body.key, key, kind) for kind in kinds}, key=repr)
-        value: Outline = Free(body.end)
+        value: GrammarTree = AnyText(body.end)
         inner = named[key] if isinstance(named[key], dict) else {}
         if "string" not in kinds:
             needed = definitions.nearest(inner, sys.maxsize).definitions
             shared = {"$defs": needed} if needed else {}
-            value = (Json(replace(demand, schema=inner | shared)), pad)
+            value = (Json(replace(requested, schema=inner | shared)), pad)
         elif kinds == {"string"} and "enum" in inner:
             value = (Either(tuple(map(str, inner["enum"]))), pad)
         argument = (Either(tuple(heads)), pad, value, body.end)
         yield argument if isinstance(required, list) and key in required else Maybe(argument)
 
 
-def _markup(pattern: Pattern, name: str = "", kind: str = "") -> Outline:
-    parts: list[Outline] = []
+def _markup(pattern: Pattern, name: str = "", kind: str = "") -> GrammarTree:
+    parts: list[GrammarTree] = []
     for piece in pattern:
         match piece:
             case Key(escaped=True):
