@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import tokenrig
 from tests.client.rig import GREEDY, echo
 from tokenrig import TokenrigError
-from tokenrig.client.resume_file import open_journal
+from tokenrig.client.resume_file import open_resume_file
 
 WORDS = ["a", "满\u2028\n", "b"]
 # As the first release wrote it. Every later one must read it.
@@ -29,8 +29,8 @@ def path(tmp_path):
 
 
 def read(path, model="m", options=None, conversations=WORDS):
-    with open_journal(path, model, {}, options or {"seed": 1}, conversations) as journal:
-        return journal.replies
+    with open_resume_file(path, model, {}, options or {"seed": 1}, conversations) as resume_file:
+        return resume_file.replies
 
 
 def test_replies_come_back_whole(client, path):

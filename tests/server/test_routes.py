@@ -44,7 +44,7 @@ def test_the_openapi_document_is_valid_and_true(server):
         jsonschema.validate(value, described["schema"] | {"components": document["components"]})
 
     for path, operations in document["paths"].items():
-        # test_loading.py, test_adding.py and test_access.py hold the other routes to the document.
+        # test_admin_routes.py, tests/compat and tests/console/test_access.py check the others.
         operation = operations.get("post" if path in bodies else "get")
         if operation is None or path == "/metrics" or path.startswith("/api/"):
             continue

@@ -23,24 +23,24 @@ USUAL_CONCURRENCY = 64
 
 @functools.cache
 def _pool(pid: int) -> MemoryPool:
-    """The child of a fork has none of its parent's requests, and so starts with an empty one."""
+    """One pool for each process, since the child of a fork has none of its parent's requests."""
     return MemoryPool(total_memory() // 4, setting=None)
 
 
 @contextlib.contextmanager
-def reply_allowance() -> Iterator[RequestMemory]:
-    """For one request, on the library's thread. Engines charge it for what they buffer."""
-    with contextlib.closing(RequestMemory(_pool(os.getpid()))) as allowance:
-        token = CURRENT.set(allowance)
+def reply_memory() -> Iterator[RequestMemory]:
+    """Opens one request's memory, on the library's thread. Engines charge their buffers to it."""
+    with contextlib.closing(RequestMemory(_pool(os.getpid()))) as memory:
+        token = CURRENT.set(memory)
         try:
-            yield allowance
+            yield memory
         finally:
             CURRENT.reset(token)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """What a server does not say is `None`."""
+    """A model that a client can use. A field is `None` if the server does not report it."""
 
     id: str
     aliases: tuple[str, ...] = ()
@@ -49,12 +49,12 @@ class Model:
 
 
 class Backend(Protocol):
-    """It is made on the caller's thread, and used on the library's."""
+    """Runs a client's requests. It is made on the caller's thread, and used on the library's."""
 
     limits: Limits
 
     def afresh(self) -> "Backend":
-        """The same with nothing open, for the child of a fork."""
+        """A copy with no model loaded and no connection open, for the child of a fork."""
 
     async def generate(self, model: str, request: Generation) -> EventStream: ...
 
@@ -77,11 +77,11 @@ class Backend(Protocol):
 
 async def whole_reply(backend: Backend, model: str, request: Generation) -> Reply:
     with (
-        reply_allowance() as allowance,
+        reply_memory() as memory,
         contextlib.closing(await backend.generate(model, request)) as stream,
     ):
         folded = fold.Reply(request.choices)
         async for events in stream:
-            allowance.take_reply(events)
+            memory.take_reply(events)
             folded.add(events)
     return reply_of(folded, with_logprobs=request.top_logprobs is not None)

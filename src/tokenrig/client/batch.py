@@ -16,7 +16,7 @@ from tokenrig.client.backend import Backend, whole_reply
 from tokenrig.client.partial_results import Result
 from tokenrig.client.reply import Reply
 from tokenrig.client.requests import chat_request
-from tokenrig.client.resume_file import ResumeFile, open_journal
+from tokenrig.client.resume_file import ResumeFile, open_resume_file
 from tokenrig.config.machine import raise_open_file_limit
 from tokenrig.core.errors import OF_THE_REQUEST, TokenrigError
 
@@ -25,20 +25,20 @@ T = TypeVar("T")
 _TRIES = 12
 _FIRST_PAUSE_S = 0.25
 _LONGEST_OWN_PAUSE_S = 60
-# A longer wait, or as long of nothing but 429s, is a quota for the day: the caller should know.
+# A longer wait, or only 429s for this long, means that a daily quota is used up. The batch stops.
 _LONGEST_PAUSE_S = 600
 
 log = logging.getLogger("tokenrig")
 
-_NOT_TAKEN = ("unsupported_parameter", "unsupported_value", "unknown_parameter")
-_LEAST_STREAK = 32
-# For the caller's own files, and ours besides the connections.
+_UNSUPPORTED_CODES = ("unsupported_parameter", "unsupported_value", "unknown_parameter")
+_MIN_FAILURE_LIMIT = 32
+# File descriptors to allow besides the connections, for the caller's files and ours.
 _OTHER_FILES = 128
 
 
 class Progress:
     def __init__(self, total: int, resumed: int, wanted: bool | None) -> None:
-        """Unless `wanted` says, it shows only where somebody is likely to be looking."""
+        """If `wanted` is None, the line is shown only in a terminal or a notebook."""
         self.done, self.failed = resumed, 0
         self._total, self._resumed = total, resumed
         self._redraws = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
@@ -76,13 +76,13 @@ class Progress:
         if self._redraws:
             self._width = max(self._width, len(line))
             line = "\r" + line.ljust(self._width)
-        # A screen that has gone is no reason to lose the batch.
+        # A closed terminal must not fail the batch.
         with contextlib.suppress(OSError, ValueError, AttributeError):
             sys.stderr.write(line if self._redraws and not last else line + "\n")
             sys.stderr.flush()
 
 
-def is_spent(error: TokenrigError) -> bool:
+def _is_out_of_quota(error: TokenrigError) -> bool:
     """Whether it is a 429 that no short wait will mend."""
     long = (error.retry_after or 0) > _LONGEST_PAUSE_S
     return error.status == 429 and (long or "insufficient_quota" in (error.code, error.kind))
@@ -104,7 +104,7 @@ class Throttle:
         self.stopped_by: TokenrigError | None = None
 
     def stop(self, cause: TokenrigError) -> None:
-        """What is open goes on. All that waits, or comes later, fails with the first cause."""
+        """Requests in flight go on. Waiting and later ones fail with the first cause given."""
         self.stopped_by = self.stopped_by or cause
         self._room.set()
 
@@ -118,7 +118,7 @@ class Throttle:
         return await self._try(attempt)
 
     async def _try(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        await self._turn()
+        await self._wait_for_turn()
         self._open += 1
         sent_in = self._round
         try:
@@ -134,7 +134,7 @@ class Throttle:
         self._pause, self._refused_since = _FIRST_PAUSE_S, None
         return result
 
-    async def _turn(self) -> None:
+    async def _wait_for_turn(self) -> None:
         while self.stopped_by is None:
             wait = self._paused_until - time.monotonic()
             if wait <= 0 and self._open < int(self._limit):
@@ -148,7 +148,7 @@ class Throttle:
     def _refused(self, sent_in: int, error: TokenrigError) -> None:
         now, pause = time.monotonic(), error.retry_after or 0
         self._refused_since = self._refused_since or now
-        if is_spent(error) or now - self._refused_since > _LONGEST_PAUSE_S:
+        if _is_out_of_quota(error) or now - self._refused_since > _LONGEST_PAUSE_S:
             self.stop(error)
         if sent_in == self._round:
             self._round += 1
@@ -171,17 +171,19 @@ class Batch:
 async def run_batch(backend: Backend, batch: Batch, results: list[Result]) -> list[Result]:
     """Puts each result in its place as it comes, so that the caller has it whatever happens."""
     with contextlib.ExitStack() as stack:
-        journal = None
+        resume_file = None
         if batch.resume is not None:
             facts = batch.model, await backend.identity(batch.model), batch.options
-            journal = stack.enter_context(open_journal(batch.resume, *facts, batch.conversations))
-        resumed = journal.replies if journal else {}
+            resume_file = stack.enter_context(
+                open_resume_file(batch.resume, *facts, batch.conversations)
+            )
+        resumed = resume_file.replies if resume_file else {}
         for index, reply in resumed.items():
             results[index] = reply
         if pending := [i for i in range(len(results)) if i not in resumed]:
             most = await backend.concurrency(batch.model, batch.concurrency)
             raise_open_file_limit(min(most, len(pending)) + _OTHER_FILES)
-            await _Run(backend, batch, journal, pending, most, results).finish()
+            await _Run(backend, batch, resume_file, pending, most, results).finish()
         return results
 
 
@@ -190,12 +192,12 @@ class _Run:
         self,
         backend: Backend,
         batch: Batch,
-        journal: ResumeFile | None,
+        resume_file: ResumeFile | None,
         pending: list[int],
         most: int,
         results: list[Result],
     ) -> None:
-        self._backend, self._batch, self._journal = backend, batch, journal
+        self._backend, self._batch, self._resume_file = backend, batch, resume_file
         self._pending, self._senders = pending, min(most, len(pending))
         self._throttle = Throttle(most)
         self._results = results
@@ -205,7 +207,7 @@ class _Run:
         # The failures since the last reply that were not the fault of their conversations.
         self._streak = 0
         # A worker that crashes fails all that are open, and the next request starts another.
-        self._patience = min(len(pending), max(_LEAST_STREAK, 3 * most))
+        self._failure_limit = min(len(pending), max(_MIN_FAILURE_LIMIT, 3 * most))
 
     async def finish(self) -> None:
         queue = iter(self._pending)
@@ -216,7 +218,7 @@ class _Run:
         if (stop := self._throttle.stopped_by) is not None:
             # Raising would throw replies away. And what is left of a resumed batch may be just
             # the items that always fail.
-            if not self._answered and (self._is_hopeless(stop) or not self._resumed):
+            if not self._answered and (self._affects_all(stop) or not self._resumed):
                 raise stop
             if unsent := list(queue):
                 log.warning("The batch stopped with %d not sent. %s", len(unsent), stop.message)
@@ -232,12 +234,12 @@ class _Run:
                 # Its frames would keep the whole request in memory.
                 result, error.__context__ = error.with_traceback(None), None
                 self._progress.failed += 1
-                self._weigh(error)
+                self._count_failure(error)
             else:
                 self._answered, self._streak = self._answered + 1, 0
             self._results[index] = result
             self._progress.done += 1
-            self._keep(index, result)
+            self._save(index, result)
 
     async def _ask(self, index: int) -> Reply:
         batch, backend = self._batch, self._backend
@@ -245,28 +247,29 @@ class _Run:
         request = chat_request(messages, batch.options, backend.limits, streamed=False)
         return await whole_reply(backend, batch.model, request)
 
-    def _is_hopeless(self, error: TokenrigError) -> bool:
+    def _affects_all(self, error: TokenrigError) -> bool:
         return (
             error.status in (401, 404)
             or error.code == "wrong_task"
-            or (error.param in self._batch.options and error.code in _NOT_TAKEN)
-            or is_spent(error)
+            or (error.param in self._batch.options and error.code in _UNSUPPORTED_CODES)
+            or _is_out_of_quota(error)
         )
 
-    def _weigh(self, error: TokenrigError) -> None:
+    def _count_failure(self, error: TokenrigError) -> None:
         # An option may suit some conversations and not others, as max_tokens does on vLLM.
         of_option = error.param in self._batch.options and not self._answered
         if error.status not in OF_THE_REQUEST or of_option:
             self._streak += 1
-        if self._is_hopeless(error) or self._streak >= self._patience:
+        if self._affects_all(error) or self._streak >= self._failure_limit:
             self._throttle.stop(error)
 
-    def _keep(self, index: int, result: Result) -> None:
-        if self._journal is not None:
+    def _save(self, index: int, result: Result) -> None:
+        if self._resume_file is not None:
             try:
-                self._journal.add(index, result)
+                self._resume_file.add(index, result)
             except TokenrigError as error:
-                # For good: another line would turn a torn end into a broken middle.
-                self._journal = None
+                # Nothing more is written: a partial last line can be dropped, but not one that
+                # other lines follow.
+                self._resume_file = None
                 log.warning("%s The replies from here on are only in the result.", error)
                 self._throttle.stop(error)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, get_args
 
 from tokenrig.client.in_process import Config, InProcess, plain_settings, read_config
-from tokenrig.client.loop import Job, on_loop_thread, process_lock
+from tokenrig.client.loop import Call, on_loop_thread, process_lock
 from tokenrig.client.requests import ConnectionOptions
 from tokenrig.client.session import Session
 from tokenrig.core.errors import InvalidInput
@@ -19,9 +19,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _shown_as(call: Callable[..., Any], *, skip: int = 0) -> Callable[[F], F]:
-    """For `help` and notebooks."""
+    """Gives a wrapper the name, docstring and signature of `call`, for `help` and notebooks."""
 
-    def dress(wrapper: F) -> F:
+    def decorate(wrapper: F) -> F:
         functools.update_wrapper(wrapper, call, assigned=("__name__", "__doc__"))
         signature = inspect.signature(call)
         result = next(iter(get_args(signature.return_annotation)), signature.empty)
@@ -31,7 +31,7 @@ def _shown_as(call: Callable[..., Any], *, skip: int = 0) -> Callable[[F], F]:
         wrapper.__qualname__ = call.__name__
         return wrapper
 
-    return dress
+    return decorate
 
 
 def _direct(call: Callable[Concatenate[Session, P], T]) -> Callable[Concatenate["_Base", P], T]:
@@ -43,7 +43,7 @@ def _direct(call: Callable[Concatenate[Session, P], T]) -> Callable[Concatenate[
 
 
 def _blocking(
-    call: Callable[Concatenate[Session, P], Job[T]],
+    call: Callable[Concatenate[Session, P], Call[T]],
 ) -> Callable[Concatenate["_Base", P], T]:
     @_shown_as(call)
     def method(self: "_Base", /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -53,7 +53,7 @@ def _blocking(
 
 
 def _awaitable(
-    call: Callable[Concatenate[Session, P], Job[T]],
+    call: Callable[Concatenate[Session, P], Call[T]],
 ) -> Callable[Concatenate["_Base", P], Coroutine[Any, Any, T]]:
     @_shown_as(call)
     async def method(self: "_Base", /, *args: P.args, **kwargs: P.kwargs) -> T:

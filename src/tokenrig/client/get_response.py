@@ -42,7 +42,7 @@ _OPENAI_URL = "https://api.openai.com/v1"
 # Not gpt2, gpt-oss-20b, nor anything with an owner's name before it.
 _OPENAI_NAME = re.compile(r"(ft:)?(gpt-([3-9]|\d\d)|chatgpt-|o[1-9]\d?(?![^-:]))[\w.:-]*")
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_length")
-# So that what a model's own files advise changes no experiment's results.
+# Fixed, so that the sampling defaults in a model's files don't change an experiment's results.
 _NEUTRAL = Sampling(top_k=0, min_p=0, frequency_penalty=0, presence_penalty=0, repetition_penalty=1)
 
 
@@ -85,12 +85,12 @@ class Unquantized:
         if engine == "transformers" or _names_a_file(source):
             return await load()
         try:
-            # Left to itself it would convert to q8_0.
+            # By default, the engine would convert the weights to q8_0.
             return await load("f16", weights="f16")
         except InvalidInput as error:
             if error.code != "already_gguf":
                 raise
-        # And among GGUF files it would choose Q4_K_M.
+        # Among GGUF files, it would choose Q4_K_M by default.
         failures = []
         for precision in _PRECISIONS:
             try:

@@ -26,7 +26,7 @@ log = logging.getLogger("tokenrig")
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
 
-_SHAPE_REPLIES = ("source", "engine", "weights", "defaults", "chat_template")
+_SETTINGS_THAT_CHANGE_REPLIES = ("source", "engine", "weights", "defaults", "chat_template")
 
 
 def read_config(config: Config | None) -> Settings:
@@ -54,13 +54,13 @@ class InProcess:
         self.limits = settings.limits
         self._settings = settings
         self._runtime = Runtime(settings)
-        self._model_registry = self._runtime.model_registry
+        self._registry = self._runtime.model_registry
         self._warned: set[str] = set()
 
     def afresh(self) -> "InProcess":
         fresh = InProcess(self._settings)
-        for name, settings in self._model_registry.models.items():
-            fresh._model_registry.put(name, settings)
+        for name, settings in self._registry.models.items():
+            fresh._registry.put(name, settings)
         return fresh
 
     async def generate(self, model: str, request: Generation) -> EventStream:
@@ -73,7 +73,7 @@ class InProcess:
 
     async def concurrency(self, model: str, wanted: int | None) -> int:
         name = self._name(model)
-        settings = self._model_registry.settings(name)
+        settings = self._registry.settings(name)
         if spec_of(settings).remote:
             return wanted or USUAL_CONCURRENCY
         slots = settings.slots * settings.workers
@@ -83,32 +83,36 @@ class InProcess:
         return min(wanted or 2 * slots, slots + self.limits.waiting_requests)
 
     async def identity(self, model: str) -> dict[str, Any]:
-        table = msgspec.to_builtins(self._model_registry.settings(self._name(model)))
-        return {key: table[key] for key in _SHAPE_REPLIES if table.get(key, model) != model}
+        table = msgspec.to_builtins(self._registry.settings(self._name(model)))
+        return {
+            key: table[key]
+            for key in _SETTINGS_THAT_CHANGE_REPLIES
+            if table.get(key, model) != model
+        }
 
     async def load(self, model: str, settings: Mapping[str, object]) -> EngineInfo:
         name = self._name(model)
-        wanted = before = self._model_registry.settings(name)
+        wanted = before = self._registry.settings(name)
         if settings:
             table = msgspec.to_builtins(self._original(name)) | {"source": before.source}
             wanted = checked(table | dict(settings), ModelSettings)
         if wanted == before:
             return await self._runtime.load(name)
-        # Making one checks the fallbacks.
-        ModelRegistry({**self._model_registry.models, name: wanted})
-        self._model_registry.put(name, wanted)
+        # Building a registry validates the fallbacks and aliases.
+        ModelRegistry({**self._registry.models, name: wanted})
+        self._registry.put(name, wanted)
         self._runtime.dismiss(name)
         try:
             return await self._runtime.load(name)
         except TokenrigError:
-            # Unless another call has changed them, or is trying them, meanwhile.
+            # Restore the settings, unless another call has changed them or is loading with them.
             unloaded = self._runtime.status(name).state in ("unloaded", "unloading")
-            if unloaded and self._model_registry.models[name] is wanted:
-                self._model_registry.put(name, before)
+            if unloaded and self._registry.models[name] is wanted:
+                self._registry.put(name, before)
             raise
 
     async def unload(self, model: str) -> None:
-        if model not in self._model_registry and model not in added_models():
+        if model not in self._registry and model not in added_models():
             raise ModelNotFound(
                 f"This client has no model {model!r}. models() lists its models.", param="model"
             )
@@ -118,7 +122,7 @@ class InProcess:
         found, added = [], added_models()
         for name in added:
             self._name(name)
-        for name, settings in self._model_registry.models.items():
+        for name, settings in self._registry.models.items():
             status = self._runtime.status(name)
             # A name that was only ever a typing error is not a model.
             if name in self._settings.models or name in added or status.history.loads:
@@ -135,18 +139,19 @@ class InProcess:
         return self._settings.models.get(name) or added_models().get(name) or ModelSettings(name)
 
     def _name(self, model: str) -> str:
-        if model not in self._model_registry:
-            self._model_registry.put(model, self._original(model))
-        return self._model_registry.resolve(model)
+        if model not in self._registry:
+            self._registry.put(model, self._original(model))
+        return self._registry.resolve(model)
 
     async def _ready(self, model: str, extra: Mapping[str, object]) -> str:
         name = self._name(model)
-        if not spec_of(self._model_registry.settings(name)).remote:
+        if not spec_of(self._registry.settings(name)).remote:
             unknown = extra.keys() - ChatRequest.hints - set(ChatRequest.__struct_fields__)
             for field in sorted(unknown - self._warned):
                 self._warned.add(field)
                 log.warning("%r in 'extra' has no effect: only openai and azure pass it on.", field)
         if name not in self._settings.models:
-            # A request's error would blame the server, and here the name is the caller's.
+            # Inside a request, a failed load would be a 503. Loading first reports a wrong name
+            # as the caller's mistake.
             await self._runtime.load(name)
         return name

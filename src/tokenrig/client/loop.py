@@ -29,7 +29,7 @@ _lock = threading.RLock()
 
 
 def process_lock() -> threading.RLock:
-    """For making something once. Unlike other locks, it is free after a fork."""
+    """A lock for one-time initialization. It is replaced after a fork, so it is never stuck."""
     return _lock
 
 
@@ -48,18 +48,18 @@ def check_may_wait() -> None:
 
 
 def promise() -> Future[Any]:
-    """A future that only its maker can settle: whoever stops waiting leaves it as it is."""
+    """A future that can't be cancelled, so a waiter that gives up doesn't change its outcome."""
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
     return future
 
 
 class Scope:
-    """Jobs that end together: when it is closed, or when the program exits."""
+    """Calls that end together: when it is closed, or when the program exits."""
 
     def __init__(self, clean_up: Callable[[], Awaitable[None]]) -> None:
         self.tasks: set[asyncio.Task[Any]] = set()
-        # Once it is closed, what its jobs raise.
+        # Once it is closed, what its calls raise.
         self.refusal: Callable[[], BaseException] | None = None
         self._clean_up = clean_up
         self._pid = os.getpid()
@@ -100,7 +100,7 @@ class Scope:
             self._closed.set_result(None)
 
 
-class Job(Generic[T]):
+class Call(Generic[T]):
     """One call. It starts when it is waited for, and a wait that is interrupted cancels it."""
 
     def __init__(
@@ -149,7 +149,7 @@ class Job(Generic[T]):
             self._started = True
 
     def cancel(self) -> bool:
-        """Whether its outcome is still to come."""
+        """Asks the call to stop. Returns whether its outcome must still be waited for."""
         if self.outcome.done():
             return False
         self._scope.call(self._interrupt)
@@ -182,7 +182,7 @@ class Job(Generic[T]):
 
 
 class _LateExecutor(ThreadPoolExecutor):
-    """The usual one refuses work once the main thread has ended, and ours goes on until exit."""
+    """Works until exit, whereas the standard executor refuses work once the main thread ends."""
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         outcome: Future[T] = promise()

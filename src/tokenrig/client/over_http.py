@@ -36,7 +36,7 @@ class _Listing(msgspec.Struct):
 
 
 def upstream_at(url: str, api_key: str | None, options: Mapping[str, object]) -> Upstream:
-    """Without `api_key`, only a provider's own host is sent one: that in its usual variable."""
+    """Without `api_key`, only a provider's own host gets a key, from that provider's variable."""
     if not isinstance(url, str):
         raise InvalidInput("url must be a str, such as http://127.0.0.1:8100.", param="url")
     if api_key is not None and not (isinstance(api_key, str) and api_key.strip()):
@@ -56,7 +56,7 @@ def upstream_at(url: str, api_key: str | None, options: Mapping[str, object]) ->
 
 
 class OverHttp:
-    # The server applies its own. These only keep absurd values from being worked on here.
+    # The server applies its own limits. These only refuse absurd values before any work is done.
     limits = Limits(
         json_depth=256, choices=2**16, stop_strings=2**16, top_logprobs=2**16, tools=2**16
     )

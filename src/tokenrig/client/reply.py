@@ -45,7 +45,7 @@ class Choice:
     stop_reason: str | None
     # Whether a provider marked the text as the model's refusal to answer.
     refused: bool
-    # None unless asked for, and given.
+    # None unless they were asked for and the engine gave them.
     logprobs: list[TokenEntry] | None
 
     @property
@@ -56,12 +56,12 @@ class Choice:
 
     @property
     def message(self) -> dict[str, Any]:
-        """To append to the conversation."""
+        """This reply as a message to append to the conversation."""
         message: dict[str, Any] = {"role": "assistant", "content": self.text}
         if self.tool_calls:
             calls = [RepliedCall.of(call) for call in self.tool_calls]
             message["tool_calls"] = msgspec.to_builtins(calls)
-            # A model needs it to go on from its calls. Other turns' reasoning it is not shown.
+            # A model needs its reasoning to go on after its tool calls, but not in other turns.
             if self.reasoning:
                 message["reasoning_content"] = self.reasoning
         return message
@@ -83,7 +83,7 @@ class Reply(Choice):
         return [Choice(**_as_choice(self)), *self._others]
 
     def to_dict(self) -> dict[str, Any]:
-        """Only what JSON can hold."""
+        """The reply as plain values that JSON can hold."""
         usage = msgspec.structs.asdict(self.usage)
         plain: dict[str, Any] = msgspec.to_builtins({"choices": self.choices, "usage": usage})
         return plain

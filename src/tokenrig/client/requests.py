@@ -20,7 +20,7 @@ Messages = str | Sequence[Mapping[str, Any]]
 
 # Providers also limit the tokens in one request: OpenAI to 300,000.
 _EMBEDDING_BYTES = 250_000
-# Kept, since each logs an unknown field only once.
+# Decoders are reused, since each logs an unknown field only once.
 _decoder = functools.cache(BodyDecoder)
 _REMEDIES = {
     "stream": "Call stream() for events, and chat() for a whole reply.",
@@ -70,7 +70,7 @@ class ResponseOptions(SamplingOptions, total=False):
 
 
 class ConnectionOptions(TypedDict, total=False):
-    """For a URL. They mean what a remote model's settings of these names do."""
+    """Options for a client with a URL. Each means the same as a remote model's setting."""
 
     headers: Mapping[str, str]
     retries: int
@@ -112,7 +112,7 @@ def chat_request(
 
 
 def embedding_requests(fields: Mapping[str, Any], limits: Limits) -> list[Embedding]:
-    """As many as the inputs need."""
+    """Splits the inputs into as many requests as the limits require."""
     body, extra = _read(fields, EmbeddingRequest, limits)
     whole = body.embedding(msgspec.structs.replace(limits, embedding_inputs=2**62), extra)
     cuts = list(_cuts(whole, limits.embedding_inputs))

@@ -130,7 +130,7 @@ class ResumeFile:
 
 
 @contextlib.contextmanager
-def open_journal(
+def open_resume_file(
     path: Path,
     model: str,
     settings: Mapping[str, Any],
@@ -148,11 +148,11 @@ def open_journal(
             file = stack.enter_context(path.open("a+b"))
             _lock(file, path, stack)
             file.seek(0)
-            journal = ResumeFile(path, file, conversations)
-            journal.resume(_Header(_KIND, _FORMAT, model, _plain(settings), given))
+            resume_file = ResumeFile(path, file, conversations)
+            resume_file.resume(_Header(_KIND, _FORMAT, model, _plain(settings), given))
         except OSError as error:
             raise _unusable(path, error, InvalidInput) from None
-        yield journal
+        yield resume_file
 
 
 def _lock(file: BinaryIO, path: Path, stack: contextlib.ExitStack) -> None:

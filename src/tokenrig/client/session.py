@@ -1,7 +1,7 @@
 """The library's calls, written once.
 
-Each checks its arguments on the caller's thread, and gives a job. `clients.py` waits for it in
-one way or the other, and shows these signatures and docstrings as its own.
+Each checks its arguments on the caller's thread, and returns a `Call`. `clients.py` blocks on it
+or awaits it, and shows these signatures and docstrings as its own.
 """
 
 import os
@@ -10,10 +10,10 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, TypeVar, Unpack
 
-from tokenrig.client.backend import Backend, Model, reply_allowance, whole_reply
+from tokenrig.client.backend import Backend, Model, reply_memory, whole_reply
 from tokenrig.client.batch import Batch, run_batch
 from tokenrig.client.in_process import plain_settings
-from tokenrig.client.loop import CLOSED, Job, Scope, process_lock
+from tokenrig.client.loop import CLOSED, Call, Scope, process_lock
 from tokenrig.client.partial_results import BatchResults, forget_partial_results
 from tokenrig.client.reply import Reply
 from tokenrig.client.requests import (
@@ -36,13 +36,13 @@ T = TypeVar("T")
 
 
 class Session:
-    """It is closed when nothing refers to it any more, and a call in progress does."""
+    """It closes itself when it is garbage-collected. A call in progress keeps it alive."""
 
     def __init__(self, backend: Backend) -> None:
         self._closed = False
         self._open(backend)
 
-    def chat(self, model: str, messages: Messages, **options: Unpack[ChatOptions]) -> Job[Reply]:
+    def chat(self, model: str, messages: Messages, **options: Unpack[ChatOptions]) -> Call[Reply]:
         """Replies to a text, or to a list of messages in OpenAI's format."""
         request = chat_request(messages, options, self._backend.limits, streamed=False)
         return self.job(model, lambda backend: whole_reply(backend, model, request))
@@ -62,7 +62,7 @@ class Session:
         concurrency: int | None = None,
         progress: bool | None = None,
         **options: Unpack[ChatOptions],
-    ) -> Job[list[Reply | TokenrigError]]:
+    ) -> Call[list[Reply | TokenrigError]]:
         """A reply or an error for each conversation, in their order.
 
         With `resume`, each is written to that JSONL file as it comes, and those that the file
@@ -86,7 +86,7 @@ class Session:
         batch = Batch(model, items, options, concurrency, path, progress)
         check_model(model)
         results = BatchResults(len(items))
-        return Job(
+        return Call(
             self._scope_here(), lambda: run_batch(self._backend, batch, results.items), results.keep
         )
 
@@ -97,7 +97,7 @@ class Session:
         *,
         dimensions: int | None = None,
         extra: Mapping[str, object] | None = None,
-    ) -> "Job[NDArray[np.float32]]":
+    ) -> "Call[NDArray[np.float32]]":
         """A row for each text or list of token ids, however many. A single text gives a vector."""
         import numpy as np
 
@@ -109,7 +109,7 @@ class Session:
             data, count = bytearray(), 0
             for request in requests:
                 try:
-                    with reply_allowance():
+                    with reply_memory():
                         rows = (await backend.embed(model, request)).rows
                 except InvalidInput as error:
                     if count:
@@ -136,7 +136,7 @@ class Session:
         slots: int | None = None,
         context: int | None = None,
         **settings: object,
-    ) -> Job[None]:
+    ) -> Call[None]:
         """Loads a model now, instead of on first use.
 
         The settings are those of a model in `tokenrig.toml`, and go over its configured ones.
@@ -151,20 +151,20 @@ class Session:
 
         return self.job(model, load)
 
-    def unload(self, model: str) -> Job[None]:
+    def unload(self, model: str) -> Call[None]:
         """Lets the model's requests finish, and frees its memory. The next one loads it again."""
         return self.job(model, lambda backend: backend.unload(model))
 
-    def models(self) -> Job[list[Model]]:
+    def models(self) -> Call[list[Model]]:
         """Each has an `id`, `aliases`, `loaded` and `context`."""
-        return Job(self._scope_here(), lambda: self._backend.models())
+        return Call(self._scope_here(), lambda: self._backend.models())
 
-    def job(self, model: str, work: Callable[[Backend], Awaitable[T]]) -> Job[T]:
+    def job(self, model: str, work: Callable[[Backend], Awaitable[T]]) -> Call[T]:
         check_model(model)
-        return Job(self._scope_here(), lambda: work(self._backend))
+        return Call(self._scope_here(), lambda: work(self._backend))
 
     def close(self) -> Future[None] | None:
-        """None after a fork, if the child has opened nothing."""
+        """Returns what to wait for, or None in the child of a fork that has opened nothing."""
         self._closed = True
         return None if self._scope.inherited else self._scope.close()
 

@@ -9,8 +9,8 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Self
 
-from tokenrig.client.backend import reply_allowance
-from tokenrig.client.loop import Job, Scope, check_may_wait, promise
+from tokenrig.client.backend import reply_memory
+from tokenrig.client.loop import Call, Scope, check_may_wait, promise
 from tokenrig.core.errors import TokenrigError
 from tokenrig.core.events import Event, Usage
 from tokenrig.engines.engine import EventStream
@@ -22,10 +22,10 @@ class Stream:
 
     def __init__(self, scope: Scope, begin: Callable[[], Awaitable[EventStream]]) -> None:
         # Nothing on the loop refers to the stream, so that it can be collected while it runs.
-        self._box = box = _Mailbox()
-        self._job = Job(scope, functools.partial(box.fill, begin))
-        self._job.outcome.add_done_callback(lambda _: box.wake())
-        self._cancel = weakref.finalize(self, self._job.cancel)
+        self._queue = queue = _EventQueue()
+        self._call = Call(scope, functools.partial(queue.fill, begin))
+        self._call.outcome.add_done_callback(lambda _: queue.wake())
+        self._cancel = weakref.finalize(self, self._call.cancel)
         self._cancel.atexit = False
         # Whether the reader has had its last event, or its error.
         self._ended = False
@@ -52,8 +52,8 @@ class Stream:
             self.close()
             raise
 
-    def __iter__(self) -> "_Pass":
-        return _Pass(self)
+    def __iter__(self) -> "_Iterator":
+        return _Iterator(self)
 
     __aiter__ = __iter__
 
@@ -70,32 +70,32 @@ class Stream:
         self.close()
 
     def _awaited(self) -> Future[None] | None:
-        """None if there is an event or an end to take."""
-        box = self._box
+        """What to wait for, or None if an event or the stream's end is ready to be taken."""
+        queue = self._queue
         if self._ended:
             return None
         if not self._cancel.alive:
             raise TokenrigError("The stream was left early, which cancelled it. Ask again.")
-        if box.events:
+        if queue.events:
             return None
-        self._job.start()
+        self._call.start()
         # Set before looking, so that nothing can arrive unseen in between.
-        arrival = box.arrival = promise()
-        return None if box.events or self._job.outcome.done() else arrival
+        arrival = queue.arrival = promise()
+        return None if queue.events or self._call.outcome.done() else arrival
 
     def _take(self, end: type[Exception]) -> Event:
-        if self._box.events:
-            event = self._box.events.popleft()
+        if self._queue.events:
+            event = self._queue.events.popleft()
             self._ended = isinstance(event, Usage)
             return event
         if not self._ended:
             self._ended = True
-            self._job.outcome.result()
+            self._call.outcome.result()
         raise end
 
 
-class _Pass:
-    """Only the loop statement holds it, so it goes when the loop is left, by whatever way."""
+class _Iterator:
+    """Only the `for` statement refers to it, so leaving the loop frees it and ends the stream."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
@@ -119,9 +119,9 @@ class _Pass:
             self._stream.close()
 
 
-class _Mailbox:
+class _EventQueue:
     """Filled on the library's thread, which never waits for the reader. What is unread counts
-    against the request's allowance, and past that the request fails."""
+    as the request's memory, and the request fails if that runs out."""
 
     def __init__(self) -> None:
         self.events: deque[Event] = deque()
@@ -131,12 +131,12 @@ class _Mailbox:
         # For each batch that is still charged: the count of events up to its end, and its charge.
         charges: deque[tuple[int, int]] = deque()
         delivered = 0
-        with reply_allowance() as allowance, contextlib.closing(await begin()) as stream:
+        with reply_memory() as memory, contextlib.closing(await begin()) as stream:
             async for events in stream:
                 while charges and charges[0][0] <= delivered - len(self.events):
-                    allowance.give_back(charges.popleft()[1])
+                    memory.give_back(charges.popleft()[1])
                 delivered += len(events)
-                charges.append((delivered, allowance.take_reply(events)))
+                charges.append((delivered, memory.take_reply(events)))
                 self.events += events
                 self.wake()
 

@@ -1,4 +1,4 @@
-"""One model's time in memory, from the start of its load to the end of its unload."""
+"""The state of one loaded model, its counters, and the status that is reported of it."""
 
 import asyncio
 import time
@@ -23,6 +23,8 @@ Reason = Literal["asked", "idle", "evicted", "lost", "shutdown"]
 
 
 class Meter:
+    """Counts output tokens, and remembers those of each second of the last minute."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.total = 0
         self._clock = clock
@@ -54,12 +56,14 @@ class Meter:
 
 @dataclass(eq=False)
 class LoadedModel:
+    """A model from the start of a load to the end of its unload. `ModelPool` changes its fields."""
+
     name: str
     settings: ModelSettings
     ray_address: str | None = None
     # Set once it has loaded, and until it begins to close.
     engine: Engine | None = None
-    # Why it gives no more service: it failed to load, or it is closing.
+    # The error for its requests, once it has failed to load or has begun to close.
     refusal: TokenrigError | None = None
     # Requests that it is serving, or that wait for it to load.
     users: int = 0
@@ -68,13 +72,14 @@ class LoadedModel:
     # Bytes that it was granted, and whether it is waiting for more.
     granted: int = 0
     claiming: bool = False
-    # Set when it takes no new requests.
+    # Why it is being unloaded. Once this is set, it takes no new requests.
     leaving: Reason | None = None
     idle_timer: asyncio.TimerHandle | None = None
-    # Set when `engine` or `refusal` is.
+    # Set when the load has ended, with either `engine` or `refusal`.
     settled: asyncio.Event = field(default_factory=asyncio.Event)
-    # Set when it is leaving and its requests have ended, or have had their time.
+    # Set when it is being unloaded and its requests have ended, or `drain_timeout` has passed.
     drained: asyncio.Event = field(default_factory=asyncio.Event)
+    # Set when its engine has closed and its memory is free.
     gone: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
@@ -93,25 +98,25 @@ class LoadedModel:
         return self.ray_address is None and not spec_of(self.settings).remote
 
     @property
-    def stated_threads(self) -> int | None:
+    def configured_threads(self) -> int | None:
         return self.settings.threads and self.settings.threads * self.settings.workers
 
     @property
-    def stated_memory(self) -> int | None:
+    def configured_memory(self) -> int | None:
         each = self.settings.memory
         return None if each is None else size(each) * self.settings.workers
 
     @property
     def memory(self) -> int:
-        """What counts against the limit. A model that outgrows its claim counts as it is."""
+        """What counts against the limit: its grant, or its real size if that has grown larger."""
         if self.engine is None or not self.here:
             return self.granted
-        return self.stated_memory or max(self.granted, self.engine.resident_bytes())
+        return self.configured_memory or max(self.granted, self.engine.resident_bytes())
 
 
 @dataclass
 class History:
-    """Of one model, since the runtime began."""
+    """A model's counters since the runtime began, over all of its loads."""
 
     loads: int = 0
     failed_loads: int = 0

@@ -1,4 +1,7 @@
-"""Keeps a runtime's catalogue in step with the configuration, the added models and the pulls."""
+"""Changes which models a runtime serves: loads, unloads, pulls, imports, updates and deletes them.
+
+It keeps the model registry in step with the configuration, the file of added models and the pulls.
+"""
 
 import asyncio
 import logging
@@ -22,8 +25,8 @@ from tokenrig.runtime.runtime import Runtime
 
 pull_log = logging.getLogger("tokenrig.pulls")
 
-# It is told whether the files are of a newer revision than before.
-Keep = Callable[[bool], Awaitable[None]]
+# Its argument says whether the files are of a newer revision than before.
+_OnReady = Callable[[bool], Awaitable[None]]
 
 log = logging.getLogger("tokenrig")
 
@@ -47,9 +50,11 @@ Overrides = Mapping[str, Override]
 
 
 class Pull:
-    """Starts at once. `keep` is called when the files are ready for an engine."""
+    """A download and conversion, which starts at once. `on_ready` is called when it succeeds."""
 
-    def __init__(self, name: str, settings: ModelSettings, keep: Keep, *, update: bool) -> None:
+    def __init__(
+        self, name: str, settings: ModelSettings, on_ready: _OnReady, *, update: bool
+    ) -> None:
         self.name = name
         self.purpose: Purpose = "update" if update else "pull"
         self.updated = False
@@ -59,7 +64,7 @@ class Pull:
         self.error: TokenrigError | None = None
         # Settings that no installed engine takes are refused before anything starts.
         candidates(name, settings)
-        self._task = asyncio.create_task(self._run(keep))
+        self._task = asyncio.create_task(self._run(on_ready))
 
     def cancel(self) -> None:
         # Only once: a second cancellation would cut the cleaning up short.
@@ -70,7 +75,7 @@ class Pull:
     async def ended(self) -> None:
         await asyncio.wait([self._task])
 
-    async def _run(self, keep: Keep) -> None:
+    async def _run(self, on_ready: _OnReady) -> None:
         try:
             prepared = await first_to_succeed(
                 self.name,
@@ -78,7 +83,7 @@ class Pull:
                 lambda choice: run_in_child(choice, self._advance, self.purpose),
             )
             self.updated = prepared.updated
-            await keep(self.updated)
+            await on_ready(self.updated)
         except TokenrigError as error:
             self.status, self.error = "failed", error
             pull_log.warning("%s could not be pulled. %s", self.name, error.message)
@@ -98,7 +103,7 @@ class Pull:
 @dataclass(frozen=True)
 class Entry:
     origin: Origin
-    # Without the parameters of a start, which only the catalogue holds.
+    # Without the overrides of a load, which only the model registry holds.
     settings: ModelSettings
 
 
@@ -109,37 +114,36 @@ class ModelAdmin:
         self, runtime: Runtime, file: AddedFile, options: Mapping[str, Any] | None = None
     ) -> None:
         self.runtime = runtime
-        self._model_registry = runtime.model_registry
+        self._registry = runtime.model_registry
         self.entries = {
-            name: Entry("configured", settings)
-            for name, settings in self._model_registry.models.items()
+            name: Entry("configured", settings) for name, settings in self._registry.models.items()
         }
-        # The last of each model, unless it was cancelled.
+        # Each model's latest pull, unless that was cancelled.
         self.pulls: dict[str, Pull] = {}
         self._file = file
         self._options = options or {}
-        # Held from a name's check to its change on disk. Never while a model loads or drains.
+        # Held from checking a name until its change is on disk, but not during a load or unload.
         self._changing = asyncio.Lock()
-        self._model_registry.is_coming = lambda name: self._running(name) is not None
+        self._registry.is_being_pulled = lambda name: self._running_pull(name) is not None
         self._stamp = file.stamp()
         self._added: dict[str, AddedModel] = {}
-        self._follow(file.read())
+        self._sync(file.read())
 
     def refresh(self) -> None:
-        """Takes in what other processes have changed."""
+        """Applies the changes that other processes have made to the file of added models."""
         stamp = self._file.stamp()
         if stamp != self._stamp:
             self._stamp = stamp
             try:
-                self._follow(self._file.read())
+                self._sync(self._file.read())
             except TokenrigError as error:
                 log.error("%s Until then, the models stay as they were.", error.message)
 
     def is_in_service(self, name: str) -> bool:
         """Whether the name or alias is that of a model that is loading or loaded."""
-        if name not in self._model_registry:
+        if name not in self._registry:
             return False
-        return self.runtime.status(self._model_registry.resolve(name)).state in (
+        return self.runtime.status(self._registry.resolve(name)).state in (
             "loading",
             "loaded",
         )
@@ -154,11 +158,11 @@ class ModelAdmin:
         """
         wanted = _overridden(temporary or self.entries[name].settings, overrides)
         if temporary is not None:
-            if name in self._model_registry:
+            if name in self._registry:
                 self._remove_temporary(name)
             self._check_free(name)
-            self._enter(name, Entry("temporary", temporary))
-        entry, before = self.entries[name], self._model_registry.models[name]
+            self._register(name, Entry("temporary", temporary))
+        entry, before = self.entries[name], self._registry.models[name]
         if self.is_in_service(name):
             await self.wait_until_loaded(name)
             return True, [
@@ -166,7 +170,7 @@ class ModelAdmin:
                 for setting, override in overrides.items()
                 if getattr(wanted, setting) != getattr(before, setting)
             ]
-        self._model_registry.put(name, wanted)
+        self._registry.put(name, wanted)
         try:
             await self.wait_until_loaded(name)
         except TokenrigError:
@@ -174,8 +178,8 @@ class ModelAdmin:
             if self.entries.get(name) is entry and not self.is_in_service(name):
                 if temporary is not None:
                     self._remove_temporary(name)
-                elif self._model_registry.models[name] is wanted:
-                    self._model_registry.put(name, before)
+                elif self._registry.models[name] is wanted:
+                    self._registry.put(name, before)
             raise
         return False, []
 
@@ -188,7 +192,7 @@ class ModelAdmin:
 
     async def unload(self, name: str) -> bool:
         """Also drops the overrides of its load. Returns whether there was anything to unload."""
-        self._model_registry.put(name, self.entries[name].settings)
+        self._registry.put(name, self.entries[name].settings)
         return await self.runtime.unload(name)
 
     async def import_model(self, name: str, model: AddedModel) -> None:
@@ -198,11 +202,11 @@ class ModelAdmin:
             await self._store(name, model)
 
     async def pull(self, name: str, model: AddedModel) -> Pull:
-        """A model that is here already is readied as it is set up, and stays in service."""
+        """A model that is already known is prepared with its own settings, and keeps serving."""
         async with self._changing:
-            known = name in self._model_registry
-            name = self._model_registry.resolve(name) if known else name
-            running = self._running(name)
+            known = name in self._registry
+            name = self._registry.resolve(name) if known else name
+            running = self._running_pull(name)
             settings = self.entries[name].settings if known else model.settings()
             _check_same(name, model, running.settings if running else settings)
             if running is not None:
@@ -210,18 +214,18 @@ class ModelAdmin:
             if spec_of(settings).remote:
                 raise InvalidInput(f"{name} is a remote, so it has no files to pull.")
 
-            async def keep(updated: bool) -> None:
+            async def on_ready(updated: bool) -> None:
                 if not known:
                     async with self._changing:
                         await self._store(name, model)
 
-            self.pulls[name] = Pull(name, settings, keep, update=False)
+            self.pulls[name] = Pull(name, settings, on_ready, update=False)
             return self.pulls[name]
 
     async def update(self, name: str) -> Pull:
         """The model serves its old revision until the new one is ready, and is then unloaded."""
         async with self._changing:
-            name = self._model_registry.resolve(name)
+            name = self._registry.resolve(name)
             settings = self.entries[name].settings
             if spec_of(settings).remote:
                 raise InvalidInput(f"{name} is a remote, so it has no files.", code=NOT_DOWNLOADED)
@@ -231,23 +235,23 @@ class ModelAdmin:
                     "Each load takes it as it is then.",
                     code=NOT_DOWNLOADED,
                 )
-            if (running := self._running(name)) is not None:
+            if (running := self._running_pull(name)) is not None:
                 if running.purpose != "update":
                     raise Conflict(f"{name} is being pulled. Update it when that has ended.")
                 return running
 
-            async def keep(updated: bool) -> None:
+            async def on_ready(updated: bool) -> None:
                 for other, entry in self.entries.items():
                     if updated and entry.settings.source == settings.source:
                         self.runtime.dismiss(other)
 
-            self.pulls[name] = Pull(name, settings, keep, update=True)
+            self.pulls[name] = Pull(name, settings, on_ready, update=True)
             return self.pulls[name]
 
     async def cancel(self, name: str) -> bool:
-        """Whether it was being pulled. Returns when its work has stopped."""
+        """Waits until the pull has stopped. Returns false if none was running."""
         async with self._changing:
-            if (pull := self._running(name)) is None:
+            if (pull := self._running_pull(name)) is None:
                 return False
             del self.pulls[name]
             pull.cancel()
@@ -255,9 +259,9 @@ class ModelAdmin:
         return True
 
     async def delete(self, name: str) -> tuple[Entry, int]:
-        """What it was, and the bytes that were freed on disk."""
+        """Returns the model's entry, and the bytes that were freed on disk."""
         async with self._changing:
-            name = name if name in self.pulls else self._model_registry.resolve(name)
+            name = name if name in self.pulls else self._registry.resolve(name)
             entry = self.entries.get(name) or Entry("pulled", self.pulls[name].settings)
             if entry.origin == "configured":
                 raise InvalidInput(
@@ -285,7 +289,7 @@ class ModelAdmin:
         for pull in pulls:
             await pull.ended()
 
-    def _running(self, name: str) -> Pull | None:
+    def _running_pull(self, name: str) -> Pull | None:
         pull = self.pulls.get(name)
         return pull if pull is not None and pull.status == "running" else None
 
@@ -297,7 +301,7 @@ class ModelAdmin:
         ]
 
     def _check_free(self, name: str) -> None:
-        if check_name(name) in self._model_registry or self._running(name):
+        if check_name(name) in self._registry or self._running_pull(name):
             raise _in_use(name)
 
     async def _store(self, name: str, model: AddedModel | None) -> None:
@@ -309,38 +313,38 @@ class ModelAdmin:
                     raise _in_use(name)
 
         await asyncio.to_thread(change)
-        self._follow(self._file.read())
+        self._sync(self._file.read())
 
-    def _follow(self, added: dict[str, AddedModel]) -> None:
+    def _sync(self, added: dict[str, AddedModel]) -> None:
         before, self._added = self._added, added
         for name, entry in list(self.entries.items()):
             if entry.origin in ("pulled", "imported") and added.get(name) != before[name]:
-                self._leave(name)
+                self._unregister(name)
         for name, model in added.items():
-            if name not in self._model_registry:
+            if name not in self._registry:
                 options = {k: v for k, v in self._options.items() if k in TAKES[model.engine]}
                 settings = msgspec.structs.replace(model.settings(), **options)
-                self._enter(name, Entry(model.origin, settings))
+                self._register(name, Entry(model.origin, settings))
 
-    def _enter(self, name: str, entry: Entry) -> None:
-        self._model_registry.put(name, entry.settings)
+    def _register(self, name: str, entry: Entry) -> None:
+        self._registry.put(name, entry.settings)
         self.entries[name] = entry
-        # It would be that of an earlier model of this name.
+        # Any error that is recorded belongs to an earlier model of this name.
         self.runtime.status(name).history.error = None
-        if not self._running(name):
+        if not self._running_pull(name):
             self.pulls.pop(name, None)
 
-    def _leave(self, name: str) -> None:
-        self._model_registry.remove(name)
+    def _unregister(self, name: str) -> None:
+        self._registry.remove(name)
         del self.entries[name]
-        if not self._running(name):
+        if not self._running_pull(name):
             self.pulls.pop(name, None)
         self.runtime.dismiss(name)
 
     def _remove_temporary(self, name: str) -> None:
-        self._leave(name)
+        self._unregister(name)
         # It may have hidden a model of the same name that another process has added.
-        self._follow(self._added)
+        self._sync(self._added)
 
 
 def _overridden(settings: ModelSettings, overrides: Overrides) -> ModelSettings:
@@ -363,7 +367,7 @@ def _in_use(name: str) -> InvalidInput:
 
 
 def _check_same(name: str, asked: AddedModel, known: ModelSettings) -> None:
-    """A bare name asks for whatever goes by it."""
+    """Refuses a pull that contradicts the known model. A pull of its name or alias never does."""
     if asked.source not in (name, known.source, *known.aliases):
         raise _in_use(name)
     if asked.tool_format not in ("auto", known.tool_format):

@@ -1,7 +1,8 @@
 """The loaded models: loading, eviction, and their shares of memory and cores.
 
-Each stay has one task, which loads, waits, drains and closes. Everything else only sets flags
-and counts, without awaiting, so no two changes interleave and there is no lock to hang on.
+Each `LoadedModel` has one task, which loads it, waits, drains its requests and closes it. All
+other code only sets flags and counts, without awaiting, so changes can't interleave and no lock is
+needed.
 """
 
 import asyncio
@@ -30,21 +31,23 @@ log = logging.getLogger("tokenrig")
 Start = Callable[[Launch], Awaitable[Engine]]
 
 _SHUTTING_DOWN = "The server is shutting down."
-_WHY = {"asked": "as asked", "idle": "for being idle", "evicted": "to make room"}
+_UNLOAD_REASONS = {"asked": "as asked", "idle": "for being idle", "evicted": "to make room"}
 
 
 class Holder(NamedTuple, Generic[K]):
+    """A model that holds memory, as the eviction policy sees it."""
+
     key: K
     size: int
-    # Since when nothing has used it. None while something does.
+    # When its last request ended. None while it has requests.
     idle_since: float | None
     leaving: bool = False
 
 
 def evictions(holders: Sequence[Holder[K]], room: int) -> list[K] | None:
-    """The idle holders that must leave, so that the rest fit in `room`. None if that can't do it.
+    """The idle holders to evict so that the rest fit in `room`, or None if that isn't enough.
 
-    The least recently used go first, and none goes whose leaving turns out not to be needed.
+    The least recently used are chosen first. One is spared if the later choices free enough.
     """
     excess = sum(holder.size for holder in holders if not holder.leaving) - room
     idle = [holder for holder in holders if holder.idle_since is not None and not holder.leaving]
@@ -63,94 +66,86 @@ def evictions(holders: Sequence[Holder[K]], room: int) -> list[K] | None:
 
 
 def thread_share(cores: int, busy: Iterable[int | None]) -> int:
-    """For each busy model that has not been given a number of threads, shown as None."""
+    """The threads for each busy model that has no `threads` setting, which `busy` gives as None."""
     given = list(busy)
     return max(1, (cores - sum(filter(None, given))) // max(1, given.count(None)))
 
 
-class GiveWay(Exception):
-    """Two loads each hold what the other waits for. This one lets go, and starts again."""
+class _MemoryDeadlock(Exception):
+    """Two loads each wait for memory that the other holds. One frees its own, and starts again."""
 
     def __init__(self, wanted: int) -> None:
         self.wanted = wanted
 
 
 class MemoryGrants:
+    """Grants memory to models as they load, and evicts idle models to make room."""
+
     def __init__(
         self,
         settings: ServerSettings,
-        loaded_models: Collection[LoadedModel],
+        models: Collection[LoadedModel],
         evict: Callable[[LoadedModel], None],
     ) -> None:
-        """`loaded_models` is live: its owner calls `changed` whenever one may have made room."""
+        """The caller keeps `models` up to date, and calls `changed` when memory may be free."""
         self.limit = None if settings.memory_limit is None else size(settings.memory_limit)
-        self._patience = seconds(settings.drain_timeout)
-        self._loaded_models = loaded_models
+        self._timeout = seconds(settings.drain_timeout)
+        self._models = models
         self._evict = evict
-        self._change = asyncio.Event()
+        self._changed_event = asyncio.Event()
 
     def changed(self) -> None:
-        self._change.set()
-        self._change.clear()
+        self._changed_event.set()
+        self._changed_event.clear()
 
-    async def claim(self, loaded_model: LoadedModel, wanted: int, *, on_gpu: bool) -> None:
-        """Without a limit, the machine's memory is one for what runs on the CPU."""
-        if not loaded_model.here:
+    async def claim(self, model: LoadedModel, wanted: int, *, on_gpu: bool) -> None:
+        """Waits for room. With no `memory_limit`, models on the CPU share the machine's memory."""
+        if not model.here:
             return
-        wanted = loaded_model.stated_memory or wanted
+        wanted = model.configured_memory or wanted
         if on_gpu and self.limit is None:
             wanted = 0
         limit = self.limit or total_memory()
         if wanted > limit:
-            raise self._refusal(loaded_model, wanted, limit, [])
-        deadline = asyncio.get_running_loop().time() + self._patience
+            raise self._refusal(model, wanted, limit, [])
+        deadline = asyncio.get_running_loop().time() + self._timeout
         try:
-            while wanted > loaded_model.granted and not self._make_room(
-                loaded_model, limit - wanted
-            ):
-                if loaded_model.granted and any(
-                    o.claiming and o.granted for o in self._others(loaded_model)
-                ):
-                    raise GiveWay(wanted)
-                loaded_model.claiming = True
-                # A model that is closing ends by itself, and is worth any wait.
-                closing = any(other.drained.is_set() for other in self._others(loaded_model))
+            while wanted > model.granted and not self._make_room(model, limit - wanted):
+                if model.granted and any(o.claiming and o.granted for o in self._others(model)):
+                    raise _MemoryDeadlock(wanted)
+                model.claiming = True
+                # A model that is closing is sure to free its memory, so that wait has no deadline.
+                closing = any(other.drained.is_set() for other in self._others(model))
                 async with asyncio.timeout_at(None if closing else deadline):
-                    await self._change.wait()
+                    await self._changed_event.wait()
         except TimeoutError:
-            raise self._refusal(loaded_model, wanted, limit, self._others(loaded_model)) from None
+            raise self._refusal(model, wanted, limit, self._others(model)) from None
         finally:
-            loaded_model.claiming = False
-        loaded_model.granted = wanted
+            model.claiming = False
+        model.granted = wanted
         self.changed()
 
-    def _others(self, loaded_model: LoadedModel) -> list[LoadedModel]:
-        return [
-            other for other in self._loaded_models if other is not loaded_model and other.memory
-        ]
+    def _others(self, model: LoadedModel) -> list[LoadedModel]:
+        return [other for other in self._models if other is not model and other.memory]
 
-    def _make_room(self, loaded_model: LoadedModel, room: int) -> bool:
+    def _make_room(self, model: LoadedModel, room: int) -> bool:
         """Whether the others fit in `room` already. If not, it evicts those that will do it."""
         holders = [
             Holder(o, o.memory, o.last_used if o.idle else None, o.leaving is not None)
-            for o in self._others(loaded_model)
+            for o in self._others(model)
         ]
         for victim in evictions(holders, room) or ():
             self._evict(victim)
         return sum(holder.size for holder in holders) <= room
 
     def _refusal(
-        self, loaded_model: LoadedModel, wanted: int, limit: int, busy: list[LoadedModel]
+        self, model: LoadedModel, wanted: int, limit: int, busy: list[LoadedModel]
     ) -> Unavailable:
         bound = "memory_limit is" if self.limit else "this machine has"
         # An engine claims its weights first, and its cache only once they are read.
-        needs = "needs at least" if loaded_model.settings.memory is None else "needs"
-        split = (
-            f" for {loaded_model.settings.workers} replicas"
-            if loaded_model.settings.workers > 1
-            else ""
-        )
-        facts = f"{loaded_model.name} {needs} {shown_size(wanted)}{split}"
+        needs = "needs at least" if model.settings.memory is None else "needs"
+        split = f" for {model.settings.workers} replicas" if model.settings.workers > 1 else ""
+        facts = f"{model.name} {needs} {shown_size(wanted)}{split}"
         facts += f", and {bound} {shown_size(limit)}"
         if busy:
             held = ", ".join(f"{other.name} {shown_size(other.memory)}" for other in busy)
@@ -162,17 +157,19 @@ class MemoryGrants:
 
 
 class ModelPool:
+    """Owns every `LoadedModel`, from the start of its load to the end of its unload."""
+
     def __init__(self, settings: ServerSettings, cluster: ClusterSettings, start: Start) -> None:
         self._settings = settings
         self._cluster = cluster
         self._start = start
         self._cores = usable_cores()
-        # In the order in which they began. A model has at most one that is not leaving.
-        self._loaded_models: dict[LoadedModel, asyncio.Task[None]] = {}
+        # Oldest first. A name may occur several times, but all except one are then unloading.
+        self._models: dict[LoadedModel, asyncio.Task[None]] = {}
         self._current: dict[str, LoadedModel] = {}
         self._history: defaultdict[str, History] = defaultdict(History)
-        evict = functools.partial(self._leave, reason="evicted")
-        self._memory = MemoryGrants(settings, self._loaded_models, evict)
+        evict = functools.partial(self._begin_unload, reason="evicted")
+        self._memory = MemoryGrants(settings, self._models, evict)
         self._closed = False
 
     def current(self, name: str) -> LoadedModel | None:
@@ -182,199 +179,175 @@ class ModelPool:
         return self._history[name].output
 
     def admit(self, name: str, settings: ModelSettings) -> LoadedModel:
-        """The model's stay, which begins now if it has none that takes requests."""
+        """Returns the model that takes this name's requests. If there is none, a load begins."""
         if self._closed:
             raise Unavailable(_SHUTTING_DOWN)
         if name not in self._current:
-            earlier = self._loaded_models_of(name)
-            loaded_model = self._current[name] = LoadedModel(
+            earlier = self._models_named(name)
+            model = self._current[name] = LoadedModel(
                 name, settings, self._cluster.address_for(settings)
             )
-            self._loaded_models[loaded_model] = asyncio.create_task(
-                self._live(loaded_model, earlier)
-            )
+            self._models[model] = asyncio.create_task(self._run(model, earlier))
         return self._current[name]
 
-    def lease(self, loaded_model: LoadedModel) -> None:
+    def lease(self, model: LoadedModel) -> None:
         """Until `release`, the model is neither evicted nor idle."""
-        loaded_model.users += 1
-        if loaded_model.users == 1:
-            self._use_changed(loaded_model)
+        model.users += 1
+        if model.users == 1:
+            self._usage_changed(model)
 
-    def release(self, loaded_model: LoadedModel) -> None:
-        loaded_model.users -= 1
-        if not loaded_model.users:
-            self._use_changed(loaded_model)
+    def release(self, model: LoadedModel) -> None:
+        model.users -= 1
+        if not model.users:
+            self._usage_changed(model)
 
     def dismiss(self, name: str) -> None:
         if name in self._current:
-            self._leave(self._current[name], "asked")
+            self._begin_unload(self._current[name], "asked")
 
     async def unload(self, name: str) -> bool:
         """Whether there was anything to unload. Requests that come later load it again."""
-        loaded_models = self._loaded_models_of(name)
+        models = self._models_named(name)
         self.dismiss(name)
-        for loaded_model in loaded_models:
-            await loaded_model.gone.wait()
-        return bool(loaded_models)
+        for model in models:
+            await model.gone.wait()
+        return bool(models)
 
     async def close(self, *, drain: bool) -> None:
         self._closed = True
-        loaded_models = list(self._loaded_models)
-        for loaded_model in loaded_models:
-            self._leave(loaded_model, "shutdown")
+        models = list(self._models)
+        for model in models:
+            self._begin_unload(model, "shutdown")
             if not drain:
-                loaded_model.drained.set()
-        for loaded_model in loaded_models:
-            await loaded_model.gone.wait()
+                model.drained.set()
+        for model in models:
+            await model.gone.wait()
 
     def status(self, name: str) -> Status:
-        loaded_models, history = self._loaded_models_of(name), self._history[name]
-        if not loaded_models:
+        models, history = self._models_named(name), self._history[name]
+        if not models:
             return Status("unloaded", history)
-        loaded_model, engines = (
-            loaded_models[-1],
-            [
-                loaded_model.engine
-                for loaded_model in loaded_models
-                if loaded_model.engine is not None
-            ],
-        )
+        newest = models[-1]
+        engines = [model.engine for model in models if model.engine is not None]
         return Status(
-            loaded_model.state,
+            newest.state,
             history,
-            sum(loaded_model.users for loaded_model in loaded_models),
-            loaded_model.engine.info if loaded_model.engine else None,
+            sum(model.users for model in models),
+            newest.engine.info if newest.engine else None,
             engines[0].activity if engines else None,
-            loaded_model.loaded_at,
-            sum(loaded_model.memory for loaded_model in loaded_models),
+            newest.loaded_at,
+            sum(model.memory for model in models),
             sum(engine.resident_bytes() for engine in engines),
-            loaded_model.engine.tallies if isinstance(loaded_model.engine, Replicas) else (),
+            newest.engine.tallies if isinstance(newest.engine, Replicas) else (),
         )
 
-    def _loaded_models_of(self, name: str) -> list[LoadedModel]:
-        return [loaded_model for loaded_model in self._loaded_models if loaded_model.name == name]
+    def _models_named(self, name: str) -> list[LoadedModel]:
+        return [model for model in self._models if model.name == name]
 
-    def _leave(self, loaded_model: LoadedModel, reason: Reason) -> None:
-        if loaded_model.leaving is None:
-            loaded_model.leaving = reason
-            del self._current[loaded_model.name]
+    def _begin_unload(self, model: LoadedModel, reason: Reason) -> None:
+        if model.leaving is None:
+            model.leaving = reason
+            del self._current[model.name]
             asyncio.get_running_loop().call_later(
-                seconds(self._settings.drain_timeout), loaded_model.drained.set
+                seconds(self._settings.drain_timeout), model.drained.set
             )
-            self._use_changed(loaded_model)
+            self._usage_changed(model)
 
-    def _lost(self, loaded_model: LoadedModel, cause: str) -> None:
+    def _lost(self, model: LoadedModel, cause: str) -> None:
         log.error("%s", cause)
-        self._leave(loaded_model, "lost")
-        loaded_model.drained.set()
+        self._begin_unload(model, "lost")
+        model.drained.set()
 
-    def _use_changed(self, loaded_model: LoadedModel) -> None:
+    def _usage_changed(self, model: LoadedModel) -> None:
         loop = asyncio.get_running_loop()
-        loaded_model.last_used = loop.time()
-        if loaded_model.idle_timer is not None:
-            loaded_model.idle_timer.cancel()
-        if loaded_model.leaving and not loaded_model.users:
-            loaded_model.drained.set()
-        if spec_of(loaded_model.settings).remote:
+        model.last_used = loop.time()
+        if model.idle_timer is not None:
+            model.idle_timer.cancel()
+        if model.leaving and not model.users:
+            model.drained.set()
+        if spec_of(model.settings).remote:
             return
-        after = loaded_model.settings.idle_unload or self._settings.idle_unload
-        if loaded_model.idle and after is not None:
-            loaded_model.idle_timer = loop.call_later(
-                seconds(after), self._leave, loaded_model, "idle"
-            )
+        after = model.settings.idle_unload or self._settings.idle_unload
+        if model.idle and after is not None:
+            model.idle_timer = loop.call_later(seconds(after), self._begin_unload, model, "idle")
         self._memory.changed()
-        busy = [s for s in self._loaded_models if s.users and s.here]
-        share = thread_share(self._cores, (s.stated_threads for s in busy))
+        busy = [other for other in self._models if other.users and other.here]
+        share = thread_share(self._cores, (m.configured_threads for m in busy))
         for other in busy:
             if other.engine is not None:
                 other.engine.use_threads(share)
 
-    async def _live(self, loaded_model: LoadedModel, earlier: list[LoadedModel]) -> None:
-        loading = asyncio.create_task(self._load(loaded_model, earlier))
+    async def _run(self, model: LoadedModel, earlier: list[LoadedModel]) -> None:
+        loading = asyncio.create_task(self._load(model, earlier))
         try:
-            await loaded_model.drained.wait()
+            await model.drained.wait()
         finally:
-            # The loop's own end cancels this task, and the model is closed then too.
-            self._leave(loaded_model, "shutdown")
+            # The model is also closed if this task is cancelled because the event loop ends.
+            self._begin_unload(model, "shutdown")
             loading.cancel()
             await asyncio.wait([loading])
-            await self._close(loaded_model)
+            await self._close(model)
 
-    async def _load(self, loaded_model: LoadedModel, earlier: list[LoadedModel]) -> None:
+    async def _load(self, model: LoadedModel, earlier: list[LoadedModel]) -> None:
         for other in earlier:
             await other.gone.wait()
-        history, began = self._history[loaded_model.name], time.monotonic()
+        history, began = self._history[model.name], time.monotonic()
         try:
-            loaded_model.engine = await self._launch(loaded_model)
+            model.engine = await self._launch(model)
         except Exception as error:
             if not isinstance(error, TokenrigError):
-                log.exception("Loading %s failed unexpectedly.", loaded_model.name)
+                log.exception("Loading %s failed unexpectedly.", model.name)
                 error = Unavailable(f"Loading it failed unexpectedly: {error!r}")
-            elif loaded_model.users:
-                # A client may be gone by now, and it isn't the one who can mend this.
-                log.error("%s could not be loaded. %s", loaded_model.name, error.message)
+            elif model.users:
+                # The clients get the error too, but only the operator can fix its cause.
+                log.error("%s could not be loaded. %s", model.name, error.message)
             history.failed_loads += 1
-            loaded_model.refusal, history.error = error, error.message
-            self._leave(loaded_model, "lost")
-            loaded_model.drained.set()
+            model.refusal, history.error = error, error.message
+            self._begin_unload(model, "lost")
+            model.drained.set()
         else:
-            log_defaults(loaded_model.name, loaded_model.settings, loaded_model.engine.info)
-            if shortage := describe_shortage(loaded_model.settings, loaded_model.engine.info):
-                log.warning("%s: %s", loaded_model.name, shortage)
+            log_defaults(model.name, model.settings, model.engine.info)
+            if shortage := describe_shortage(model.settings, model.engine.info):
+                log.warning("%s: %s", model.name, shortage)
             history.loads += 1
             history.load_seconds += time.monotonic() - began
-            loaded_model.loaded_at, history.error = time.time(), None
-            self._use_changed(loaded_model)
-            loaded_model.settled.set()
+            model.loaded_at, history.error = time.time(), None
+            self._usage_changed(model)
+            model.settled.set()
 
-    async def _launch(self, loaded_model: LoadedModel) -> Engine:
+    async def _launch(self, model: LoadedModel) -> Engine:
         least = 0
 
         async def claim(size: int, *, on_gpu: bool = False) -> None:
-            await self._memory.claim(loaded_model, max(size, least), on_gpu=on_gpu)
+            await self._memory.claim(model, max(size, least), on_gpu=on_gpu)
 
         threads = self._cores
-        if not spec_of(loaded_model.settings).local:
-            # Another program keeps the threads that it starts with.
-            threads = thread_share(
-                threads, (s.stated_threads for s in self._loaded_models if s.here)
-            )
-        lost = functools.partial(self._lost, loaded_model)
-        limit = self._memory.limit if loaded_model.ray_address is None else None
-        launch = Launch(
-            loaded_model.name,
-            loaded_model.settings,
-            threads,
-            limit,
-            claim,
-            lost,
-            loaded_model.ray_address,
-        )
+        if not spec_of(model.settings).local:
+            # A managed program can't change its threads later, so it gets its share now.
+            threads = thread_share(threads, (m.configured_threads for m in self._models if m.here))
+        lost = functools.partial(self._lost, model)
+        limit = self._memory.limit if model.ray_address is None else None
+        launch = Launch(model.name, model.settings, threads, limit, claim, lost, model.ray_address)
         while True:
             try:
                 return await self._start(launch)
-            except GiveWay as yielded:
-                least, loaded_model.granted = yielded.wanted, 0
+            except _MemoryDeadlock as deadlock:
+                least, model.granted = deadlock.wanted, 0
                 self._memory.changed()
 
-    async def _close(self, loaded_model: LoadedModel) -> None:
-        assert loaded_model.leaving is not None
-        loaded_model.granted, engine, loaded_model.engine = (
-            loaded_model.memory,
-            loaded_model.engine,
-            None,
-        )
-        cut = _SHUTTING_DOWN if self._closed else f"{loaded_model.name} was unloaded."
-        loaded_model.refusal = loaded_model.refusal or Unavailable(cut)
-        loaded_model.settled.set()
+    async def _close(self, model: LoadedModel) -> None:
+        assert model.leaving is not None
+        model.granted, engine, model.engine = model.memory, model.engine, None
+        cut = _SHUTTING_DOWN if self._closed else f"{model.name} was unloaded."
+        model.refusal = model.refusal or Unavailable(cut)
+        model.settled.set()
         try:
             if engine is not None:
-                self._history[loaded_model.name].unloads[loaded_model.leaving] += 1
+                self._history[model.name].unloads[model.leaving] += 1
                 await engine.close()
-                if loaded_model.leaving in _WHY:
-                    log.info("%s: unloaded %s", loaded_model.name, _WHY[loaded_model.leaving])
+                if model.leaving in _UNLOAD_REASONS:
+                    log.info("%s: unloaded %s", model.name, _UNLOAD_REASONS[model.leaving])
         finally:
-            del self._loaded_models[loaded_model]
-            loaded_model.gone.set()
+            del self._models[model]
+            model.gone.set()
             self._memory.changed()

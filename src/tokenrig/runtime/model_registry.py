@@ -11,8 +11,9 @@ class ModelRegistry:
     def __init__(self, models: Mapping[str, ModelSettings]) -> None:
         self.models: Mapping[str, ModelSettings] = dict(models)
         self._names = _names(models)
-        self.is_coming: Callable[[str], bool] = lambda name: False
-        # Adding a model must not break the clients that have never had to name one.
+        self.is_being_pulled: Callable[[str], bool] = lambda name: False
+        # A sole model at the start remains the default after others are added, so that clients
+        # that name no model keep working.
         self._first = next(iter(models)) if len(models) == 1 else None
         for name, settings in models.items():
             for other in settings.fallback:
@@ -33,7 +34,7 @@ class ModelRegistry:
         self._names, self.models = _names(models), models
 
     def remove(self, name: str) -> None:
-        """Unload it after this, so that no request can load it in between."""
+        """Call this before unloading the model, so that no request can load it again."""
         self.models = {other: settings for other, settings in self.models.items() if other != name}
         self._names = _names(self.models)
 
@@ -41,7 +42,7 @@ class ModelRegistry:
         return self.models[self.resolve(name)]
 
     def fallbacks(self, name: str) -> list[str]:
-        """Only its own: a fallback's fallbacks are not followed."""
+        """The model's own fallbacks. Those of a fallback are not followed."""
         return [self._names[other] for other in self.settings(name).fallback if other in self]
 
     def resolve(self, name: str | None) -> str:
@@ -55,7 +56,7 @@ class ModelRegistry:
         served = ", ".join(self.models) or "none (add one with `tokenrig models pull`)"
         if name is None:
             raise InvalidInput(f"Name a model. This server has: {served}.", param="model")
-        if self.is_coming(name):
+        if self.is_being_pulled(name):
             raise ModelNotFound(
                 f"{name} is still being pulled. Its entry in /v1/models has the progress.",
                 param="model",

@@ -16,7 +16,7 @@ from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.core.textfile import json_text, read_json_object
 
 _FORMAT = 1
-_PATIENCE_S = 10
+_LOCK_TIMEOUT_S = 10
 
 AddedEngine = Literal[
     "auto", "native", "llamacpp", "transformers", "openvino", "vllm", "llama-server"
@@ -24,7 +24,7 @@ AddedEngine = Literal[
 
 
 class AddedModel(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """It can't hold a setting that runs a program or names a host."""
+    """A pulled or imported model. It has no setting that runs a program or names a host."""
 
     origin: Literal["pulled", "imported"]
     source: Annotated[str, Meta(min_length=1)]
@@ -59,17 +59,17 @@ class AddedFile:
         try:
             return self._models(read_json_object(self.path))
         except InvalidInput as error:
-            # It is no fault of whoever is asking.
+            # A damaged file is the server's failure, not the fault of the request.
             raise TokenrigError(error.message) from None
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[dict[str, AddedModel]]:
-        """One process at a time. Readers need no lock, since the file is replaced whole."""
+        """Locks out other writers. Readers need no lock, since the file is replaced whole."""
         from filelock import FileLock, Timeout
 
         try:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with FileLock(self.path.with_suffix(".lock"), timeout=_PATIENCE_S):
+            with FileLock(self.path.with_suffix(".lock"), timeout=_LOCK_TIMEOUT_S):
                 before = self.read()
                 models = dict(before)
                 yield models
@@ -117,7 +117,7 @@ class AddedFile:
 
 
 def added_models() -> dict[str, ModelSettings]:
-    """By name. Where the configuration has the same name or alias, it wins."""
+    """By name. Callers let a configured model of the same name or alias win."""
     return {name: model.settings() for name, model in AddedFile(home_folder()).read().items()}
 
 

@@ -35,8 +35,8 @@ from tokenrig.runtime.loaded_model import LoadedModel, Meter, Status
 from tokenrig.runtime.model_pool import ModelPool, Start
 from tokenrig.runtime.model_registry import ModelRegistry
 
-# Until the usage says otherwise, each of these is taken for one token.
-_PIECES = frozenset({Text, Reasoning, ToolCallArguments})
+# Each of these events is counted as one token, until the usage gives the real number.
+_TOKEN_EVENTS = frozenset({Text, Reasoning, ToolCallArguments})
 
 log = logging.getLogger("tokenrig")
 
@@ -49,6 +49,8 @@ _WRONG_TASK: dict[Task, str] = {
 
 
 class Answer:
+    """A reply's stream of events. It keeps its model loaded until it ends or is closed."""
+
     def __init__(
         self,
         model: str,
@@ -89,7 +91,7 @@ class Answer:
         events = await self._stream.__anext__()
         tokens = 0
         for event in events:
-            if type(event) in _PIECES:
+            if type(event) in _TOKEN_EVENTS:
                 tokens += 1
             elif type(event) is Usage:
                 tokens = max(tokens, (event.output_tokens or 0) - self._counted)
@@ -112,33 +114,33 @@ class Runtime:
 
     def __init__(self, settings: Settings, start: Start = start_engine) -> None:
         self.model_registry = ModelRegistry(settings.models)
-        self._most_waiting = settings.limits.waiting_requests
+        self._max_waiting = settings.limits.waiting_requests
         self._log_prompts = settings.server.log_prompts
-        self._model_pool = ModelPool(settings.server, settings.cluster, start)
+        self._pool = ModelPool(settings.server, settings.cluster, start)
 
     def status(self, name: str) -> Status:
-        return self._model_pool.status(name)
+        return self._pool.status(name)
 
     async def load(self, name: str) -> EngineInfo:
         """Loads once, however many ask together, and goes on if they stop waiting."""
-        loaded_model = self._model_pool.admit(name, self.model_registry.settings(name))
-        await loaded_model.settled.wait()
-        if loaded_model.refusal is not None:
-            raise loaded_model.refusal
-        assert loaded_model.engine is not None
-        return loaded_model.engine.info
+        model = self._pool.admit(name, self.model_registry.settings(name))
+        await model.settled.wait()
+        if model.refusal is not None:
+            raise model.refusal
+        assert model.engine is not None
+        return model.engine.info
 
     async def unload(self, name: str) -> bool:
-        """Returns when its requests have drained and its memory is free: false if it had none."""
-        return await self._model_pool.unload(name)
+        """Waits until its requests have ended and its memory is free. False if it wasn't loaded."""
+        return await self._pool.unload(name)
 
     def dismiss(self, name: str) -> None:
         """Begins to unload it, so that no later request reaches it as it is loaded now."""
-        self._model_pool.dismiss(name)
+        self._pool.dismiss(name)
 
     async def close(self, *, drain: bool = False) -> None:
-        """Refuses new requests. Those in flight fail, with `drain` only after `drain_timeout`."""
-        await self._model_pool.close(drain=drain)
+        """Refuses new requests, and fails those in flight: with `drain`, after `drain_timeout`."""
+        await self._pool.close(drain=drain)
 
     async def generate(self, name: str, request: Generation) -> Answer:
         """The caller must close the answer."""
@@ -151,7 +153,10 @@ class Runtime:
     async def embed(
         self, name: str, request: Embedding, *, trusts_ids: bool = False
     ) -> tuple[str, Vectors]:
-        """Also says which model answered. `trusts_ids`: any token ids are known to be its own."""
+        """Also returns the name of the model that answered.
+
+        `trusts_ids` says that any token ids in the input come from this model's tokenizer.
+        """
         has_ids = _has_ids(request.inputs)
 
         async def embed(name: str) -> tuple[str, Vectors]:
@@ -171,7 +176,7 @@ class Runtime:
     async def tokenize(
         self, name: str, request: Generation, *, add_start: bool
     ) -> tuple[list[int], int | None]:
-        """Also gives the model's context."""
+        """Returns the token ids, and the size of the model's context."""
         settings = self.model_registry.settings(name)
         request = await off_loop_if_large(lambda: _checked(request, settings))
         async with self._using(name, None) as engine:
@@ -210,61 +215,58 @@ class Runtime:
             return error.message
         return f"It answered {error.status}."
 
-    async def _generate(self, request: Generation, begun: bool, name: str) -> Answer:
-        """With `begun`, a failure before the first events is raised here."""
+    async def _generate(self, request: Generation, await_first: bool, name: str) -> Answer:
+        """With `await_first`, a failure before the first events is raised here."""
         settings = self.model_registry.settings(name)
         request = await off_loop_if_large(lambda: _checked(request, settings))
-        loaded_model, engine = await self._lease(name, "generate")
+        model, engine = await self._lease(name, "generate")
         with contextlib.ExitStack() as failing:
-            release = functools.partial(self._model_pool.release, loaded_model)
+            release = functools.partial(self._pool.release, model)
             failing.callback(release)
             stream = await engine.generate(with_defaults(request, settings, engine.info))
-            meter = self._model_pool.meter(name)
+            meter = self._pool.meter(name)
             answer = Answer(name, stream, release, meter, always_streams=spec_of(settings).local)
             failing.pop_all()
             failing.callback(answer.close)
-            if begun:
+            if await_first:
                 await answer.begin()
             failing.pop_all()
         return answer
 
     @contextlib.asynccontextmanager
     async def _using(self, name: str, task: Task | None) -> AsyncIterator[Engine]:
-        loaded_model, engine = await self._lease(name, task)
+        model, engine = await self._lease(name, task)
         try:
             yield engine
         finally:
-            self._model_pool.release(loaded_model)
+            self._pool.release(model)
 
     async def _lease(self, name: str, task: Task | None) -> tuple[LoadedModel, Engine]:
         settings = self.model_registry.settings(name)
         _check_task(name, task, settings.task)
-        loaded_model = self._model_pool.admit(name, settings)
-        self._check_queue(loaded_model)
-        self._model_pool.lease(loaded_model)
+        model = self._pool.admit(name, settings)
+        self._check_queue(model)
+        self._pool.lease(model)
         try:
-            await loaded_model.settled.wait()
-            if (cause := loaded_model.refusal) is not None:
+            await model.settled.wait()
+            if (cause := model.refusal) is not None:
                 # The client's request is not at fault if the model is.
                 code = cause.code if isinstance(cause, Unavailable) else None
                 raise Unavailable(f"{name} could not be loaded. {cause.message}", code=code)
-            assert loaded_model.engine is not None
-            _check_task(name, task, loaded_model.engine.info.task)
+            assert model.engine is not None
+            _check_task(name, task, model.engine.info.task)
         except BaseException:
-            self._model_pool.release(loaded_model)
+            self._pool.release(model)
             raise
-        return loaded_model, loaded_model.engine
+        return model, model.engine
 
-    def _check_queue(self, loaded_model: LoadedModel) -> None:
+    def _check_queue(self, model: LoadedModel) -> None:
         """Nothing waits here for a remote, which has a queue and limits of its own."""
-        asked = loaded_model.settings.slots * loaded_model.settings.workers
-        slots = (loaded_model.engine.info.slots if loaded_model.engine else None) or asked
-        if (
-            loaded_model.users >= slots + self._most_waiting
-            and not spec_of(loaded_model.settings).remote
-        ):
+        asked = model.settings.slots * model.settings.workers
+        slots = (model.engine.info.slots if model.engine else None) or asked
+        if model.users >= slots + self._max_waiting and not spec_of(model.settings).remote:
             raise Overloaded(
-                f"{loaded_model.name} is busy and its queue of {self._most_waiting} is full. "
+                f"{model.name} is busy and its queue of {self._max_waiting} is full. "
                 "Try again shortly, or raise waiting_requests under [limits]."
             )
 

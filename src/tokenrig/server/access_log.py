@@ -1,6 +1,6 @@
-"""Gives every request an id, and when it ends a log line and its place in the metrics.
+"""Gives every request an id, and logs it and counts it in the metrics when it ends.
 
-It also opens and closes the request's allowance of memory.
+It also opens and closes the `RequestMemory` that the request's buffers are charged to.
 """
 
 import json
@@ -23,7 +23,7 @@ from tokenrig.server.responses import MESSAGES_PATH
 
 log = logging.getLogger("tokenrig.requests")
 
-# Machines ask these every few seconds.
+# Monitors poll these every few seconds, so only their errors are logged.
 _POLLED = frozenset({"/health", "/healthz", "/metrics", "/activity", "/admin/models"})
 _BARE = re.compile(r"[\w./:@+-]+", re.ASCII)
 
@@ -48,7 +48,7 @@ class AccessLog:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record = scope["record"] = RequestRecord.of(Headers(scope=scope))
 
-        def noting(message: Message) -> Awaitable[None]:
+        def recording_send(message: Message) -> Awaitable[None]:
             if "status" in message:
                 record.sent_status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", record.id.encode())]
@@ -61,13 +61,14 @@ class AccessLog:
                 record.sent_whole = True
             return send(message)
 
-        CURRENT.set(allowance := RequestMemory(self._pool))
+        CURRENT.set(memory := RequestMemory(self._pool))
         try:
-            await self._app(scope, receive, noting)
+            await self._app(scope, receive, recording_send)
         finally:
-            allowance.close()
+            memory.close()
             if record.error is not None:
-                # Its frames hold the body, and the record: only a full collection would free them.
+                # The traceback's frames refer to the body and to this record. Only a full garbage
+                # collection would free that cycle.
                 record.error.__traceback__ = record.error.__context__ = None
             if not _is_routine(scope, record):
                 self._end(scope, record, time.monotonic() - record.began)

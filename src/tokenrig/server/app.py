@@ -1,4 +1,4 @@
-"""Puts routes, guards and error handling together."""
+"""Builds the ASGI app: the route table, inside authentication, the access log and CORS."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -43,19 +43,19 @@ Adapter = Callable[[NativeApi], list[Endpoint]]
 
 
 def create_app(
-    model_admin: ModelAdmin,
+    admin: ModelAdmin,
     settings: Settings,
     keys: Mapping[str, str],
     is_ready: Callable[[], bool],
-    relay: ConsoleProxy,
-    watch: StoreWatch,
+    console: ConsoleProxy,
+    store_watch: StoreWatch,
     *,
     exposed: bool,
     adapter: Adapter | None = None,
 ) -> ASGIApp:
-    metrics, reader = Metrics(model_admin.runtime), BodyReader(settings.limits)
-    inference = for_inference(*InferenceRoutes(model_admin.runtime, settings, reader).endpoints())
-    admin_api = AdminApi(model_admin)
+    metrics, reader = Metrics(admin.runtime), BodyReader(settings.limits)
+    inference = for_inference(*InferenceRoutes(admin.runtime, settings, reader).endpoints())
+    admin_api = AdminApi(admin)
     endpoints = [
         *inference,
         *for_inference(*MonitoringRoutes(metrics, is_ready).endpoints()),
@@ -67,24 +67,25 @@ def create_app(
         async def handle(request: Request) -> Response:
             if endpoint.admin:
                 check_admin(request.scope, keys)
-            model_admin.refresh()
+            admin.refresh()
             return await endpoint.handler(request)
 
         return Route(endpoint.path, handle, methods=[endpoint.method])
 
     async def openapi(request: Request) -> Response:
         document = openapi_document(endpoints, needs_key=request.scope["standing"] != "local")
-        await add_console(document, relay)
+        await add_console(document, console)
         return json_response(document)
 
     routes = map(route, sorted(endpoints, key=_matching_order))
     handlers = dict.fromkeys((TokenrigError, HTTPException, ClientDisconnect, Exception), _failed)
     api = Starlette(routes=[*routes, Route("/openapi.json", openapi)], exception_handlers=handlers)
-    guarded = Auth(api, relay, watch, settings.server, keys, exposed=exposed)
+    authenticated = Auth(api, console, store_watch, settings.server, keys, exposed=exposed)
     pool = MemoryPool(settings.limits.request_memory)
-    app = AccessLog(guarded, metrics, pool, log_prompts=settings.server.log_prompts)
+    app = AccessLog(authenticated, metrics, pool, log_prompts=settings.server.log_prompts)
     if origins := cors_origins(settings.server):
-        # Outside the guard: a browser's preflight has no key, and its page must see a refusal.
+        # CORS wraps `Auth`, because a browser's preflight request has no key, and because a page
+        # must be able to read a refusal.
         shown = ["retry-after", "retry-after-ms", "x-request-id", "x-upstream-request-id"]
         shown += [
             f"x-ratelimit-{figure}-{unit}"

@@ -35,28 +35,31 @@ _PROXY_HEADERS = (
 
 
 class Auth:
-    """Sets the scope's `admin`. The console has its own table of who may do what."""
+    """Refuses unknown callers, and sets the scope's `admin` for the others.
+
+    It hands the console's paths to the console, which decides for itself who may use them.
+    """
 
     def __init__(
         self,
         app: ASGIApp,
-        relay: ConsoleProxy,
-        watch: StoreWatch,
+        console: ConsoleProxy,
+        store_watch: StoreWatch,
         settings: ServerSettings,
         keys: Mapping[str, str],
         *,
         exposed: bool,
     ) -> None:
-        self._app, self._relay, self._watch = app, relay, watch
+        self._app, self._console, self._store_watch = app, console, store_watch
         self._keys = keys
         # Beyond loopback, not even `tokenrig users open` opens the server.
         self._always_closed = exposed or bool(keys)
-        self._console_key = [relay.setup.admin_key]
+        self._console_key = [console.setup.admin_key]
         self._admin_keys = [
             *self._console_key,
             *(k for v, k in keys.items() if v == ADMIN_VARIABLE),
         ]
-        self._inference_keys = [relay.setup.inference_key, *keys.values()]
+        self._inference_keys = [console.setup.inference_key, *keys.values()]
         self._hosts = {_host_name(host) or host for host in settings.allowed_hosts}
         self._origins = cors_origins(settings)
 
@@ -67,8 +70,10 @@ class Auth:
         try:
             scope["standing"] = await self._standing(path, headers, offered)
             if is_for_console(path):
-                return await self._relay(scope, receive, send)
-            scope["admin"] = path not in OPEN_PATHS and await self._admit(scope, headers, offered)
+                return await self._console(scope, receive, send)
+            scope["admin"] = path not in OPEN_PATHS and await self._authenticate(
+                scope, headers, offered
+            )
         except TokenrigError as refusal:
             await _refused(refusal, scope)(scope, receive, send)
         else:
@@ -80,13 +85,13 @@ class Auth:
         if _any_of(offered, self._inference_keys):
             return "inference_key"
         try:
-            if self._always_closed or (await self._watch.current()).is_closed:
+            if self._always_closed or (await self._store_watch.current()).is_closed:
                 return "stranger"
         except TokenrigError as error:
             if path in OPEN_PATHS:
                 return "stranger"
             if _proxy_header(headers):
-                # The cause names files of this machine, which are no outsider's business.
+                # The cause names files of this machine, so it is hidden from outside callers.
                 hidden = "The server can't read its database. Its log has the cause."
                 raise Unavailable(hidden, code=error.code) from None
             self._check_caller(headers)
@@ -103,16 +108,16 @@ class Auth:
         self._check_caller(headers)
         return "local"
 
-    async def _admit(self, scope: Scope, headers: Headers, offered: Sequence[str]) -> bool:
-        """Whether they are an admin. It raises if they are nobody."""
+    async def _authenticate(self, scope: Scope, headers: Headers, offered: Sequence[str]) -> bool:
+        """Returns whether the caller is an admin, and raises for one who is not known."""
         if scope["standing"] != "stranger":
             return scope["standing"] in ("admin_key", "local")
         has_token = any(key.startswith(TOKEN_PREFIX) for key in offered)
         if has_token or f"{COOKIE}=" in headers.get("cookie", ""):
             question = {"method": "GET", "path": "/api/me", "judged_method": scope["method"]}
-            person = await self._relay.ask(msgspec.structs.replace(arrival_of(scope), **question))
+            person = await self._console.ask(msgspec.structs.replace(arrival_of(scope), **question))
             return bool(person["admin"])
-        if not (self._always_closed or (await self._watch.current()).has_users):
+        if not (self._always_closed or (await self._store_watch.current()).has_users):
             raise Unauthorized(
                 "This server has been closed since its last user was removed. On its machine, run "
                 "'tokenrig users add NAME', or 'tokenrig users open' to do without signing in."
@@ -155,12 +160,12 @@ def check_admin(scope: Scope, keys: Mapping[str, str]) -> None:
 
 
 def cors_origins(settings: ServerSettings) -> list[str]:
-    """As a browser writes them."""
+    """The allowed origins, spelt as a browser sends them."""
     return [origin.lower().rstrip("/") for origin in settings.cors_origins]
 
 
 def _proxy_header(headers: Headers) -> str | None:
-    """The name of one that shows a proxy, even if it is empty."""
+    """The name of a header that a proxy has added, if there is one. Its value may be empty."""
     return next((n for n in headers if n == "via" or n.startswith(_PROXY_HEADERS)), None)
 
 
@@ -186,7 +191,7 @@ def _refused(error: TokenrigError, scope: Scope) -> Response:
 
 
 def _host_name(host: str) -> str:
-    """Without its port. Empty if it is not a host."""
+    """The host without its port, or an empty string if it is malformed."""
     try:
         parts = urlsplit(f"//{host}")
     except ValueError:

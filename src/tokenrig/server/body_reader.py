@@ -1,4 +1,7 @@
-"""Reads a request's body, within its limits of size, time and memory, and keeps nobody waiting."""
+"""Reads and decompresses a request's body, within the limits on its size, time and memory.
+
+Large bodies are parsed on a thread, so that other requests don't wait for them.
+"""
 
 import asyncio
 import sys
@@ -23,12 +26,12 @@ _SLICE_BYTES = 2**14
 _MOST_PADDING_BYTES = 2**20
 _FRAME_BYTES = 512
 
-# What a body becomes: its text is parsed, passed on, and parsed again by a worker.
+# For estimating a body's memory: its text is parsed, passed on, and parsed again by a worker.
 _COPIES = 4
 _ITEM_BYTES, _VALUE_BYTES = 200, 32
-# Each so many bytes earn a body one more second, so a trickle can't hold memory for ever.
-_SLOWEST = 2**14
-_LESS = "Send less"
+# A body that arrives more slowly than this times out, so a trickle can't hold memory for ever.
+_MIN_BYTES_PER_S = 2**14
+_REMEDY = "Send less"
 
 
 if sys.version_info >= (3, 14):
@@ -146,7 +149,7 @@ class BodyReader:
         self._check_size(int(request.headers.get("content-length", 0)))
         data = await self._receive(request)
         BODY_BYTES.set(len(data))
-        CURRENT.get().take(await off_loop_if_large(lambda: self._parsed_size(data)), _LESS)
+        CURRENT.get().take(await off_loop_if_large(lambda: self._parsed_size(data)), _REMEDY)
         return data
 
     def _parsed_size(self, data: bytes) -> int:
@@ -159,10 +162,10 @@ class BodyReader:
         return items * _ITEM_BYTES + data.count(b",") * _VALUE_BYTES
 
     async def _receive(self, request: Request) -> bytes:
-        size, parts, allowance = 0, [], CURRENT.get()
+        size, parts, memory = 0, [], CURRENT.get()
         async for part in arriving(request, self._limits.client_seconds):
             self._check_size(size := size + len(part))
-            allowance.take(_COPIES * len(part), _LESS)
+            memory.take(_COPIES * len(part), _REMEDY)
             parts.append(part)
         return b"".join(parts)
 
@@ -174,17 +177,17 @@ class BodyReader:
             )
 
 
-def arriving(request: Request, patience_s: float) -> AsyncIterator[bytes]:
+def arriving(request: Request, timeout_s: float) -> AsyncIterator[bytes]:
     """The body's parts, decompressed. It is refused if it pauses for that long, or trickles."""
-    return decoded(_as_sent(request, patience_s), request.headers.getlist("content-encoding"))
+    return decoded(_as_sent(request, timeout_s), request.headers.getlist("content-encoding"))
 
 
-async def _as_sent(request: Request, patience_s: float) -> AsyncIterator[bytes]:
+async def _as_sent(request: Request, timeout_s: float) -> AsyncIterator[bytes]:
     now = asyncio.get_running_loop().time
     earned, parts = now(), request.stream()
     while True:
         try:
-            async with asyncio.timeout_at(min(now(), earned) + patience_s):
+            async with asyncio.timeout_at(min(now(), earned) + timeout_s):
                 part = await anext(parts, b"")
         except TimeoutError:
             raise error_with_status(
@@ -195,12 +198,12 @@ async def _as_sent(request: Request, patience_s: float) -> AsyncIterator[bytes]:
             ) from None
         if not part:
             return
-        earned += len(part) / _SLOWEST
+        earned += len(part) / _MIN_BYTES_PER_S
         yield part
 
 
 def count_items(document: bytes, most: int) -> int:
-    """JSON's strings, arrays and objects, unparsed. Up to `most`, it may count too many."""
+    """Counts strings, arrays and objects without parsing. A count up to `most` may be too high."""
     rough = document.count(b'"') // 2 + document.count(b"[") + document.count(b"{")
     if rough <= most:
         return rough

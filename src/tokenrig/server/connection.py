@@ -1,4 +1,7 @@
-"""What one connection may cost before any route or guard has seen it, and after they are done."""
+"""uvicorn's HTTP protocol, with limits on a connection's headers, pipelining and idle time.
+
+These apply below the app: before a request is authenticated, and after its handler has returned.
+"""
 
 import asyncio
 import fcntl
@@ -15,15 +18,15 @@ from tokenrig.core.limits import Limits
 from tokenrig.protocol.errors import encode_error
 from tokenrig.server.open_files import OpenFileWatch
 
-# Looks at a connection in `client_seconds`. Time is counted in these, so that a server that was
-# suspended or busy doesn't blame its clients.
-_LOOKS = 4
-# Requests sent ahead of their turn. Each is parsed and kept.
+# How often a connection is checked within `client_seconds`. Timeouts count these checks instead of
+# the clock, so that a server that was suspended or busy doesn't drop its clients.
+_CHECKS = 4
+# The most pipelined requests on one connection. Each is parsed and kept in memory.
 _MOST_PIPELINED = 128
 _ACCEPTED_AT_ONCE = 64
 
 
-class DecliningProtocol(HttpToolsProtocol):
+class _NoUpgradeProtocol(HttpToolsProtocol):
     """Reads a request with an `Upgrade` header as if it had none.
 
     Clients that prefer HTTP/2 send one with their first POST, and httptools would skip its body.
@@ -68,31 +71,31 @@ def bounded_protocol(
     return type("Protocol", (BoundedProtocol,), shared)
 
 
-class BoundedProtocol(DecliningProtocol):
+class BoundedProtocol(_NoUpgradeProtocol):
     limits: ClassVar[Limits]
     listener: ClassVar[socket.socket]
     open_files: ClassVar[OpenFileWatch]
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        # Bytes fed to the parser since it last got anywhere, all of which it may be keeping.
-        self._kept = 0
-        self._idle_looks = self._stalled_looks = self._unsent = 0
-        self._look_later()
+        # Bytes fed to the parser since its last event. It may be buffering all of them.
+        self._buffered = 0
+        self._idle_looks = self._stalled_checks = self._unsent = 0
+        self._schedule_check()
         self._accept_others()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._looking.cancel()
+        self._check_timer.cancel()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._kept += len(data)
+        self._buffered += len(data)
         super().data_received(data)
-        if self._kept > self.limits.header_bytes:
+        if self._buffered > self.limits.header_bytes:
             self._refuse_headers()
 
     def on_headers_complete(self) -> None:
-        self._kept = self._idle_looks = 0
+        self._buffered = self._idle_looks = 0
         size = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
         if size > self.limits.header_bytes:
             self._refuse_headers()
@@ -103,7 +106,7 @@ class BoundedProtocol(DecliningProtocol):
         raise httptools.HttpParserError
 
     def on_body(self, body: bytes) -> None:
-        self._kept = 0
+        self._buffered = 0
         super().on_body(body)
 
     def send_400_response(self, msg: str) -> None:
@@ -111,7 +114,7 @@ class BoundedProtocol(DecliningProtocol):
             super().send_400_response(msg)
 
     def resume_writing(self) -> None:
-        self._stalled_looks = 0
+        self._stalled_checks = 0
         super().resume_writing()
 
     @property
@@ -119,15 +122,18 @@ class BoundedProtocol(DecliningProtocol):
         return self.cycle is not None and not self.cycle.response_complete
 
     def _accept_others(self) -> None:
-        """libuv accepts one connection in each turn of the loop. Where streams make the turns long,
-        a crowd would wait seconds for its 429s, and /health behind it."""
+        """Accepts the other waiting connections, since libuv takes only one in each loop iteration.
+
+        Many streams make the iterations long. A burst of clients would then wait seconds for their
+        429s, and /health would wait behind them.
+        """
         try:
             for _ in range(_ACCEPTED_AT_ONCE):
                 task = self.loop.create_task(self._adopt(self.listener.accept()[0]))
                 self.tasks.add(task)
                 task.add_done_callback(self.tasks.discard)
         except OSError as error:
-            # None is left, or no file is, or the listener has closed: libuv deals with each.
+            # No connection or file descriptor is left, or the listener closed. libuv handles each.
             self.open_files.note(error)
 
     async def _adopt(self, accepted: socket.socket) -> None:
@@ -138,26 +144,29 @@ class BoundedProtocol(DecliningProtocol):
         except OSError:
             accepted.close()
 
-    def _look_later(self) -> None:
-        self._looking = self.loop.call_later(self.limits.client_seconds / _LOOKS, self._look)
+    def _schedule_check(self) -> None:
+        self._check_timer = self.loop.call_later(self.limits.client_seconds / _CHECKS, self._look)
 
     def _look(self) -> None:
-        self._look_later()
+        self._schedule_check()
         if unsent := self.transport.get_write_buffer_size():
             unsent += self._held_by_kernel()
-        self._stalled_looks = self._stalled_looks + 1 if 0 < unsent == self._unsent else 0
+        self._stalled_checks = self._stalled_checks + 1 if 0 < unsent == self._unsent else 0
         self._unsent = unsent
-        # Between requests, uvicorn keeps the time until a byte comes.
+        # Between requests, uvicorn's keep-alive timer applies until the first byte comes.
         attended = self._is_answering or self.timeout_keep_alive_task is not None
         self._idle_looks = 0 if attended else self._idle_looks + 1
-        if self._stalled_looks >= _LOOKS:
+        if self._stalled_checks >= _CHECKS:
             self.transport.abort()
-        elif self._idle_looks > _LOOKS:
+        elif self._idle_looks > _CHECKS:
             self.transport.close()
 
     def _held_by_kernel(self) -> int:
-        """Linux may hold megabytes, and takes no more until a third has gone. So our own buffer
-        stands still for long under a reader that is slow but steady."""
+        """The unsent bytes in the kernel's buffer, which show that a slow client is still reading.
+
+        Linux may hold megabytes, and takes no more until a third of them are sent. Our own buffer
+        doesn't shrink in that time.
+        """
         try:
             descriptor = self.transport.get_extra_info("socket").fileno()
             return int(struct.unpack("i", fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)))[0])

@@ -12,19 +12,19 @@ from tokenrig.config.settings import ConsoleSettings
 from tokenrig.core.limits import Limits
 
 COOKIE = "tokenrig_session"
-# Of a session's token. By it the guard knows what is worth asking the console about.
+# The prefix of a session's token. `Auth` asks the console only about keys that have it.
 TOKEN_PREFIX = "trs_"
 DESCRIPTION_PATH = "/api/openapi.json"
 
-# What the server's guard found. `local` is a direct caller of a server on loopback that neither a
-# key nor a user has closed. A `stranger` may yet have a session, which only the console can tell.
+# Who `Auth` found the caller to be. `local` is a direct caller of a server on loopback that has no
+# key and no user. A `stranger` may still have a session, which only the console can check.
 Standing = Literal["admin_key", "inference_key", "local", "stranger"]
 
 
 class Setup(msgspec.Struct, frozen=True, kw_only=True):
     # Where the server answers on this machine, without /v1.
     url: str
-    # Made for this start of the server. Load tests get only the second.
+    # Generated each time that the server starts. Load tests get only the inference key.
     admin_key: str
     inference_key: str
     settings: ConsoleSettings
@@ -40,7 +40,7 @@ class Started(msgspec.Struct, frozen=True, tag=True):
 
 
 class Logged(msgspec.Struct, frozen=True, tag=True):
-    """A line for the server's log, which has the format, and never waits for its reader."""
+    """A line for the server to log, since its log has the chosen format and never blocks."""
 
     level: int
     text: str
@@ -54,7 +54,7 @@ class Arrival(msgspec.Struct, frozen=True, kw_only=True):
     # The caller's address: the last one outside `trusted_proxies`.
     peer: str = ""
     standing: Standing
-    # When the guard asks who sent a request to the server: that request's method.
+    # When `Auth` asks who sent a request to the server, this is that request's method.
     judged_method: str | None = None
 
 

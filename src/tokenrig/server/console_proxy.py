@@ -29,8 +29,8 @@ _ENTRY = "tokenrig.console.process:run"
 _START_S = 120
 _GRACE_S = 10
 
-# For this long, a start that failed answers for the next ones.
-_REMEMBERED_S = 3
+# After a failed start, requests get its error for this long before another start is tried.
+_RETRY_AFTER_S = 3
 _LONGEST_PAUSE_S = 300
 _LOST = "The console ended while it answered. Try again; the server's log has the cause."
 
@@ -53,7 +53,7 @@ class ConsoleChild:
         self._life = asyncio.create_task(self._live(setup))
 
     async def connect(self) -> socket.socket:
-        """A socket for one request. It waits for the start."""
+        """Returns a socket for one request, once the console has started."""
         await self._settled.wait()
         if self.failure is not None:
             raise unavailable(self.failure)
@@ -117,18 +117,21 @@ class ConsoleProxy:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self._child: ConsoleChild | None = None
-        self._closed = self._has_looked = False
-        self._pause_s, self._revived_at = 1.0, -math.inf
+        self._closed = self._has_seen_store = False
+        self._pause_s, self._restarted_at = 1.0, -math.inf
 
-    def tend(self, store_status: StoreStatus) -> None:
-        """Starts the console for runs that an earlier server, or a console that died, left."""
-        first, self._has_looked, child = not self._has_looked, True, self._child
+    def start_if_needed(self, store_status: StoreStatus) -> None:
+        """Starts the console if an earlier server, or a console that died, left queued runs."""
+        first, self._has_seen_store, child = not self._has_seen_store, True, self._child
         if not (store_status.has_work and (child.ended_at is not None if child else first)):
             return
-        since = time.monotonic() - self._revived_at
+        since = time.monotonic() - self._restarted_at
         if since > self._pause_s:
             self._pause_s = 1 if since > 2 * _LONGEST_PAUSE_S else 2 * self._pause_s
-            self._pause_s, self._revived_at = min(self._pause_s, _LONGEST_PAUSE_S), time.monotonic()
+            self._pause_s, self._restarted_at = (
+                min(self._pause_s, _LONGEST_PAUSE_S),
+                time.monotonic(),
+            )
             with contextlib.suppress(OSError, Unavailable):
                 self._current()
 
@@ -144,7 +147,7 @@ class ConsoleProxy:
             record.error = error
 
     async def ask(self, arrival: Arrival) -> Any:
-        """The JSON of a request with no body. The console's refusal is raised."""
+        """Sends the console a request with no body. Returns its JSON, or raises its error."""
         got: list[Message] = []
         waiting = asyncio.Queue[Message]()
         waiting.put_nowait({"type": "http.request"})
@@ -170,7 +173,7 @@ class ConsoleProxy:
         child = self._child
         if child is None or (
             child.ended_at is not None
-            and (child.failure is None or time.monotonic() - child.ended_at > _REMEMBERED_S)
+            and (child.failure is None or time.monotonic() - child.ended_at > _RETRY_AFTER_S)
         ):
             child = self._child = ConsoleChild(self.setup)
         return child
@@ -212,7 +215,7 @@ def arrival_of(scope: Scope) -> Arrival:
 
 
 async def _pass_request(receive: Receive, writer: asyncio.StreamWriter) -> bool:
-    """Whether it ended because the client left."""
+    """Forwards the request's body to the console. Returns whether the client disconnected."""
     with contextlib.suppress(ConnectionError):
         while (message := await receive())["type"] != "http.disconnect":
             if writer.is_closing():

@@ -16,12 +16,13 @@ class Endpoint:
 
     path: str
     handler: Callable[[Request], Awaitable[Response]]
-    # The type of its JSON; `str` for plain text.
+    # The type of the reply's JSON, or `str` for plain text.
     reply: object
     body: type[Body] | None = None
+    # The type of each event, if the reply can be streamed.
     chunk: object = None
     deletes: bool = False
-    # Closed by default: the inference key opens only what is marked.
+    # A route needs the admin key unless `for_inference` has opened it to the inference key.
     admin: bool = True
     error: object = ErrorReply
     # For a handler that serves several paths. The default is the handler's own name.

@@ -1,4 +1,4 @@
-"""The routes that put a model to work."""
+"""The inference routes: chat, completions, responses, messages, embeddings and tokenizing."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -45,9 +45,9 @@ from tokenrig.server.responses import (
     with_headers,
 )
 
-# A waiting choice's sampler and parser in a worker, or its task for a managed program.
+# The memory of a waiting choice: its sampler and parser, or its task for a managed program.
 _CHOICE_BYTES = 8192
-# In English. Where it is fewer, the reply is still counted as it comes.
+# An estimate for English. If it is too high, the reply's memory is still charged as it comes.
 _BYTES_A_TOKEN = 4
 
 log = logging.getLogger("tokenrig")
@@ -58,18 +58,18 @@ B = TypeVar("B", bound=SampledBody)
 
 
 def reserve_choices(request: Generation) -> None:
-    allowance = CURRENT.get()
+    memory = CURRENT.get()
     if request.choices > 1:
         # Each has a copy of the grammar, which is about as large as its schemas.
         grammar = len(
             msgspec.json.encode((request.tools, request.response_format, request.allowed_replies))
         )
-        allowance.take((request.choices - 1) * (_CHOICE_BYTES + grammar), "Ask for fewer choices")
+        memory.take((request.choices - 1) * (_CHOICE_BYTES + grammar), "Ask for fewer choices")
     if request.echo and request.top_logprobs is not None:
         # A prompt's scores cost no work for its later choices, so they would all come at once.
         tokens = request.n * sum(map(_tokens_in, request.prompts))
         remedy = "Echo fewer prompts or choices, with fewer logprobs"
-        allowance.check(tokens * token_weight(request.top_logprobs), remedy)
+        memory.check(tokens * token_weight(request.top_logprobs), remedy)
 
 
 def _tokens_in(prompt: Prompt) -> int:
@@ -79,6 +79,8 @@ def _tokens_in(prompt: Prompt) -> int:
 
 
 class DroppedOptions:
+    """Retries a request without the optional preferences that its model refuses, and logs them."""
+
     def __init__(self) -> None:
         self._logged: set[tuple[str, str]] = set()
 
@@ -89,8 +91,8 @@ class DroppedOptions:
         body: SampledBody,
         request: Generation,
     ) -> T:
-        """Only the model can tell which of the body's preferences it has no switch for."""
-        conceded = body.left_out()
+        """Only the model knows which of the body's preferences it lacks, so each is tried first."""
+        dropped = body.left_out()
         while True:
             try:
                 result = await work(request)
@@ -102,8 +104,8 @@ class DroppedOptions:
                     body.translate(error)
                     raise
                 request = msgspec.structs.replace(request, **{refused: None})
-                conceded = [*conceded, f"the {refused.replace('_', ' ')}"]
-        for what in conceded:
+                dropped = [*dropped, f"the {refused.replace('_', ' ')}"]
+        for what in dropped:
             if (model, what) not in self._logged:
                 self._logged.add((model, what))
                 log.warning("%s answers without %s that requests ask for.", model, what)

@@ -13,7 +13,7 @@ KEY_VARIABLES = ("TOKENRIG_API_KEY", ADMIN_VARIABLE)
 
 
 def read_keys(environment: Mapping[str, str]) -> dict[str, str]:
-    """The keys that are set, by variable."""
+    """The keys that are set, by the name of their environment variable."""
     keys = {name: key for name in KEY_VARIABLES if (key := environment.get(name, "").strip())}
     for name, key in keys.items():
         if not (key.isascii() and key.isprintable()):

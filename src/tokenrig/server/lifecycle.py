@@ -39,7 +39,7 @@ async def serving(
     *,
     adapter: "Adapter | None" = None,
 ) -> AsyncIterator[list[str]]:
-    """Enters once the `preload` models are loaded. Connections are answered from before that.
+    """Enters once the `preload` models are loaded. The server answers requests meanwhile.
 
     It yields the names of the served models. `keys` are by environment variable. `for_added` holds
     settings for the pulled and imported models. `adapter` adds the routes of other servers' APIs.
@@ -47,24 +47,24 @@ async def serving(
     raise_open_file_limit(2**16)
     sys.setswitchinterval(_SWITCH_S)
     runtime = Runtime(settings)
-    model_admin = ModelAdmin(runtime, AddedFile(home_folder()), for_added)
+    admin = ModelAdmin(runtime, AddedFile(home_folder()), for_added)
     sweep()
     loading = asyncio.gather(*map(runtime.load, preload))
     try:
         # Lets the workers start, so that they load while the HTTP libraries are imported.
         await asyncio.wait([loading], timeout=0.02)
-        async with _http(listener, model_admin, settings, keys, loading.done, adapter):
+        async with _http(listener, admin, settings, keys, loading.done, adapter):
             await loading
             # A full collection would walk all that was imported, while every stream waits.
             gc.freeze()
             releasing = asyncio.create_task(Heap().release_when_quiet())
             try:
-                yield list(model_admin.entries)
+                yield list(admin.entries)
             finally:
                 releasing.cancel()
     finally:
         loading.cancel()
-        await model_admin.close()
+        await admin.close()
         await runtime.close()
         await asyncio.gather(loading, return_exceptions=True)
 
@@ -72,7 +72,7 @@ async def serving(
 @contextlib.asynccontextmanager
 async def _http(
     listener: socket.socket,
-    model_admin: ModelAdmin,
+    admin: ModelAdmin,
     settings: Settings,
     keys: Mapping[str, str],
     is_ready: Callable[[], bool],
@@ -101,10 +101,14 @@ async def _http(
         login_key=keys.get(ADMIN_VARIABLE),
         ray_address=settings.cluster.ray_address,
     )
-    relay, watch, open_files = ConsoleProxy(setup), StoreWatch(home_folder()), OpenFileWatch()
+    console, store_watch, open_files = (
+        ConsoleProxy(setup),
+        StoreWatch(home_folder()),
+        OpenFileWatch(),
+    )
     exposed = is_exposed(listener)
     app = create_app(
-        model_admin, settings, keys, is_ready, relay, watch, exposed=exposed, adapter=adapter
+        admin, settings, keys, is_ready, console, store_watch, exposed=exposed, adapter=adapter
     )
     config = uvicorn.Config(
         app,
@@ -124,18 +128,20 @@ async def _http(
     )
     server = Server(config)
     running = asyncio.create_task(server.serve([listener]))
-    watching = list(map(asyncio.create_task, (watch.follow(relay.tend), open_files.follow())))
+    watching = list(
+        map(asyncio.create_task, (store_watch.follow(console.start_if_needed), open_files.follow()))
+    )
     try:
         yield
     finally:
         for task in watching:
             task.cancel()
-        # First, or its runs would record the server's going as the model's failures.
-        await relay.close()
+        # The console stops first, or its load tests would record the shutdown as failed requests.
+        await console.close()
         server.should_exit = True
         await asyncio.wait([running], timeout=seconds(settings.server.drain_timeout))
         # What is still in flight gets an error, which a client can tell from a finished reply.
-        await model_admin.runtime.close()
+        await admin.runtime.close()
         await asyncio.wait([running], timeout=1)
         # These clients have stopped sending or reading.
         for connection in list(server.server_state.connections):

@@ -40,8 +40,8 @@ def listen(host: str, port: int, *, has_key: bool) -> socket.socket:
 
 
 def look_at_store() -> StoreStatus:
-    with contextlib.closing(StoreProbe(home_folder())) as store_probe:
-        return store_probe.look()
+    with contextlib.closing(StoreProbe(home_folder())) as probe:
+        return probe.look()
 
 
 def is_exposed(listener: socket.socket) -> bool:

@@ -37,7 +37,7 @@ class OpenFileWatch:
             log.error("%s, so new connections are dropped. %s.", cause, remedy)
 
     async def follow(self) -> None:
-        """Until it is cancelled. It notices when something but a client took the last one."""
+        """Polls until it is cancelled, since not only clients can take the last descriptor."""
         while True:
             await asyncio.sleep(_PROBE_EVERY_S)
             try:

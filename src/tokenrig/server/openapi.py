@@ -52,10 +52,10 @@ def openapi_document(endpoints: Sequence[Endpoint], *, needs_key: bool) -> dict[
     }
 
 
-async def add_console(document: dict[str, Any], relay: ConsoleProxy) -> None:
-    """The rest of the document holds even if the console can't start."""
+async def add_console(document: dict[str, Any], console: ConsoleProxy) -> None:
+    """Adds the routes under /api, or a note that they are missing if the console can't start."""
     try:
-        part = await relay.ask(Arrival(method="GET", path=DESCRIPTION_PATH, standing="admin_key"))
+        part = await console.ask(Arrival(method="GET", path=DESCRIPTION_PATH, standing="admin_key"))
     except TokenrigError as error:
         document["info"]["description"] = f"The routes under /api are left out. {error.message}"
     else:

@@ -28,11 +28,11 @@ _TRACESTATE = re.compile(r"[ -~]{1,1024}")
 @dataclass
 class RequestRecord:
     id: str
-    # The headers that a remote is sent.
+    # The tracing headers that are passed on to a remote.
     trace: dict[str, str]
     trace_id: str | None = None
     began: float = field(default_factory=time.monotonic)
-    # The status line's, and whether all of the response followed it.
+    # The status that was sent, and whether the whole body followed it.
     sent_status: int | None = None
     sent_whole: bool = False
     error: TokenrigError | None = None

@@ -22,6 +22,7 @@ from tokenrig.server.request_record import record_of
 MESSAGES_PATH = "/v1/messages"
 _JSON = "application/json"
 _PIECE_BYTES = 2**18
+# Errors on these paths repeat their message at the top level, where cortex.cpp's clients read it.
 _CORTEX_ROUTES = ("/inferences/", "/v1/models", "/v1/engines")
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -78,7 +79,7 @@ def refusal(error: TokenrigError, body: bytes | None = None) -> Response:
 
 
 class _Large(Response):
-    """Lasts until its client has taken it, so that it counts against the request's allowance."""
+    """Sent in pieces, so that the body counts as the request's memory until it has been read."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         status, body = self.status_code, self.body
@@ -136,10 +137,10 @@ class WholeResponse(_Cancellable):
         self._encoder = encoder
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        record, allowance = record_of(scope), CURRENT.get()
+        record, memory = record_of(scope), CURRENT.get()
         with contextlib.closing(await self._start()) as stream:
             async for events in stream:
-                allowance.take_reply(events)
+                memory.take_reply(events)
                 record.saw(events)
                 self._encoder.gather(events)
         response = encoded_response(self._encoder.gathered())
