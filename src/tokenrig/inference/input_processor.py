@@ -114,7 +114,7 @@ class InputProcessor:
                         rules, len(alike), ignore_eos=endless, wanted=wanted
                     )
                     for sequence, matcher in zip(alike, matchers, strict=True):
-                        sequence.sampler.matcher = matcher
+                        sequence.sampler.grammar_matcher = matcher
         except Exception as error:
             answer = messages.failed(command.id, error)
         with self._lock:

@@ -37,7 +37,7 @@ def set_up(threads: int) -> None:
 
 
 def has_gpu() -> bool:
-    return choose_device(ModelSettings("any")).type != "cpu"
+    return bool(choose_device(ModelSettings("any")).type != "cpu")
 
 
 def quieten() -> None:
