@@ -18,7 +18,7 @@ def kind_of(value: object) -> str:
 
 
 def argument_kinds(parameters: Mapping[str, Any] | None, key: str) -> frozenset[str]:
-    """Never empty: what the schema leaves open, or gets wrong, may be anything."""
+    """The JSON types that `key` may have. Where the schema is silent or invalid, that is all."""
     return _Walk(parameters).kinds(parameters, key, 0) or ANY
 
 

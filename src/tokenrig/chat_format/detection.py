@@ -1,4 +1,4 @@
-"""Which format a chat template writes its calls in, found by having it write one."""
+"""Detects the tool format of a chat template, by having it render a call and parsing that."""
 
 import json
 import re
@@ -105,7 +105,11 @@ def _takes_json(syntax: Syntax) -> bool:
 
 
 def _reply_starts(prompt: str, text: str) -> Iterator[int]:
-    """Where the two part, and each marker before that: a prompt may open what a past turn omits."""
+    """The offsets in `text` at which the assistant's reply may begin.
+
+    One is where it first differs from `prompt`. Each marker before that is another, since a prompt
+    may open a section that a past turn omits.
+    """
     shared = _shared(prompt, text)
     asked = text.rfind(QUESTION.content)
     if asked < 0 or TOOL.name not in text[asked:]:

@@ -1,4 +1,4 @@
-"""What one reply may hold. Its parser reads by this, and its grammar is made from it."""
+"""What one reply may hold. Its parser and its grammar are both built from this."""
 
 import re
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class Expected:
     format: Format
     # Whether calls are read at all. If not, their markup is text.
     calls: bool = True
-    # Those that may be called. With none, any name is taken.
+    # The tools that may be called. With none, any name is accepted.
     tools: tuple[Tool, ...] = ()
     # Whether only the first call counts.
     single: bool = False
@@ -28,7 +28,7 @@ class Expected:
 
 
 def expect(format: Format, request: Generation, prompt: str, *, unasked: bool = False) -> Expected:
-    """`prompt` is its end, at least. With `unasked`, calls count though no tools were offered."""
+    """`prompt` need only be the prompt's end. With `unasked`, calls are read even without tools."""
     tools, end = callable_tools(request), prompt[-256:].rstrip()
     unasked = unasked and not request.tools and not request.constrains_content
     return Expected(

@@ -1,4 +1,4 @@
-"""One model's way from a request to the text of its prompt."""
+"""`ChatFormat`: how one model's prompts are rendered, and what its replies may hold."""
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -43,6 +43,8 @@ _Render = Callable[[Sequence[Message], Mapping[str, Any]], str]
 
 
 class ReasoningSwitch:
+    """Probes for the variables with which a template turns reasoning on, off, up or down."""
+
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._on: dict[str, object] = {}
@@ -196,10 +198,11 @@ class ChatFormat:
         raise refusal
 
     def _may_omit_markers(self, request: Generation) -> bool:
-        """A model that was only taught a format often writes a call's object without its tags.
+        """Whether a bare JSON object counts as a call.
 
-        Such an object is not read as a call where the reply must be JSON, or keep to a grammar
-        that knows only the tagged form.
+        A model that knows a format only from the prompt often writes a call without its tags. Such
+        an object is not read as a call where the reply must be JSON, or keep to a grammar that
+        knows only the tagged form.
         """
         if not request.tools or self._chosen or self.native or request.response_format:
             return False

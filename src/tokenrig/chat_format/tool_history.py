@@ -65,7 +65,9 @@ def has_calls(messages: Sequence[Message]) -> bool:
 
 
 def arguments_of(call: ToolCall) -> dict[str, Any]:
-    """What is no JSON object, such as a call that was cut off, is kept as one argument."""
+    """The call's arguments. Text that is no JSON object, as in a cut-off call, becomes one
+    argument.
+    """
     # Our own marks are half characters too, but never escaped ones.
     text = call.arguments
     value = _object(text.replace(MARK, ""))

@@ -1,4 +1,4 @@
-"""Tools, calls and results said in plain messages, for a model that is given them no other way."""
+"""Writes tools, calls and results as plain messages, for a model with no native tool support."""
 
 import functools
 import json
@@ -116,10 +116,11 @@ def _bare(value: object, quote: str) -> str:
 def with_tool_prompt(
     messages: Sequence[Message], format: Format, request: Generation, *, enforced: bool = False
 ) -> tuple[Message, ...]:
-    """No message that it gives has calls, or the role of a tool.
+    """The messages with the tools described in them, and with all calls and results as text.
 
-    A demand for a call comes last, since it changes from one request to the next, and whatever
-    follows a change can't be taken from a cache. A call that is `enforced` needs none.
+    An instruction to call a tool comes last, since it changes from one request to the next, and
+    whatever follows a change can't be taken from a cache. A call that is `enforced` by a grammar
+    needs no instruction.
     """
     rewritten = _history_as_text(messages, format)
     if not (tools := callable_tools(request)):
@@ -181,7 +182,10 @@ def describe_response_format(request: Generation) -> str:
 
 
 def _history_as_text(messages: Sequence[Message], format: Format) -> list[Message]:
-    """What follows a result depends only on earlier messages, so each prompt extends the last."""
+    """Rewrites earlier calls and results as assistant and user messages.
+
+    Each is rewritten from earlier messages alone, so that each prompt extends the last.
+    """
     rewritten: list[Message] = []
     after_results = False
     # The calls since the user last spoke, with their results.
@@ -207,7 +211,7 @@ def _history_as_text(messages: Sequence[Message], format: Format) -> list[Messag
 
 
 def without_orphan_results(messages: Sequence[Message], format: Format) -> list[Message]:
-    """A result that answers no call comes from the user: templates refuse it, or drop it."""
+    """Turns a result that answers no call into a user message: templates refuse it, or drop it."""
     rewritten: list[Message] = []
     for message, results in exchanges(messages):
         rewritten += (
@@ -217,7 +221,7 @@ def without_orphan_results(messages: Sequence[Message], format: Format) -> list[
 
 
 def calls_as_text(message: Message, format: Format) -> Message:
-    """With its calls in its text, as the model would have written them."""
+    """The message with its calls in its text, as the model would have written them."""
     if not message.tool_calls:
         return message
     syntax = format.calls[0]
@@ -226,7 +230,7 @@ def calls_as_text(message: Message, format: Format) -> Message:
 
 
 def results_as_text(results: Sequence[Message], format: Format) -> Message:
-    """One message from the user. Parts that aren't text follow the results."""
+    """The results as one user message. Parts that aren't text follow them."""
     if format.name == _RUBRA:
         text = f"start observation {as_json([r.content for r in results])} end observation"
     else:

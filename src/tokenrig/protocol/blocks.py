@@ -45,7 +45,7 @@ class Block:
     kind: Kind
     call: ToolCallStart | None = None
     pieces: list[str] = field(default_factory=list)
-    # What waits for the block's turn. A piece of text has the logprobs of its tokens.
+    # Text that waits until earlier blocks have ended, each piece with the logprobs of its tokens.
     unsent: list[tuple[str, list[Logprobs]]] = field(default_factory=list)
     opened: bool = False
     # What the client is to send back with reasoning. Such a block may have no text at all.
@@ -65,7 +65,7 @@ class Block:
 
 
 class BlockEncoder(ABC):
-    """Of one choice. A whole reply takes the same steps as a stream, and sends none of them."""
+    """Encodes one choice. An unstreamed reply takes the same steps, but sends no events."""
 
     keepalive = sse.KEEPALIVE
     input_tokens: int | None = None
@@ -78,13 +78,13 @@ class BlockEncoder(ABC):
         self._begun = False
         self._streamed = True
         self._out: list[bytes] = []
-        # The first is the open one.
+        # The blocks that have not ended. The first is the one being streamed.
         self._blocks: deque[Block] = deque()
         self._calls: dict[int, Block] = {}
         self._logprobs: list[Logprobs] = []
         self._finish: Finish | None = None
         self._extras = Extras(0)
-        # Those that no block carries yet.
+        # The signatures that no block carries yet.
         self._signatures = Signatures()
 
     def stream(self, events: list[Event]) -> bytes:
@@ -155,7 +155,7 @@ class BlockEncoder(ABC):
             self._signatures = Signatures()
 
     def _remotes_fields(self) -> dict[str, Any]:
-        """These APIs have no place for a choice's or a message's, so all go on the reply."""
+        """The remote's own fields, all at the reply's top level: these APIs have no other place."""
         return self._extras.reply | self._extras.of_choice | self._extras.message
 
     def _add(self, block: Block, text: str) -> None:

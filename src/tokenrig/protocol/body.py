@@ -1,4 +1,4 @@
-"""From a request's bytes to a typed value, or to an error that names the field."""
+"""Decodes a request's bytes into a typed value, or raises an error that names the field."""
 
 import logging
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
 # A client that invents names can't fill the log, or memory.
 _MAX_NAMES_LOGGED = 256
-# cortex.cpp's clients name one, but a model's engine is the one it is configured with.
+# cortex.cpp's clients name an engine, but a model always runs on the one it is configured with.
 _IGNORED = frozenset({"engine"})
 
 
@@ -23,13 +23,13 @@ class Unsupported(NamedTuple):
     """An option that would change the reply, and that can't be honoured."""
 
     remedy: str
-    # Values that ask for nothing. Clients often send these unbidden.
+    # Values that change nothing, and are accepted. Clients often send these by default.
     neutral: tuple[object, ...] = ()
 
 
 class Body(msgspec.Struct, kw_only=True, frozen=True):
     unsupported: ClassVar[Mapping[str, Unsupported]] = {}
-    # Accepted without a word: they don't change the reply, or `extensions.py` sees to them.
+    # Fields that are accepted silently: they don't change the reply, or `extensions.py` reads them.
     hints: ClassVar[frozenset[str]] = frozenset()
     # What becomes of an unknown field, for the log.
     fate: ClassVar[str] = "only the openai and azure engines pass on"
@@ -40,7 +40,8 @@ B = TypeVar("B", bound=Body)
 
 class Decoded(NamedTuple, Generic[B]):
     body: B
-    # Its hints and unknown fields. Under the name of a list, those of its items, by index.
+    # The hints and unknown fields that were sent. Those of a list's items are under the list's
+    # name, by index.
     extra: dict[str, Any]
 
 
@@ -79,7 +80,7 @@ class BodyDecoder:
         return Decoded(body, extra)
 
     def _unknown(self, given: Any, read: object, place: str, fate: str) -> dict[Any, Any]:
-        """What `given` holds and `read` had no field for, by key or index."""
+        """The values in `given` for which the struct `read` has no field, by key or index."""
         found: dict[Any, Any] = {}
         if isinstance(read, msgspec.Struct):
             for key, value in given.items():

@@ -218,9 +218,10 @@ class ChatEncoder(ReplyEncoder):
         return with_fields(choice, extras.of_choice | {"delta": extras.message})
 
     def _before(self, choice: int, *, scored: bool) -> Iterator[ChatChunkChoice]:
-        """The openai SDK's stream helper crashes on a choice that begins before an earlier one.
+        """The chunks that open this choice and all earlier ones, if they have had none yet.
 
-        It also counts twice the logprobs in the first chunk of any choice but the first.
+        The openai SDK's stream helper crashes on a choice that begins before an earlier one. It
+        also counts twice the logprobs in the first chunk of any choice but the first.
         """
         while self._begun < choice + scored:
             self._begun += 1
@@ -229,7 +230,8 @@ class ChatEncoder(ReplyEncoder):
     def _delta(self, piece: Piece, logprobs: list[Logprobs]) -> ChatChunkChoice:
         index, delta = piece.choice, _as_delta(piece)
         if index == self._begun:
-            # In the first text's chunk: a chunk of its own would be timed as the first token.
+            # The role goes with the first text, since clients would time a chunk of its own as a
+            # token.
             self._begun += 1
             delta.role = "assistant"
         scores = ChatLogprobs(token_logprobs(logprobs)) if logprobs else None
@@ -242,7 +244,7 @@ class ChatEncoder(ReplyEncoder):
 
 
 class FunctionCallEncoder(ChatEncoder):
-    """For a request with `functions`, whose reply has room for a choice's first call alone."""
+    """For a request with the older `functions`, whose reply holds only one call for a choice."""
 
     def stream(self, events: list[Event]) -> bytes:
         calls = ToolCallStart | ToolCallArguments

@@ -19,7 +19,7 @@ from tokenrig.protocol.options import ModelName, TextsOrTokens, check_limit, tex
 
 Encoding = Literal["float", "base64"]
 
-# Of the vectors in one piece of a reply. Writing them as floats takes a few milliseconds.
+# The bytes of vectors in one piece of a reply. Writing them as floats takes a few milliseconds.
 _PIECE_BYTES = 2**16
 
 
@@ -49,7 +49,7 @@ class Vector(msgspec.Struct):
 
 
 class EmbeddingUsage(msgspec.Struct):
-    """Null if a remote did not say."""
+    """The counts are null if a remote did not report them."""
 
     prompt_tokens: int | None
     total_tokens: int | None

@@ -97,7 +97,7 @@ def check_embedding_extensions(request: Embedding, *, truncates: bool) -> None:
 
 
 def check_normalization(request: Embedding, vectors: Vectors) -> None:
-    """Only a vector shows whether the model normalizes, and so does what the request asks."""
+    """Refuses a normalization option that the model doesn't meet, which only a vector can show."""
     if request.extra:
         values = memoryview(vectors.rows[0]).cast("f")
         _refuse(request.extra, _normalization(math.isclose(math.hypot(*values), 1, abs_tol=0.01)))

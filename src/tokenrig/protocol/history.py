@@ -23,15 +23,18 @@ def file(data_url: str, name: str | None) -> Part:
 
 
 class History:
-    """All that the assistant wrote in a row becomes one message again, which renders as the model
-    wrote it, and so is found in the cache."""
+    """Joins the assistant's consecutive items into one message again.
+
+    That message renders as the model wrote it, so the prefix cache still matches.
+    """
 
     def __init__(self) -> None:
         self._messages: list[Message] = []
         self._texts: list[str] = []
         self._thoughts: list[str] = []
         self._calls: list[ToolCall] = []
-        # A chat's tool message holds only text, so the user shows these after the last result.
+        # A chat's tool message holds only text, so media from results go into a user message after
+        # the last result.
         self._shown: list[Part] = []
         self._signatures = Signatures()
         self._signed: dict[int, dict[str, Any]] = {}

@@ -24,7 +24,7 @@ _SIGNED_TOKEN = re.compile(r"eyJ[\w-]*\.([\w-]+)\.[\w-]*")
 
 
 def is_azure(address: ApiAddress) -> bool:
-    """Private names and gateways stand before Azure too, so the path also counts."""
+    """Goes by the path too, since Azure may be behind a private name or a gateway."""
     return (
         address.host.endswith(_AZURE_HOSTS)
         or "/openai/deployments/" in address.base
@@ -33,7 +33,10 @@ def is_azure(address: ApiAddress) -> bool:
 
 
 def usual_variable(address: ApiAddress) -> str | None:
-    """The variable that is read unasked: only for a provider's own host, and only over HTTPS."""
+    """The environment variable whose key is sent by default.
+
+    There is one only for a provider's own host, and only over HTTPS.
+    """
     if address.scheme != "https":
         return None
     if address.host.endswith(_AZURE_HOSTS):

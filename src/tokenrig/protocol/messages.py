@@ -56,7 +56,8 @@ class PastFunctions:
 
     def call(self, name: str, arguments: str) -> ToolCall:
         self._count += 1
-        # The same in every turn, for the prefix cache. Mistral wants nine letters and digits.
+        # The id is the same in every turn, for the prefix cache. Mistral needs nine letters and
+        # digits.
         self._unanswered = f"call{self._count:05d}"
         return ToolCall(self._unanswered, name, arguments)
 
@@ -137,7 +138,7 @@ def _message(message: ChatMessage, place: str, past: PastFunctions) -> Message:
 
 
 def passed_on(messages: Sequence[ChatMessage], unknown: dict[int, Any]) -> dict[int, Any]:
-    """Their unknown fields, as a remote is to get them. None takes a field out."""
+    """The messages' unknown fields, as a remote is to get them. A value of None removes a field."""
     fields = {i: dict(given) for i, given in unknown.items()}
     for i, message in enumerate(messages):
         if message.reasoning is not None:

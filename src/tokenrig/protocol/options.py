@@ -47,7 +47,8 @@ class StreamOptions(msgspec.Struct, frozen=True):
 
 
 class SampledBody(Body, kw_only=True, frozen=True):
-    # Fields of a `Generation` that it is sent again without, if its model refuses them.
+    # Fields of the `Generation` that are dropped, and the request retried, if the model refuses
+    # them.
     preferences: ClassVar[tuple[str, ...]] = ()
 
     model: ModelName = None
@@ -67,7 +68,7 @@ class SampledBody(Body, kw_only=True, frozen=True):
         raise NotImplementedError
 
     def left_out(self) -> list[str]:
-        """What it offers that its `Generation` goes without, for the log."""
+        """The parts of the request that its `Generation` leaves out, for the log."""
         return []
 
     def translate(self, error: TokenrigError) -> None:
@@ -106,7 +107,7 @@ class SampledBody(Body, kw_only=True, frozen=True):
 
 
 class GenerationBody(SampledBody, kw_only=True, frozen=True):
-    """Of a chat or a text completion."""
+    """The fields that chats and text completions share."""
 
     hints: ClassVar = GENERATION_FIELDS | frozenset(
         {

@@ -37,7 +37,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 def with_fields(ours: msgspec.Struct, theirs: dict[str, Any]) -> Any:
-    """What to encode in place of `ours`. Where both have a field, ours stays."""
+    """`ours` with a remote's own fields added. Where both have a field, ours wins."""
     if not theirs:
         return ours
     config = ours.__struct_config__
@@ -94,7 +94,7 @@ class Completion(msgspec.Struct, Generic[C]):
 class Encoder(Protocol):
     """One request's reply in some API: streamed, or else gathered and given whole."""
 
-    # These three may be changed until it is first called, to what answers in the end.
+    # These three may be changed before the first event is encoded, as when a fallback answers.
     model: str
     request: Generation
     input_tokens: int | None

@@ -1,7 +1,7 @@
 """Keeps keys out of everything that is stored or shown.
 
-It works on a reply's bytes in any of the APIs, so that nothing is written down before it is
-starred, and a piece gives way to as many stars as it has bytes.
+It works on a reply's raw bytes in any of the APIs, so that keys are hidden before anything is
+stored. Each hidden byte becomes one star, so offsets into the reply stay valid.
 """
 
 import re
@@ -48,9 +48,10 @@ _Piece = re.Match[bytes]
 
 
 class Secrets(msgspec.Struct, frozen=True):
-    """Any header value or query value may be a key, and servers repeat them in their errors.
+    """The values to hide. Any header or query value may be a key, and servers repeat them in
+    errors.
 
-    A secret gives way to as many stars, so that the places of a reply's reads still hold.
+    A secret is replaced by as many stars as it has bytes, so the offsets of reads stay valid.
     """
 
     # Longest first, since one may hold another.
@@ -160,7 +161,10 @@ def may_end_within_key(secrets: Secrets, body: bytes) -> bool:
 
 
 def _unspelled(found: re.Match[bytes]) -> bytes:
-    """Still JSON, and as long as it was. The tester reads no logprobs, so all of them can go."""
+    """Blanks out logprobs, which spell the text again, leaving JSON of the same length.
+
+    The load tester reads no logprobs, so all of them can go.
+    """
     if found["token"] is not None:
         rest = b"*" * len(found["token"])
     elif found["bytes"] is not None:

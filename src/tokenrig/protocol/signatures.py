@@ -13,7 +13,7 @@ import msgspec
 from tokenrig.core.errors import InvalidInput
 from tokenrig.protocol.body import nests_deeper
 
-# Of the JSON in a provider's own fields.
+# The deepest nesting that is accepted in a provider's own fields.
 MOST_DEPTH = 64
 OF_EVERY_CALL = ("id", "type", "function")
 

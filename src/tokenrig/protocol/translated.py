@@ -1,4 +1,4 @@
-"""What Responses and Messages requests share: each becomes a chat, in other words than its own."""
+"""What Responses and Messages requests share: each is translated into a chat request."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -15,11 +15,11 @@ _DISPENSABLE = re.compile("web_search|web_fetch|image_generation|tool_search")
 
 
 class TranslatedBody(SampledBody, kw_only=True, frozen=True):
-    # A remote is spoken to in another API than the one that such a field was meant for.
+    # Unknown fields are not passed on, since remotes are sent the chat API and not this one.
     fate: ClassVar = "is ignored"
     # Agents send these to any model, so one that has no such switch answers without.
     preferences: ClassVar = ("reasoning_effort", "verbosity")
-    # Its own names for a chat's fields.
+    # This API's names for the fields of a chat request, for use in errors.
     names: ClassVar[Mapping[str, str]] = {}
 
     chat_template_kwargs: TemplateOptions = {}

@@ -40,7 +40,7 @@ class Request(NamedTuple):
 
 
 class Reader:
-    """An error is the last thing to be put in `ready`: nothing after it can be understood."""
+    """Parses requests into `ready`. An error comes last: nothing after it can be understood."""
 
     def __init__(self) -> None:
         self.ready: deque[Request | InvalidInput] = deque()
@@ -121,6 +121,8 @@ class Reader:
 
 
 class ParseQueue:
+    """Parses a few requests in each turn of the loop, after new connections are accepted."""
+
     def __init__(self, patience_s: float) -> None:
         """`patience_s` is how long the work may give way to new connections."""
         self._patience_s = patience_s

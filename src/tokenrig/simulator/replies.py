@@ -1,4 +1,4 @@
-"""What a reply says. When it says it is the pacer's business."""
+"""The content of the simulator's replies. `token_scheduler.py` decides when it is sent."""
 
 import base64
 import zlib

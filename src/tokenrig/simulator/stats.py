@@ -10,7 +10,7 @@ _BINS = 28 * _BINS_PER_E
 
 
 class Histogram:
-    """Append seconds to `fresh`, which is all that a token can afford, and `fold` now and then."""
+    """Append seconds to `fresh`, which is cheap enough for every token, and `fold` now and then."""
 
     def __init__(self) -> None:
         self.fresh: list[float] = []

@@ -19,6 +19,8 @@ _FOLD_EVERY = 2048
 
 
 class ScheduledReply:
+    """One reply, from its arrival until its last token is written."""
+
     def __init__(
         self,
         scheduler: "TokenScheduler",

@@ -1,1 +1,1 @@
-"""What a reply must be, as the text of a grammar in llguidance's dialect of Lark."""
+"""Writes the grammar of a reply in the Lark syntax that llguidance reads."""

@@ -51,7 +51,7 @@ class Rules:
 def rules_for(
     request: Generation, expected: Expected | None, prompt: str, *, reasons: bool
 ) -> Rules | None:
-    """None if the reply is free. `prompt` is its end, at least."""
+    """None if the reply is unconstrained. `prompt` need only be the prompt's end."""
     content, expected = _content(request), expected or Expected(_PLAIN, calls=False)
     format, end = expected.format, prompt.rstrip()
     marked = any(not syntax.unmarked for syntax in format.calls)

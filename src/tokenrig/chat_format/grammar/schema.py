@@ -23,7 +23,8 @@ _MAPS = ("properties", "patternProperties")
 _SINGLE = ("items", "additionalItems", "additionalProperties")
 _COMBINED = ("anyOf", "oneOf", "allOf")
 _LISTS = ("prefixItems", "items", *_COMBINED)
-# What no grammar enforces, with the values at which it asks nothing. The rest only annotates.
+# Keywords that no grammar enforces, with the values at which they constrain nothing. Any other
+# unknown keyword is an annotation.
 _BEYOND: dict[str, tuple[object, ...]] = {
     "uniqueItems": (False,),
     "propertyNames": (True, {}, {"type": "string"}),
@@ -41,7 +42,7 @@ _ROOM_A_CHARACTER = 8
 
 @dataclass(frozen=True)
 class RequestedSchema:
-    """A schema as the request has it."""
+    """A JSON schema as the request gives it, before it is fitted to a grammar."""
 
     schema: Node
     strict: bool
@@ -252,7 +253,10 @@ def _intersects(node: Node) -> bool:
 
 
 def _close(node: Node) -> None:
-    """Fewer values are all still valid. Left free to, a small model invents keys without end."""
+    """Forbids undeclared keys, of which a small model would invent one after another.
+
+    Every value that is still allowed is valid for the original schema too.
+    """
     named, required = node.get("properties"), node.get("required", [])
     others = {"additionalProperties", "patternProperties", "minProperties", "enum", "const"}
     if not (named and isinstance(named, dict)) or others & node.keys():

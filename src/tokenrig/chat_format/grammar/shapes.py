@@ -16,8 +16,8 @@ _KEYWORDS: dict[str, tuple[str, ...]] = {
 }
 # References can make the alternatives of a small schema exponential.
 _MAX_VISITS = 2048
-# Each argument is compiled with its own copy of the definitions that it needs. Lest that grow
-# quadratically, all the copies share a number of characters: the schema's size, and this many.
+# Each argument is compiled with its own copy of the definitions that it needs. So that this can't
+# grow quadratically, all copies share a budget of characters: the schema's size, plus this.
 _SPARE_CHARACTERS = 400_000
 
 

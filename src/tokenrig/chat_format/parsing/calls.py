@@ -1,4 +1,4 @@
-"""A run of calls, in any syntax."""
+"""Reads a sequence of tool calls, in any syntax."""
 
 import functools
 import json
@@ -33,7 +33,10 @@ _KEYS = tuple(f"{q}{key}{q}" for key in ("name", *_ARGUMENTS, "id", "type") for 
 def read_envelope(
     source: TextStream, names: Names, out: EventBuilder, stops: tuple[str, ...]
 ) -> Waits[bool]:
-    """False, with nothing given out, if it fails before its name is complete."""
+    """Reads an object that holds a name and arguments.
+
+    Returns False, and has emitted nothing, if it fails before the name is complete.
+    """
     early: list[str] = []
     separator, given = "{", False
     while (key := (yield from _key(source, separator))) != "name":

@@ -20,7 +20,7 @@ from tokenrig.chat_format.parsing.text_stream import Sink, TextStream, Waits, dr
 from tokenrig.chat_format.tool_formats.syntax import Key, Kind, Pattern, Tagged, markers_in
 
 _STRING = frozenset({"string"})
-# Where a string is allowed too, only these are taken for something else.
+# Where a string is allowed too, a longer value is never taken for a number, boolean or null.
 _LONGEST_SCALAR = 64
 _SCALAR = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?|[Tt]rue|[Ff]alse|null|None", re.ASCII)
 _MAY_BE_SCALAR = re.compile(r"[-+.\deE]+|[TtFfNn][a-z]{0,4}")
@@ -162,7 +162,9 @@ class TaggedReader:
         return key not in self._keys_ahead
 
     def _keys_after_closers(self) -> Waits[set[str]]:
-        """Those in the rest of the call. They can't be part of a value."""
+        """The keys that follow a closing tag in the rest of the call. They can't be part of a
+        value.
+        """
         source, keys = self._source, set[str]()
         while (yield from self._to_closer_or_call()) == self._body.end:
             source.take(len(self._body.end))

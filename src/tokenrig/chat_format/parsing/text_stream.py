@@ -48,7 +48,7 @@ class TextStream:
         self._held_from: int | None = None
         self._trail: list[str] = []
         self._ended = False
-        # Whether it ended against the model's will.
+        # Whether the text was cut off, as by the token limit.
         self.cut = False
         # If the attempt at a call fails, the text up to here is not searched again.
         self.settled = 0
@@ -88,7 +88,7 @@ class TextStream:
         self._at = place - self._base
 
     def take(self, count: int) -> str:
-        """Of characters that a reader has seen."""
+        """Consumes characters that a reader has already looked at."""
         text = self._text[self._at : self._at + count]
         self._at += len(text)
         return text

@@ -1,4 +1,4 @@
-"""Hermes, Qwen2.5 and Qwen3. Also what a model with no format of its own is taught."""
+"""Hermes, Qwen2.5 and Qwen3. Also the default for a model with no format of its own."""
 
 from tokenrig.chat_format.tool_formats.syntax import Envelope, Format, Syntax
 

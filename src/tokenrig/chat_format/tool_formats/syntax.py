@@ -90,7 +90,7 @@ class Syntax:
     open: Pattern = ()
     between: Pattern = ()
     close: Pattern = ()
-    # The newlines that part text from the first call.
+    # The newlines that separate text from the first call.
     lead: str = ""
     # Whether it counts only where no text comes before it in its section.
     first: bool = False
@@ -109,6 +109,8 @@ class Syntax:
 
 @dataclass(frozen=True)
 class Thought:
+    """The markers around a model's reasoning."""
+
     open: str
     close: str
     # Whether it may open after text. If not, its markers are ordinary text there.
@@ -122,6 +124,8 @@ THINK = Thought("<think>", "</think>")
 
 @dataclass(frozen=True)
 class Format:
+    """How one version of a family of models writes calls, reasoning and visible text."""
+
     name: str
     # The first is the one that we write, and that a forced call takes.
     calls: tuple[Syntax, ...]

@@ -1,4 +1,8 @@
-"""Who writes a chat's prompt and reads its reply: the model's dialect here, or the program."""
+"""Decides whether tokenrig or the program renders a chat's prompt and parses its reply.
+
+We do both where we can, and use the program's completion route. Media, and formats that only the
+program knows, go through its chat route.
+"""
 
 import asyncio
 import dataclasses
@@ -24,7 +28,7 @@ from tokenrig.engines.managed.program import Program
 from tokenrig.engines.managed.special_tokens import SpecialTokens
 from tokenrig.protocol.upstream.bodies import Fields
 
-# A model that has these as tokens uses them, whatever its template shows.
+# A model that has these markers as single tokens uses them, whatever its template shows.
 _TELLTALE_MARKERS = {
     marker
     for versions in VERSIONS.values()
@@ -38,7 +42,7 @@ _PROBE = Message("user", "a probe of the template")
 
 @dataclass(frozen=True)
 class ProgramRequest:
-    """What the program is asked in place of a request."""
+    """A request as the program is to get it, and how its reply is to be read."""
 
     request: Generation
     # Whether its prompt is a chat that was rendered here, with the start token that it needs.
@@ -168,7 +172,7 @@ class ChatPrompts:
         return Conversation(tuple(messages), options)
 
     def _check_strict(self, request: Generation) -> None:
-        """Refuses the strict schemas that the program would pass over parts of."""
+        """Refuses a strict schema of which the program would ignore a part."""
         if (request.response_format or {}).get("type") not in (None, "json_object", "json_schema"):
             return
         narrowed, expected = (
@@ -201,7 +205,7 @@ async def _can_render(program: Program, client: Client, chat_format: ChatFormat)
 
 
 def _plain(request: Generation) -> Generation:
-    """Without what is seen to here."""
+    """The request without the options that are handled here, and not by the program."""
     return replace(
         request,
         tools=(),

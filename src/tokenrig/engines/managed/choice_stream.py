@@ -1,4 +1,4 @@
-"""One choice of a request, from a program's chunks to the events that a local engine gives."""
+"""Turns a program's chunks for one choice into the events that a local engine would give."""
 
 import re
 from typing import NamedTuple
@@ -23,10 +23,10 @@ _BY_STRING = re.compile(rb'"stop_reason": ?"')
 
 
 class TextParsing(NamedTuple):
-    """How the program's text is parsed here."""
+    """How the program's text is parsed, when tokenrig parses it."""
 
     expected: Expected
-    # Special tokens that are no part of it.
+    # Special tokens that are removed from the text first.
     strays: re.Pattern[str]
     # Whether all of the reasoning is in that text.
     counts_reasoning: bool

@@ -1,4 +1,4 @@
-"""The connections to one run of a program."""
+"""The HTTP client for one process of a program, over its Unix socket."""
 
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
@@ -20,10 +20,10 @@ NO_ROUTE = "missing_route"
 OTHER_VERSION = "Install a recent version, or start it yourself and use the openai engine."
 # llama-server may drop a connection after a stream, just as the next request is written to it.
 _ONE_USE = {"connection": "close"}
-# Beside one for each slot. A Unix socket refuses connections beyond its backlog, where TCP would
-# make them wait, and llama-server's backlog is 512.
+# Connections beyond one for each slot. A Unix socket refuses connections beyond its backlog, where
+# TCP would make them wait, and llama-server's backlog is 512.
 _SPARE_CONNECTIONS = 64
-# vLLM closes a connection that has idled for 5 s, and a request can cross with that.
+# vLLM closes a connection that has idled for 5 s, and a request sent at that moment is lost.
 _KEEP_S = 4
 
 
@@ -73,7 +73,9 @@ class Client(RemoteEngine):
 
     @contextlib.contextmanager
     def _expecting(self, path: str) -> Iterator[None]:
-        """Passed on as it is, a 404 would tell our client that its model doesn't exist."""
+        """Reports a missing route as the program's fault. Our client would take a 404 for its
+        model.
+        """
         try:
             yield
         except TokenrigError as error:

@@ -1,4 +1,4 @@
-"""What of the configuration, and of our own environment, reaches a program."""
+"""Decides which settings, and which of our environment variables, reach a program."""
 
 import os
 import re

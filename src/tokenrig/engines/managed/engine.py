@@ -53,7 +53,7 @@ _FIRST_TOKEN_WAIT_S = 5
 
 
 def shortened(row: bytes, dimensions: int | None) -> bytes:
-    """llama-server ignores `dimensions`, and vLLM takes it only for some models."""
+    """Cuts a vector to `dimensions`, which llama-server ignores and vLLM takes for few models."""
     width = len(row) // 4
     if dimensions is None or dimensions == width:
         return row
@@ -66,7 +66,7 @@ def shortened(row: bytes, dimensions: int | None) -> bytes:
 
 
 def explained(error: TokenrigError, context: int) -> TokenrigError:
-    """llama-server's own words for a long input are a 500 that asks for a larger batch."""
+    """Rewords llama-server's error for a long input: a 500 that asks for a larger batch."""
     if error.status not in (400, 500) or not _TOO_LONG.search(error.message):
         return error
     return InvalidInput(

@@ -1,8 +1,9 @@
-"""An outline in llama.cpp's grammar language.
+"""Writes a grammar tree in GBNF, llama.cpp's grammar language, and continues such a grammar.
 
-llama-server begins a grammar afresh with each request, so a reply that is continued in another
-request needs this one. The text is read as llama.cpp reads it: there is a stack for each way in
-which the grammar can have produced it, and a stack holds what that way still expects.
+llama-server begins a grammar afresh with each request. So a reply that is continued in another
+request needs the `remainder` of its grammar after the text so far. That text is read as llama.cpp
+reads it: there is a stack for each way in which the grammar can have produced it, and a stack holds
+what that way still expects.
 """
 
 import copy
@@ -29,7 +30,7 @@ from tokenrig.protocol.upstream.failures import bad_reply
 _KEPT = 512
 _FIELD = "generation_settings/grammar"
 _UNLIKELY = "~"
-# What it most often fails on: escapes that it doesn't know, and counts in the thousands.
+# The keywords that llama-server most often fails on, by unknown escapes or counts in the thousands.
 _FRAIL = ("pattern", "maxLength", "maxItems", "minLength", "minItems", "items")
 _ANY: Node = {"type": ["object", "array", "string", "number", "boolean", "null"]}
 _CLASSES = {r"\d": "0-9", r"\w": "A-Za-z0-9_", r"\s": " "}
@@ -49,9 +50,10 @@ _CLASSES |= {r"\D": "A-Za-z _.,:;/@", r"\W": " .,:;/@", r"\S": "A-Za-z0-9_.,:;/@
 
 
 class Grammars:
-    """llama-server takes a schema or a grammar, and no grammar with a schema in it.
+    """Has llama-server convert JSON schemas to GBNF.
 
-    But it tells which grammar it made of a schema, for the price of a token.
+    It takes a schema or a grammar, but no grammar with a schema in it. However, a request for one
+    token reveals which grammar it made of a schema.
     """
 
     def __init__(self) -> None:
@@ -93,7 +95,7 @@ async def _converted(requested: RequestedSchema, ask: Ask) -> str:
 
 
 async def _sound_grammar(schema: Node, ask: Ask) -> str | None:
-    """It makes some grammars that it can't read, and then generates freely. So each is tried."""
+    """Tries each grammar out: llama-server makes some that it can't read, and ignores them."""
     body = {"prompt": [0], "n_predict": 1, "temperature": 0}
     try:
         made = await ask("/completion", body | {"json_schema": schema, "response_fields": [_FIELD]})
@@ -107,7 +109,10 @@ async def _sound_grammar(schema: Node, ask: Ask) -> str | None:
 
 
 def _respelt(pattern: str) -> str:
-    """It wants both anchors, and some versions know neither lazy counts nor most escapes."""
+    """Rewrites a pattern for llama-server, which needs both anchors.
+
+    Some versions know neither lazy counts nor most escapes.
+    """
 
     def in_class(found: re.Match[str]) -> str:
         escape = found[0]

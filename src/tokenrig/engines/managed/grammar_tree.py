@@ -1,7 +1,7 @@
-"""What a reply may be, in terms that the grammars of both programs have.
+"""The grammar of a reply as a small tree, from which GBNF and vLLM's structural tags are written.
 
-Neither takes the grammar that the local engines use: llama-server is seldom built with llguidance,
-and vLLM keeps one grammar library for all requests, which by default is XGrammar.
+Neither program takes the grammar that the local engines use: llama-server is seldom built with
+llguidance, and vLLM keeps one grammar library for all requests, which by default is XGrammar.
 """
 
 import re
@@ -61,7 +61,7 @@ _DIGIT = Either(tuple("0123456789"))
 def reply_tree(
     rules: Rules, narrowed: Callable[[RequestedSchema], RequestedSchema]
 ) -> GrammarTree | None:
-    """None if any text will do."""
+    """The tree for these rules, or None if any text will do."""
     format, opened = rules.format, rules.opened
     tools = {name: narrowed(requested) for name, requested in rules.tools.items()}
     calls = _calls(format.calls[0], tools, rules.many) if tools else None
@@ -108,7 +108,11 @@ def schemas_in(tree: GrammarTree) -> Iterator[Json]:
 
 
 def _trigger(syntax: Syntax, strict: bool) -> str | None:
-    """Ordinary JSON may begin as an unmarked call does, and is given up only for a strict tool."""
+    """The text that must be followed by a valid call.
+
+    Ordinary JSON may begin as an unmarked call does, so such calls are enforced only for a strict
+    tool.
+    """
     if not syntax.unmarked:
         return syntax.trigger
     return _NAMING if strict and isinstance(syntax.body, Envelope) else None

@@ -29,14 +29,14 @@ _TEMPLATE_FIELDS = ("model", "messages", "tools", "tool_choice", "chat_template_
 
 @dataclass(frozen=True)
 class LaunchPlan:
-    """Known before the start."""
+    """How to start the program, and what it is expected to need."""
 
     task: Task
-    # They follow the command, and come before the user's `args`.
+    # These follow the command, and come before the user's `args`.
     arguments: list[str]
     # The user's `env` wins over these.
     variables: dict[str, str]
-    # An estimate.
+    # An estimate, in bytes.
     memory: int
     on_gpu: bool
     # What the model allows, if the context was fitted to the free memory.
@@ -44,7 +44,7 @@ class LaunchPlan:
 
 
 class ProgramInfo(NamedTuple):
-    """Known once it has started."""
+    """What the program reports once it has started."""
 
     context: int
     vocabulary_size: int | None
@@ -71,7 +71,7 @@ class Program(ABC):
     folder_variable: ClassVar[str]
     # A route that is answered only between two steps of the model.
     step_route: ClassVar[str | None] = None
-    # If not, we match stop strings.
+    # Whether its reply says which stop string ended it. If not, we match stop strings ourselves.
     names_stop: ClassVar[bool] = True
     schema_support: ClassVar[SchemaSupport]
     # Flags that take effect only if the program itself writes a chat's prompt and reads its reply.
@@ -113,7 +113,7 @@ class Program(ABC):
 
     @abstractmethod
     def count_tokens(self, body: Fields) -> None:
-        """Has every chunk tell how many tokens there have been."""
+        """Changes the body so that every chunk reports the number of tokens so far."""
 
     @abstractmethod
     async def keep_markup(self, client: Client, format: Format) -> Fields:
@@ -136,7 +136,7 @@ class Program(ABC):
         return (await self.encode_text(client, "a" + character, add_start=False))[len(before) :]
 
     def was_given(self, *flags: str) -> bool:
-        """Or a flag that begins as one of these."""
+        """Whether the user's settings pass a flag that is, or begins with, one of these."""
         settings, prefix = self.launch.settings, self.reserved.variable_prefix
         words = [*settings.command, *settings.args]
         if prefix:
@@ -162,7 +162,10 @@ class Program(ABC):
 
 
 def _bare(part: Fields) -> Fields:
-    """Given a `uuid`, vLLM fetches a URL from any part, and serves the image to later requests."""
+    """A part with only its content.
+
+    Given a `uuid`, vLLM fetches a URL from any part, and serves the image to later requests.
+    """
     return {name: part[name] for name in ("type", part["type"]) if name in part}
 
 

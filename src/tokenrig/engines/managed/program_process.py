@@ -1,4 +1,4 @@
-"""One run of a program, from its start on a private socket to its end."""
+"""One process of a program, from its start on a private socket to its exit."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ from tokenrig.protocol.urls import ApiAddress
 log = logging.getLogger("tokenrig")
 
 _KEPT, _SHOWN, _CAUSES = 500, 10, 3
-# An older error is some request's own, and no cause of the end.
+# An error that was logged longer ago than this belongs to some request, and did not cause the exit.
 _RECENT_S = 20
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _CAUSE = re.compile(r"\b\w*(Error|Exception): .*|GGML_ASSERT.*")
@@ -123,11 +123,11 @@ class ProgramProcess:
             cause = f"{spec.command[0]} could not be run: {error.strerror}."
             raise Unavailable(f"{cause} Check that it runs from a shell.") from None
         self._users = 0
-        # Checks that it has had work for and shown no progress.
+        # The health checks in a row during which it had work and showed no progress.
         self._silent_checks = 0
         self._is_hung = False
         self._dying = asyncio.Event()
-        # Why it gives no more service.
+        # Why it can no longer serve, once that is so.
         self.failure: TokenrigError | None = None
         self._failed = asyncio.Event()
 
@@ -252,7 +252,8 @@ class ProgramProcess:
         timeout = seconds(self._spec.settings.step_timeout)
         step_route = self._spec.program.step_route
         pause, unhealthy = timeout / _CHECKS, 0
-        # Not by the clock: time in which we were stopped, and read nothing, is not the program's.
+        # Checks are counted in place of seconds, so that time in which we were suspended doesn't
+        # count.
         while max(unhealthy, self._silent_checks) <= _CHECKS:
             # A prompt that is being read shows no progress to us, but the steps go on.
             stepping = step_route is not None and self._users > 0 and self._silent_checks > 0

@@ -22,12 +22,12 @@ _MAX_OVERFLOWS = 3
 
 
 class Reply:
-    """Fetched with one request."""
+    """A reply that is fetched with one request."""
 
     def __init__(self, route: str, body: Fields, cache_tokens: int) -> None:
         self._route = route
         self._body = body
-        # The most that its next request can take.
+        # The most cache tokens that its next request can take.
         self.cache_tokens = cache_tokens
 
     async def chunks(self, client: Client, trace: Mapping[str, str]) -> AsyncGenerator[bytes]:
@@ -91,7 +91,7 @@ class ReplyInParts(Reply):
         self.cache_tokens = len(self._body["prompt"]) + self._written + self._next_part()
 
     def _next_part(self) -> int:
-        """Each doubles the reply, so the work stays linear even if none finds its cache again."""
+        """Each part doubles the reply, so the work stays linear even if the cache never matches."""
         return min(max(self._first_part, self._written), self._limit - self._written)
 
     async def _next_body(self, client: Client) -> Fields:

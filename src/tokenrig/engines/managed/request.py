@@ -1,9 +1,10 @@
-"""A request in a program: a reply of its own for each choice, joined into one stream.
+"""Runs a request on a program, with one reply for each choice, and queues it until it fits.
 
-Inside the program, a queued request would run into its time limits. And when llama-server's cache
-overflows, it fails every request that it is working on.
+The queue is ours, because inside the program a queued request would run into its time limits. And
+when llama-server's cache overflows, it fails every request that it is working on.
 
-llama-server takes no more choices than it has slots, and gives them all the same seed.
+Choices are sent separately, because llama-server takes no more choices than it has slots, and gives
+them all the same seed.
 """
 
 import asyncio
@@ -33,6 +34,8 @@ log = logging.getLogger("tokenrig")
 
 
 class AdmissionQueue:
+    """Admits requests in order of arrival, while there are slots and cache tokens for them."""
+
     def __init__(self, slots: int, tokens: int | None) -> None:
         self._slots = slots
         self._tokens = tokens
@@ -49,9 +52,11 @@ class AdmissionQueue:
 
     @contextlib.asynccontextmanager
     async def reserve(self, tokens: int) -> AsyncIterator[Callable[[int], Awaitable[None]]]:
-        """Gives a function that trades the place for one of another size, ahead of the queue.
+        """Waits for a slot and `tokens` of cache, and yields a function that resizes the
+        reservation.
 
-        The old place is given up first, so that no two can wait for each other's.
+        Resizing goes ahead of the queue. It first gives the old reservation up, so that no two
+        requests can wait for each other.
         """
         loop = asyncio.get_running_loop()
         turn: asyncio.Future[None] = loop.create_future()

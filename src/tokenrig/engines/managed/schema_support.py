@@ -1,4 +1,4 @@
-"""What of a JSON schema a program enforces. Both pass over some keywords and say nothing."""
+"""Which keywords of a JSON schema a program enforces. Both programs silently ignore some."""
 
 import re
 from dataclasses import dataclass, replace
@@ -25,7 +25,9 @@ class SchemaSupport:
     bounded: frozenset[str]
 
     def narrowed(self, requested: RequestedSchema) -> RequestedSchema:
-        """Without what can't be enforced, or if it is strict an error that names the keyword."""
+        """The schema without what can't be enforced. For a strict one, raises and names the
+        keyword.
+        """
         return replace(requested, schema=fit(requested, self._takes))
 
     def _takes(self, schema: Node) -> bool:

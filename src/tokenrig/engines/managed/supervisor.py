@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 # The wait before each restart in a row. The failure after the last is final.
 BACKOFF_S: tuple[float, ...] = (0.5, 2, 8)
-# A run that has lasted this long begins the count again.
+# A process that has lasted this long resets the count of failures.
 STEADY_S = 60.0
 GRACE_S = 5.0
 
@@ -28,7 +28,7 @@ class Supervisor:
         self._spec = spec
         self._on_lost = on_lost
         self._process: ProgramProcess | None = None
-        # Set while the run takes requests, and for good once there is a `_refusal`.
+        # Set while the process takes requests, and for good once there is a `_refusal`.
         self._settled = asyncio.Event()
         self._refusal: str | None = None
         self._last_failure = ""
@@ -38,7 +38,7 @@ class Supervisor:
         return 0 if self._process is None else self._process.resident_bytes()
 
     def watch(self) -> None:
-        """From now on it takes requests."""
+        """Starts taking requests, and restarting the process when it is lost."""
         self._settled.set()
         self._watcher = asyncio.create_task(self._watch())
 
@@ -59,7 +59,7 @@ class Supervisor:
             yield process
 
     async def ask(self, question: Callable[[Client], Awaitable[T]]) -> T:
-        """For what is harmless to repeat: if it finds the program gone, it waits for the next."""
+        """Asks what is harmless to repeat. If the process dies, the next one is asked."""
         process: ProgramProcess | None = None
         try:
             async with self.using() as process:

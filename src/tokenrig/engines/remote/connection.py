@@ -1,4 +1,4 @@
-"""Where a remote is, and the connections to it."""
+"""The settings of a remote, and the pool of connections to it."""
 
 import os
 import ssl
@@ -17,7 +17,8 @@ from tokenrig.protocol.sse import MAX_EVENT_BYTES
 from tokenrig.protocol.urls import ApiAddress
 
 CONNECT_TIMEOUT = 10
-# Many servers close a connection that has idled for 5 s, and a request can cross with that.
+# Seconds to keep an idle connection. Many servers close one after 5 s, and a request that is sent
+# at that moment is lost unless it can be retried.
 _KEEP_WITHOUT_RETRIES, _KEEP = 4, 30
 _USUAL_HEADERS = {
     "User-Agent": f"tokenrig/{__version__}",
@@ -32,9 +33,9 @@ class Upstream:
     # What messages call it, as the subject of a sentence.
     name: str
     address: ApiAddress = field(repr=False)
-    # Its name for the model. None sends no name.
+    # The remote's name for the model. None sends no name.
     model: str | None = None
-    # With the key. Their values are hidden in errors.
+    # These include the API key. Their values are hidden in errors.
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     retries: int = 2
     # Seconds for a whole request, with its retries.
@@ -44,7 +45,7 @@ class Upstream:
     ca_bundle: str | None = None
     # Whether HTTPS_PROXY, HTTP_PROXY and NO_PROXY apply.
     use_proxy: bool = True
-    # None goes by the model's name, and by what the remote says of max_tokens.
+    # If None, the model's name decides, and then what the remote says of max_tokens.
     reasoning_model: bool | None = None
     # For `EngineInfo`.
     engine: str = "openai"
@@ -61,7 +62,7 @@ class ConnectionPool:
         self._tls = _tls(upstream.ca_bundle)
         self._given = {name.lower() for name in upstream.headers}
         self._headers = self._unless_given(_USUAL_HEADERS) | dict(upstream.headers)
-        # aiohttp's own reading takes a thread for each request, and also sends .netrc's keys.
+        # aiohttp's `trust_env` would take a thread for each request, and send the keys in .netrc.
         proxy = find_proxy(upstream.address, os.environ) if upstream.use_proxy else None
         self.proxy = proxy.url if proxy else None
         login = proxy and proxy.authorization

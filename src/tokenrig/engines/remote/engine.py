@@ -1,4 +1,4 @@
-"""The `openai` and `azure` engines, and the way to any other server that speaks their API."""
+"""The `openai` and `azure` engines, which serve a model of any server with OpenAI's API."""
 
 import contextlib
 import logging
@@ -36,12 +36,12 @@ log = logging.getLogger("tokenrig")
 # What was learnt of a remote is forgotten after so many seconds. Providers change, and a request
 # may have passed at its second try by chance.
 _MEMORY_S = 3600
-# Clients choose some of what the log says of changes, so its memory needs a bound.
+# Each change is logged once. Clients influence the texts, so the set of them needs a bound.
 _MAX_LOGGED = 64
 
 
 class RemoteStream:
-    """Reads only when it is read, so a slow client slows the remote and nothing piles up here."""
+    """Reads the remote only on demand, so a slow client slows it and nothing piles up here."""
 
     _reader: ReplyReader
 
@@ -124,7 +124,7 @@ async def start(launch: Launch) -> "RemoteEngine":
 
 
 class RemoteEngine:
-    """It belongs to the event loop of its first request."""
+    """It must be used only on the event loop of its first request."""
 
     activity = None
 
@@ -223,7 +223,7 @@ class RemoteEngine:
     def _posting(
         self, route: str, negotiation: Negotiation, trace: Mapping[str, str]
     ) -> Iterator[RemoteRequest]:
-        """A failure closes the exchange."""
+        """Yields a request that the caller must close, unless an exception has closed it here."""
 
         async def respell(refusal: TokenrigError) -> bytes | TokenrigError:
             again = await off_loop_if_large(lambda: negotiation.retry_after(refusal))
@@ -249,7 +249,7 @@ class RemoteEngine:
 
 
 class ToolPromptEngine(RemoteEngine):
-    """A remote with a `tool_format`."""
+    """A remote with a `tool_format`: tools go into its prompt, and calls come from its text."""
 
     def __init__(self, upstream: Upstream, tool_prompter: ToolPrompter) -> None:
         super().__init__(upstream)

@@ -40,7 +40,7 @@ _LINGER = 1.0
 
 
 def _connection_error(pool: ConnectionPool, fault: Exception) -> TokenrigError:
-    """aiohttp's own texts are not used: they repeat URLs, which may hold keys."""
+    """Explains a failure to connect or read. aiohttp's texts repeat URLs, which may hold keys."""
     name, remedy = pool.upstream.name, pool.upstream.unreachable_remedy
     if pool.proxy:
         remedy += " The environment names a proxy for it: NO_PROXY lists the hosts that need none."
@@ -92,7 +92,7 @@ def _cause(error: OSError) -> str:
 
 
 class RemoteRequest:
-    """Whoever makes one must close it. One timer serves both time limits, and no read moves it."""
+    """The caller must close it. One timer serves both timeouts, and no read resets it."""
 
     def __init__(
         self,
@@ -105,16 +105,15 @@ class RemoteRequest:
         streamed: bool = False,
         respell: Callable[[TokenrigError], Awaitable[bytes | TokenrigError]] | None = None,
     ) -> None:
-        """`respell` is given a refusal. It answers with another body to send at once, or with the
-        error to go on with."""
+        """`respell` takes a refusal, and returns another body to send or the final error."""
         self._pool, self._upstream = pool, pool.upstream
         self._method, self._url, self._body, self._trace = method, url, body, trace
         self._respell = respell
         self._retries = 0
         self._memory = CURRENT.get()
-        # What has been read, and has not yet become events.
+        # The bytes that have been read and have not yet become events.
         self._held = 0
-        # Those of the last answer's headers that our client gets.
+        # The headers of the last response that are passed on to our client.
         self.headers: dict[str, str] = {}
         self._response: aiohttp.ClientResponse | None = None
         self._scope: asyncio.Timeout | None = None
@@ -145,8 +144,10 @@ class RemoteRequest:
             await self.wait_to_retry(error, should_retry)
 
     async def read(self) -> bytes:
-        """The next bytes of the body, and none at its end. They count against the request's
-        allowance until `release`, so that endless replies are bounded in total too."""
+        """The next bytes of the body, or b"" at its end.
+
+        They count against the request's memory until `release`, which bounds endless replies.
+        """
         data = await self._read()
         try:
             self._memory.take(len(data), "Ask for less at a time")
@@ -169,7 +170,8 @@ class RemoteRequest:
         try:
             return await content.readany()
         except FAULTS as fault:
-            # aiohttp raises ahead of what came before the fault, and has no public way to that.
+            # aiohttp raises before it returns the bytes that preceded the fault, and has no public
+            # way to get them.
             if not self._aborted and (data := content._read_nowait(-1)):
                 return data
             raise self._aborted or _connection_error(self._pool, fault) from None

@@ -1,4 +1,4 @@
-"""From a model's settings to its remote."""
+"""Builds and checks the `Upstream` that a model's settings describe."""
 
 from collections.abc import Mapping
 

@@ -74,7 +74,10 @@ class ToolPrompter:
     def _extra(
         self, given: dict[str, Any], before: Sequence[Message], after: Sequence[Message]
     ) -> dict[str, Any]:
-        """A message's unknown fields follow it. Tools, calls and results have become text."""
+        """Moves each message's unknown fields to its new index.
+
+        Those of tools, calls and results are lost, since these have become text.
+        """
         extra = dict(given)
         lost = bool(extra.pop("tools", None))
         moved = {}
@@ -94,13 +97,13 @@ class ToolPrompter:
 
 
 def _thinking_is_off(request: Generation, chat: Conversation) -> bool:
-    """A template that is told so closes the reasoning that it would have left open."""
+    """Whether the request turns reasoning off, so that the prompt no longer opens it."""
     switches = [chat.template_options.get(name) for name in ("enable_thinking", "thinking")]
     return False in switches or (request.reasoning_effort == "none" and True not in switches)
 
 
 def _places(before: Sequence[Message], after: Sequence[Message]) -> dict[int, int]:
-    """Where each message is now, as far as that can be told."""
+    """Maps each message's old index to its new one, where that can be told."""
     places: dict[int, int] = {}
     for role in {message.role for message in before}:
         old = [i for i, message in enumerate(before) if message.role == role]
@@ -114,10 +117,11 @@ def _places(before: Sequence[Message], after: Sequence[Message]) -> dict[int, in
 
 
 class ParsedStream:
-    """What the server has itself marked as reasoning, a call or a refusal stays that.
+    """Parses calls and reasoning out of a remote's text.
 
-    The server must not be sent `stops`. Once they have ended every choice the stream is closed,
-    and the `Usage` is empty unless the server's has come.
+    What the server has itself marked as reasoning, a call or a refusal is passed through. The
+    server must not be sent `stops`. Once they have ended every choice the stream is closed, and the
+    `Usage` is empty unless the server's has come.
     """
 
     def __init__(
@@ -204,7 +208,7 @@ class _Choice:
         return self._finish(Finish(self._index, "error"))[:-1]
 
     def is_past_its_stop(self, event: Event) -> bool:
-        """A whole reply's logprobs all come before its text."""
+        """Whether it is a logprob after the stop string. An unstreamed reply sends those early."""
         if not isinstance(event, Logprobs):
             return False
         return event.choice == self._index and event.offset >= self._characters
@@ -248,7 +252,7 @@ class _Choice:
 
 
 def _joined(events: list[Event]) -> list[Event]:
-    """So that text which came as one piece leaves as one."""
+    """Merges neighbouring events of one kind, so that one piece of text stays one piece."""
     if len(events) < 2:
         return events
     joined: list[Event] = []

@@ -27,6 +27,7 @@ class Demand(NamedTuple):
 
 
 def stated(record: Record) -> Quota | None:
+    """The limits that a reply's headers state, if any."""
     headers = record.transcript.headers if record.transcript else {}
 
     def limit(unit: str) -> int | None:
@@ -52,7 +53,7 @@ def refusal(record: Record) -> Cause | None:
 
 
 def share(quota: Quota | None, demand: Demand | None) -> tuple[float, Cause] | None:
-    """Of the stated limit that the demand comes nearest to."""
+    """The largest fraction of a stated limit that the demand takes, and which limit that is."""
     if quota is None or demand is None:
         return None
     requests = demand.requests_per_s * WINDOW_S

@@ -71,7 +71,7 @@ def reader_for(endpoint: Endpoint) -> ChunkReader:
 
 
 class Reply:
-    """A reply that failed still has the chunks that came before."""
+    """One exchange's reply, parsed. A reply that failed still has the chunks that came before."""
 
     def __init__(self, exchange: Exchange, endpoint: Endpoint = "chat") -> None:
         embeddings = endpoint == "embeddings"
@@ -98,7 +98,7 @@ class Reply:
             self.failure = Failed(str(error.code), error.message)
 
     def choices(self) -> list["Reply"]:
-        """Of a reply that succeeded: one for each choice, with its share of the tokens."""
+        """Splits a successful reply into one for each choice, with its share of the tokens."""
         if not self._has_several_choices:
             return [self]
         found: dict[int, Reply] = {}

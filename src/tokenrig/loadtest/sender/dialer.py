@@ -29,7 +29,7 @@ _OUR_OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUF
 
 
 class _TunnelRefused(Exception):
-    """Its message goes on from "The proxy"."""
+    """Its message completes a sentence that begins "The proxy"."""
 
 
 class _Handshake(asyncio.Protocol):
@@ -73,8 +73,10 @@ async def _open_tunnel(
 
 
 class Dialer:
-    """Some servers promise keep-alive, then close after each stream. A request written at that
-    moment is lost and can't be retried, so none is risked until one connection has stayed open.
+    """Opens connections, and finds out whether the server really keeps them alive.
+
+    Some servers promise keep-alive, then close after each stream. A request written at that moment
+    is lost and can't be retried, so no connection is reused until one has stayed open.
     """
 
     def __init__(self, route: Route, timeouts: Timeouts, reply_bytes: int = sys.maxsize) -> None:
@@ -82,7 +84,7 @@ class Dialer:
         self._resources = Resources(reply_bytes)
         self._route = route
         self._address = route.address
-        # Whom the socket is opened to.
+        # Where the socket is opened to: the proxy, or else the server.
         self._hop = route.proxy.address if route.proxy else route.address
         self._timeouts = timeouts
         self._connect_timeout_s = min(_CONNECT_S, timeouts.total_s)

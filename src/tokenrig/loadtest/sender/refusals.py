@@ -1,4 +1,4 @@
-"""What to do when the server says no: wait, or give up on a run that can't work."""
+"""What a sender does about refusals: wait, or report that the run cannot work."""
 
 import asyncio
 import re
@@ -11,14 +11,15 @@ from tokenrig.loadtest.rows import Endpoint
 from tokenrig.loadtest.sender.messages import Accepted, Doubt
 from tokenrig.protocol.retry_after import parse_retry_after
 
-# Without it, a timed level would spin on a server that has gone, or that names no time to wait.
+# Without a pause, a timed level would spin on a server that has gone, or that names no wait.
 _USUAL_PAUSE_S = 0.1
 _NOT_NOW = (408, 409, 425, 429)
 _BAD_REQUEST = (400, 413, 422)
-# Failures weigh towards proof that a run is hopeless: it takes one, three or twenty-five.
+# Each failure adds a weight, and a total of `_PROOF` shows that the run cannot work. That takes
+# one, three or twenty-five failures, by their kind.
 _PROOF, _MAY_BE_ONE_REQUEST, _MAY_BE_OVERLOAD = 75, 25, 3
 _NO_CONNECTION = ("connect", "tls", "proxy")
-# Some servers say these under status 200 or 500.
+# Errors that no retry mends, which some servers send with status 200 or 500.
 _LASTING_ERROR = re.compile(
     r"model.{0,200}(not found|not exist)|(unknown|invalid|no such) model|api.key|unauthori", re.I
 )
@@ -36,11 +37,11 @@ def pause_after(exchange: Exchange) -> float:
 
 
 class Trial:
-    """Tells a wrong URL, key or model from a server under strain.
+    """Tells a wrong URL, key or model from an overloaded server.
 
-    It doubts a run that is refused for a lasting reason before any request was accepted. Refusals
-    come faster than answers, so it first waits for the requests still under way. The run decides,
-    since another sender may have had better luck.
+    It sends a `Doubt` if requests are refused for a lasting reason before any was accepted.
+    Refusals come faster than answers, so it first waits for the requests still under way. The
+    runner decides whether to stop, since another sender may have been accepted.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class Trial:
         self._cleared = asyncio.Event()
 
     async def hold(self) -> None:
-        """Waits while the run is under suspicion: for ever, if it is hopeless."""
+        """Waits while the run is in doubt, which is for ever if no request is ever accepted."""
         if self._suspect is not None:
             await self._cleared.wait()
 

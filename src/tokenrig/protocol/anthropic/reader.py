@@ -33,7 +33,7 @@ _FINISHES = {
 
 
 class _Block(msgspec.Struct):
-    """Or a delta, of a block or of the message."""
+    """A content block, or the delta of a block or of the message."""
 
     type: str = ""
     text: str | None = None
@@ -77,7 +77,8 @@ class MessagesReader(ChunkReader):
     last_event = "message_stop"
 
     def __init__(self) -> None:
-        # Computed, written to the cache, and read from it. Their sum is the prompt.
+        # Prompt tokens that were computed, written to the cache and read from it. The prompt's size
+        # is their sum.
         self._inputs: list[int | None] = [None, None, None]
         self._usage = ReportedUsage()
 

@@ -24,7 +24,7 @@ from tokenrig.protocol.translated import TranslatedBody, dispensable, hosted_too
 _BILLING = re.compile(r"\s*x-anthropic-billing-header:[^\n]*\s*", re.I)
 _KINDS = "text, image, document, search_result, thinking, tool_use or tool_result"
 
-# A budget of fewer tokens is read as this effort. Any other is high.
+# A thinking budget under each of these sizes is read as that effort. A larger one is "high".
 _EFFORTS = {4096: "low", 16384: "medium"}
 
 
@@ -51,7 +51,7 @@ class GivenBlock(msgspec.Struct, frozen=True):
     tool_name: str | None = None
     signature: Any = None
     data: Any = None
-    # These say nothing to a model. The SDK's helpers add `parsed_output`.
+    # These are accepted but never reach the model. The SDK's helpers add `parsed_output`.
     cache_control: Any = None
     citations: Any = None
     caller: Any = None

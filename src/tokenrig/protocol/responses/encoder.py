@@ -40,7 +40,7 @@ class ResponseEncoder(BlockEncoder):
         self._body = body
         self._request_tools = body.request_tools()
         self._sent = 0
-        # Of the open item: what its events are named after, and the fields that point to it.
+        # The prefix of the open item's event names, and the fields that identify it in an event.
         self._stream = ""
         self._place: dict[str, Any] = {}
         self._scores: list[ChatTokenLogprob] = []
@@ -148,7 +148,10 @@ class ResponseEncoder(BlockEncoder):
         self._emit("response.output_item.done", output_index=self._place["output_index"], item=item)
 
     def _cite(self, part: shapes.OutputText) -> None:
-        """A chat's citations count from the start of all its text, so they fit only a sole part."""
+        """Adds a remote's citations to the text, if the reply has just one text part.
+
+        In the chat format, a citation's offsets count from the start of all the text.
+        """
         self._texts += 1
         given = self._extras.message.get("annotations")
         if given and self._texts == 1 and all(block.kind != "text" for block in self._blocks):

@@ -42,7 +42,7 @@ class _Item(msgspec.Struct):
     summary: list[_Part] | None = None
     call_id: str | None = None
     name: str | None = None
-    # A hosted tool's may be an object.
+    # The arguments of a hosted tool may be an object.
     arguments: Any = None
     input: Any = None
 

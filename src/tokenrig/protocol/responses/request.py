@@ -49,7 +49,7 @@ class InputPart(msgspec.Struct, frozen=True):
     detail: str | None = None
     file_data: str | None = None
     filename: str | None = None
-    # These say nothing to a model. The SDK's helpers add `parsed`.
+    # These are accepted but never reach the model. The SDK's helpers add `parsed`.
     annotations: Any = None
     logprobs: Any = None
     parsed: Any = None
@@ -66,7 +66,7 @@ class InputItem(msgspec.Struct, frozen=True):
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
-    # Of any type here, so that a hosted tool's item is refused as that.
+    # Any type is accepted here, so that a hosted tool's item gets the error about hosted tools.
     arguments: Any = None
     input: Any = None
     output: Content | dict[str, Any] | None = None
@@ -127,7 +127,7 @@ def _call(item: InputItem, arguments: str, place: str) -> ToolCall:
 
 
 def _found(tools: Sequence[ResponseTool]) -> str:
-    """Only their names, since they join the request's tools."""
+    """The result of a tool search lists only names, since the tools join the request's own."""
     names = [
         full_name(member.name or member.type, tool.name if tool.tools else None)
         for tool in tools

@@ -1,4 +1,4 @@
-"""A request's tools, which all become plain functions."""
+"""The tools of a Responses request. Custom and namespaced tools all become plain functions."""
 
 import json
 import re
@@ -42,7 +42,7 @@ def custom_arguments(text: str) -> str:
 
 
 class InputReader:
-    """Gives the text out of a call's arguments as they come, the same however they are split."""
+    """Extracts a custom tool's input from its JSON arguments as they stream, however they split."""
 
     def __init__(self) -> None:
         self._unread: list[str] = []
@@ -87,7 +87,7 @@ def _unescaped(escape: str) -> str:
 
 
 def _meant(arguments: str) -> str:
-    """Of a model that gave the argument another name or place, or wrote no object at all."""
+    """The input, for a model that gave the argument another name or place, or wrote no object."""
     try:
         given = json.loads(arguments, strict=False)
     except (ValueError, RecursionError):
@@ -136,7 +136,7 @@ GivenChoice = Literal["none", "auto", "required"] | ResponseToolChoice
 
 
 class Origin(NamedTuple):
-    """How the caller knows a function."""
+    """The name and kind by which the caller knows a tool that became a function."""
 
     name: str
     namespace: str | None = None

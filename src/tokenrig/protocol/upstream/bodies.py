@@ -1,4 +1,4 @@
-"""From a request to the body that a remote is sent. What the caller left out is not sent."""
+"""Builds the body that a remote is sent for a request. What the caller left out is not sent."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ _OURS = {
 
 
 def generation_body(request: Generation, model: str | None) -> tuple[str, Fields]:
-    """Also gives the route. The body holds only plain JSON values."""
+    """The route to post to, and the body, which holds only plain JSON values."""
     first = request.prompts[0]
     if isinstance(first, Conversation):
         route, own = urls.CHAT, _chat(request, first)
@@ -118,7 +118,7 @@ def _with_extra(route: str, fields: Fields, extra: Fields) -> Fields:
 
 
 def _fill(target: Any, unknown: dict[Any, Any]) -> None:
-    """Puts unknown fields back into the items that they came in. None takes one out."""
+    """Puts unknown fields back into the items that they came in. A value of None removes one."""
     for key, value in unknown.items():
         if value is None:
             target.pop(key, None)

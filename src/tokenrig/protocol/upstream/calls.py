@@ -1,4 +1,4 @@
-"""One choice's tool calls, from the pieces in which servers send them."""
+"""Assembles one choice's tool calls from the pieces in which servers stream them."""
 
 import json
 import secrets
@@ -15,12 +15,12 @@ class _Call:
     id: str | None = None
     name: str = ""
     extra_content: Any = None
-    # The remote's own fields that its start has not given out.
+    # The remote's own fields for this call, apart from those in its `ToolCallStart`.
     own: dict[str, Any] = field(default_factory=dict)
-    # Ours, once its start has been given out.
+    # The index that we gave it. None until its `ToolCallStart` has been emitted.
     number: int | None = None
     arguments: list[str] = field(default_factory=list)
-    # How many pieces of the arguments have been given out.
+    # How many pieces of the arguments have been emitted.
     given: int = 0
 
     def note(self, own: dict[str, Any]) -> None:
@@ -55,13 +55,16 @@ class ToolCallAssembler:
 
     @property
     def own_fields(self) -> dict[str, dict[str, Any]]:
-        """By the ids that were given out."""
+        """The remote's own fields of each call, by the id in the call's `ToolCallStart`."""
         return {id_: call.own for id_, call in self._ids.items() if call.own}
 
     def add(
         self, given: GivenToolCall, own: dict[str, Any], events: list[Event], *, whole: bool
     ) -> None:
-        """`whole`: it is from an unstreamed reply, where each entry is a call of its own."""
+        """Appends to `events` what this piece completes.
+
+        `whole` means that the reply is not streamed, so that each entry is a call of its own.
+        """
         part = read_call(0, given)
         if not (part.id or part.name or part.arguments):
             if known := self._by_index.get(given.index):
@@ -101,11 +104,11 @@ class ToolCallAssembler:
         call = self._by_index.get(index)
         if call is None:
             last = self._by_index.get(None)
-            # Some servers count pieces instead of calls.
+            # Some servers raise the index for every piece, and not for every call.
             return last if last and not name and id_ in (None, "", last.id) else None
         if id_ and call.id and id_ != call.id:
             known = next((other for other in self._calls if other.id == id_), None)
-            # Some make up a new id for every piece.
+            # Some servers make up a new id for every piece.
             return known or (None if name else call)
         if name and call.name and name != call.name:
             return call if call.number is None and index is not None else None
@@ -116,7 +119,7 @@ class ToolCallAssembler:
             return
         if call.number is None:
             call.number = len(self._ids)
-            # A tool's result is matched to its call by the id.
+            # A tool's result is matched to its call by the id, so a repeated id is replaced.
             fit = call.id if call.id not in self._ids else None
             id_ = fit or f"call_{secrets.token_hex(12)}"
             self._ids[id_] = call

@@ -29,7 +29,7 @@ LIMIT_OUT_OF_RANGE = re.compile(
 _ORDINARY_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 _SHORT_CALL_ID = re.compile(r"[A-Za-z0-9]{9}")
 _LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-# Some providers take an effort, but not together with one of these.
+# Some providers accept reasoning_effort, but not together with one of these fields.
 _AT_ODDS_WITH_EFFORT = ("tools", "response_format", "temperature", "top_p", "top_k", "logprobs")
 # A client sends these back because a reply had them, or because its SDK added them.
 _OF_PAST_REPLIES = ("annotations", "citations", "images", "executed_tools", "parsed")
@@ -41,18 +41,18 @@ class Change:
     name: str
     # What it does, as a clause for a log or a result.
     words: str
-    # Gives the very same object if there is nothing to change.
+    # Returns the changed body, or the very same object if there is nothing to change.
     apply: Callable[[Fields], Fields]
-    # A regular expression for a refusal that points at it.
+    # A regular expression that matches the refusals which ask for this change.
     named_by: str
-    # What a refusal of this body shows about other bodies: that they need the change if they are
-    # of the same case. The case is the name, followed by this text, which is empty or begins
-    # with "=". None shows nothing, because the fault may lie in what this one client sent.
+    # Groups requests, so that what is learnt from one refusal applies only to similar ones. A
+    # body's case is the change's name followed by this text, which is empty or begins with "=".
+    # None means that nothing can be learnt, because the fault may lie in what this client sent.
     case: Callable[[Fields], str | None] = lambda _: ""
     chat_only: bool = True
-    # The reply may be the worse for it, so it is kept for later only if a refusal names it.
+    # It may make the reply worse, so later requests get it only if a refusal named it.
     lossy: bool = False
-    # It adds something that may itself be refused, so as a guess it is taken back if it fails.
+    # It adds something that may itself be refused, so it is undone if it was a wrong guess.
     adds: bool = False
     # Whether it is worth trying when the refusal points at nothing.
     guessed: bool = True
@@ -111,7 +111,7 @@ def _identifier(name: str) -> Change:
 
 
 def _one_of(name: str, *values: object) -> Change:
-    """A remote may take some of its values and refuse others."""
+    """For a field of which a remote may refuse only some values, so each is its own case."""
     return _field(name, lambda body: f"={body[name]}" if body[name] in values else None)
 
 
@@ -188,7 +188,10 @@ def _one_system_message(body: Fields) -> Fields:
 
 
 def _no_late_system_message(body: Fields) -> Fields:
-    """Each stays in its place, and joins a user's text beside it so that turns alternate."""
+    """Turns system messages after the first turn into user text, where they stand.
+
+    Each is joined to a neighbouring user message, so that turns still alternate.
+    """
 
     def instructs(message: object) -> bool:
         return isinstance(message, dict) and message.get("role") in ("system", "developer")

@@ -1,4 +1,4 @@
-"""A remote's embeddings."""
+"""Reads and checks the vectors in a remote's reply."""
 
 import base64
 import struct

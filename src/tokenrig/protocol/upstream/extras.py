@@ -58,13 +58,13 @@ class ExtrasReader:
         self.has_message_fields = False
 
     def read(self, data: bytes) -> list[Fields]:
-        """Takes a chunk that is known to be in OpenAI's format. Gives its choices as they came."""
+        """Takes a chunk that is known to be in OpenAI's format, and returns its untyped choices."""
         try:
             body: Fields = {} if nests_deeper(data, MOST_DEPTH) else decode_reply(data, _PLAIN)
         except MalformedChunk:
-            # A number that no float can hold, in a field that the rest of the reply does without.
+            # An unknown field holds a number too large for a float. The reply can do without it.
             return []
-        # Most servers repeat theirs in every chunk.
+        # Most servers repeat their own fields in every chunk.
         if (own := _own(body, _REPLY_FIELDS)) and own != self._last_of_reply:
             self._last_of_reply = self._within_limit(own)
             self._reply.update(own)
@@ -89,7 +89,7 @@ class ExtrasReader:
         return [self._within_limit(_own(call, _CALL_FIELDS)) for call in calls] if calls else []
 
     def signatures(self, index: int) -> list[Extras]:
-        """The choice's signatures so far, the first time that it has any."""
+        """The signatures that the choice has so far. They are returned once at most."""
         if index in self._signed or index not in self._messages:
             return []
         if not (signed := signatures_in(self._messages[index])):
@@ -98,7 +98,7 @@ class ExtrasReader:
         return [Extras(index, self._finished(signed))]
 
     def end(self, index: int, calls: dict[str, Fields]) -> list[Extras]:
-        """All of a choice's. The first choice also has those of the reply as a whole."""
+        """All the own fields of a choice. Choice 0 also gets those of the reply as a whole."""
         found = [self._messages.get(index, {}), calls, self._choices.get(index, {})]
         found += [] if index else [self._reply, self._usage]
         return [Extras(index, *map(self._finished, found))] if any(found) else []
@@ -135,7 +135,10 @@ def _extend(gathered: Fields, later: Fields) -> None:
 
 
 def _continued(name: str, earlier: Any, value: Any) -> Any:
-    """A message's field after one more piece. A piece that only repeats all of it adds nothing."""
+    """The value of a message's field after one more piece of it has been streamed.
+
+    A piece that only repeats the whole value adds nothing.
+    """
     if isinstance(value, str):
         pieces = earlier if type(earlier) is _Pieces else _Pieces()
         pieces += [] if pieces == [value] else [value]
@@ -155,7 +158,10 @@ def _continued(name: str, earlier: Any, value: Any) -> Any:
 
 
 def _add_block(blocks: list[Any], piece: Any) -> None:
-    """A signature is of a block's whole text, so the provider refuses the block in pieces."""
+    """Joins a streamed piece to the reasoning block that it continues, or starts a new block.
+
+    A signature covers a block's whole text, so the provider would refuse it back in pieces.
+    """
     if not isinstance(piece, dict):
         blocks.append(piece)
         return
@@ -185,7 +191,7 @@ def _continues(block: Fields, piece: Fields) -> bool:
 
 
 def _number(blocks: list[Any]) -> None:
-    """OpenAI's SDK would merge two blocks that have the same index into one."""
+    """Renumbers blocks that share an index, since OpenAI's SDK would merge them into one."""
     indexes = [block.get("index") if isinstance(block, dict) else None for block in blocks]
     if all(type(index) is int for index in indexes) and len(set(indexes)) < len(indexes):
         for place, block in enumerate(blocks):

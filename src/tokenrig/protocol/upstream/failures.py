@@ -1,4 +1,4 @@
-"""A remote's errors and headers as ours, and whether to try again."""
+"""Translates a remote's errors and headers into ours, and decides whether to retry."""
 
 import json
 import re
@@ -96,7 +96,7 @@ def read_error(
     status = status or _status(detail, code, kind)
     message = secrets.quote(error_message(body) + _providers_cause(detail), _LONGEST_MESSAGE)
     said = f"{code} {kind} {'' if quotes_request(message) else message}"
-    # Some servers call it their own fault, but another try would end in the same way.
+    # Some servers report a long prompt with a 5xx status, but a retry would fail in the same way.
     if status in (*OF_THE_REQUEST, 500, BAD_GATEWAY) and _TOO_LONG.search(said):
         status, code = 400, TOO_LONG
     if status == 401:
@@ -113,7 +113,7 @@ def quotes_request(message: str) -> bool:
 
 
 def passed_headers(given: Mapping[str, str], secrets: Secrets) -> dict[str, str]:
-    """Those of a reply's headers that our client gets: the rate limits, and the request's id."""
+    """The headers of a reply that are passed to our client: rate limits and the request's id."""
     headers = {name.lower(): value for name, value in given.items()}
     limits = [name for name in headers if _RATE_LIMIT.fullmatch(name)][:_MAX_HEADERS]
     passed = {name: headers[name] for name in limits}
@@ -136,7 +136,10 @@ def is_retryable(error: TokenrigError, should_retry: str | None = None) -> bool:
 
 
 def backoff(retry: int, asked: float | None, chance: float) -> float:
-    """The wait before a retry, counted from 0. `chance`, from 0 to 1, keeps clients apart."""
+    """Seconds to wait before a retry, which is counted from 0.
+
+    `asked` is the remote's Retry-After. `chance` is a random number from 0 to 1, for jitter.
+    """
     if asked is not None:
         return asked + chance * min(asked / 10, 1)
     return min(_FIRST_BACKOFF * 2.0**retry, _LONGEST_BACKOFF) * (1 - chance / 2)
@@ -162,7 +165,10 @@ def _providers_cause(detail: dict[str, Any]) -> str:
 
 
 def _word(value: object, secrets: Secrets) -> str | None:
-    """Programs read these, so a placeholder key such as "token" must not garble them."""
+    """An error's type, code or param, with keys hidden.
+
+    Programs match on these, so a placeholder key such as "token" is not hidden in them.
+    """
     if not isinstance(value, str):
         return None
     return one_line(secrets.hide_in_text(value.encode(errors="replace")).decode()) or None

@@ -2,11 +2,11 @@
 
 The gateway and the load tester both use this, each with its own way of sending:
 
-    negotiation = Negotiation(dialect, route, body)
+    negotiation = Negotiation(quirks, route, body)
     while error := send(negotiation.body):
         if not negotiation.retry_after(error):
             raise negotiation.error
-    dialect = negotiation.learnt(dialect)
+    quirks = negotiation.learnt(quirks)
 """
 
 import re
@@ -39,13 +39,14 @@ from tokenrig.protocol.urls import ApiAddress
 # How often one request is sent again in another spelling.
 MOST_RETRIES = 10
 
-# Reasoning models refuse these fields. At these values they ask for nothing.
+# Reasoning models refuse these fields. At these values, leaving them out changes nothing.
 _NEUTRAL = {"temperature": 1, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0}
-# These blame what was said, or what the model wrote. Another try might pass by mere chance.
+# These codes blame the prompt or the model's output. A changed request might pass by chance, which
+# would prove nothing about the change.
 _CONTENT_REFUSAL = re.compile(
     r"content_(filter|policy)|invalid_prompt|(inspection|tool_use|validate|parse)_failed"
 )
-# Not a part of a name or of a date.
+# A number that is not part of a model's name or of a date.
 _NUMBER = re.compile(r"(?<![\w.-])(\d{1,3}(?:,\d{3}){1,2}|\d{1,9})(?![\w-]|\.\d)( \(exclusive)?")
 # A smaller number in a refusal is a status, a position or a lower bound.
 _MIN_CAP = 512
@@ -60,14 +61,17 @@ _PROMPTS_COUNT = re.compile(
 
 
 class Dialect(msgspec.Struct, frozen=True, omit_defaults=True):
-    """All that is known of one model at one remote. msgspec can store it or send it."""
+    """What is known about the requests that one model at one remote accepts.
+
+    msgspec can store it or send it to another process.
+    """
 
     reasoning: bool = False
-    # Whether it is known to read either name for the limit. Other servers may ignore the newer
-    # name, and the reply would then have no limit.
+    # Whether it is known to read both max_tokens and max_completion_tokens. Other servers may
+    # ignore the newer name, and the reply would then have no limit.
     both_limits: bool = False
-    # Cases of `CHANGES`, and names that stand for all of a change's cases: those that it needs,
-    # and those that it has been seen to do without.
+    # The changes that it needs, and those that it has been seen to do without. Each entry is a case
+    # (see `Change.case`), or a change's name, which stands for all of its cases.
     needed: frozenset[str] = frozenset()
     needless: frozenset[str] = frozenset()
     # Changes that have saved a request without proving anything for others. They are tried first.
@@ -87,7 +91,7 @@ class Dialect(msgspec.Struct, frozen=True, omit_defaults=True):
         *,
         azure: bool = False,
     ) -> "Dialect":
-        """What is known before any request. With no `reasoning`, the model's name tells."""
+        """What is known before any request. If `reasoning` is None, the model's name decides."""
         both_limits = reasoning is None and (azure or providers.is_openai(address))
         reasoning = providers.is_reasoning_name(model) if reasoning is None else reasoning
         needed = providers.needed_changes(address, model) | ({OLDER_LIMIT} if reasoning else set())
@@ -95,7 +99,10 @@ class Dialect(msgspec.Struct, frozen=True, omit_defaults=True):
         return cls(reasoning, both_limits, frozenset(needed), frozenset(needless))
 
     def spell(self, route: str, body: Fields, preferences: Collection[str] = ()) -> Fields:
-        """`preferences` names the fields that the caller would rather lose than be refused."""
+        """The body with the changes that this remote is known to need.
+
+        `preferences` names the fields that the caller would rather lose than be refused.
+        """
         return _spell(self, route, body, preferences).body
 
     def describe(self, route: str, body: Fields, preferences: Collection[str] = ()) -> list[str]:
@@ -125,7 +132,7 @@ def _spell(
     *,
     find_options: bool = False,
 ) -> _Spelling:
-    """With `find_options`, it also finds the changes that are left to make."""
+    """Makes the needed changes. With `find_options`, also lists those that are left to try."""
     words, options, made = [], [], []
     needed_names = {case.partition("=")[0] for case in quirks.needed}
     for change in CHANGES:
@@ -160,7 +167,7 @@ class _Step(NamedTuple):
 
 
 class _Rollback(NamedTuple):
-    """A try without some inferred changes, and the refusal that led to it."""
+    """An attempt without some inferred changes, and the refusal that led to it."""
 
     options: list[_Option]
     named: bool
@@ -272,7 +279,7 @@ class Negotiation:
         )
 
     def as_sent(self) -> Dialect:
-        """A dialect with every change of `body`, proved or not, for requests that are all alike."""
+        """The quirks with every change of `body`, proved or not, for requests that are alike."""
         names = {change.name for step in self._steps for change, _ in step.options}
         named = {step.options[0].change.name for step in self._steps if step.named}
         needed, guessed = self._quirks.needed - self._undone, self._quirks.guessed
@@ -291,17 +298,20 @@ class Negotiation:
         self._spelling = spelt
 
     def _drop_limit(self, said: str) -> bool:
-        """A prompt may fit although it leaves less room than the limit, which the refusal then
-        mentions. With no limit, a chat's reply ends with the context at the latest."""
+        """Leaves the token limit out, if a refusal for length mentions it.
+
+        The prompt may fit although the prompt and the limit together don't. With no limit, a chat's
+        reply ends when the context is full at the latest.
+        """
         if self._route != urls.CHAT or limit_of(self.body) not in _numbers(said):
             return False
         self._limitless = True
         return True
 
     def _lower_cap(self, said: str) -> bool:
-        """The highest number that a refusal of tokens gives below the limit is taken for a cap."""
+        """Lowers the token limit to the highest number below it that the refusal mentions."""
         if said == self._cap_said:
-            # It was about something else.
+            # The same refusal came again, so that number was not a cap.
             self._cap = None
             self._respell()
             return False
@@ -339,7 +349,7 @@ class Negotiation:
         return bool(options)
 
     def _undo(self, options: list[_Option], refusal: TokenrigError, *, named: bool = False) -> bool:
-        """What was inferred from other requests may be the very thing that is refused."""
+        """Tries without changes inferred from other requests, which may be the cause here."""
         if not options or options in self._rolled_back:
             return False
         self._rolled_back.append(options)
@@ -348,7 +358,7 @@ class Negotiation:
         return True
 
     def _settle_rollback(self, refusal: TokenrigError) -> TokenrigError:
-        """Makes the undone changes again unless undoing them helped. Gives the refusal to meet."""
+        """Redoes the undone changes unless undoing helped. Returns the refusal to act on."""
         rollback, self._rollback = self._rollback, None
         if rollback is None or (rollback.named and not _named(rollback.options, _said(refusal))):
             return refusal
@@ -371,7 +381,7 @@ class Negotiation:
         reasons = OLDER_LIMIT in quirks.needed or OLDER_LIMIT in self._tried
         left = [o for o in left if o.change.guessed and (reasons or o.change.name != NO_EFFORT)]
         if _NOT_STORED in quirks.needless:
-            # A remote that knows the field might keep the conversation without it.
+            # A remote that knows the field might store the conversation if it were left out.
             left = [option for option in left if option.case != _NOT_STORED]
         suspected = [option for option in left if option.change.name in quirks.suspected]
         unknown = [o for o in left if (o.case or o.change.name) not in quirks.needless]

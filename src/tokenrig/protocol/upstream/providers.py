@@ -1,4 +1,4 @@
-"""What is known of each provider beforehand. `dialect.py` learns the rest from its refusals."""
+"""What is known of each provider beforehand. `negotiation.py` learns the rest from refusals."""
 
 import re
 from typing import Any
@@ -27,7 +27,7 @@ _NEEDED_CHANGES = {
 
 
 def is_reasoning_name(model: str | None) -> bool:
-    """OpenAI's own names tell. An Azure deployment's or a gateway's need not."""
+    """Whether it is OpenAI's name for a reasoning model. Azure and gateways may use other names."""
     return bool(REASONING_NAME.fullmatch(model or ""))
 
 

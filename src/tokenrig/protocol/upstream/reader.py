@@ -174,7 +174,7 @@ _MAX_PLAIN_MISSES = 4
 
 
 class ReplyReader:
-    """Its events keep their contract whatever the remote sends, and however the bytes are split.
+    """Reads one reply. Its events are well formed whatever the remote sends, however it is split.
 
     Every `Finish` waits for the end of the reply. Azure's asynchronous filter can still overrule
     one, and some servers send one after each tool call.
@@ -189,7 +189,7 @@ class ReplyReader:
         event_bytes: int = sse.MAX_EVENT_BYTES,
         extras: bool = False,
     ) -> None:
-        """`streamed`: the reply's type says that it is a stream. If not, its first byte tells.
+        """`streamed` says that the content type is a stream's. If not, the first byte decides.
 
         With `extras`, the remote's own fields become events too.
         """
@@ -212,7 +212,7 @@ class ReplyReader:
         self._logprobs: dict[int, _LogprobReader] = {}
         self._usage = GivenUsage()
         self._timings: Timings | None = None
-        # Once it has ended, well or with `error`, it takes no more bytes.
+        # Set when the reply has ended, with or without `error`. No more bytes may be fed.
         self.ended = False
         # The caller raises this after it has passed on the events that `feed` last returned.
         self.error: TokenrigError | None = None
