@@ -17,7 +17,7 @@ class Counting(RequestStore):
         return rows
 
 
-def test_a_look_reads_the_newest_requests_and_still_finds_a_straggler(home, monkeypatch):
+def test_a_refresh_reads_the_newest_requests_and_still_finds_a_straggler(home, monkeypatch):
     monkeypatch.setattr(live_charts, "_FRESH_S", -1)
     settings = Settings(url="http://host", model="m", concurrency=(2,))
     result = Result(id="r", status="running", started_at="", settings=settings)

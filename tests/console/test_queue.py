@@ -29,13 +29,13 @@ def queue(tmp_path_factory):
 
 
 @pytest.fixture
-def board(queue):
+def visible_runs(queue):
     database = Database(queue.home)
     yield VisibleRuns(Site(SimpleNamespace(settings=ConsoleSettings()), queue.home, database))
     database.close()
 
 
-def test_runs_go_oldest_first_one_at_a_time_as_their_test_was(queue, board):
+def test_runs_go_oldest_first_one_at_a_time_as_their_test_was(queue, visible_runs):
     with ScriptedServer(two_then_hang) as slow, ScriptedServer() as endpoint:
         first = queue.hanging(slow)
         target = add_target(queue.admin, endpoint.url, "m", key="sk-at-first")
@@ -44,7 +44,7 @@ def test_runs_go_oldest_first_one_at_a_time_as_their_test_was(queue, board):
         queue.admin.api("DELETE", f"/tests/{test}")
         changed = {"url": endpoint.url, "model": "m", "key": "sk-by-the-start"}
         queue.admin.api("PUT", f"/targets/{target}", changed)
-        places = [board.place(board.visible(ADMIN, run_id)) for run_id in later]
+        places = [visible_runs.place(visible_runs.visible(ADMIN, run_id)) for run_id in later]
         assert [place.number for place in places] == [1, 2]
         assert "another run" in places[0].reason
         assert not endpoint.requests
@@ -60,7 +60,7 @@ def test_runs_go_oldest_first_one_at_a_time_as_their_test_was(queue, board):
     assert "sk-" not in str(queue.rows("SELECT * FROM jobs JOIN runs ON id = run_id"))
 
 
-def test_a_stop_cancels_what_is_in_flight_and_stays(queue, board):
+def test_a_stop_cancels_what_is_in_flight_and_stays(queue, visible_runs):
     left = threading.Event()
 
     def script(request):
@@ -74,7 +74,7 @@ def test_a_stop_cancels_what_is_in_flight_and_stays(queue, board):
         run_id = queue.hanging(endpoint, requests=50)
 
         def progress():
-            progress_file = board.progress(board.visible(ADMIN, run_id).result)
+            progress_file = visible_runs.progress(visible_runs.visible(ADMIN, run_id).result)
             return (
                 progress_file.stage,
                 progress_file.requests,
@@ -169,14 +169,14 @@ def wait_for(condition):
 
 if "tokenrig.console.process:run" in sys.orig_argv:
     import psutil
-    from tokenrig.console.queue.run_process import Allowance
+    from tokenrig.console.queue.run_process import MemoryLimit
 
     def excess(self, pid):
         if (folder / f"held-{pid}").exists():
             (folder / "weighing").touch()
             wait_for(lambda: psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
 
-    Allowance.excess = excess
+    MemoryLimit.excess = excess
 elif "tokenrig.console.queue.runner:run" in sys.orig_argv and (folder / "armed").exists():
     import os
 
@@ -214,17 +214,19 @@ def test_the_queue_goes_on_after_the_database_has_failed(queue):
         assert queue.ended(queue.start(test))["status"] == "completed"
 
 
-def test_the_queue_waits_for_a_run_from_the_command_line(queue, board):
+def test_the_queue_waits_for_a_run_from_the_command_line(queue, visible_runs):
     with ScriptedServer(lambda _: stream(delta("a"), HANG)) as slow, ScriptedServer() as endpoint:
         command = [*TOKENRIG, "bench", slow.url, "--model", "m"]
         variables = environment(TOKENRIG_HOME=str(queue.home))
         with subprocess.Popen(command, env=variables, stderr=subprocess.DEVNULL) as bench:
             try:
                 wait_until(lambda: slow.hanging)
-                ((theirs, job),), _ = board.listing(ADMIN, status="running")
-                wait_until(lambda: board.progress(theirs).in_flight == 1)
+                ((theirs, job),), _ = visible_runs.listing(ADMIN, status="running")
+                wait_until(lambda: visible_runs.progress(theirs).in_flight == 1)
                 ours = queue.start(queue.test(endpoint))
-                assert "command line" in board.place(board.visible(ADMIN, ours)).reason
+                assert (
+                    "command line" in visible_runs.place(visible_runs.visible(ADMIN, ours)).reason
+                )
                 assert queue.admin.ask("POST", f"/api/runs/{theirs.id}/again").status == 409
                 deleted_at = time.monotonic()
                 queue.admin.api("DELETE", f"/runs/{theirs.id}")

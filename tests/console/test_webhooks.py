@@ -23,7 +23,7 @@ from tests.support.scripted_server import (
 from tests.support.server import Server, wait_until
 from tests.support.users import add_user, sign_tab_in
 from tokenrig.console.webhooks import delivery
-from tokenrig.console.webhooks.message import TRIAL
+from tokenrig.console.webhooks.message import TEST_MESSAGE
 
 TOKEN = "b6f1c2d4-token-of-the-hook"
 PINGS = '<!channel> <at user_id="all">all</at> & [a](b)'
@@ -132,7 +132,7 @@ def test_a_delivery_says_why_it_failed(monkeypatch, kind, steps, said):
     if steps == [HANG]:
         monkeypatch.setattr(delivery, "PATIENCE_S", 0.2)
     with ScriptedServer(lambda _: steps) as receiver:
-        error = asyncio.run(delivery.post(kind, f"{receiver.url}/{TOKEN}", None, TRIAL))
+        error = asyncio.run(delivery.post(kind, f"{receiver.url}/{TOKEN}", None, TEST_MESSAGE))
     assert error is None if said is None else said in error
     assert len(receiver.requests) <= 1
 
@@ -141,7 +141,7 @@ def test_a_port_where_nothing_listens_is_said_without_the_url():
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{ours.getsockname()[1]}/{TOKEN}"
-        error = asyncio.run(delivery.post("json", url, None, TRIAL))
+        error = asyncio.run(delivery.post("json", url, None, TEST_MESSAGE))
     assert error == "It could not be reached. Connection refused."
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.stored_runs import record
 from tokenrig.store.database import Database
-from tokenrig.store.jobs import Among, JobStore
+from tokenrig.store.jobs import JobStore, RunFilter
 from tokenrig.store.runs import REMOVED, RunStore
 
 
@@ -27,7 +27,9 @@ def test_claims_at_one_moment_take_no_run_twice_and_keep_the_limit(home, databas
 
     with ThreadPoolExecutor(8) as pool:
         won = list(filter(None, pool.map(claim, "abcd" * 2)))
-    assert len(won) == len(set(won)) == JobStore(database).count(Among(status="running")) == most
+    assert (
+        len(won) == len(set(won)) == JobStore(database).count(RunFilter(status="running")) == most
+    )
 
 
 def test_a_claim_whose_folder_cannot_be_made_leaves_the_run_queued(database):
@@ -37,7 +39,7 @@ def test_a_claim_whose_folder_cannot_be_made_leaves_the_run_queued(database):
     queue(database, "a")
     with pytest.raises(OSError):  # noqa: PT011
         JobStore(database).claim("a", "{}", "c", 1, fail)
-    assert JobStore(database).next_in_line()[1].claimed_at is None
+    assert JobStore(database).next_queued()[1].claimed_at is None
 
 
 def test_a_stopped_run_is_neither_claimed_nor_overwritten(database):
@@ -64,7 +66,7 @@ def test_a_job_knows_its_place_and_what_was_not_delivered(database):
     jobs = JobStore(database)
     for line in ("one\0", "two"):
         jobs.add_undelivered("c", line)
-    found = [job for _, job in jobs.find(Among())]
+    found = [job for _, job in jobs.find(RunFilter())]
     assert list(map(jobs.ahead_of, found)) == [2, 1, 0]
     assert found[0].undelivered == "one\0\ntwo\n"
 
@@ -76,7 +78,7 @@ def test_a_removal_hides_the_run_at_once_and_can_be_finished_later(database):
         store.add_requests(run_id, [record(n, n) for n in range(1100)], "{}")
     store.remove("gone", patience_s=0)
     assert [run.id for run in store.find()] == ["kept"]
-    assert JobStore(database).count(Among()) == len(store.with_status(REMOVED)) == 1
+    assert JobStore(database).count(RunFilter()) == len(store.with_status(REMOVED)) == 1
     store.remove("gone")
     assert not store.with_status(REMOVED)
     assert [len(list(store.records(run_id))) for run_id in ("gone", "kept")] == [0, 1100]

@@ -13,8 +13,8 @@ from tests.support.stored_runs import failure, record
 from tokenrig.core.errors import Conflict
 from tokenrig.store import tables
 from tokenrig.store.digests import DigestStore
-from tokenrig.store.documents import Documents
-from tokenrig.store.jobs import Among, JobStore
+from tokenrig.store.documents import DocumentStore
+from tokenrig.store.jobs import JobStore, RunFilter
 from tokenrig.store.records import Transcript
 from tokenrig.store.requests import FAILED, Key, RequestStore, Selection
 from tokenrig.store.runs import REMOVED, RunStore
@@ -65,7 +65,9 @@ def test_a_search_is_literal_and_ignores_case(database):
         RunStore(database).create(f"id-f{place}", document.decode())
 
     def found(search):
-        return sorted(int(run.id[-1]) for run, _ in JobStore(database).find(Among(search=search)))
+        return sorted(
+            int(run.id[-1]) for run, _ in JobStore(database).find(RunFilter(search=search))
+        )
 
     searches = ["\0b", "\\u0000", "%", "_", "g/m", "ïve 😀", "F6", "null", "name", "\ud800"]
     assert list(map(found, searches)) == [[0], [1], [2], [3], [4], [5], [6], [], [], []]
@@ -78,7 +80,7 @@ def test_numbers_keep_their_64_bits(database):
     assert requests.one("r", Key.of(large)) == large
     assert requests.neighbours("r", Key(0, False, 2**61)) == ((0, False, 1), Key.of(large))
     assert requests.page(Selection("r"), "user", descending=True, skip=2**40, size=1) == []
-    assert JobStore(database).find(Among(), 2**31, 5) == []
+    assert JobStore(database).find(RunFilter(), 2**31, 5) == []
     assert len(runs.find(limit=10**30)) == 1
 
 
@@ -147,11 +149,11 @@ def test_many_may_digest_and_then_remove_one_run_at_once(database):
 
 
 def test_a_sweep_spares_the_uploads_that_are_in_use(database):
-    uploads, parts = Documents(database, tables.uploads, str), UploadParts(database)
+    uploads, parts = DocumentStore(database, tables.uploads, str), UploadParts(database)
     saved, queued, unused = (uploads.add("\0", None).id for _ in range(3))
     for upload in (saved, unused):
         parts.write(upload, [b"\0\xff", b"b"])
-    Documents(database, tables.tests, str).add(saved, None)
+    DocumentStore(database, tables.tests, str).add(saved, None)
     JobStore(database).add("r", "{}", queued, owner_id=None, test_id=None, most=1)
     parts.sweep(1e11, 2e11)
     assert {kept.id: kept.value for kept in uploads.owned_by(None)} == {saved: "\0", queued: "\0"}

@@ -78,16 +78,16 @@ def test_what_an_earlier_console_kept_opens_whole(home, tmp_path, revision):
     kept = restore(home, revision)[0]["console"]
     (home / "secret.key").write_text(kept["vault"])
     with contextlib.closing(Database(home)) as database:
-        site = Site(SimpleNamespace(ray_address=None), home, database)
+        context = Site(SimpleNamespace(ray_address=None), home, database)
         with database.transaction() as connection:
             user = connection.execute(tables.users.select()).one()
-        _, job = JobStore(database).next_in_line()
+        _, job = JobStore(database).next_queued()
         queued = msgspec.json.decode(job.document, type=SavedTest)
-        saved = SavedTestStore(site).visible(
+        saved = SavedTestStore(context).visible(
             Person(id=user.id, name=user.name, admin=False), job.test_id
         )
-        launch = prepare_launch(queued, site, tmp_path)
-        webhook = WebhookStore(site).get(*queued.webhooks).value
+        launch = prepare_launch(queued, context, tmp_path)
+        webhook = WebhookStore(context).get(*queued.webhooks).value
     assert argon2.PasswordHasher().verify(user.password_hash, kept["password"])
     assert (job.owner_name, saved.value) == (user.name, queued)
     assert within(kept["test"], msgspec.to_builtins(queued)) == kept["test"]

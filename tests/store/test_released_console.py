@@ -36,7 +36,7 @@ RECORDED = json.loads((RELEASED / "0002-4d4445e.json").read_text("utf-8"))
 
 
 @pytest.fixture
-def site(home, monkeypatch):
+def context(home, monkeypatch):
     with contextlib.closing(sqlite3.connect(home / "tokenrig.db")) as connection:
         connection.executescript((RELEASED / "0002-4d4445e.sql").read_text("utf-8"))
     (home / "secret.key").write_text(RECORDED["secret_key"])
@@ -49,8 +49,8 @@ def site(home, monkeypatch):
 
 
 @pytest.fixture
-def client(site):
-    app = Router(Sessions(site).identify, site.setup.limits).app(route_table(site))
+def client(context):
+    app = Router(Sessions(context).identify, context.setup.limits).app(route_table(context))
 
     async def without_a_key(scope, receive, send):
         await app(scope | {"standing": "stranger", "judged_method": scope["method"]}, receive, send)
@@ -80,28 +80,28 @@ def test_uploads_keep_their_bytes(client):
         assert get(client, "ann", f"/api/uploads/{upload_id}/content").content.hex() == content
 
 
-def test_the_secrets_of_targets_and_webhooks_can_be_decrypted(site):
-    targets = target_store.TargetStore(site)
-    (target,), (webhook,) = targets.all(), WebhookStore(site).all()
+def test_the_secrets_of_targets_and_webhooks_can_be_decrypted(context):
+    targets = target_store.TargetStore(context)
+    (target,), (webhook,) = targets.all(), WebhookStore(context).all()
     opened = targets.open(target.id)
     assert {"key": opened.key, "headers": opened.headers, "url": opened.url} == RECORDED["target"]
     sealed = (webhook.value.sealed_url, webhook.value.sealed_secret)
-    assert [SecretStore(site.home).open(text, "It") for text in sealed] == RECORDED["webhook"]
+    assert [SecretStore(context.home).open(text, "It") for text in sealed] == RECORDED["webhook"]
 
 
-def test_the_queued_run_is_next_and_has_its_dataset_and_key(site, tmp_path):
-    run, job = JobStore(site.database).next_in_line()
+def test_the_queued_run_is_next_and_has_its_dataset_and_key(context, tmp_path):
+    run, job = JobStore(context.database).next_queued()
     test = msgspec.json.decode(job.document, type=SavedTest)
-    launch = prepare_launch(test, site, tmp_path)
+    launch = prepare_launch(test, context, tmp_path)
     assert (run.id, job.owner_name) == (RECORDED["queued"], "ann")
     assert launch.environment[launch.options.api_key_env] == RECORDED["target"]["key"]
     dataset = tmp_path / launch.options.dataset
     assert dataset.read_bytes().hex() == RECORDED["uploads"][test.dataset]
 
 
-def test_digests_of_an_earlier_kind_are_made_again(site, client):
+def test_digests_of_an_earlier_kind_are_made_again(context, client):
     path = f"/api/runs/{RECORDED['completed']}"
-    result, digests = Result.from_json(get(client, "ann", path).text), Digests(site.database)
+    result, digests = Result.from_json(get(client, "ann", path).text), Digests(context.database)
     assert digests.missing(result) == [0]
     details = get(client, "ann", f"{path}/details").json()
     assert (details["pending"], digests.missing(result)) == ([], [])

@@ -1,4 +1,4 @@
-"""Puts the console's parts together."""
+"""Assembles the console: its route table, its database and the dispatcher of its queue."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -8,20 +8,20 @@ from starlette.types import ASGIApp
 from tokenrig.config.machine import home_folder
 from tokenrig.console.compare import Compare
 from tokenrig.console.context import Site
-from tokenrig.console.models import Models
+from tokenrig.console.models import ModelRoutes
 from tokenrig.console.openapi import openapi_route
 from tokenrig.console.queue.dispatcher import Dispatcher
-from tokenrig.console.queue.routes import QueueApi
+from tokenrig.console.queue.routes import QueueRoutes
 from tokenrig.console.rendering import asset_routes
 from tokenrig.console.route import Route
 from tokenrig.console.router import Router
 from tokenrig.console.runs.digest_backfill import Backfill
 from tokenrig.console.runs.routes import run_routes
-from tokenrig.console.saved_tests.pages import TestPages
-from tokenrig.console.saved_tests.routes import TestApi
+from tokenrig.console.saved_tests.pages import SavedTestPages
+from tokenrig.console.saved_tests.routes import SavedTestRoutes
 from tokenrig.console.targets.routes import TargetRoutes
 from tokenrig.console.uploads.routes import UploadRoutes
-from tokenrig.console.users.routes import Login, UserAdmin
+from tokenrig.console.users.routes import LoginRoutes, UserRoutes
 from tokenrig.console.users.sessions import Sessions
 from tokenrig.console.webhooks.routes import webhook_routes
 from tokenrig.loadtest.metrics.digests import Digests
@@ -29,24 +29,24 @@ from tokenrig.server.console_messages import Setup
 from tokenrig.store.database import Database
 
 
-def route_table(site: Site, dispatcher: Dispatcher | None = None) -> list[Route]:
-    """Without a running dispatcher, queued runs are left to another console."""
-    dispatcher = dispatcher or Dispatcher(site)
-    sessions = Sessions(site)
-    backfill = Backfill(Digests(site.database))
+def route_table(context: Site, dispatcher: Dispatcher | None = None) -> list[Route]:
+    """Lists every route. Queued runs start only while `dispatcher` is running."""
+    dispatcher = dispatcher or Dispatcher(context)
+    sessions = Sessions(context)
+    backfill = Backfill(Digests(context.database))
     routes = [
         *asset_routes(),
-        *Login(sessions).routes(),
-        *UserAdmin(sessions).routes(),
-        *TargetRoutes(site).routes(),
-        *TestApi(site).routes(),
-        *TestPages(site).routes(),
-        *UploadRoutes(site).routes(),
-        *QueueApi(site, dispatcher).routes(),
-        *run_routes(site, backfill),
-        *webhook_routes(site, dispatcher.webhooks),
-        *Models(site).routes(),
-        *Compare(site, backfill).routes(),
+        *LoginRoutes(sessions).routes(),
+        *UserRoutes(sessions).routes(),
+        *TargetRoutes(context).routes(),
+        *SavedTestRoutes(context).routes(),
+        *SavedTestPages(context).routes(),
+        *UploadRoutes(context).routes(),
+        *QueueRoutes(context, dispatcher).routes(),
+        *run_routes(context, backfill),
+        *webhook_routes(context, dispatcher.webhooks),
+        *ModelRoutes(context).routes(),
+        *Compare(context, backfill).routes(),
     ]
     return [*routes, openapi_route(routes)]
 
@@ -55,8 +55,8 @@ def route_table(site: Site, dispatcher: Dispatcher | None = None) -> list[Route]
 async def running_console(setup: Setup) -> AsyncIterator[ASGIApp]:
     home = home_folder()
     with contextlib.closing(Database(home)) as database:
-        site = Site(setup, home, database)
-        dispatcher = Dispatcher(site)
-        routes = route_table(site, dispatcher)
+        context = Site(setup, home, database)
+        dispatcher = Dispatcher(context)
+        routes = route_table(context, dispatcher)
         async with dispatcher.running():
-            yield Router(Sessions(site).identify, setup.limits).app(routes)
+            yield Router(Sessions(context).identify, setup.limits).app(routes)

@@ -1,4 +1,4 @@
-"""What a route's handler is given: the console's shared parts, and who is asking."""
+"""What handlers work with: the console's shared resources, and who sent the request."""
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from tokenrig.store.database import Database
 
 @dataclass(frozen=True)
 class Site:
+    """The server's settings, TOKENRIG_HOME and the database. A console has one."""
+
     setup: Setup
     home: Path
     database: Database
@@ -22,11 +24,15 @@ class Site:
 
 
 class Person(msgspec.Struct, frozen=True, kw_only=True):
-    # None where there are no users, and for the admin key. What these make, only admins see.
+    """Who sent a request: a user, the holder of the admin key, or a local caller of an
+    open server.
+    """
+
+    # None for anyone who is not a user. What they create has no owner, and only admins see it.
     id: str | None
     name: str
     admin: bool
-    # What a page must send back with a change. None unless they came with a cookie.
+    # The token that a page must send with every change. None unless the request used a cookie.
     csrf_token: str | None = None
 
     def may_see(self, owner_id: str | None) -> bool:

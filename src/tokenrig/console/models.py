@@ -1,4 +1,4 @@
-"""The pages and calls about the served models. The server itself does the work."""
+"""The Models and Playground pages, and /api/models, which passes each call on to the server."""
 
 from typing import Annotated
 from urllib.parse import quote
@@ -17,18 +17,18 @@ from tokenrig.protocol.cortex import Done, PullStarted, Text
 from tokenrig.protocol.models import ActiveModel, ActiveModels, PullTask
 from tokenrig.protocol.urls import MODELS
 
-_LOOKS = {"loaded": "good", "pulling": "loading", "unloading": "warn"}
+_BADGES = {"loaded": "good", "pulling": "loading", "unloading": "warn"}
 
 
 class Card(msgspec.Struct, frozen=True, kw_only=True):
     model: ActiveModel
-    # The class of its badge.
+    # The CSS class of the state's badge.
     look: str
     served: bool
     chats: bool
     # Titles and values.
     figures: list[tuple[str, str]]
-    # The last minute's line, in a box of 59 by 20.
+    # The SVG points of the last minute's throughput, in a box of 59 by 20.
     points: str
     progress: str | None
 
@@ -38,7 +38,7 @@ def card(model: ActiveModel) -> Card:
     heights = (20 - 19 * tokens / peak for tokens in model.last_minute)
     return Card(
         model=model,
-        look=_LOOKS.get(model.state, model.state),
+        look=_BADGES.get(model.state, model.state),
         served=served,
         chats=served and model.task != "embed",
         figures=_figures(model),
@@ -75,23 +75,23 @@ def _progress(pull: PullTask) -> str:
     return f"{stage}: {pull.done / pull.total:.0%}" if pull.total else f"{stage}…"
 
 
-class Named(Shape, frozen=True):
+class ModelName(Shape, frozen=True):
     model: Text
 
 
-class Wanted(Shape, frozen=True):
+class ModelToPull(Shape, frozen=True):
     model: Annotated[Text, Meta(description="A Hugging Face name, or a path on the server.")]
     id: Annotated[Text, Meta(description="The name to serve it under.")] | None = None
     weights: Annotated[str, Meta(description="What to convert safetensors to.")] | None = None
 
 
-class Chosen(Shape, frozen=True):
+class PlaygroundQuery(Shape, frozen=True):
     model: str | None = None
 
 
-class Models:
-    def __init__(self, site: Site) -> None:
-        self._host = ServerClient(site.setup)
+class ModelRoutes:
+    def __init__(self, context: Site) -> None:
+        self._server = ServerClient(context.setup)
 
     def routes(self) -> list[Route]:
         return [
@@ -108,42 +108,42 @@ class Models:
         listed = await self.list_served()
         return Page("models/list.html", {"cards": list(map(card, listed.models))})
 
-    async def playground_page(self, query: Chosen) -> Page:
+    async def playground_page(self, query: PlaygroundQuery) -> Page:
         models = [each.model for each in map(card, (await self.list_served()).models) if each.chats]
         names = [model.id for model in models]
         usual = next((model.id for model in models if model.loaded), None)
         missing = None if query.model in names else query.model
         chosen = query.model if query.model in names else usual
-        context = {"names": names, "chosen": chosen, "missing": missing}
-        return Page("models/playground.html", context)
+        variables = {"names": names, "chosen": chosen, "missing": missing}
+        return Page("models/playground.html", variables)
 
     async def list_served(self) -> ActiveModels:
         """List the models with their state, memory, queue and throughput."""
-        return await self._host.call("GET", "/activity", ActiveModels)
+        return await self._server.call("GET", "/activity", ActiveModels)
 
-    async def load(self, body: Named) -> Done:
+    async def load(self, body: ModelName) -> Done:
         """Load a model, and answer when it is ready."""
-        return await self._host.call("POST", f"{MODELS}/start", Done, body)
+        return await self._server.call("POST", f"{MODELS}/start", Done, body)
 
-    async def unload(self, body: Named) -> Done:
+    async def unload(self, body: ModelName) -> Done:
         """Unload a model once its requests have ended."""
-        return await self._host.call("POST", f"{MODELS}/stop", Done, body)
+        return await self._server.call("POST", f"{MODELS}/stop", Done, body)
 
-    async def pull(self, body: Wanted) -> PullStarted:
+    async def pull(self, body: ModelToPull) -> PullStarted:
         """Begin to download and convert a model. Its entry in /api/models shows the progress."""
         try:
-            return await self._host.call("POST", f"{MODELS}/pull", PullStarted, body)
+            return await self._server.call("POST", f"{MODELS}/pull", PullStarted, body)
         except InvalidInput as error:
             if error.code == "name_in_use" and body.id is not None:
                 error.param = "id"
             raise
 
-    async def drop_pull(self, body: Named) -> Done:
+    async def drop_pull(self, body: ModelName) -> Done:
         """Stop a pull, or take a failed one off the list."""
         models = (await self.list_served()).models
         if not any(model.id == body.model and model.pull for model in models):
             raise ModelNotFound(f"'{body.model[:200]}' is not being pulled.", param="model")
         if any(model.id == body.model and model.state == "failed" for model in models):
-            await self._host.call("DELETE", f"{MODELS}/{quote(body.model, safe='')}", Done)
+            await self._server.call("DELETE", f"{MODELS}/{quote(body.model, safe='')}", Done)
             return Done(f"The failed pull of {body.model} is off the list.")
-        return await self._host.call("DELETE", f"{MODELS}/pull", Done, {"taskId": body.model})
+        return await self._server.call("DELETE", f"{MODELS}/pull", Done, {"taskId": body.model})

@@ -1,4 +1,8 @@
-"""The console's process. It takes its requests from the server, which `server/relay.py` passes."""
+"""The entry point of the console's process, which the server starts when it is first needed.
+
+The console listens on no port. For each request, `server/console_proxy.py` passes it a socket that
+carries ASGI messages.
+"""
 
 import asyncio
 import contextlib
@@ -12,7 +16,7 @@ import uvloop
 from starlette.types import ASGIApp, Message
 
 from tokenrig.console.app import running_console
-from tokenrig.console.router import lower_session
+from tokenrig.console.router import lower_session_priority
 from tokenrig.core.errors import Failure, TokenrigError
 from tokenrig.process.channel import Channel, FrameReader, frame
 from tokenrig.server.console_messages import Arrival, Logged, Setup, Started
@@ -22,7 +26,7 @@ log = logging.getLogger("tokenrig")
 _LAST_ANSWERS_S = 1
 
 
-class _ServersLog(logging.Handler):
+class _ServerLogHandler(logging.Handler):
     def __init__(self, channel: Channel) -> None:
         super().__init__()
         self._channel = channel
@@ -34,13 +38,13 @@ class _ServersLog(logging.Handler):
 
 
 def run(channel: Channel) -> None:
-    logging.basicConfig(format="%(message)s", handlers=[_ServersLog(channel)])
-    lower_session()
+    logging.basicConfig(format="%(message)s", handlers=[_ServerLogHandler(channel)])
+    lower_session_priority()
     uvloop.run(_serve(channel.receive_one(Setup), channel))
 
 
 async def _serve(setup: Setup, channel: Channel) -> None:
-    """Until the server closes its end."""
+    """Answers requests until the server closes the channel."""
     answering: set[asyncio.Task[None]] = set()
     async with contextlib.AsyncExitStack() as stack:
         try:
@@ -88,7 +92,7 @@ async def _answer(app: ASGIApp, connection: socket.socket) -> None:
             except TokenrigError as error:
                 log.error("A download was broken off. %s", error.message)
                 return
-            # If we closed with some of a refused body unread, the refusal could be lost.
+            # Read the rest of a refused body. Closing with unread data could lose the refusal.
             if not writer.is_closing():
                 writer.write_eof()
             while await reader.read(2**16):

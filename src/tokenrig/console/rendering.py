@@ -63,9 +63,9 @@ def _compressed(name: str) -> bytes:
 
 @dataclass(frozen=True)
 class Page:
-    # Under templates/.
+    # A path under templates/.
     template: str
-    context: Mapping[str, object] = field(default_factory=dict)
+    variables: Mapping[str, object] = field(default_factory=dict)
     status: int = 200
 
 
@@ -76,9 +76,9 @@ class Renderer:
         environment.globals["asset"] = asset_url
         environment.filters.update(plain=msgspec.to_builtins, stamp=_stamp)
 
-    def render(self, page: Page, person: Person | None, path: str) -> Response:
+    def render(self, page: Page, principal: Person | None, path: str) -> Response:
         template = self._environment.get_template(page.template)
-        text = template.render(page.context, person=person, path=path)
+        text = template.render(page.variables, principal=principal, path=path)
         return Response(text.encode(errors="replace"), page.status, media_type="text/html")
 
 

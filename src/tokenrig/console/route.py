@@ -12,7 +12,7 @@ Access = Literal["anyone", "user", "admin"]
 
 
 class Shape(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """The base of bodies and queries. Theirs must say `frozen=True` too."""
+    """The base of request bodies and queries. A subclass must repeat `frozen=True`."""
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,10 @@ class Route:
     method: Literal["GET", "POST", "PUT", "DELETE"]
     path: str
     handler: Callable[..., object]
-    # With `user`, the handler still checks whose thing is asked for.
+    # Only admins may call a route unless it says otherwise. With `user`, the handler must still
+    # check who owns what is asked for.
     access: Access = "admin"
-    # For the OpenAPI document, where these are not JSON: media types.
+    # The media types of a body and of replies that are not JSON, for the OpenAPI document.
     takes: str | None = None
     gives: tuple[str, ...] = ()
 

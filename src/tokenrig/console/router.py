@@ -40,13 +40,13 @@ from tokenrig.server.responses import json_response, refusal
 
 T = TypeVar("T")
 
-# A quarter of a contested core. With a tenth, a login took seconds on a busy machine.
+# This gives a quarter of a contested core. With a tenth, a login took seconds on a busy machine.
 _NICENESS = 5
 
 log = logging.getLogger("tokenrig")
 
 LOGIN_PAGE = "/console/login"
-_STRANGERS_BYTES = 2**16
+_ANONYMOUS_BODY_BYTES = 2**16
 _HEADERS = {
     # plotly writes styles of its own as it draws.
     "content-security-policy": (
@@ -59,30 +59,32 @@ _HEADERS = {
     "cache-control": "no-store",
 }
 
-# Raises `Unauthorized` for a stranger.
+# Raises `Unauthorized` if the request has no valid credentials.
 Identify = Callable[[Request], Person]
 
 
 async def _read_arguments(
-    route: Route, request: Request, person: Person | None, reader: BodyReader
+    route: Route, request: Request, principal: Person | None, reader: BodyReader
 ) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
     for name, annotation in route.annotations.items():
+        if name == "return":
+            continue
         if annotation is Request:
             arguments[name] = request
         elif annotation is Person:
-            arguments[name] = person
+            arguments[name] = principal
         elif name == "query":
             arguments[name] = _typed(_query(request, annotation), annotation, strict=False)
         elif name == "body":
             arguments[name] = _typed(await reader.read_object(request), annotation, strict=True)
-        elif name != "return":
+        else:
             arguments[name] = request.path_params[name]
     return arguments
 
 
 def _query(request: Request, shape: Any) -> dict[str, Any]:
-    """An empty value is one that was left out, as a form sends it."""
+    """Empty values are dropped, because a form sends them for fields that were left blank."""
     lists = {f.encode_name for f in msgspec.structs.fields(shape) if str(f.type).startswith("list")}
     given = request.query_params
     return {k: given.getlist(k) if k in lists else given[k] for k in given if given[k]}
@@ -99,8 +101,8 @@ def _typed(given: Mapping[str, Any], shape: Any, *, strict: bool) -> Any:
         raise InvalidInput(f"Invalid '{place}': {problem[:300]}.", param=place) from None
 
 
-def lower_session() -> None:
-    """With autogroups, a thread's niceness counts only against others of its session."""
+def lower_session_priority() -> None:
+    """With Linux's autogroups, a thread's niceness has no effect on other sessions."""
     if os.getsid(0) == os.getpid():
         with contextlib.suppress(OSError):
             Path("/proc/self/autogroup").write_text(str(_NICENESS))
@@ -121,7 +123,7 @@ class Router:
     def __init__(self, identify: Identify, limits: Limits) -> None:
         self._identify = identify
         self._reader = BodyReader(limits)
-        self._strangers_reader = BodyReader(replace(limits, body_bytes=_STRANGERS_BYTES))
+        self._anonymous_reader = BodyReader(replace(limits, body_bytes=_ANONYMOUS_BODY_BYTES))
         self._renderer = Renderer()
 
     def app(self, routes: Sequence[Route]) -> ASGIApp:
@@ -138,6 +140,8 @@ class Router:
         return routing.Route(route.path, handle, methods=[route.method])
 
     async def _unknown(self, request: Request, error: Exception) -> Response:
+        """Answers a wrong path or method. Someone who has not signed in is asked to do so first."""
+
         def refuse() -> None:
             missing = NotFound(f"There is nothing at {request.method} {request.url.path[:200]}.")
             missing.status = getattr(error, "status_code", 404)
@@ -146,38 +150,40 @@ class Router:
         return await self._answer(Route("GET", "", refuse, "user"), request)
 
     async def _answer(self, route: Route, request: Request) -> Response:
-        person = None
+        principal = None
         try:
             if route.access != "anyone":
-                person = await run_in_threadpool(self._identify, request)
-                if route.access == "admin" and not person.admin:
+                principal = await run_in_threadpool(self._identify, request)
+                if route.access == "admin" and not principal.admin:
                     raise Forbidden("Only an admin may do this. Ask one.", code="admin_required")
-            response = await self._call(route, request, person)
+            response = await self._call(route, request, principal)
         except TokenrigError as error:
-            response = self._failure(error, request, person)
+            response = self._failure(error, request, principal)
         except ClientDisconnect:
             response = Response(status_code=400)
         except Exception:
             log.exception("The console failed at %s %s", route.method, route.path)
             failure = TokenrigError("The console failed. The server's log has the cause.")
-            response = self._failure(failure, request, person)
+            response = self._failure(failure, request, principal)
         for name, value in _HEADERS.items():
             response.headers.setdefault(name, value)
         return response
 
-    async def _call(self, route: Route, request: Request, person: Person | None) -> Response:
-        reader = self._reader if person else self._strangers_reader
-        arguments = await _read_arguments(route, request, person, reader)
+    async def _call(self, route: Route, request: Request, principal: Person | None) -> Response:
+        reader = self._reader if principal else self._anonymous_reader
+        arguments = await _read_arguments(route, request, principal, reader)
         if inspect.iscoroutinefunction(route.handler):
             answer = await route.handler(**arguments)
         else:
             answer = await _in_lowered_thread(route.handler, **arguments)
         if isinstance(answer, Page):
             path = request.scope["path"]
-            return await _in_lowered_thread(self._renderer.render, answer, person, path)
+            return await _in_lowered_thread(self._renderer.render, answer, principal, path)
         return answer if isinstance(answer, Response) else json_response(answer)
 
-    def _failure(self, error: TokenrigError, request: Request, person: Person | None) -> Response:
+    def _failure(
+        self, error: TokenrigError, request: Request, principal: Person | None
+    ) -> Response:
         path, query = request.scope["path"], request.scope["query_string"].decode("latin-1")
         if path.startswith("/api/"):
             return refusal(error)
@@ -185,4 +191,4 @@ class Router:
             wanted = urlencode({"next": f"{path}?{query}" if query else path})
             return RedirectResponse(f"{LOGIN_PAGE}?{wanted}", 303)
         page = Page("failure.html", {"error": error}, error.status)
-        return self._renderer.render(page, person, path)
+        return self._renderer.render(page, principal, path)

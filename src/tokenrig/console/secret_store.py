@@ -1,4 +1,4 @@
-"""Encrypts keys and webhooks' addresses, so that a copy of the database gives none away."""
+"""Encrypts targets' keys and webhooks' URLs, so that a copy of the database reveals none."""
 
 import errno
 import os
@@ -41,17 +41,17 @@ class SecretStore:
         )
 
     def _create(self) -> None:
-        """Whole or not at all, and of two processes the first wins."""
-        descriptor, draft = tempfile.mkstemp(dir=self._path.parent)
+        """Creates the key file atomically. If two processes race, both use the first one's key."""
+        descriptor, temporary = tempfile.mkstemp(dir=self._path.parent)
         try:
             with os.fdopen(descriptor, "wb") as file:
                 file.write(Fernet.generate_key())
                 file.flush()
                 os.fsync(descriptor)
             with suppress(FileExistsError):
-                self._path.hardlink_to(draft)
+                self._path.hardlink_to(temporary)
         finally:
-            Path(draft).unlink()
+            Path(temporary).unlink()
 
     def _cipher(self) -> Fernet:
         try:

@@ -16,9 +16,9 @@ _PATIENCE_S = 24 * 3600
 
 
 class ServerClient:
-    """It keeps no connection, so it needs no closing and works on any event loop.
+    """Calls the server as an admin, and raises its refusals as the original errors.
 
-    The server's refusals are raised as the errors that they were there.
+    It keeps no connection, so it needs no closing and works on any event loop.
     """
 
     def __init__(self, setup: Setup) -> None:

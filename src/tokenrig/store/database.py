@@ -1,4 +1,4 @@
-"""Finds and opens the database, and explains its failures."""
+"""Opens the SQLite or PostgreSQL database, and turns its failures into errors with remedies."""
 
 import contextlib
 import fcntl
@@ -21,8 +21,9 @@ from tokenrig.store.schema import bring_up_to_date, is_up_to_date
 URL_VARIABLE = "TOKENRIG_DATABASE_URL"
 _EXAMPLES = "postgresql://user:password@host/name or sqlite:////data/runs.db"
 
-# The URL's query overrides them. Without these, a host that vanishes holds a call for many minutes.
-_DEFAULTS = {
+# Without these, a host that vanishes blocks a call for many minutes. The URL's query overrides
+# them.
+_POSTGRES_DEFAULTS = {
     "fallback_application_name": "tokenrig",
     "connect_timeout": "5",
     "keepalives_idle": "10",
@@ -30,10 +31,10 @@ _DEFAULTS = {
     "keepalives_count": "5",
     "tcp_user_timeout": "20000",
 }
-# The starts of SQLSTATEs: a broken connection, a server that stops or starts, too many clients.
-_AWAY = ("08", "57P", "53300")
+# SQLSTATE prefixes: a broken connection, a server that is stopping or starting, too many clients.
+_UNAVAILABLE_STATES = ("08", "57P", "53300")
 # A wait for a lock that timed out, and a deadlock.
-_BUSY = ("55P03", "40P01")
+_BUSY_STATES = ("55P03", "40P01")
 
 _PATIENCE_S = 8
 INSUFFICIENT_STORAGE = 507
@@ -45,28 +46,28 @@ def database_url(home: Path) -> sa.URL:
     try:
         url = sa.make_url(typed)
     except (sa.exc.ArgumentError, ValueError):
-        raise malformed() from None
+        raise _malformed_url() from None
     kind = url.drivername.partition("+")[0]
     if kind == "sqlite":
         if url.database in (None, "", ":memory:"):
             raise InvalidInput(f"{URL_VARIABLE} must name a file, as in sqlite:////data/runs.db.")
         return url
     if kind not in ("postgres", "postgresql"):
-        raise malformed()
+        raise _malformed_url()
     # Part of the password would be taken for the host, which errors name.
     if typed.count("@") > 1 or "password=" in (url.password or ""):
         raise InvalidInput(f"In {URL_VARIABLE}, write an @ in the user or the password as %40.")
     return url.set(drivername="postgresql+psycopg")
 
 
-def malformed() -> InvalidInput:
+def _malformed_url() -> InvalidInput:
     return InvalidInput(f"{URL_VARIABLE} is not a URL such as {_EXAMPLES}.")
 
 
-def create_engine(url: sa.URL, patience_s: float) -> sa.Engine:
+def _postgres_engine(url: sa.URL, patience_s: float) -> sa.Engine:
     try:
         engine = sa.create_engine(
-            url.set(query={**_DEFAULTS, **url.query, "client_encoding": "utf8"}),
+            url.set(query={**_POSTGRES_DEFAULTS, **url.query, "client_encoding": "utf8"}),
             # Whoever has waited for a lock must see what its holder wrote.
             isolation_level="READ COMMITTED",
             pool_pre_ping=True,
@@ -81,7 +82,7 @@ def create_engine(url: sa.URL, patience_s: float) -> sa.Engine:
     def configure(connection: Any, _: object) -> None:
         if (encoding := connection.info.parameter_status("server_encoding")) != "UTF8":
             raise InvalidInput(
-                f"The database {shown(url)} is in {encoding}, which can't hold every reply. "
+                f"The database {_redacted(url)} is in {encoding}, which can't hold every reply. "
                 "Make one with: createdb --encoding UTF8 --template template0 NAME"
             )
         connection.execute(f"SET lock_timeout = {round(1000 * patience_s)}")
@@ -90,36 +91,38 @@ def create_engine(url: sa.URL, patience_s: float) -> sa.Engine:
     sa.event.listen(engine, "connect", configure)
     sa.event.listen(engine, "handle_error", _drop_if_lost)
     for name in ("psycopg", "sqlalchemy.pool.impl.QueuePool.tokenrig"):
-        logging.getLogger(name).addFilter(_is_news)
+        logging.getLogger(name).addFilter(_is_worth_logging)
     return engine
 
 
 def _drop_if_lost(context: sa.engine.ExceptionContext) -> None:
-    """One that is lost within a batch can look sound, and would be asked to roll back."""
+    """A connection that is lost during a batch can look healthy, and would be asked to
+    roll back.
+    """
     error = context.sqlalchemy_exception
-    if isinstance(error, sa.exc.DBAPIError) and is_away(error):
+    if isinstance(error, sa.exc.DBAPIError) and _is_unavailable(error):
         context.is_disconnect = True
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """Besides raising for a lost connection, they log that they could not tidy it up."""
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Drops the drivers' complaints about cleaning up a lost connection, which is raised anyway."""
     return not str(record.msg).startswith(("error ignored", "Error closing cursor"))
 
 
-def shown(url: sa.URL) -> str:
-    """Without the query, which may hold a password too."""
+def _redacted(url: sa.URL) -> str:
+    """Returns the URL without its password, and without its query, which may hold one too."""
     place = sa.URL.create("postgresql", url.username, None, url.host, url.port, url.database)
     return place.render_as_string()
 
 
-def is_away(error: sa.exc.DBAPIError) -> bool:
+def _is_unavailable(error: sa.exc.DBAPIError) -> bool:
     if (state := getattr(error.orig, "sqlstate", None)) is None:
         return error.connection_invalidated or isinstance(error, sa.exc.OperationalError)
-    return error.connection_invalidated or state.startswith(_AWAY)
+    return error.connection_invalidated or state.startswith(_UNAVAILABLE_STATES)
 
 
-def is_busy(error: sa.exc.DBAPIError) -> bool:
-    return getattr(error.orig, "sqlstate", None) in _BUSY
+def _is_busy(error: sa.exc.DBAPIError) -> bool:
+    return getattr(error.orig, "sqlstate", None) in _BUSY_STATES
 
 
 class StoreError(TokenrigError):
@@ -139,24 +142,25 @@ class StoreAway(StoreBusy):
 
 class Database:
     def __init__(self, home: Path, *, alone: bool = False, read_only: bool = False) -> None:
-        """`alone` keeps others out of SQLite, which then needs no room on the disk to read.
+        """Opens the database and migrates it to the newest schema.
 
-        `read_only` writes nothing in `home`, nor to SQLite's file or beside it.
+        With `alone`, SQLite is locked against other processes, and can then be read on a full disk.
+        With `read_only`, nothing is written in `home`, to SQLite's file or beside it.
         """
         url = database_url(home)
         self._is_file = url.get_backend_name() == "sqlite"
-        self._shown = url.database if self._is_file else shown(url)
-        # Of SQLite's file.
+        self._display_name = url.database if self._is_file else _redacted(url)
+        # The folder of SQLite's file. None for PostgreSQL.
         self.folder = Path(str(url.database)).resolve().parent if self._is_file else None
-        # When this process last found it away, in seconds since 1970.
+        # When this process last found the database unreachable, in seconds since 1970.
         self.away_at = 0.0
         self._cleanup = contextlib.ExitStack()
         try:
             self._engine = (
-                _file_engine(url, alone) if self._is_file else create_engine(url, _PATIENCE_S)
+                _file_engine(url, alone) if self._is_file else _postgres_engine(url, _PATIENCE_S)
             )
         except (sa.exc.ArgumentError, ValueError, ImportError):
-            raise malformed() from None
+            raise _malformed_url() from None
         try:
             if not read_only:
                 self._open_for_writing(home, Path(str(url.database)))
@@ -182,7 +186,7 @@ class Database:
         except sa.exc.DBAPIError as error:
             raise self._explained(error) from None
         except sa.exc.TimeoutError:
-            busy = f"Every connection to the database {self._shown} is in use. Try again."
+            busy = f"Every connection to the database {self._display_name} is in use. Try again."
             raise StoreBusy(busy) from None
 
     def close(self) -> None:
@@ -221,9 +225,9 @@ class Database:
 
     def _explained(self, error: sa.exc.DBAPIError) -> StoreError:
         cause = str(error.orig).partition("\n")[0].rstrip(".")
-        said = f"Cannot use the database {self._shown}: {cause}."
+        said = f"Cannot use the database {self._display_name}: {cause}."
         name = getattr(error.orig, "sqlite_errorname", "")
-        if name.startswith("SQLITE_BUSY") or is_busy(error):
+        if name.startswith("SQLITE_BUSY") or _is_busy(error):
             return StoreBusy(f"{said} Close the program that is writing to it.")
         if self._is_file:
             remedy = "Check the disk's free space"
@@ -237,7 +241,7 @@ class Database:
             if name == "SQLITE_FULL":
                 failure.status = INSUFFICIENT_STORAGE
             return failure
-        if is_away(error):
+        if _is_unavailable(error):
             self.away_at = time.time()
             return StoreAway(f"{said} Check that PostgreSQL is running, and {URL_VARIABLE}.")
         return StoreError(
@@ -247,7 +251,7 @@ class Database:
 
 
 def _create_private(path: Path) -> None:
-    """It holds prompts and replies. If it can't be made, SQLite will say why."""
+    """Only the owner may read the file, as it holds prompts. SQLite reports any failure later."""
     with contextlib.suppress(OSError):
         path.touch(0o600, exist_ok=False)
 
@@ -262,7 +266,7 @@ def _file_engine(url: sa.URL, alone: bool) -> sa.Engine:
 
 
 def _reading_engine(file: Path) -> sa.Engine:
-    """SQLite reads its log through an index in a file of its own, which it can't make here."""
+    """Opens a file without creating the -shm index that SQLite normally needs to read its log."""
     has_log, has_index = (Path(f"{file}-{suffix}").exists() for suffix in ("wal", "shm"))
     if not has_log:
         options = {"immutable": "1"}

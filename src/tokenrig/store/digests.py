@@ -1,11 +1,11 @@
-"""Reads and writes the digests of levels. It knows them only as bytes."""
+"""Reads and writes digests, the cached summaries of levels, as opaque bytes."""
 
 from collections.abc import Mapping
 
 import sqlalchemy as sa
 
 from tokenrig.store.database import Database
-from tokenrig.store.runs import hold_run
+from tokenrig.store.runs import lock_run
 from tokenrig.store.tables import digests
 
 
@@ -20,17 +20,17 @@ class DigestStore:
         return content
 
     def kinds(self, run_id: str) -> set[tuple[int, str]]:
-        """Each with its level."""
+        """Returns the level and the kind of each digest that the run has."""
         query = sa.select(digests.c.level, digests.c.kind).where(digests.c.run_id == run_id)
         with self._transaction() as connection:
             return {(row.level, row.kind) for row in connection.execute(query)}
 
     def replace(self, run_id: str, level: int, contents: Mapping[str, bytes]) -> None:
-        """Those of other kinds go too: an older version made them."""
+        """Replaces all the digests of a level, including those of kinds that are no longer used."""
         key = {"run_id": run_id, "level": level}
         rows = [{**key, "kind": kind, "content": content} for kind, content in contents.items()]
         with self._transaction() as connection:
-            hold_run(connection, run_id)
+            lock_run(connection, run_id)
             connection.execute(digests.delete().where(_of(run_id, level)))
             connection.execute(digests.insert(), rows)
 

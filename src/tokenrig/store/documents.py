@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Kept(Generic[T]):
+class StoredDocument(Generic[T]):
     id: str
     owner_id: str | None
     created_at: float
@@ -22,29 +22,29 @@ class Kept(Generic[T]):
     value: T
 
 
-class Documents(Generic[T]):
+class DocumentStore(Generic[T]):
     """`shape` is a stored format, so a field that is added to it needs a default."""
 
     def __init__(self, database: Database, table: sa.Table, shape: type[T]) -> None:
         self._transaction, self._table = database.transaction, table
         self._decoder = msgspec.json.Decoder(shape)
 
-    def add(self, value: T, owner_id: str | None) -> Kept[T]:
+    def add(self, value: T, owner_id: str | None) -> StoredDocument[T]:
         now = time.time()
-        kept = Kept(secrets.token_hex(6), owner_id, now, now, value)
-        row = {"id": kept.id, "owner_id": owner_id, "created_at": now, "updated_at": now}
+        stored = StoredDocument(secrets.token_hex(6), owner_id, now, now, value)
+        row = {"id": stored.id, "owner_id": owner_id, "created_at": now, "updated_at": now}
         with self._transaction() as connection:
             connection.execute(self._table.insert().values(**row, document=_text(value)))
-        return kept
+        return stored
 
-    def get(self, id: str) -> Kept[T] | None:
+    def get(self, id: str) -> StoredDocument[T] | None:
         return next(iter(self._where(self._table.c.id == id)), None)
 
-    def all(self) -> list[Kept[T]]:
-        """The last changed first."""
+    def all(self) -> list[StoredDocument[T]]:
+        """Returns every document, the most recently changed first."""
         return self._where(sa.true())
 
-    def owned_by(self, owner_id: str | None) -> list[Kept[T]]:
+    def owned_by(self, owner_id: str | None) -> list[StoredDocument[T]]:
         return self._where(self._table.c.owner_id == owner_id)
 
     def replace(self, id: str, value: T) -> None:
@@ -56,11 +56,13 @@ class Documents(Generic[T]):
         with self._transaction() as connection:
             connection.execute(self._table.delete().where(self._table.c.id == id))
 
-    def _where(self, condition: sa.ColumnElement[bool]) -> list[Kept[T]]:
+    def _where(self, condition: sa.ColumnElement[bool]) -> list[StoredDocument[T]]:
         query = self._table.select().where(condition).order_by(self._table.c.updated_at.desc())
         with self._transaction() as connection:
             return [
-                Kept(r.id, r.owner_id, r.created_at, r.updated_at, self._decoder.decode(r.document))
+                StoredDocument(
+                    r.id, r.owner_id, r.created_at, r.updated_at, self._decoder.decode(r.document)
+                )
                 for r in connection.execute(query)
             ]
 

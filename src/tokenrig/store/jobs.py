@@ -1,4 +1,4 @@
-"""The queue: runs that were asked for in the console, with whose they are."""
+"""The queue. A job is the console's record of a run: its owner, its test and who claimed it."""
 
 import time
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from tokenrig.store.database import Database
 from tokenrig.store.runs import QUEUED, REMOVED, RUNNING, StoredRun, paged
-from tokenrig.store.schema import take_turn
+from tokenrig.store.schema import take_write_lock
 from tokenrig.store.tables import jobs, runs, text_in, users
 
 _RUN = [runs.c[name] for name in StoredRun._fields]
@@ -23,12 +23,12 @@ _OLDEST_FIRST = (jobs.c.queued_at, jobs.c.run_id)
 class Job(NamedTuple):
     run_id: str
     owner_id: str | None
-    # None where there is no such user any more, or never was one.
+    # These two are None if the job has no owner, or the owner has been removed.
     owner_name: str | None
     owner_disabled: bool | None
     test_id: str | None
     queued_at: float
-    # JSON: the test as it was then.
+    # JSON: the test as it was when the run was queued.
     document: str
     claimed_at: float | None
     announced: str | None
@@ -39,8 +39,8 @@ _OF_OWNER = {"owner_name": users.c.name, "owner_disabled": users.c.disabled}
 _JOB = [_OF_OWNER[name] if name in _OF_OWNER else jobs.c[name] for name in Job._fields]
 
 
-class Among(NamedTuple):
-    """Which runs. None asks for any."""
+class RunFilter(NamedTuple):
+    """Conditions on runs. A field that is None matches any run."""
 
     run_id: str | None = None
     owner_id: str | None = None
@@ -71,9 +71,9 @@ class JobStore:
         test_id: str | None,
         most: int,
     ) -> bool:
-        """False if the owner has `most` waiting already."""
+        """Queues a run. Returns False if its owner already has `most` runs queued."""
         with self._transaction() as connection:
-            take_turn(connection)
+            take_write_lock(connection)
             if _count(connection, runs.c.status == QUEUED, jobs.c.owner_id == owner_id) >= most:
                 return False
             now = time.time()
@@ -88,9 +88,13 @@ class JobStore:
     def claim(
         self, run_id: str, result: str, console: str, most: int, before_commit: Callable[[], None]
     ) -> bool:
-        """Makes a queued run a running one, unless `most` runs are running, wherever started."""
+        """Marks a queued run as running.
+
+        Returns False if it has left the queue, or if `most` runs are running, counting those from
+        the command line and from other consoles.
+        """
         with self._transaction() as connection:
-            take_turn(connection)
+            take_write_lock(connection)
             if _count(connection, runs.c.status == RUNNING) >= most:
                 return False
             now = time.time()
@@ -103,26 +107,28 @@ class JobStore:
         return True
 
     def was_claimed(self, run_id: str, result: str, console: str) -> bool:
-        """Whether that very claim took effect, for one whose answer was lost."""
+        """Checks whether a claim was committed, after the connection was lost during its commit."""
         ours = (runs.c.id == run_id, runs.c.document == result, jobs.c.claimed_by == console)
         with self._transaction() as connection:
-            take_turn(connection)
+            take_write_lock(connection)
             return _count(connection, *ours) > 0
 
     def find(
-        self, among: Among, offset: int = 0, limit: int | None = None
+        self, run_filter: RunFilter, offset: int = 0, limit: int | None = None
     ) -> list[tuple[StoredRun, Job | None]]:
         """Newest first. A run from the command line has no job."""
-        query = _pairs(*among.conditions()).order_by(runs.c.created_at.desc(), runs.c.id.desc())
+        query = _pairs(*run_filter.conditions()).order_by(
+            runs.c.created_at.desc(), runs.c.id.desc()
+        )
         with self._transaction() as connection:
             rows = map(_pair, connection.execute(paged(query, offset, limit)))
             return [(run, job if job.run_id else None) for run, job in rows]
 
-    def count(self, among: Among) -> int:
+    def count(self, run_filter: RunFilter) -> int:
         with self._transaction() as connection:
-            return _count(connection, *among.conditions())
+            return _count(connection, *run_filter.conditions())
 
-    def next_in_line(self) -> tuple[StoredRun, Job] | None:
+    def next_queued(self) -> tuple[StoredRun, Job] | None:
         query = _pairs(runs.c.status == QUEUED).order_by(*_OLDEST_FIRST).limit(1)
         with self._transaction() as connection:
             return next(map(_pair, connection.execute(query).all()), None)
@@ -133,7 +139,10 @@ class JobStore:
             return _count(connection, runs.c.status == QUEUED, earlier)
 
     def unannounced(self, console: str, claimed_before: float) -> list[tuple[StoredRun, Job]]:
-        """With an event to tell of. Those that another console took lately are left to it."""
+        """Returns the jobs whose start or end has not been announced to webhooks.
+
+        Jobs that another console claimed after `claimed_before` are left to that console.
+        """
         behind = sa.or_(
             jobs.c.announced.is_(None), (jobs.c.announced == "start") & (runs.c.status != RUNNING)
         )
@@ -147,7 +156,7 @@ class JobStore:
             return list(map(_pair, connection.execute(query.order_by(*_OLDEST_FIRST))))
 
     def mark_announced(self, job: Job, event: str) -> bool:
-        """False if someone else has since `job` was read."""
+        """Returns False if another console has announced an event since `job` was read."""
         change = _update(job.run_id).where(jobs.c.announced == job.announced)
         with self._transaction() as connection:
             return connection.execute(change.values(announced=event)).rowcount > 0

@@ -1,4 +1,4 @@
-"""One request as it is kept. These shapes are a stored format: add fields at the end only."""
+"""One measured request. These types are a stored format, so add fields only at the end."""
 
 import msgspec
 
@@ -12,7 +12,7 @@ class Chunks(msgspec.Struct, frozen=True, array_like=True, gc=False):
     # Since the request's start.
     times_us: list[int] = []
     texts: list[str] = []
-    # These three are empty where there is nothing to say.
+    # Each of these three lists is empty if no chunk has such a value.
     reasonings: list[str] = []
     # A tool call's name and arguments, as they came.
     calls: list[str] = []
@@ -21,7 +21,7 @@ class Chunks(msgspec.Struct, frozen=True, array_like=True, gc=False):
     other_model: str | None = None
 
     def pieces(self) -> list[str]:
-        """All that each chunk held."""
+        """Returns the reasoning, the text and the tool call of each chunk, joined."""
         if not (self.reasonings or self.calls):
             return self.texts
         parts = filter(None, (self.reasonings, self.texts, self.calls))
@@ -29,19 +29,19 @@ class Chunks(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Transcript(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """The bulky rest, with keys hidden."""
+    """The bulky parts of a request, which metrics don't need. Keys are redacted."""
 
     request_body: bytes = b""
-    # Of the reply, with names in lower case.
+    # The reply's headers, with names in lower case.
     headers: dict[str, str] = {}
-    # Of a failed request: the end of a stream, or the start of any other reply.
+    # For a failed request: the end of its stream, or the start of any other reply.
     error_body: str | None = None
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True, gc=False):
-    """A failed or cancelled request has whatever was seen of it, and enters no figure."""
+    """A failed or cancelled request keeps whatever was observed, but counts in no timing metric."""
 
-    # Its place among the run's levels.
+    # The index of its level in the run.
     level: int
     warmup: bool = False
     # These three count from 0. In open loop, every conversation has a user of its own.
@@ -54,14 +54,14 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     http_status: int | None = None
     request_id: str | None = None
     finish_reason: str | None = None
-    # Since the run began.
+    # When the request started, in seconds since the run began.
     start_s: float
-    # Before the start: since it was due, in open loop; and how long it waited for a connection.
+    # How late the request started (in open loop only), and how long it waited for a connection.
     start_delay_ms: float | None = None
     wait_ms: float = 0
     # For the first request on a connection, which may have been opened ahead.
     connect_ms: float | None = None
-    # From the start. For a request that succeeded, `elapsed_ms` is its latency.
+    # Times since the request's start. For a request that succeeded, `elapsed_ms` is its latency.
     first_byte_ms: float | None = None
     ttft_ms: float | None = None
     first_answer_ms: float | None = None
@@ -81,5 +81,5 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     # None for a reply that was not streamed.
     chunk_count: int | None = None
     chunks: Chunks = Chunks()
-    # None when it was not asked for.
+    # None unless the query asked for transcripts.
     transcript: Transcript | None = None

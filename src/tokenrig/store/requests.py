@@ -1,4 +1,4 @@
-"""Finds a few of a run's requests, without reading the chunks of the rest."""
+"""Queries that select a few of a run's requests, without reading the chunks of the rest."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from tokenrig.store.records import CANCELLED, OK, Record
 from tokenrig.store.runs import paged, read_record
 from tokenrig.store.tables import requests
 
-# As an outcome to select by: any cause of failure.
+# In a filter, this outcome matches any cause of failure.
 FAILED = "failed"
 
 _c = requests.c
@@ -29,7 +29,7 @@ class Key(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """None stands for any."""
+    """Conditions on a run's requests. A field that is None matches any request."""
 
     run_id: str
     level: int | None = None
@@ -42,7 +42,7 @@ class RequestStore:
         self._transaction = database.transaction
 
     def one(self, run_id: str, key: Key) -> Record | None:
-        """With its chunks and its transcript."""
+        """Returns one request, with its chunks and its transcript."""
         query = sa.select(*_LIGHT, _c.chunks, _c.transcript).where(*_at(run_id, key))
         with self._transaction() as connection:
             row = connection.execute(query).mappings().first()
@@ -66,7 +66,7 @@ class RequestStore:
     def page(
         self, selection: Selection, by: str, *, descending: bool, skip: int, size: int
     ) -> list[Record]:
-        """Without chunks or transcripts. Those that lack the figure come last."""
+        """Returns records without chunks or transcripts. Those with no value for `by` come last."""
         column = _c[by].desc() if descending else _c[by].asc()
         order = [column.nulls_last() if _c[by].nullable else column, *_KEY]
         # Sorting keys alone, and then fetching a few rows, is several times as fast.
@@ -88,7 +88,9 @@ class RequestStore:
     def numbers_since(
         self, run_id: str, level: int, start_s: float, names: Sequence[str]
     ) -> list[tuple[Any, ...]]:
-        """For each request that started then or later: those columns, success, and failure."""
+        """For each request from `start_s` on, returns the columns `names`, `succeeded` and
+        `failed`.
+        """
         query = sa.select(*(_c[name] for name in names), _c.outcome == OK, _failed()).where(
             *_where(Selection(run_id, level)), _c.start_s >= start_s
         )

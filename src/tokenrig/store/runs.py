@@ -1,4 +1,4 @@
-"""Reads and writes runs. It knows their documents and cursors only as text."""
+"""Reads and writes runs and their requests. Result documents and cursors are opaque text here."""
 
 import logging
 import math
@@ -19,7 +19,7 @@ log = logging.getLogger("tokenrig")
 
 QUEUED = "queued"
 RUNNING = "running"
-# No run's status: the row is hidden, and goes when its requests have gone.
+# Marks a run that is being deleted. Its row is hidden, and is deleted after its requests.
 REMOVED = "removed"
 
 _Query = TypeVar("_Query", bound=sa.GenerativeSelect)
@@ -27,7 +27,7 @@ _Query = TypeVar("_Query", bound=sa.GenerativeSelect)
 # Rows that are fetched together. One may hold a whole long reply.
 _BATCH = 32
 _REMOVED_AT_ONCE = 500
-# The last two only settle ties, so that reading can go on from any request.
+# The last two only break ties, so that reading can resume after any request.
 _IN_ORDER = ("level", "start_s", "warmup", "number")
 _pack = msgspec.msgpack.encode
 _unpack_chunks = msgspec.msgpack.Decoder(Chunks).decode
@@ -65,9 +65,9 @@ class RunStore:
             )
 
     def add_requests(self, run_id: str, records: Sequence[Record], cursor: str) -> None:
-        """All or nothing, so that no request is stored twice. It is also a sign of life.
+        """Stores the requests and the cursor in one transaction, and updates `alive_at`.
 
-        It may be repeated after `StoreAway`.
+        So no request is stored twice, and the call may be repeated after `StoreAway`.
         """
         rows = [_row(run_id, record) for record in records]
         with self._transaction() as connection:
@@ -76,6 +76,7 @@ class RunStore:
             connection.execute(_update(run_id), {"cursor": cursor, "alive_at": time.time()})
 
     def show_life(self, run_id: str) -> None:
+        """Records a heartbeat of the run's tester."""
         with self._transaction() as connection:
             connection.execute(_update(run_id), {"alive_at": time.time()})
 
@@ -86,7 +87,7 @@ class RunStore:
             connection.execute(change, {"status": status, "document": document})
 
     def end_queued(self, run_id: str, status: str, document: str) -> bool:
-        """False if it has left the queue."""
+        """Ends a run that has not started. Returns False if it is no longer queued."""
         change = _update(run_id).where(runs.c.status == QUEUED)
         with self._transaction() as connection:
             return connection.execute(change, {"status": status, "document": document}).rowcount > 0
@@ -100,7 +101,7 @@ class RunStore:
             return bool(connection.scalar(sa.select(runs.c.stop_asked).where(runs.c.id == run_id)))
 
     def find(self, opening: str = "", limit: int | None = None) -> list[StoredRun]:
-        """The runs whose ids open like that, newest first."""
+        """Returns the runs whose ids start with `opening`, newest first."""
         query = _NEWEST_FIRST.where(runs.c.id.istartswith(opening, autoescape=True))
         with self._transaction() as connection:
             return [StoredRun(*row) for row in connection.execute(paged(query, 0, limit))]
@@ -125,7 +126,7 @@ class RunStore:
         transcripts: bool = False,
         after: Record | None = None,
     ) -> Generator[Record, None, None]:
-        """In the order in which they started, a few in memory at a time."""
+        """Yields a run's requests in the order in which they started, a few in memory at a time."""
         left_out = ("run_id",) if transcripts else ("run_id", "transcript")
         names = [column.name for column in requests.c if column.name not in left_out]
         query = sa.select(*(requests.c[name] for name in names)).where(requests.c.run_id == run_id)
@@ -140,7 +141,9 @@ class RunStore:
                 yield read_record(run_id, dict(zip(names, row, strict=True)))
 
     def remove(self, run_id: str, patience_s: float = math.inf) -> None:
-        """It is hidden at once. What is left after `patience_s` waits for another call."""
+        """Hides a run at once, and deletes it in batches. After `patience_s`, call again
+        to go on.
+        """
         with self._transaction() as connection:
             connection.execute(_update(run_id), {"status": REMOVED})
             connection.execute(jobs.delete().where(jobs.c.run_id == run_id))
@@ -150,11 +153,11 @@ class RunStore:
             time.sleep(min(1, time.monotonic() - began))
 
     def _remove_some(self, run_id: str) -> bool:
-        """Whether any of it is left."""
+        """Deletes one batch of requests, and returns whether any of the run is left."""
         key = requests.primary_key.columns
         some = sa.select(*key).where(requests.c.run_id == run_id).limit(_REMOVED_AT_ONCE)
         with self._transaction() as connection:
-            hold_run(connection, run_id)
+            lock_run(connection, run_id)
             gone = connection.execute(requests.delete().where(sa.tuple_(*key).in_(some))).rowcount
             if gone < _REMOVED_AT_ONCE:
                 connection.execute(digests.delete().where(digests.c.run_id == run_id))
@@ -163,8 +166,10 @@ class RunStore:
 
 
 def read_record(run_id: str, row: Mapping[Any, Any]) -> Record:
-    """A row with a transcript is read for display, so damage is reported in its `error_body` and
-    the other requests stay readable. Any other row is read for figures, which would be wrong.
+    """Decodes a row of `requests`.
+
+    A row with a transcript is read for display, so damage is reported in its `error_body` and the
+    other requests stay readable. Any other row is read for metrics, so damage raises an error.
     """
     fields, damaged = dict(row), []
     try:
@@ -190,8 +195,10 @@ def read_record(run_id: str, row: Mapping[Any, Any]) -> Record:
     return Record(**fields)
 
 
-def hold_run(connection: sa.Connection, run_id: str) -> None:
-    """Others who change its rows wait for our commit, as in SQLite they do anyway."""
+def lock_run(connection: sa.Connection, run_id: str) -> None:
+    """Makes other writers of this run wait for our commit, as SQLite does for all writers
+    anyway.
+    """
     connection.execute(sa.select(runs.c.id).where(runs.c.id == run_id).with_for_update())
 
 
@@ -200,7 +207,7 @@ def paged(query: _Query, skip: int, size: int | None) -> _Query:
 
 
 def _wide(number: int) -> sa.BindParameter[int]:
-    """PostgreSQL would be told that it has 32 bits."""
+    """Binds a 64-bit integer. SQLAlchemy would otherwise declare it to PostgreSQL as 32 bits."""
     return sa.literal(min(number, 2**62), sa.BigInteger)
 
 

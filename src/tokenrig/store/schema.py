@@ -1,4 +1,4 @@
-"""Brings a database to the newest schema, and lets writers take turns."""
+"""Creates or migrates the schema, and provides the lock that serializes writers."""
 
 from pathlib import Path
 
@@ -13,12 +13,12 @@ _VERSION = sa.Table(
     sa.Column("version_num", sa.String(32), nullable=False),
     sa.PrimaryKeyConstraint("version_num", name="alembic_version_pkc"),
 )
-# Of PostgreSQL's advisory lock. Every release must use the same.
+# The key of PostgreSQL's advisory lock for migrations. Every release must use the same one.
 _SCHEMA_LOCK = int.from_bytes(b"tokenrig")
 
 
-def take_turn(connection: sa.Connection) -> None:
-    """Writing a row that always exists makes others wait for our commit, in any database."""
+def take_write_lock(connection: sa.Connection) -> None:
+    """Makes other callers wait for our commit, in any database, by updating the version's row."""
     connection.execute(_VERSION.update().values(version_num=_VERSION.c.version_num))
 
 
@@ -27,12 +27,12 @@ def is_up_to_date(connection: sa.Connection) -> bool:
 
 
 def bring_up_to_date(connection: sa.Connection) -> None:
-    """The caller keeps other processes out of SQLite, and commits."""
+    """Creates or migrates the schema. The caller commits, and for SQLite holds the schema lock."""
     found = _revision(connection)
     if found == REVISION:
         return
     if connection.dialect.name == "postgresql":
-        # Another machine may be at it, and for long.
+        # Another machine may be migrating, which can take long.
         connection.exec_driver_sql("SET LOCAL lock_timeout = 0")
         connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_SCHEMA_LOCK})")
         if (found := _revision(connection)) == REVISION:

@@ -1,4 +1,7 @@
-"""The little that a server needs of the database, read without SQLAlchemy where that can be."""
+"""Tells the server whether the database has users or unfinished runs.
+
+A plain SQLite file is read without SQLAlchemy, which keeps that import out of the server.
+"""
 
 import contextlib
 import os
@@ -29,7 +32,7 @@ _ANY_JOB = (
 
 class StoreStatus(NamedTuple):
     has_users: bool = False
-    # Runs from the console that have not ended.
+    # Whether any run from the console is queued or running.
     has_work: bool = False
     # A user has been removed, and nobody has opened the server since.
     had_users: bool = False
@@ -40,7 +43,9 @@ class StoreStatus(NamedTuple):
 
 
 def users_signal(home: Path) -> Path:
-    """It is replaced when the server may have closed or opened, which one `stat` can tell."""
+    """Returns a file that is replaced when users come or go, so that a `stat` detects the
+    change.
+    """
     return home / "users.changed"
 
 
@@ -50,7 +55,7 @@ class StoreProbe:
         self._database: Database | None = None
 
     def look(self) -> StoreStatus:
-        """A database that is missing, or older than the console, has none of these."""
+        """A database that is missing, or that predates the console, has neither users nor work."""
         typed = os.environ.get("TOKENRIG_DATABASE_URL")
         if not typed:
             return _look_in_file(self._home / "tokenrig.db")

@@ -1,7 +1,4 @@
-"""The newest schema. A change here needs a migration, and a new `REVISION`.
-
-Each of those is stored as U+FFFF, which is no character, and four hex digits. So is U+FFFF itself.
-"""
+"""The newest schema. A change here needs a migration, and a new `REVISION`."""
 
 import re
 
@@ -29,6 +26,12 @@ metadata = MetaData(naming_convention={"pk": "pk_%(table_name)s", "fk": "fk_%(co
 
 
 class AnyText(sa.TypeDecorator[str]):
+    """Text that may contain NUL and lone surrogates, which databases refuse.
+
+    Each of those is stored as U+FFFF, which is no character, and four hex digits. So is U+FFFF
+    itself.
+    """
+
     impl = sa.Text
     cache_ok = True
 
@@ -42,7 +45,10 @@ class AnyText(sa.TypeDecorator[str]):
 
 
 def text_in(document: sa.ColumnElement[str], *path: str) -> sa.ColumnElement[str]:
-    """A string within JSON. PostgreSQL would refuse a whole document for one \\u0000 in it."""
+    """Selects a string within a JSON document, even if the document has an escaped NUL.
+
+    PostgreSQL would refuse such a document as a whole, so the escape is replaced first.
+    """
     # Escaped backslashes go first, so that none is taken for the start of an escape.
     plain = sa.func.replace(document, r"\\", r"\u005c")
     plain = sa.func.replace(plain, r"\u0000", r"\uffff0000")
@@ -109,7 +115,7 @@ requests = Table(
     Index("requests_in_order", "run_id", "level", "start_s"),
 )
 
-# Of a level, what pages need without reading its chunks. It can always be made again.
+# Cached summaries of levels, so that pages need not read chunks. They can always be rebuilt.
 digests = Table(
     "digests",
     metadata,
@@ -134,7 +140,7 @@ users = Table(
 sessions = Table(
     "sessions",
     metadata,
-    # Of its token, which is not kept. One row may hold `store_status.CLOSED_MARK` instead.
+    # A hash of the session's token. One row may hold `store_probe.CLOSED_MARK` instead.
     Column("digest", AnyText, primary_key=True),
     # None for a sign-in with the admin key.
     Column("user_id", AnyText, ForeignKey("users.id")),
@@ -143,7 +149,7 @@ sessions = Table(
 
 
 def _documents(name: str) -> Table:
-    """Things that the console keeps, each a JSON document."""
+    """Defines a table whose rows are JSON documents with an owner."""
     return Table(
         name,
         metadata,
@@ -177,7 +183,7 @@ jobs = Table(
     Column("owner_id", AnyText),
     Column("test_id", AnyText),
     Column("queued_at", Double, nullable=False),
-    # JSON: the test as it was then.
+    # JSON: the test as it was when the run was queued.
     Column("document", AnyText, nullable=False),
     # The console that took it, and when.
     Column("claimed_by", AnyText),

@@ -1,11 +1,11 @@
-"""The bytes of uploads, and who still needs them."""
+"""Stores the bytes of uploads in parts, and deletes uploads that nothing uses."""
 
 from collections.abc import Iterable, Iterator
 
 import sqlalchemy as sa
 
 from tokenrig.store.database import Database
-from tokenrig.store.schema import take_turn
+from tokenrig.store.schema import take_write_lock
 from tokenrig.store.tables import jobs, runs, tests, upload_parts, uploads
 
 
@@ -42,7 +42,7 @@ class UploadParts:
         used = sa.exists().where(tests.c.document.contains(uploads.c.id)) | unfinished
         stale = uploads.c.updated_at < unused_since
         with self._transaction() as connection:
-            take_turn(connection)
+            take_write_lock(connection)
             connection.execute(uploads.update().where(used).values(updated_at=now))
             ids = sa.select(uploads.c.id).where(stale)
             connection.execute(upload_parts.delete().where(upload_parts.c.upload_id.in_(ids)))

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from tokenrig.core.errors import Conflict
 from tokenrig.store.database import Database
-from tokenrig.store.schema import take_turn
+from tokenrig.store.schema import take_write_lock
 from tokenrig.store.store_probe import CLOSED_MARK, users_signal
 from tokenrig.store.tables import sessions, users
 
@@ -64,13 +64,13 @@ class UserStore:
         return found
 
     def passwords_digest(self) -> str:
-        """It changes whenever a password is set, by any process."""
+        """Returns a value that changes whenever any process sets a password."""
         query = sa.select(users.c.password_hash).order_by(users.c.id)
         with self._transaction() as connection:
             return hashlib.sha256("".join(connection.scalars(query)).encode()).hexdigest()
 
     def add(self, name: str, password_hash: str, *, admin: bool) -> User:
-        """The first one is an admin in any case."""
+        """Adds a user. The first user is always an admin."""
         id = secrets.token_hex(6)
         row = {"id": id, "name": name, "disabled": False, "created_at": time.time()}
         role = admin or ~sa.select(users.alias().c.id).exists()
@@ -93,7 +93,7 @@ class UserStore:
                 connection.execute(sessions.delete().where(sessions.c.user_id == id))
 
     def set_password(self, id: str, password_hash: str, *, sparing: str = "") -> None:
-        """Ends the user's sessions, but for the one with that digest."""
+        """Also ends the user's sessions, except the one whose digest is `sparing`."""
         others = sa.and_(sessions.c.user_id == id, sessions.c.digest != sparing)
         with self._changing() as connection:
             connection.execute(
@@ -102,7 +102,7 @@ class UserStore:
             connection.execute(sessions.delete().where(others))
 
     def remove(self, id: str, *, keep_an_admin: bool) -> None:
-        """Servers stay closed, also if it was the last one."""
+        """Removes a user. Servers still require a sign-in afterwards, even if no user is left."""
         with self._changing(keep_an_admin) as connection:
             connection.execute(
                 sessions.delete().where(_IS_CLOSED_MARK | (sessions.c.user_id == id))
@@ -125,7 +125,7 @@ class UserStore:
     def begin_session(
         self, digest: str, expires_at: float, user_id: str | None, checked_hash: str | None
     ) -> bool:
-        """False if the password has changed, or its user has gone, while it was being checked."""
+        """Returns False if the user was changed or removed while the password was being checked."""
         current = sa.select(users.c.password_hash).where(users.c.id == user_id, ~users.c.disabled)
         with self._changing() as connection:
             connection.execute(sessions.delete().where(sessions.c.expires_at < time.time()))
@@ -150,10 +150,12 @@ class UserStore:
 
     @contextlib.contextmanager
     def _changing(self, keep_an_admin: bool = False) -> Iterator[sa.Connection]:
-        """One at a time, or two admins could remove each other, and two users both be the first."""
+        """Serializes changes, or two admins could remove each other, and two users both
+        be first.
+        """
         admins = _SHOWN.where(_ACTIVE_ADMIN)
         with self._transaction() as connection:
-            take_turn(connection)
+            take_write_lock(connection)
             must_keep = keep_an_admin and connection.execute(admins).first() is not None
             yield connection
             if must_keep and connection.execute(admins).first() is None:
@@ -166,11 +168,13 @@ class UserStore:
         return sorted(found, key=lambda user: user.name)
 
     def _announce(self) -> None:
-        """If this fails, servers still find out within seconds."""
-        draft = self._signal.with_suffix(f".{secrets.token_hex(4)}")
+        """Tells servers on this machine at once. If that fails, they still find out
+        within seconds.
+        """
+        temporary = self._signal.with_suffix(f".{secrets.token_hex(4)}")
         with contextlib.suppress(OSError):
-            draft.touch()
-            draft.replace(self._signal)
+            temporary.touch()
+            temporary.replace(self._signal)
 
 
 def _live(digest: str) -> sa.ColumnElement[bool]:

@@ -8,9 +8,9 @@ from tests.support.definitions import add_target, add_test
 from tests.support.scripted_server import DONE, ScriptedServer, answer, delta, refuse, stream, whole
 from tests.support.server import Server
 from tests.support.users import bearer
-from tokenrig.console.targets.connection_test import plan_trial
-from tokenrig.console.targets.form import TargetDraft, read_draft
-from tokenrig.console.targets.target import Access, Target
+from tokenrig.console.targets.connection_test import plan_connection_test
+from tokenrig.console.targets.form import TargetForm, read_form
+from tokenrig.console.targets.target import Target, TargetWithSecrets
 
 KEY, HEADER, SIGNATURE = "sk-target-0123456789", "org-secret-4567", "signature-8901"
 
@@ -78,8 +78,8 @@ def test_another_origin_gets_none_of_the_secrets(team):
 def test_the_servers_own_keys_are_not_put_into_a_request(monkeypatch):
     """The request is only built: bench would read this variable for this host unasked."""
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    access = Access(Target(id="t", name="t", url="https://api.openai.com/v1", model="m"))
-    assert KEY.encode() not in plan_trial(access).target.post_head
+    access = TargetWithSecrets(Target(id="t", name="t", url="https://api.openai.com/v1", model="m"))
+    assert KEY.encode() not in plan_connection_test(access).target.post_head
 
 
 def test_a_served_model_bypasses_the_proxy(monkeypatch):
@@ -88,7 +88,9 @@ def test_a_served_model_bypasses_the_proxy(monkeypatch):
     monkeypatch.setenv("http_proxy", "http://proxy.invalid")
     for served in (True, False):
         target = Target(id="t", name="t", url="http://127.0.0.1:8100", model="m", served=served)
-        assert (plan_trial(Access(target)).target.route.proxy is None) == served
+        assert (
+            plan_connection_test(TargetWithSecrets(target)).target.route.proxy is None
+        ) == served
 
 
 def test_azure_gets_its_own_header_and_names_the_model(team, endpoint):
@@ -108,7 +110,7 @@ def test_a_try_finds_the_spelling_that_a_run_would(team, endpoint):
 
 
 def test_a_bare_azure_host_is_saved_with_its_api():
-    access = read_draft(TargetDraft(url="x.openai.azure.com", model="team"))
+    access = read_form(TargetForm(url="x.openai.azure.com", model="team"))
     assert access.target.url == "https://x.openai.azure.com/openai/v1"
 
 

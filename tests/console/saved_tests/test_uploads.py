@@ -10,7 +10,7 @@ from tokenrig.console.saved_tests import document as definition
 from tokenrig.console.uploads.upload_store import Upload
 from tokenrig.store import tables
 from tokenrig.store.database import Database
-from tokenrig.store.documents import Documents
+from tokenrig.store.documents import DocumentStore
 from tokenrig.store.uploads import UploadParts
 
 
@@ -90,13 +90,13 @@ def test_an_upload_is_its_owners_until_an_admin_puts_it_in_a_test(team):
 
 def test_only_uploads_that_nothing_has_needed_for_a_while_are_swept(home):
     with closing(Database(home)) as database:
-        parts, uploads = UploadParts(database), Documents(database, tables.uploads, Upload)
+        parts, uploads = UploadParts(database), DocumentStore(database, tables.uploads, Upload)
         upload = Upload(name="a", kind="dataset", bytes=1)
         ids = {use: uploads.add(upload, None).id for use in ("test", "queued", "failed", "none")}
         for upload_id in ids.values():
             parts.write(upload_id, [b"a"])
         test = definition.Test(name="n", target="t", dataset=ids["test"])
-        tests = Documents(database, tables.tests, definition.Test)
+        tests = DocumentStore(database, tables.tests, definition.Test)
         test_id = tests.add(test, None).id
         with database.transaction() as connection:
             for status in ("queued", "failed"):

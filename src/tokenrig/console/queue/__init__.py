@@ -1,1 +1,1 @@
-"""Runs that wait, and the processes that carry them out."""
+"""The queue of runs, and the processes that execute them."""

@@ -1,6 +1,7 @@
-"""Tells a test's webhooks of its runs' starts and ends: in order, and never twice.
+"""Notifies a test's webhooks when its runs start and end: in order, and never twice.
 
-It goes by the store, so an end is told whoever brought it about, and no run waits for it.
+Events are found by reading the database. So an end is reported whichever process caused it, and no
+run waits for a delivery.
 """
 
 import asyncio
@@ -15,34 +16,34 @@ from tokenrig.console.webhooks.message import Event, Message, about
 from tokenrig.console.webhooks.webhook_store import Webhook, WebhookStore
 from tokenrig.loadtest.result import Result
 from tokenrig.store.database import StoreError
-from tokenrig.store.documents import Kept
+from tokenrig.store.documents import StoredDocument
 from tokenrig.store.jobs import JobStore
 
 log = logging.getLogger("tokenrig")
 
-# By then, the console that took a run has told of its start or has died.
+# After this time, the console that claimed a run has announced its start or has died.
 _LEFT_TO_ITS_CONSOLE_S = PATIENCE_S + 5
 _CLOSING_PATIENCE_S = 1.5
 
 
-class _Chosen(msgspec.Struct):
-    """Of a test."""
+class _TestWebhooks(msgspec.Struct):
+    """The one field of a saved test that is needed here."""
 
     webhooks: list[str] = []
 
 
 class Notifier:
-    def __init__(self, site: Site, directory: WebhookStore, console: str) -> None:
-        self._directory, self._console = directory, console
-        self._jobs, self._url = JobStore(site.database), site.setup.settings.url
-        self._looking = asyncio.Lock()
+    def __init__(self, context: Site, webhook_store: WebhookStore, console: str) -> None:
+        self._webhook_store, self._console = webhook_store, console
+        self._jobs, self._url = JobStore(context.database), context.setup.settings.url
+        self._lock = asyncio.Lock()
         # Each delivery under way, oldest first, with its run's and its webhook's ids.
         self._sending: dict[asyncio.Task[None], tuple[str, str]] = {}
 
     async def catch_up(self) -> None:
         """Starts the deliveries that are due."""
-        async with self._looking:
-            due: list[tuple[str, Kept[Webhook], Message]] = []
+        async with self._lock:
+            due: list[tuple[str, StoredDocument[Webhook], Message]] = []
             try:
                 await asyncio.to_thread(self._take_due, due)
             finally:
@@ -61,15 +62,19 @@ class Notifier:
             task.cancel()
         await asyncio.gather(*self._sending, return_exceptions=True)
 
-    def _take_due(self, due: list[tuple[str, Kept[Webhook], Message]]) -> None:
-        """Adds to `due` as it marks them, so that a failing store loses none that it marked."""
+    def _take_due(self, due: list[tuple[str, StoredDocument[Webhook], Message]]) -> None:
+        """Marks events as announced and appends their deliveries to `due`.
+
+        The caller owns the list, so that it still has those deliveries if the database fails
+        midway.
+        """
         for run, job in self._jobs.unannounced(self._console, time.time() - _LEFT_TO_ITS_CONSOLE_S):
             result = Result.from_json(run.document)
             events: list[Event] = ["start"] if job.claimed_at and not job.announced else []
             if result.has_ended:
                 events.append("end")
-            chosen = dict.fromkeys(msgspec.json.decode(job.document, type=_Chosen).webhooks)
-            webhooks = list(filter(None, map(self._directory.find, chosen)))
+            chosen = dict.fromkeys(msgspec.json.decode(job.document, type=_TestWebhooks).webhooks)
+            webhooks = list(filter(None, map(self._webhook_store.find, chosen)))
             if self._jobs.mark_announced(job, events[-1]):
                 due += [(run.id, w, about(e, result, self._url)) for e in events for w in webhooks]
 
@@ -77,20 +82,20 @@ class Notifier:
         self,
         earlier: list[asyncio.Task[None]],
         run_id: str,
-        webhook: Kept[Webhook],
+        webhook: StoredDocument[Webhook],
         message: Message,
     ) -> None:
         error: str | None = "The server was stopped first."
         try:
             if earlier:
                 await asyncio.wait(earlier)
-            error = (await self._directory.deliver(webhook, message)).error
+            error = (await self._webhook_store.deliver(webhook, message)).error
         finally:
             if error:
                 line = f"The webhook '{webhook.value.name}' missed the {message.event}. {error}"
-                await asyncio.to_thread(self._note, run_id, line)
+                await asyncio.to_thread(self._record_undelivered, run_id, line)
 
-    def _note(self, run_id: str, line: str) -> None:
+    def _record_undelivered(self, run_id: str, line: str) -> None:
         log.warning("Run %s: %s", run_id, line)
         try:
             self._jobs.add_undelivered(run_id, line)

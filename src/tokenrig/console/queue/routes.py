@@ -1,4 +1,4 @@
-"""Queues, stops and deletes runs."""
+"""The API calls that queue, stop and delete runs."""
 
 import asyncio
 import time
@@ -30,11 +30,11 @@ class Deleted(msgspec.Struct, frozen=True):
     deleted: bool = True
 
 
-class QueueApi:
-    def __init__(self, site: Site, dispatcher: Dispatcher) -> None:
-        self._site, self._dispatcher = site, dispatcher
-        self._board, self._catalog = VisibleRuns(site), SavedTestStore(site)
-        self._jobs, self._runs = JobStore(site.database), RunStore(site.database)
+class QueueRoutes:
+    def __init__(self, context: Site, dispatcher: Dispatcher) -> None:
+        self._context, self._dispatcher = context, dispatcher
+        self._visible_runs, self._saved_tests = VisibleRuns(context), SavedTestStore(context)
+        self._jobs, self._runs = JobStore(context.database), RunStore(context.database)
 
     def routes(self) -> list[Route]:
         return [
@@ -44,51 +44,53 @@ class QueueApi:
             Route("DELETE", "/api/runs/{run_id}", self.delete_run, "user"),
         ]
 
-    async def queue_run(self, person: Person, test_id: str) -> Result:
+    async def queue_run(self, principal: Person, test_id: str) -> Result:
         """Queue a run of a test as it is now."""
-        kept = await asyncio.to_thread(self._catalog.visible, person, test_id)
-        return await self._queue(person, kept.value, kept.id)
+        stored = await asyncio.to_thread(self._saved_tests.visible, principal, test_id)
+        return await self._queue(principal, stored.value, stored.id)
 
-    async def run_again(self, person: Person, run_id: str) -> Result:
+    async def run_again(self, principal: Person, run_id: str) -> Result:
         """Queue a new run of the test as it was for this run."""
-        _, job = await asyncio.to_thread(self._board.visible, person, run_id)
+        _, job = await asyncio.to_thread(self._visible_runs.visible, principal, run_id)
         if job is None:
             raise Conflict("This run came from the command line. Run it again from there.")
-        return await self._queue(person, msgspec.json.decode(job.document, type=Test), job.test_id)
+        return await self._queue(
+            principal, msgspec.json.decode(job.document, type=Test), job.test_id
+        )
 
-    async def stop_run(self, person: Person, run_id: str) -> Result:
+    async def stop_run(self, principal: Person, run_id: str) -> Result:
         """Stop a run, and wait up to 5 s for its end. One that has ended stays as it is."""
-        return await self._stop(person, run_id, _STOP_PATIENCE_S)
+        return await self._stop(principal, run_id, _STOP_PATIENCE_S)
 
-    async def delete_run(self, person: Person, run_id: str) -> Deleted:
+    async def delete_run(self, principal: Person, run_id: str) -> Deleted:
         """Delete a run and its requests. If it has not ended, it is stopped first."""
-        if not (await self._stop(person, run_id, _DELETE_PATIENCE_S)).has_ended:
+        if not (await self._stop(principal, run_id, _DELETE_PATIENCE_S)).has_ended:
             raise Conflict(
                 "The run was asked to stop, and has not ended yet. Delete it when it has."
             )
         await self._dispatcher.notifier.catch_up()
-        # The dispatcher finishes what takes longer.
-        await asyncio.to_thread(remove, self._site.home, self._runs, run_id, 0.5)
+        # If deleting takes longer than this, the dispatcher finishes it in the background.
+        await asyncio.to_thread(remove, self._context.home, self._runs, run_id, 0.5)
         return Deleted(run_id)
 
-    async def _queue(self, person: Person, test: Test, test_id: str | None) -> Result:
-        result = await asyncio.to_thread(self._add, person, test, test_id)
+    async def _queue(self, principal: Person, test: Test, test_id: str | None) -> Result:
+        result = await asyncio.to_thread(self._add, principal, test, test_id)
         self._dispatcher.wake()
         return result
 
-    def _add(self, person: Person, test: Test, test_id: str | None) -> Result:
-        settings = planned_settings(test, self._site)
+    def _add(self, principal: Person, test: Test, test_id: str | None) -> Result:
+        settings = planned_settings(test, self._context)
         result = Result(
             id=new_run_id(),
             name=test.name,
             status="queued",
             started_at=now(),
             settings=settings,
-            capacity=plan_test(test, self._site)[0].capacity or msgspec.UNSET,
+            capacity=plan_test(test, self._context)[0].capacity or msgspec.UNSET,
         )
         documents = (result.to_json(), msgspec.json.encode(test).decode())
         if not self._jobs.add(
-            result.id, *documents, owner_id=person.id, test_id=test_id, most=MOST_QUEUED
+            result.id, *documents, owner_id=principal.id, test_id=test_id, most=MOST_QUEUED
         ):
             raise Conflict(
                 f"You have {MOST_QUEUED} runs queued already. Wait for one to start, or stop one.",
@@ -96,13 +98,13 @@ class QueueApi:
             )
         return result
 
-    async def _stop(self, person: Person, run_id: str, patience_s: float) -> Result:
+    async def _stop(self, principal: Person, run_id: str, patience_s: float) -> Result:
         deadline = time.monotonic() + patience_s
-        result, _ = await asyncio.to_thread(self._board.visible, person, run_id)
+        result, _ = await asyncio.to_thread(self._visible_runs.visible, principal, run_id)
         if not result.has_ended:
-            await asyncio.to_thread(ask_to_stop, self._site.home, self._runs, result)
+            await asyncio.to_thread(ask_to_stop, self._context.home, self._runs, result)
         while not result.has_ended and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
-            result, _ = await asyncio.to_thread(self._board.visible, person, run_id)
+            result, _ = await asyncio.to_thread(self._visible_runs.visible, principal, run_id)
         self._dispatcher.wake()
         return result

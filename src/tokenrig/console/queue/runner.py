@@ -1,4 +1,4 @@
-"""A run's own process. It does what `tokenrig bench` does, for a job from the queue."""
+"""The entry point of a run's process. It does what `tokenrig bench` does, for a queued test."""
 
 import contextlib
 
@@ -20,29 +20,30 @@ from tokenrig.store.database import Database
 from tokenrig.store.jobs import Job
 
 
-class Assignment(msgspec.Struct, frozen=True):
+class RunSpec(msgspec.Struct, frozen=True):
     setup: Setup
     run_id: str
     test: str
 
     @classmethod
-    def of(cls, setup: Setup, job: Job) -> "Assignment":
+    def of(cls, setup: Setup, job: Job) -> "RunSpec":
         return cls(msgspec.structs.replace(setup, admin_key=""), job.run_id, job.document)
 
 
 class Prepared(msgspec.Struct, frozen=True):
-    """Nothing is sent until the console answers True, so until then it can simply kill us."""
+    """The process's report that the run is ready, or why it can't start.
+
+    No load is sent until the console answers True, so until then it can simply kill the process.
+    """
 
     refusal: str | None = None
 
 
 def run(channel: Channel) -> None:
-    assignment = channel.receive_one(Assignment)
+    run_spec = channel.receive_one(RunSpec)
     with contextlib.ExitStack() as stack:
         try:
-            ready = stack.enter_context(
-                prepare_run(_plan(assignment), Watcher(), assignment.run_id)
-            )
+            ready = stack.enter_context(prepare_run(_plan(run_spec), Watcher(), run_spec.run_id))
         except TokenrigError as error:
             channel.send(Prepared(reworded(error.message)))
         except OSError as error:
@@ -53,15 +54,15 @@ def run(channel: Channel) -> None:
                 ready.execute()
 
 
-def _plan(assignment: Assignment) -> Plan:
+def _plan(run_spec: RunSpec) -> Plan:
     home = home_folder()
     with (
         contextlib.closing(Database(home)) as database,
-        contextlib.closing(RunFolder.lent(home, assignment.run_id)) as folder,
+        contextlib.closing(RunFolder.lent(home, run_spec.run_id)) as folder,
     ):
-        # In the run's folder, so that they go with it, however it ends.
+        # The test's files go into the run's folder, so that they are deleted with it.
         files = folder.path / "files"
         files.mkdir()
-        test = msgspec.json.decode(assignment.test, type=Test)
-        launch = prepare_launch(test, Site(assignment.setup, home, database), files)
+        test = msgspec.json.decode(run_spec.test, type=Test)
+        launch = prepare_launch(test, Site(run_spec.setup, home, database), files)
     return make_plan(launch.options, launch.environment, files)

@@ -1,4 +1,4 @@
-"""The runs that a person may see, and how those that have not ended stand."""
+"""Finds the runs that a user may see, with their queue position or progress."""
 
 from typing import NamedTuple
 
@@ -11,75 +11,77 @@ from tokenrig.loadtest.recording.recovery import recover
 from tokenrig.loadtest.result import Result
 from tokenrig.loadtest.runner.progress_file import ProgressFile
 from tokenrig.loadtest.stored_result import read_result
-from tokenrig.store.jobs import Among, Job, JobStore
+from tokenrig.store.jobs import Job, JobStore, RunFilter
 from tokenrig.store.runs import RUNNING, RunStore, StoredRun
 
 
-class Entry(NamedTuple):
+class RunEntry(NamedTuple):
     result: Result
     # None for a run from the command line, which only admins see.
     job: Job | None
 
 
-class Place(msgspec.Struct, frozen=True):
+class QueuePosition(msgspec.Struct, frozen=True):
     # 1 is next.
     number: int
-    # Why it waits, as a sentence that names nobody's run.
+    # Why the run waits. It names no other run, since that may be another user's.
     reason: str
 
 
 class VisibleRuns:
-    def __init__(self, site: Site) -> None:
-        self._site = site
-        self._jobs, self._runs = JobStore(site.database), RunStore(site.database)
+    def __init__(self, context: Site) -> None:
+        self._context = context
+        self._jobs, self._runs = JobStore(context.database), RunStore(context.database)
 
-    def visible(self, person: Person, run_id: str) -> Entry:
-        found = self._jobs.find(Among(run_id=run_id)) if run_id.isprintable() else []
+    def visible(self, principal: Person, run_id: str) -> RunEntry:
+        found = self._jobs.find(RunFilter(run_id=run_id)) if run_id.isprintable() else []
         for run, job in found:
-            if person.may_see(job.owner_id if job else None):
+            if principal.may_see(job.owner_id if job else None):
                 return self._entry(run, job)
         raise NotFound("There is no such run. It may have been deleted.")
 
     def listing(
         self,
-        person: Person,
+        principal: Person,
         *,
         test_id: str | None = None,
         status: str | None = None,
         search: str | None = None,
         offset: int = 0,
         limit: int | None = 50,
-    ) -> tuple[list[Entry], int]:
-        """Newest first; and how many there are on all pages."""
-        owner_id = None if person.admin else person.id or ""
-        among = Among(owner_id=owner_id, test_id=test_id, status=status, search=search)
-        found = self._jobs.find(among, offset, limit)
-        return [self._entry(run, job) for run, job in found], self._jobs.count(among)
+    ) -> tuple[list[RunEntry], int]:
+        """Returns one page of runs, newest first, and the total on all pages."""
+        owner_id = None if principal.admin else principal.id or ""
+        run_filter = RunFilter(owner_id=owner_id, test_id=test_id, status=status, search=search)
+        found = self._jobs.find(run_filter, offset, limit)
+        return [self._entry(run, job) for run, job in found], self._jobs.count(run_filter)
 
-    def place(self, entry: Entry) -> Place | None:
-        """None unless it is queued."""
+    def place(self, entry: RunEntry) -> QueuePosition | None:
+        """Returns None unless the run is queued."""
         if entry.job is None or entry.result.status != "queued":
             return None
         ahead = self._jobs.ahead_of(entry.job)
-        running = self._jobs.find(Among(status=RUNNING))
+        running = self._jobs.find(RunFilter(status=RUNNING))
         if ahead:
             reason = f"{ahead} queued {'run is' if ahead == 1 else 'runs are'} ahead of it."
-        elif len(running) < self._site.setup.settings.parallel_runs:
+        elif len(running) < self._context.setup.settings.parallel_runs:
             reason = "It starts as soon as the server is ready."
         elif any(job is None for _, job in running):
             reason = "It waits for a run from the command line, which it would disturb."
         else:
             reason = "It waits for another run to end, which it would disturb."
-        return Place(ahead + 1, reason)
+        return QueuePosition(ahead + 1, reason)
 
     def progress(self, result: Result) -> ProgressFile | None:
-        """None unless it is running, and on this machine."""
-        return ProgressFile.read(self._site.home, result.id) if result.status == RUNNING else None
+        """Returns None unless the run is running on this machine."""
+        return (
+            ProgressFile.read(self._context.home, result.id) if result.status == RUNNING else None
+        )
 
-    def _entry(self, run: StoredRun, job: Job | None) -> Entry:
+    def _entry(self, run: StoredRun, job: Job | None) -> RunEntry:
         if run.status == RUNNING:
-            result = recover(self._site.home, self._runs, run)
+            result = recover(self._context.home, self._runs, run)
         else:
             result = read_result(run)
         undelivered = job.undelivered if job else None
-        return Entry(warned(result, *(undelivered or "").splitlines()), job)
+        return RunEntry(warned(result, *(undelivered or "").splitlines()), job)

@@ -1,4 +1,9 @@
-"""Makes the digests that a run lacks, because an older version stored it or its tester died."""
+"""Rebuilds a run's missing digests in the background, when a page needs them.
+
+A digest is a cached summary of a level (see `loadtest/metrics/digests.py`). It is missing if the
+tester died before writing it, if the database refused it, or if the digest's format has changed.
+Rebuilding reads every chunk, so it is done on demand and not in a migration.
+"""
 
 import asyncio
 import contextlib
@@ -6,43 +11,43 @@ import logging
 import threading
 import time
 
-from tokenrig.console.runs.export_worker import ExportTask, Worker
+from tokenrig.console.runs.export_worker import ExportTask, ExportWorker
 from tokenrig.core.errors import TokenrigError
 from tokenrig.loadtest.metrics.digests import Digests
 from tokenrig.loadtest.result import Result
 
 log = logging.getLogger("tokenrig")
 
-# Up to this many chunks take less time to read than a process does to start. A request costs as
-# much as a few dozen.
+# Up to this many chunks are read inline, which is quicker than starting a process. Reading a
+# request costs as much as a few dozen chunks.
 _FEW_CHUNKS = 100_000
 _CHUNKS_A_REQUEST = 40
 _RETRY_S = 60
 
 
 class Backfill:
-    """One run at a time, however many people ask."""
+    """Rebuilds one run at a time, and each only once however many users ask."""
 
     def __init__(self, digests: Digests) -> None:
         self._digests = digests
         self._lock, self._turn = threading.Lock(), threading.Lock()
-        # None while it waits or works.
+        # When each run's last rebuild ended. None while one is waiting or in progress.
         self._ended_at: dict[str, float | None] = {}
 
     def pending(self, result: Result) -> list[int]:
-        """The levels to show without their digests for now. Asking begins the work."""
+        """Returns the levels to show without digests for now, and starts rebuilding them."""
         missing = self._digests.missing(result)
         levels = [result.levels[index] for index in missing]
         cost = sum((x.chunks or 0) + _CHUNKS_A_REQUEST * x.requests.total for x in levels)
         if cost <= _FEW_CHUNKS:
             return []
-        # A tester writes its own, a moment after the level's figures.
+        # While a run is going, its tester writes each digest just after the level's metrics.
         if result.has_ended:
             self._begin(result.id)
         return missing
 
     def has_failed(self, result: Result) -> bool:
-        """Of a run with levels pending."""
+        """For a run that has pending levels: whether a rebuild has ended without filling them."""
         return self._ended_at.get(result.id) is not None
 
     def _begin(self, run_id: str) -> None:
@@ -63,7 +68,7 @@ class Backfill:
 
 
 async def _make_digests(run_id: str) -> None:
-    with contextlib.closing(Worker(ExportTask(run_id, "digests"))) as worker:
+    with contextlib.closing(ExportWorker(ExportTask(run_id, "digests"))) as worker:
         await worker.accepted()
         async for _ in worker.pieces():
             pass

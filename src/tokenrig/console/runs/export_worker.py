@@ -1,7 +1,7 @@
-"""Work that reads every chunk of a run. It has a process of its own, at low priority: in a thread
-it would hold the interpreter's lock against every page.
+"""A child process for work that reads every chunk of a run: exports, reports and digests.
 
-The child answers with one line, which is empty or a refusal, and then with the file's bytes.
+In a thread, that work would hold the GIL and slow every page. The child runs at low priority. It
+answers with one line, which is empty or an error, and then with the file's bytes.
 """
 
 import asyncio
@@ -32,8 +32,8 @@ class ExportTask(msgspec.Struct, frozen=True):
     format: str = ""
 
 
-class Worker:
-    """Starts at once. Whoever makes one closes it, which ends the work wherever it is."""
+class ExportWorker:
+    """Starts the child at once. The caller must call `close`, which kills it."""
 
     def __init__(self, export_task: ExportTask) -> None:
         self._process, self._socket = spawn(_ENTRY, os.environ, own_session=False)
@@ -50,7 +50,7 @@ class Worker:
             raise InvalidInput(msgspec.json.decode(line, type=str))
 
     async def pieces(self) -> AsyncIterator[bytes]:
-        """The child waits while they are not taken, so little is ever in memory."""
+        """Yields the file. The child blocks while nothing is read, so memory use stays small."""
         while piece := await self._receive(_PIECE):
             yield piece
         if await asyncio.to_thread(self._process.wait):

@@ -1,4 +1,4 @@
-"""A run as a file to download."""
+"""The download of a run's result, report, requests or chunks."""
 
 import asyncio
 import re
@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 from tokenrig.console.context import Person
 from tokenrig.console.queue.visible_runs import VisibleRuns
 from tokenrig.console.route import Shape
-from tokenrig.console.runs.export_worker import ExportTask, Worker
+from tokenrig.console.runs.export_worker import ExportTask, ExportWorker
 from tokenrig.core.errors import InvalidInput, Unavailable
 from tokenrig.loadtest.result import Result
 
@@ -28,18 +28,18 @@ _MOST_AT_ONCE = 6
 
 class ExportQuery(Shape, frozen=True):
     what: Literal["result", "report", "requests", "chunks"] = "result"
-    # By default, the first that `what` has.
+    # The default is the first format that `FORMATS` lists for `what`.
     format: Literal["json", "html", "csv", "jsonl", "parquet"] | None = None
 
 
-class Exports:
-    def __init__(self, board: VisibleRuns) -> None:
-        self._board = board
-        self._workers: set[Worker] = set()
+class ExportRoutes:
+    def __init__(self, visible_runs: VisibleRuns) -> None:
+        self._visible_runs = visible_runs
+        self._workers: set[ExportWorker] = set()
 
-    async def download(self, person: Person, run_id: str, query: ExportQuery) -> Response:
+    async def download(self, principal: Person, run_id: str, query: ExportQuery) -> Response:
         """Download a run's result, its HTML report, or a row for each request or chunk."""
-        result, _ = await asyncio.to_thread(self._board.visible, person, run_id)
+        result, _ = await asyncio.to_thread(self._visible_runs.visible, principal, run_id)
         what, offered = query.what, FORMATS[query.what]
         if (kind := query.format or offered[0]) not in offered:
             raise InvalidInput(
@@ -56,7 +56,7 @@ class Exports:
                 f"{_MOST_AT_ONCE} exports are going on. Try again when one has ended.",
                 code="too_many_exports",
             )
-        worker = Worker(ExportTask(result.id, what, kind))
+        worker = ExportWorker(ExportTask(result.id, what, kind))
         self._workers.add(worker)
         download = _Download(worker, self._workers, headers)
         try:
@@ -68,9 +68,11 @@ class Exports:
 
 
 class _Download(StreamingResponse):
-    """Its worker ends with it, also when the client leaves."""
+    """A response that kills its worker when it ends, even if the client disconnects."""
 
-    def __init__(self, worker: Worker, workers: set[Worker], headers: dict[str, str]) -> None:
+    def __init__(
+        self, worker: ExportWorker, workers: set[ExportWorker], headers: dict[str, str]
+    ) -> None:
         super().__init__(worker.pieces(), headers=headers)
         self._worker, self._workers = worker, workers
 

@@ -1,4 +1,4 @@
-"""Charts of a level that is still going. Each look reads only the newest requests, and no chunk."""
+"""Charts of a level that is still running. A refresh reads only new requests, and no chunks."""
 
 import math
 import threading
@@ -18,13 +18,13 @@ _COLUMNS = (*_STORED, "succeeded", "failed")
 _NOTHING: Floats = numpy.zeros((0, len(_COLUMNS)))
 _MOST_PERIODS = 120
 _MOST_WATCHED = 8
-# However many people watch, a run is read no more often.
+# A run is read at most this often, however many users watch it.
 _FRESH_S = 0.5
 _SLACK_S = 2
 
 
 @dataclass(frozen=True)
-class _Look:
+class _Snapshot:
     rows: Floats
     charts: list[Chart]
     at: float
@@ -33,24 +33,27 @@ class _Look:
 class LiveCharts:
     def __init__(self, requests: RequestStore) -> None:
         self._requests = requests
-        self._looks: dict[tuple[str, int], _Look] = {}
+        self._snapshots: dict[tuple[str, int], _Snapshot] = {}
         self._lock = threading.Lock()
 
     def charts(self, result: Result) -> list[Chart]:
         key = (result.id, len(result.levels))
         with self._lock:
-            look = self._looks.pop(key, None)
-            if look is None or time.monotonic() - look.at > _FRESH_S:
-                rows = self._caught_up(*key, look.rows if look else _NOTHING)
-                look = _Look(rows, live_charts(result.settings, rows), time.monotonic())
-            self._looks[key] = look
-            if len(self._looks) > _MOST_WATCHED:
-                del self._looks[next(iter(self._looks))]
-        return look.charts
+            snapshot = self._snapshots.pop(key, None)
+            if snapshot is None or time.monotonic() - snapshot.at > _FRESH_S:
+                rows = self._caught_up(*key, snapshot.rows if snapshot else _NOTHING)
+                snapshot = _Snapshot(rows, live_charts(result.settings, rows), time.monotonic())
+            self._snapshots[key] = snapshot
+            if len(self._snapshots) > _MOST_WATCHED:
+                del self._snapshots[next(iter(self._snapshots))]
+        return snapshot.charts
 
     def _caught_up(self, run_id: str, level: int, known: Floats) -> Floats:
-        """Requests are stored as they end, so a new one may have started long ago. A count of the
-        index tells how far back to go."""
+        """Returns `known` with the requests that have been stored since.
+
+        Requests are stored when they end, so a new one may have started long ago. The search goes
+        further back until the database has as many earlier requests as `known` does.
+        """
         starts, elapsed_ms = known.T[:2]
         back_s = _SLACK_S + (float(numpy.median(elapsed_ms)) / 500 if len(known) else 0)
         while (since := float(starts.max(initial=0)) - back_s) > 0:

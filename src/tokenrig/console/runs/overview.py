@@ -1,17 +1,17 @@
-"""One run: as it goes, and afterwards."""
+"""The page and the API calls of one run, both while it is running and afterwards."""
 
 import importlib.util
 
 import msgspec
 
 from tokenrig.console.context import Person
-from tokenrig.console.queue.visible_runs import Entry, VisibleRuns
+from tokenrig.console.queue.visible_runs import RunEntry, VisibleRuns
 from tokenrig.console.rendering import Page
 from tokenrig.console.runs.digest_backfill import Backfill
 from tokenrig.console.runs.exports import FORMATS
 from tokenrig.console.runs.live_charts import LiveCharts, live_charts
 from tokenrig.console.runs.paging import LevelIndex, Query
-from tokenrig.console.runs.progress import Standing, standing
+from tokenrig.console.runs.progress import RunState, run_state
 from tokenrig.console.runs.run_list import summary
 from tokenrig.console.saved_tests.document import Test
 from tokenrig.console.saved_tests.field_labels import reworded
@@ -28,13 +28,15 @@ _SAME_MESSAGES = (
 )
 
 
-def with_the_forms_words(entry: Entry) -> Result:
-    """A run from the command line keeps its flags."""
+def with_form_labels(entry: RunEntry) -> Result:
+    """Replaces flags in the result's messages with the form's labels, for a run from the
+    console.
+    """
     result = entry.result
     if entry.job is None:
         return result
     warnings = list(map(reworded, result.warnings))
-    # To the tester they are a dataset of one row.
+    # The tester gets the messages as a dataset of one row, and warns about that dataset.
     if msgspec.json.decode(entry.job.document, type=Test).messages:
         warnings = [_SAME_MESSAGES if "rows were not enough" in w else w for w in warnings]
     error = result.error and reworded(result.error)
@@ -45,13 +47,14 @@ def with_the_forms_words(entry: Entry) -> Result:
 
 
 class LevelQuery(Query, frozen=True):
-    # By default, a search's answer, or else the last in which requests were measured.
+    # The default is the level that a capacity search chose, or else the last measured level.
     level: LevelIndex | None = None
 
 
 class Live(msgspec.Struct, frozen=True):
-    standing: Standing
-    # Of the level that is going.
+    # The name of this field is part of the API.
+    standing: RunState
+    # The charts of the current level.
     charts: list[Chart]
 
 
@@ -64,39 +67,39 @@ class Details(msgspec.Struct, frozen=True, kw_only=True):
     level: LevelView | None
 
 
-class Overview:
+class OverviewRoutes:
     def __init__(
-        self, board: VisibleRuns, digests: Digests, live: LiveCharts, backfill: Backfill
+        self, visible_runs: VisibleRuns, digests: Digests, live: LiveCharts, backfill: Backfill
     ) -> None:
-        self._board, self._digests, self._live = board, digests, live
+        self._visible_runs, self._digests, self._live = visible_runs, digests, live
         self._backfill = backfill
         self._has_parquet = importlib.util.find_spec("pyarrow") is not None
 
-    def document(self, person: Person, run_id: str) -> Result:
+    def document(self, principal: Person, run_id: str) -> Result:
         """Get a run's result document."""
-        return self._board.visible(person, run_id).result
+        return self._visible_runs.visible(principal, run_id).result
 
-    def live(self, person: Person, run_id: str) -> Live:
+    def live(self, principal: Person, run_id: str) -> Live:
         """Get a run's place in the queue, or its progress and the charts of its current level."""
-        return self._live_of(self._board.visible(person, run_id))
+        return self._live_of(self._visible_runs.visible(principal, run_id))
 
-    def details(self, person: Person, run_id: str, query: LevelQuery) -> Details:
+    def details(self, principal: Person, run_id: str, query: LevelQuery) -> Details:
         """Get a run's errors by cause, its trends, and the charts of one level."""
-        return self._details(self.document(person, run_id), query.level)[0]
+        return self._details(self.document(principal, run_id), query.level)[0]
 
-    def page(self, person: Person, run_id: str, query: LevelQuery) -> Page:
-        entry = self._board.visible(person, run_id)
-        result = with_the_forms_words(entry)
+    def page(self, principal: Person, run_id: str, query: LevelQuery) -> Page:
+        entry = self._visible_runs.visible(principal, run_id)
+        result = with_form_labels(entry)
         details, views = self._details(result, query.level)
-        # The page asks for their points as soon as it shows.
+        # The live charts start empty. The page fetches their points as soon as it loads.
         blank = live_charts(result.settings) if result.status == "running" else []
         charts = [*blank, *details.trends, *filter(None, [details.ttft_parts])]
         if view := details.level:
             charts += [*view.histograms, *view.timelines]
-        context = {
+        variables = {
             **self._state(result, details.pending),
             "run": summary(entry),
-            "live": Live(standing(self._board, entry), blank),
+            "live": Live(run_state(self._visible_runs, entry), blank),
             "views": views,
             "view": view,
             "causes": details.errors,
@@ -106,22 +109,22 @@ class Overview:
             "formats": FORMATS,
             "has_parquet": self._has_parquet,
         }
-        return Page("runs/run.html", context)
+        return Page("runs/run.html", variables)
 
-    def live_part(self, person: Person, run_id: str) -> Page:
-        entry = self._board.visible(person, run_id)
+    def live_part(self, principal: Person, run_id: str) -> Page:
+        entry = self._visible_runs.visible(principal, run_id)
         state = self._state(entry.result, self._backfill.pending(entry.result))
         return Page("runs/update.html", {**state, "live": self._live_of(entry)})
 
     def _state(self, result: Result, pending: list[int]) -> dict[str, object]:
-        """When `state` changes, an open page loads itself again."""
+        """An open page polls this, and reloads itself when `state` changes."""
         stuck = bool(pending) and self._backfill.has_failed(result)
         state = f"{result.status} {len(result.levels)} {len(pending)} {stuck}"
         return {"result": result, "pending": pending, "stuck": stuck, "state": state}
 
-    def _live_of(self, entry: Entry) -> Live:
+    def _live_of(self, entry: RunEntry) -> Live:
         charts = self._live.charts(entry.result) if entry.result.status == "running" else []
-        return Live(standing(self._board, entry), charts)
+        return Live(run_state(self._visible_runs, entry), charts)
 
     def _details(self, result: Result, chosen: int | None) -> tuple[Details, list[LevelView]]:
         indexes = range(len(result.levels))

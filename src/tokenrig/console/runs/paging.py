@@ -33,7 +33,7 @@ class Paging(msgspec.Struct, frozen=True):
 
 class Query(Shape, frozen=True):
     def link(self, **changes: object) -> str:
-        """To the same page, with only what differs from the defaults."""
+        """Returns this query with `changes` as a relative URL, leaving out default values."""
         values = msgspec.structs.asdict(self) | changes
         fields = msgspec.structs.fields(self)
         return "?" + urlencode(

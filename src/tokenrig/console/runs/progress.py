@@ -1,35 +1,35 @@
-"""How a run that has not ended stands, in figures and in words."""
+"""Describes an unfinished run's queue position or progress, in numbers and in words."""
 
 import msgspec
 
-from tokenrig.console.queue.visible_runs import Entry, Place, VisibleRuns
+from tokenrig.console.queue.visible_runs import QueuePosition, RunEntry, VisibleRuns
 from tokenrig.loadtest.report.page.formatting import span
 from tokenrig.loadtest.result import Result, Status
 from tokenrig.loadtest.runner.progress_file import ProgressFile
 
 
-class Standing(msgspec.Struct, frozen=True):
+class RunState(msgspec.Struct, frozen=True):
     status: Status
     levels_ended: int
-    place: Place | None
-    # None also for a run that goes on on another machine.
+    place: QueuePosition | None
+    # None unless the run is running on this machine.
     progress: ProgressFile | None
-    # Of the current level or warm-up, from 0 to 1, where its length is known.
+    # The finished fraction of the current level or warm-up, if its length is known.
     share: float | None
     heading: str
     remark: str
 
 
-def standing(board: VisibleRuns, entry: Entry) -> Standing:
+def run_state(visible_runs: VisibleRuns, entry: RunEntry) -> RunState:
     result = entry.result
-    place, progress = board.place(entry), board.progress(result)
+    place, progress = visible_runs.place(entry), visible_runs.progress(result)
     share, heading, remark = None, result.status.capitalize(), ""
     if place:
         heading = "Next in the queue" if place.number == 1 else f"Number {place.number} in line"
         remark = place.reason
     elif progress:
         heading, (share, remark) = _heading(result, progress), _extent(progress)
-    return Standing(result.status, len(result.levels), place, progress, share, heading, remark)
+    return RunState(result.status, len(result.levels), place, progress, share, heading, remark)
 
 
 def _heading(result: Result, progress: ProgressFile) -> str:

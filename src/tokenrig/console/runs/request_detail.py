@@ -30,7 +30,7 @@ from tokenrig.store.requests import Key, RequestStore
 
 _INLINE_DATA = re.compile(r"(data:[\w.+/\\-]{1,100};base64,)[A-Za-z0-9+/\\=]{200,}")
 _PICTURE = re.compile(r"data:image/(?:png|jpeg|gif|webp);base64,[A-Za-z0-9+/=]+")
-# Of all the pictures of one request, in characters.
+# The most characters that the pictures of one request may add to its page.
 _ROOM_FOR_PICTURES = 2**21
 
 
@@ -42,7 +42,7 @@ class Message(msgspec.Struct, frozen=True):
 
 
 def abridged(body: str) -> str:
-    """Indented, and with the size of each inline file in its place."""
+    """Indents a JSON body, and replaces each inline file with its size."""
     body = _without_data(body)
     try:
         return msgspec.json.format(body, indent=2)
@@ -54,7 +54,7 @@ def messages(body: str) -> list[Message]:
     try:
         fields = msgspec.json.decode(body, type=dict[str, object])
     except (ValueError, RecursionError):
-        # A hidden key can fall on an escape.
+        # Redacting a key can cut through an escape sequence, which leaves invalid JSON.
         return []
     found, room = [], _ROOM_FOR_PICTURES
     for role, parts in _turns(fields):
@@ -76,7 +76,7 @@ def messages(body: str) -> list[Message]:
 
 
 def _with_image_url(part: object) -> object:
-    """An image of Messages, as chat has it."""
+    """Converts an image of Anthropic's Messages API to the form of Chat Completions."""
     match part:
         case {"source": {"media_type": str(kind), "data": str(data)}}:
             return {"image_url": f"data:{kind};base64,{data}"}
@@ -118,7 +118,7 @@ class RequestQuery(Query, frozen=True):
     level: LevelIndex = 0
     warmup: bool = False
     number: RequestNumber = 0
-    # Of its chunks.
+    # These two choose a page of the request's chunks.
     page: PageNumber = 1
     size: PageSize = 100
 
@@ -133,19 +133,19 @@ class RequestDetail(msgspec.Struct, frozen=True, kw_only=True):
     next: int | None
 
 
-class OneRequest:
-    def __init__(self, board: VisibleRuns, store: RequestStore) -> None:
-        self._board, self._store = board, store
+class RequestDetailRoutes:
+    def __init__(self, visible_runs: VisibleRuns, store: RequestStore) -> None:
+        self._visible_runs, self._store = visible_runs, store
 
-    def detail(self, person: Person, run_id: str, query: RequestQuery) -> RequestDetail:
+    def detail(self, principal: Person, run_id: str, query: RequestQuery) -> RequestDetail:
         """Get one request of a run: its body, its reply, its log, and a page of its chunks."""
-        return self._detail(self._board.visible(person, run_id).result, query)
+        return self._detail(self._visible_runs.visible(principal, run_id).result, query)
 
-    def page(self, person: Person, run_id: str, query: RequestQuery) -> Page:
-        entry = self._board.visible(person, run_id)
+    def page(self, principal: Person, run_id: str, query: RequestQuery) -> Page:
+        entry = self._visible_runs.visible(principal, run_id)
         detail = self._detail(entry.result, query)
         row = detail.request
-        context = {
+        variables = {
             "run": summary(entry),
             "query": query,
             "detail": detail,
@@ -153,7 +153,7 @@ class OneRequest:
             "messages": messages(row.request_body),
             "body": abridged(row.request_body),
         }
-        return Page("runs/request.html", context)
+        return Page("runs/request.html", variables)
 
     def _detail(self, result: Result, query: RequestQuery) -> RequestDetail:
         key = Key(query.level, query.warmup, query.number)

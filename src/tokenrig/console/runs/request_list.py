@@ -63,29 +63,29 @@ class RequestList(msgspec.Struct, frozen=True):
     paging: Paging
 
 
-class Requests:
-    def __init__(self, board: VisibleRuns, store: RequestStore) -> None:
-        self._board, self._store = board, store
+class RequestListRoutes:
+    def __init__(self, visible_runs: VisibleRuns, store: RequestStore) -> None:
+        self._visible_runs, self._store = visible_runs, store
 
-    def listed(self, person: Person, run_id: str, query: RequestsQuery) -> RequestList:
+    def listed(self, principal: Person, run_id: str, query: RequestsQuery) -> RequestList:
         """List a run's requests, those of warm-ups included."""
-        return self._find(self._board.visible(person, run_id).result, query)
+        return self._find(self._visible_runs.visible(principal, run_id).result, query)
 
-    def page(self, person: Person, run_id: str, query: RequestsQuery) -> Page:
-        entry = self._board.visible(person, run_id)
+    def page(self, principal: Person, run_id: str, query: RequestsQuery) -> Page:
+        entry = self._visible_runs.visible(principal, run_id)
         result = entry.result
         outcomes = {OK: "Succeeded", FAILED: "Failed, for any cause", CANCELLED: "Cancelled"}
         causes = {cause for level in result.levels for cause in level.errors}
         for cause in sorted(causes | {query.outcome or OK}):
             outcomes.setdefault(cause, cause)
-        context = {
+        variables = {
             "run": summary(entry),
             "query": query,
             "found": self._find(result, query),
             "loads": [describe_load(*load) for load in result.settings.loads()],
             "outcomes": outcomes,
         }
-        return Page("runs/requests.html", context)
+        return Page("runs/requests.html", variables)
 
     def _find(self, result: Result, query: RequestsQuery) -> RequestList:
         selection = Selection(result.id, query.level, outcome=query.outcome)
@@ -100,7 +100,7 @@ class Requests:
         return RequestList(list(map(RequestSummary.of, records)), paging)
 
     def _count(self, result: Result, selection: Selection) -> int:
-        """No index has the outcome, so counting by it would take as long as the sort."""
+        """Takes the count from the result if it can, since the outcome column has no index."""
         if result.status != "completed" or selection.outcome not in (OK, FAILED, CANCELLED):
             return self._store.count(selection)
         return sum(

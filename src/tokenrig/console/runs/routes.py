@@ -4,21 +4,25 @@ from tokenrig.console.context import Site
 from tokenrig.console.queue.visible_runs import VisibleRuns
 from tokenrig.console.route import Route
 from tokenrig.console.runs.digest_backfill import Backfill
-from tokenrig.console.runs.exports import MEDIA_TYPES, Exports
+from tokenrig.console.runs.exports import MEDIA_TYPES, ExportRoutes
 from tokenrig.console.runs.live_charts import LiveCharts
-from tokenrig.console.runs.overview import Overview
-from tokenrig.console.runs.request_detail import OneRequest
-from tokenrig.console.runs.request_list import Requests
-from tokenrig.console.runs.run_list import Listing
+from tokenrig.console.runs.overview import OverviewRoutes
+from tokenrig.console.runs.request_detail import RequestDetailRoutes
+from tokenrig.console.runs.request_list import RequestListRoutes
+from tokenrig.console.runs.run_list import RunListRoutes
 from tokenrig.loadtest.metrics.digests import Digests
 from tokenrig.store.requests import RequestStore
 
 
-def run_routes(site: Site, backfill: Backfill) -> list[Route]:
-    board, store = VisibleRuns(site), RequestStore(site.database)
-    listing, requests, request = Listing(board), Requests(board, store), OneRequest(board, store)
-    overview = Overview(board, Digests(site.database), LiveCharts(store), backfill)
-    download, files = Exports(board).download, tuple(MEDIA_TYPES.values())
+def run_routes(context: Site, backfill: Backfill) -> list[Route]:
+    visible_runs, store = VisibleRuns(context), RequestStore(context.database)
+    listing, requests, request = (
+        RunListRoutes(visible_runs),
+        RequestListRoutes(visible_runs, store),
+        RequestDetailRoutes(visible_runs, store),
+    )
+    overview = OverviewRoutes(visible_runs, Digests(context.database), LiveCharts(store), backfill)
+    download, files = ExportRoutes(visible_runs).download, tuple(MEDIA_TYPES.values())
     return [
         Route("GET", "/", listing.page, "user"),
         Route("GET", "/console", listing.page, "user"),

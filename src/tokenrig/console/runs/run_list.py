@@ -5,10 +5,10 @@ from typing import Annotated
 import msgspec
 
 from tokenrig.console.context import Person
-from tokenrig.console.queue.visible_runs import Entry, VisibleRuns
+from tokenrig.console.queue.visible_runs import RunEntry, VisibleRuns
 from tokenrig.console.rendering import Page
 from tokenrig.console.runs.paging import PageNumber, PageSize, Paging, Query
-from tokenrig.console.runs.progress import standing
+from tokenrig.console.runs.progress import run_state
 from tokenrig.loadtest.capacity.summary_text import headline
 from tokenrig.loadtest.report.page.facts import best_level
 from tokenrig.loadtest.result import Counts, Settings, Status, describe_load
@@ -46,7 +46,7 @@ class RunSummary(msgspec.Struct, frozen=True, kw_only=True):
     ended_at: str | None
     model: str | None
     load: str
-    # Of the levels that have ended.
+    # The sum over the levels that have ended.
     requests: Counts
     best: Best | None
     slo_met: bool | None
@@ -61,14 +61,14 @@ class RunList(msgspec.Struct, frozen=True):
     paging: Paging
 
 
-class Listing:
-    def __init__(self, board: VisibleRuns) -> None:
-        self._board = board
+class RunListRoutes:
+    def __init__(self, visible_runs: VisibleRuns) -> None:
+        self._visible_runs = visible_runs
 
-    def runs(self, person: Person, query: RunsQuery) -> RunList:
+    def runs(self, principal: Person, query: RunsQuery) -> RunList:
         """List the runs that you may see, newest first."""
-        entries, total = self._board.listing(
-            person,
+        entries, total = self._visible_runs.listing(
+            principal,
             test_id=query.test_id,
             status=query.status,
             search=query.search,
@@ -77,19 +77,19 @@ class Listing:
         )
         return RunList(list(map(summary, entries)), Paging.of(query.page, query.size, total))
 
-    def page(self, person: Person, query: RunsQuery) -> Page:
-        board, found = self._board, self.runs(person, query)
-        running, _ = board.listing(person, status="running", limit=_MOST_RUNNING)
-        _, queued = board.listing(person, status="queued", limit=0)
-        next_up, _ = board.listing(
-            person, status="queued", offset=max(0, queued - _MOST_QUEUED), limit=_MOST_QUEUED
+    def page(self, principal: Person, query: RunsQuery) -> Page:
+        visible_runs, found = self._visible_runs, self.runs(principal, query)
+        running, _ = visible_runs.listing(principal, status="running", limit=_MOST_RUNNING)
+        _, queued = visible_runs.listing(principal, status="queued", limit=0)
+        next_up, _ = visible_runs.listing(
+            principal, status="queued", offset=max(0, queued - _MOST_QUEUED), limit=_MOST_QUEUED
         )
-        active = [(summary(e), standing(board, e)) for e in (*running, *reversed(next_up))]
-        context = {"query": query, "found": found, "active": active}
-        return Page("runs/list.html", context | {"more_queued": queued - len(next_up)})
+        active = [(summary(e), run_state(visible_runs, e)) for e in (*running, *reversed(next_up))]
+        variables = {"query": query, "found": found, "active": active}
+        return Page("runs/list.html", variables | {"more_queued": queued - len(next_up)})
 
 
-def summary(entry: Entry) -> RunSummary:
+def summary(entry: RunEntry) -> RunSummary:
     result, job = entry
     counts = (msgspec.structs.astuple(level.requests) for level in result.levels)
     best = None

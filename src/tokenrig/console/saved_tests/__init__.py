@@ -1,1 +1,1 @@
-"""Saved load tests: what one is, how it is checked, and how it becomes a run."""
+"""Saved load tests: their document, their validation, and how one becomes a run."""

@@ -1,4 +1,4 @@
-"""The command line that does what a test does. It names secrets by their variables."""
+"""Writes the command line that is equivalent to a saved test. Secrets appear as variables."""
 
 import shlex
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import msgspec
 from tokenrig.console.context import Site
 from tokenrig.console.saved_tests.document import Test
 from tokenrig.console.saved_tests.launch import bench_options, cluster_for, file_names
-from tokenrig.console.targets.target import KEY_VARIABLE, Access, Target, with_query
+from tokenrig.console.targets.target import KEY_VARIABLE, Target, TargetWithSecrets, with_query
 from tokenrig.console.uploads.upload_store import UploadStore
 from tokenrig.loadtest.options import Options, flag
 
@@ -19,13 +19,13 @@ class Command(msgspec.Struct, frozen=True):
     line: str
     # What each variable that the line reads must hold.
     variables: dict[str, str]
-    # It reads these from the working folder.
+    # The files that the command expects in the working folder.
     files: list[str]
 
 
-def command_for(test: Test, target: Target, site: Site) -> Command:
-    files = file_names(test, UploadStore(site))
-    options = bench_options(test, Access(target), files, cluster_for(test, site))
+def command_for(test: Test, target: Target, context: Site) -> Command:
+    files = file_names(test, UploadStore(context))
+    options = bench_options(test, TargetWithSecrets(target), files, cluster_for(test, context))
     command = "tokenrig capacity" if options.by else "tokenrig bench"
     words, variables = [f"{command} {shlex.quote(target.url)}"], {}
     if target.has_secret_query:

@@ -1,4 +1,4 @@
-"""A saved test. It is the body of a request, and is stored as it is, in `tests` and in `jobs`."""
+"""The document of a saved test: the API's request body, stored as is in `tests` and `jobs`."""
 
 from typing import Annotated, Any, Literal
 
@@ -89,7 +89,7 @@ class Test(Shape, frozen=True, kw_only=True):
     webhooks: Annotated[list[str], Meta(max_length=32)] = []
 
     def uploads(self) -> list[tuple[str, str]]:
-        """The field and the id of each."""
+        """Returns the field and the id of each upload that the test uses."""
         files = [("dataset", self.dataset), ("trace", self.trace)]
         images = [("messages", i.upload) for message in self.messages for i in message.images]
         return [(field, id) for field, id in (*files, *images) if id is not None]

@@ -1,4 +1,4 @@
-"""What the form calls each option, so that `bench`'s refusals can be put in its words."""
+"""The form's label for each option, used to reword `bench`'s errors, which name flags."""
 
 import re
 from collections.abc import Iterator
@@ -63,8 +63,12 @@ def reworded(message: str) -> str:
 
 
 @contextmanager
-def on_its_field(otherwise: str, *, files: str | None = None) -> Iterator[None]:
-    """Puts a refusal on the first option that it names. `files` is the field of any dataset."""
+def errors_on_field(otherwise: str, *, files: str | None = None) -> Iterator[None]:
+    """Rewords an `InvalidInput`, and sets its `param` to the first option that it names.
+
+    `otherwise` is the field for an error that names none. `files` is the field that the dataset
+    came from.
+    """
     try:
         yield
     except InvalidInput as error:

@@ -1,4 +1,4 @@
-"""From a saved test to what `bench` would be given."""
+"""Turns a saved test into the options, the environment and the files that `bench` takes."""
 
 import base64
 from collections.abc import Mapping
@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from tokenrig.console.context import Site
 from tokenrig.console.saved_tests.document import Message, Test
-from tokenrig.console.saved_tests.field_labels import on_its_field
-from tokenrig.console.targets.target import KEY_VARIABLE, Access
+from tokenrig.console.saved_tests.field_labels import errors_on_field
+from tokenrig.console.targets.target import KEY_VARIABLE, TargetWithSecrets
 from tokenrig.console.targets.target_store import PREFIX as SERVED
 from tokenrig.console.targets.target_store import TargetStore
 from tokenrig.console.uploads.upload_store import UploadStore
@@ -24,47 +24,49 @@ MESSAGES_FILE = "messages.jsonl"
 
 
 class Launch(msgspec.Struct, frozen=True):
-    """For `make_plan(options, environment, Path(folder))`. It holds secrets in clear."""
+    """The arguments of `make_plan`. It holds unencrypted secrets."""
 
     options: Options
     environment: dict[str, str]
-    # The options name their files as they were uploaded. This is where they are.
+    # The folder of the files, which the options refer to by their uploaded names.
     folder: str
 
 
-def prepare_launch(test: Test, site: Site, folder: Path) -> Launch:
+def prepare_launch(test: Test, context: Site, folder: Path) -> Launch:
     """Blocks while it writes the test's files into `folder`, which must exist."""
-    plan, access = plan_test(test, site)
-    write_files(test, UploadStore(site), folder)
-    return Launch(plan.options, access.environment(), str(folder))
+    plan, resolved = plan_test(test, context)
+    write_files(test, UploadStore(context), folder)
+    return Launch(plan.options, resolved.environment(), str(folder))
 
 
-def planned_settings(test: Test, site: Site) -> Settings:
-    """Checks all that needs no file. Blocks briefly, and the result is fit to store."""
-    plan, _ = plan_test(test, site)
+def planned_settings(test: Test, context: Site) -> Settings:
+    """Validates the test without reading its files, and returns settings with secrets redacted."""
+    plan, _ = plan_test(test, context)
     hide, settings = plan.secrets.hide_in_fields, plan.settings
     return replace(settings, prompt=hide(settings.prompt), extra=hide(settings.extra))
 
 
-def plan_test(test: Test, site: Site, folder: Path | None = None) -> tuple[Plan, Access]:
-    with on_its_field("target"):
-        access = TargetStore(site).open(test.target)
-    files = file_names(test, UploadStore(site))
-    with on_its_field("target", files="messages" if test.messages else None):
-        options = bench_options(test, access, files, cluster_for(test, site))
-        return make_plan(options, access.environment(), folder), access
+def plan_test(
+    test: Test, context: Site, folder: Path | None = None
+) -> tuple[Plan, TargetWithSecrets]:
+    with errors_on_field("target"):
+        resolved = TargetStore(context).open(test.target)
+    files = file_names(test, UploadStore(context))
+    with errors_on_field("target", files="messages" if test.messages else None):
+        options = bench_options(test, resolved, files, cluster_for(test, context))
+        return make_plan(options, resolved.environment(), folder), resolved
 
 
-def cluster_for(test: Test, site: Site) -> str | None:
-    """This server's own models are reached over its loopback, which other nodes don't share."""
-    return None if test.target.startswith(SERVED) else site.setup.ray_address
+def cluster_for(test: Test, context: Site) -> str | None:
+    """Returns the Ray cluster to send from. Other nodes can't reach this server's loopback."""
+    return None if test.target.startswith(SERVED) else context.setup.ray_address
 
 
 def file_names(test: Test, upload_store: UploadStore) -> dict[str, str]:
-    """By option. Messages are a dataset of one row."""
+    """Returns the file name for each option. A test's messages become a dataset of one row."""
     names = {"dataset": MESSAGES_FILE} if test.messages else {}
     for field, upload_id in test.uploads():
-        with on_its_field(field):
+        with errors_on_field(field):
             upload = upload_store.get(upload_id)
         if upload.kind != (kind := "image" if field == "messages" else field):
             raise InvalidInput(f"{upload.name} is no {kind}. Upload it as one.", param=field)
@@ -74,17 +76,17 @@ def file_names(test: Test, upload_store: UploadStore) -> dict[str, str]:
 
 
 def bench_options(
-    test: Test, access: Access, files: Mapping[str, str], ray: str | None = None
+    test: Test, resolved: TargetWithSecrets, files: Mapping[str, str], ray: str | None = None
 ) -> Options:
-    target, own = access.target, msgspec.to_builtins(test.options)
+    target, own = resolved.target, msgspec.to_builtins(test.options)
     endpoint = test.options.endpoint or target.endpoint
     if target.served and endpoint != "chat":
         own["endpoint"] = endpoint
     of_the_target = {
-        "url": access.url,
+        "url": resolved.url,
         "model": target.model,
-        "header": access.headers or None,
-        "api_key_env": KEY_VARIABLE if access.key else None,
+        "header": resolved.headers or None,
+        "api_key_env": KEY_VARIABLE if resolved.key else None,
         "ca_file": target.ca_file,
         "reasoning_model": target.reasoning_model and endpoint in ("chat", "responses"),
     }

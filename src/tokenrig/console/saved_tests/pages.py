@@ -1,4 +1,4 @@
-"""The pages of tests."""
+"""The pages that list, show and edit saved tests."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -61,10 +61,14 @@ class _Start(Shape, frozen=True):
     target: str = ""
 
 
-class TestPages:
-    def __init__(self, site: Site) -> None:
-        self._site, self._catalog, self._board = site, SavedTestStore(site), VisibleRuns(site)
-        self._targets, self._upload_store = TargetStore(site), UploadStore(site)
+class SavedTestPages:
+    def __init__(self, context: Site) -> None:
+        self._context, self._saved_tests, self._visible_runs = (
+            context,
+            SavedTestStore(context),
+            VisibleRuns(context),
+        )
+        self._targets, self._upload_store = TargetStore(context), UploadStore(context)
 
     def routes(self) -> list[Route]:
         return [
@@ -74,42 +78,42 @@ class TestPages:
             Route("GET", "/console/tests/{test_id}/edit", self.edit_page, "user"),
         ]
 
-    def list_page(self, person: Person) -> Page:
+    def list_page(self, principal: Person) -> Page:
         targets = {target.id: target for target in self._targets.all()}
         rows = []
-        for kept in self._catalog.all(person):
-            last, count = self._board.listing(person, test_id=kept.id, limit=1)
+        for stored in self._saved_tests.all(principal):
+            last, count = self._visible_runs.listing(principal, test_id=stored.id, limit=1)
             rows.append(
                 {
-                    "id": kept.id,
-                    "test": kept.value,
-                    "target": targets.get(kept.value.target),
-                    "load": describe_load(kept.value),
+                    "id": stored.id,
+                    "test": stored.value,
+                    "target": targets.get(stored.value.target),
+                    "load": describe_load(stored.value),
                     "last": last[0].result if last else None,
                     "runs": count,
                 }
             )
-        return Page("definitions/list.html", {"rows": rows, "has_targets": bool(targets)})
+        return Page("saved_tests/list.html", {"rows": rows, "has_targets": bool(targets)})
 
     def new_page(self, query: _Start) -> Page:
         return self._form(None, Test(name="", target=query.target, options=_TO_BEGIN_WITH))
 
-    def edit_page(self, person: Person, test_id: str) -> Page:
-        return self._form(test_id, self._catalog.visible(person, test_id).value)
+    def edit_page(self, principal: Person, test_id: str) -> Page:
+        return self._form(test_id, self._saved_tests.visible(principal, test_id).value)
 
-    def one_page(self, person: Person, test_id: str) -> Page:
-        test = self._catalog.visible(person, test_id).value
+    def one_page(self, principal: Person, test_id: str) -> Page:
+        test = self._saved_tests.visible(principal, test_id).value
         target = command = problem = None
         with suppress(NotFound):
             target = self._targets.get(test.target)
         try:
-            planned_settings(test, self._site)
-            command = target and command_for(test, target, self._site)
+            planned_settings(test, self._context)
+            command = target and command_for(test, target, self._context)
         except InvalidInput as error:
             problem = error.message
-        runs, count = self._board.listing(person, test_id=test_id, limit=_RUNS_SHOWN)
-        webhooks = self._catalog.webhook_names()
-        context = {
+        runs, count = self._visible_runs.listing(principal, test_id=test_id, limit=_RUNS_SHOWN)
+        webhooks = self._saved_tests.webhook_names()
+        variables = {
             "id": test_id,
             "test": test,
             "target": target,
@@ -123,23 +127,23 @@ class TestPages:
             "runs": [entry.result for entry in runs],
             "run_count": count,
         }
-        return Page("definitions/test.html", context)
+        return Page("saved_tests/test.html", variables)
 
     def _form(self, test_id: str | None, test: Test) -> Page:
-        context = {
+        variables = {
             "id": test_id,
             "test": test,
             "values": _values(test.options),
             "labels": LABELS,
             "targets": self._targets.all(),
-            "webhooks": self._catalog.webhook_names(),
+            "webhooks": self._saved_tests.webhook_names(),
             "files": file_names(test, self._upload_store),
         }
-        return Page("definitions/form.html", context)
+        return Page("saved_tests/form.html", variables)
 
 
 def _values(options: TestOptions) -> dict[str, str | bool]:
-    """Those that were given, as the form's fields hold them."""
+    """Returns the options that are set, as the text that the form's fields show."""
     values: dict[str, str | bool] = {}
     for name in LABELS:
         value = getattr(options, name)

@@ -1,4 +1,4 @@
-"""`/api/tests`."""
+"""The API calls of saved tests, under /api/tests."""
 
 import msgspec
 from starlette.responses import Response
@@ -13,7 +13,7 @@ from tokenrig.console.saved_tests.validation import check_fields
 from tokenrig.console.targets.target_store import TargetStore
 from tokenrig.console.uploads.upload_store import UploadStore
 from tokenrig.core.errors import NotFound
-from tokenrig.store.documents import Kept
+from tokenrig.store.documents import StoredDocument
 
 
 class SavedTest(Test, frozen=True, kw_only=True):
@@ -27,17 +27,17 @@ class TestList(msgspec.Struct, frozen=True):
     data: list[SavedTest]
 
 
-class TestApi:
-    def __init__(self, site: Site) -> None:
-        self._site, self._catalog = site, SavedTestStore(site)
-        self._targets, self._upload_store = TargetStore(site), UploadStore(site)
+class SavedTestRoutes:
+    def __init__(self, context: Site) -> None:
+        self._context, self._saved_tests = context, SavedTestStore(context)
+        self._targets, self._upload_store = TargetStore(context), UploadStore(context)
 
     def routes(self) -> list[Route]:
         one = "/api/tests/{test_id}"
         return [
             Route("GET", "/api/tests", self.list_tests, "user"),
             Route("POST", "/api/tests", self.add_test, "user"),
-            Route("POST", "/api/tests/command", self.command_of_draft, "user"),
+            Route("POST", "/api/tests/command", self.command_of_unsaved, "user"),
             Route("GET", one, self.show_test, "user"),
             Route("PUT", one, self.change_test, "user"),
             Route("DELETE", one, self.delete_test, "user"),
@@ -47,63 +47,65 @@ class TestApi:
             Route("GET", f"{one}/messages", self.messages, "user", gives=("application/jsonl",)),
         ]
 
-    def list_tests(self, person: Person) -> TestList:
+    def list_tests(self, principal: Person) -> TestList:
         """List your tests, the last changed first. An admin sees everyone's."""
-        return TestList(list(map(_saved, self._catalog.all(person))))
+        return TestList(list(map(_saved, self._saved_tests.all(principal))))
 
-    def add_test(self, person: Person, body: Test) -> SavedTest:
+    def add_test(self, principal: Person, body: Test) -> SavedTest:
         """Check a test and save it."""
-        return _saved(self._catalog.add(person, body))
+        return _saved(self._saved_tests.add(principal, body))
 
-    def show_test(self, person: Person, test_id: str) -> SavedTest:
+    def show_test(self, principal: Person, test_id: str) -> SavedTest:
         """Show a test."""
-        return _saved(self._catalog.visible(person, test_id))
+        return _saved(self._saved_tests.visible(principal, test_id))
 
-    def change_test(self, person: Person, test_id: str, body: Test) -> SavedTest:
+    def change_test(self, principal: Person, test_id: str, body: Test) -> SavedTest:
         """Replace a test. Runs that are queued already keep it as it was."""
-        return _saved(self._catalog.change(person, test_id, body))
+        return _saved(self._saved_tests.change(principal, test_id, body))
 
-    def delete_test(self, person: Person, test_id: str) -> SavedTest:
+    def delete_test(self, principal: Person, test_id: str) -> SavedTest:
         """Delete a test. Its runs are kept."""
-        kept = self._catalog.visible(person, test_id)
-        self._catalog.remove(person, test_id)
-        return _saved(kept)
+        stored = self._saved_tests.visible(principal, test_id)
+        self._saved_tests.remove(principal, test_id)
+        return _saved(stored)
 
-    def duplicate_test(self, person: Person, test_id: str) -> SavedTest:
+    def duplicate_test(self, principal: Person, test_id: str) -> SavedTest:
         """Save a copy of a test as your own."""
-        return _saved(self._catalog.duplicate(person, test_id))
+        return _saved(self._saved_tests.duplicate(principal, test_id))
 
-    def command_of_test(self, person: Person, test_id: str) -> Command:
+    def command_of_test(self, principal: Person, test_id: str) -> Command:
         """Give the `tokenrig bench` command that does the same as a test."""
-        return self._command(self._catalog.visible(person, test_id).value)
+        return self._command(self._saved_tests.visible(principal, test_id).value)
 
-    def command_of_draft(self, person: Person, body: Test) -> Command:
+    def command_of_unsaved(self, principal: Person, body: Test) -> Command:
         """Check the fields of a new test and give its command, without saving it."""
-        check_fields(body, self._site, person, None)
+        check_fields(body, self._context, principal, None)
         return self._command(body)
 
-    def command_of_change(self, person: Person, test_id: str, body: Test) -> Command:
+    def command_of_change(self, principal: Person, test_id: str, body: Test) -> Command:
         """Check the fields of a changed test and give its command, without saving it."""
-        check_fields(body, self._site, person, self._catalog.visible(person, test_id).value)
+        check_fields(
+            body, self._context, principal, self._saved_tests.visible(principal, test_id).value
+        )
         return self._command(body)
 
-    def messages(self, person: Person, test_id: str) -> Response:
+    def messages(self, principal: Person, test_id: str) -> Response:
         """Download a test's messages and images, as the dataset that its command reads."""
-        test = self._catalog.visible(person, test_id).value
+        test = self._saved_tests.visible(principal, test_id).value
         if not test.messages:
             raise NotFound("This test has no messages.")
         headers = {"content-disposition": f'attachment; filename="{MESSAGES_FILE}"'}
         return Response(messages_file(test, self._upload_store), 200, headers, "application/jsonl")
 
     def _command(self, test: Test) -> Command:
-        return command_for(test, self._targets.get(test.target), self._site)
+        return command_for(test, self._targets.get(test.target), self._context)
 
 
-def _saved(kept: Kept[Test]) -> SavedTest:
+def _saved(stored: StoredDocument[Test]) -> SavedTest:
     return SavedTest(
-        id=kept.id,
-        owner_id=kept.owner_id,
-        created_at=kept.created_at,
-        updated_at=kept.updated_at,
-        **msgspec.structs.asdict(kept.value),
+        id=stored.id,
+        owner_id=stored.owner_id,
+        created_at=stored.created_at,
+        updated_at=stored.updated_at,
+        **msgspec.structs.asdict(stored.value),
     )

@@ -1,4 +1,4 @@
-"""Refuses at saving what a run would refuse, and what this person may not ask for."""
+"""Validates a test when it is saved: what a run would refuse, and what the user may not set."""
 
 import dataclasses
 
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tokenrig.config.machine import usable_cores
 from tokenrig.console.context import Person, Site
 from tokenrig.console.saved_tests.document import Test
-from tokenrig.console.saved_tests.field_labels import on_its_field
+from tokenrig.console.saved_tests.field_labels import errors_on_field
 from tokenrig.console.saved_tests.launch import MESSAGES_FILE, cluster_for, plan_test, write_files
 from tokenrig.console.uploads.upload_store import UploadStore
 from tokenrig.core.errors import Forbidden, InvalidInput
@@ -23,37 +23,39 @@ _MOST_ENTRIES = 100
 _MOST_TEXT_BYTES = 2**20
 
 
-def check_fields(test: Test, site: Site, person: Person, before: Test | None) -> None:
-    """Reads no file, so that it can follow typing."""
+def check_fields(test: Test, context: Site, principal: Person, before: Test | None) -> None:
+    """Reads no files, so it is quick enough to run while the user types."""
     if not test.name.strip():
         raise InvalidInput("Give the test a name.", param="name")
-    _check_reach(test, site, person, before)
+    _check_permissions(test, context, principal, before)
     _check_messages(test)
-    upload_store, image_bytes = UploadStore(site), 0
+    upload_store, image_bytes = UploadStore(context), 0
     for field, upload_id in test.uploads():
-        with on_its_field(field):
-            upload = upload_store.visible(person, upload_id).value
+        with errors_on_field(field):
+            upload = upload_store.visible(principal, upload_id).value
         image_bytes += upload.bytes if field == "messages" else 0
     if image_bytes > MOST_IMAGE_BYTES:
         raise InvalidInput(
             f"The images come to over {MOST_IMAGE_BYTES >> 20} MiB. Use fewer or smaller ones.",
             param="messages",
         )
-    _check_size(plan_test(test, site)[0].settings)
+    _check_size(plan_test(test, context)[0].settings)
 
 
-def check_prompt_source(test: Test, site: Site) -> None:
-    """Reads the test's files as its run will. The tokenizer may need a download, so it waits."""
+def check_prompt_source(test: Test, context: Site) -> None:
+    """Reads the test's files as its run will, but without the tokenizer, which may need a
+    download.
+    """
     field = "messages" if test.messages else "trace" if test.trace else "dataset"
-    with site.scratch() as dataset_cache:
-        files = dataset_cache / "files"
+    with context.scratch() as scratch:
+        files = scratch / "files"
         files.mkdir()
-        plan, _ = plan_test(test, site, files)
-        write_files(test, UploadStore(site), files)
+        plan, _ = plan_test(test, context, files)
+        write_files(test, UploadStore(context), files)
         plan = dataclasses.replace(plan, settings=replace(plan.settings, tokenizer=None))
-        with on_its_field(field, files=field):
+        with errors_on_field(field, files=field):
             try:
-                gather(plan, dataset_cache)
+                gather(plan, scratch)
             except InvalidInput as error:
                 if test.messages:
                     message = error.message.replace(f"{MESSAGES_FILE}, line 1", "Messages")
@@ -63,15 +65,15 @@ def check_prompt_source(test: Test, site: Site) -> None:
                 raise
 
 
-def _check_reach(test: Test, site: Site, person: Person, before: Test | None) -> None:
+def _check_permissions(test: Test, context: Site, principal: Person, before: Test | None) -> None:
     options = test.options
-    if not person.admin and options.tokenizer not in (None, before and before.options.tokenizer):
+    if not principal.admin and options.tokenizer not in (None, before and before.options.tokenizer):
         raise Forbidden(
             "A tokenizer is read from the server's files or downloaded, so only an admin may "
             "choose one. Leave it out, or ask an admin to set it.",
             param="options.tokenizer",
         )
-    if (options.processes or 0) > (cores := usable_cores()) and not cluster_for(test, site):
+    if (options.processes or 0) > (cores := usable_cores()) and not cluster_for(test, context):
         raise InvalidInput(
             f"This server has {cores} cores. Ask for that many sender processes or fewer.",
             param="options.processes",

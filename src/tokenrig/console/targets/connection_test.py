@@ -1,4 +1,4 @@
-"""One small request to a target, made and read by the code that makes and reads a run's."""
+"""Tests a target with one small request, using the same code that a load test would."""
 
 import msgspec
 from msgspec.structs import replace
@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from tokenrig.console.saved_tests.document import Test, TestOptions
 from tokenrig.console.saved_tests.field_labels import reworded
 from tokenrig.console.saved_tests.launch import bench_options
-from tokenrig.console.targets.target import Access
+from tokenrig.console.targets.target import TargetWithSecrets
 from tokenrig.loadtest.exchange import MS, Exchange, Fault
 from tokenrig.loadtest.failure_remedies import explain
 from tokenrig.loadtest.plan import Plan, make_plan
@@ -31,9 +31,9 @@ _REMEDIES = {
 }
 
 
-class Trial(msgspec.Struct, frozen=True, kw_only=True):
+class ConnectionTestResult(msgspec.Struct, frozen=True, kw_only=True):
     ok: bool
-    # Its text, or its reasoning if it had no other. Embeddings have none.
+    # The reply's text, or its reasoning if there is no text. None for embeddings.
     reply: str | None = None
     ttft_ms: float | None = None
     latency_ms: float | None = None
@@ -42,26 +42,26 @@ class Trial(msgspec.Struct, frozen=True, kw_only=True):
     remedy: str | None = None
 
 
-def plan_trial(access: Access) -> Plan:
-    limit = None if access.target.endpoint == "embeddings" else _MAX_TOKENS
+def plan_connection_test(resolved: TargetWithSecrets) -> Plan:
+    limit = None if resolved.target.endpoint == "embeddings" else _MAX_TOKENS
     options = TestOptions(prompt=_PROMPT, max_tokens=limit, timeout="2m")
-    test = Test(name="trial", target=access.target.id, options=options)
-    return make_plan(bench_options(test, access, {}), access.environment())
+    test = Test(name="trial", target=resolved.target.id, options=options)
+    return make_plan(bench_options(test, resolved, {}), resolved.environment())
 
 
-async def try_once(plan: Plan) -> Trial:
+async def try_once(plan: Plan) -> ConnectionTestResult:
     exchange = (await _negotiate(plan)).without(plan.secrets)
     reply = Reply(exchange, plan.settings.endpoint)
     if failure := reply.failure:
         detail = plan.secrets.quote(failure.detail)
         usual = explain(Failed(failure.cause, detail)).partition("\n")[2]
         remedy = _REMEDIES.get(failure.cause) or reworded(usual) or "Check the server's log."
-        return Trial(ok=False, cause=failure.cause, detail=detail, remedy=remedy)
+        return ConnectionTestResult(ok=False, cause=failure.cause, detail=detail, remedy=remedy)
     text = "".join(chunk.text + call_text(chunk) for chunk in reply.chunks)
     text = text or "".join(chunk.reasoning for chunk in reply.chunks)
-    return Trial(
+    return ConnectionTestResult(
         ok=True,
-        # A key that is repeated in pieces is whole only now.
+        # Redact again: a key that was echoed across chunks is whole only after joining them.
         reply=plan.secrets.quote(text, _LONGEST_REPLY) or None,
         ttft_ms=(reply.times[0] - exchange.started) / MS
         if reply.streamed and reply.times
@@ -71,7 +71,7 @@ async def try_once(plan: Plan) -> Trial:
 
 
 async def _negotiate(plan: Plan) -> Exchange:
-    """A run would learn the spelling that the server takes, so a trial does too."""
+    """Sends the request, and retries with other field names if they are refused, as a run does."""
     settings = replace(plan.settings, reasoning_model=is_reasoning_model(plan.settings))
     turn = Turn([{"role": "user", "content": _PROMPT}])
     bodies = Bodies(settings, plan.target.address)

@@ -1,4 +1,4 @@
-"""From what an admin typed to a target, with the secrets that it keeps of its former self."""
+"""Reads and validates the form in which an admin adds or edits a target."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from tokenrig.config.values import read_header
 from tokenrig.console.route import Shape
-from tokenrig.console.targets.target import KEY_VARIABLE, Access, Target
+from tokenrig.console.targets.target import KEY_VARIABLE, Target, TargetWithSecrets
 from tokenrig.core.errors import InvalidInput
-from tokenrig.loadtest import target as wire_target
+from tokenrig.loadtest import target as loadtest_target
 from tokenrig.loadtest.rows import Endpoint
 from tokenrig.loadtest.runner.model_discovery import deployment
 from tokenrig.protocol.keys import key_header
@@ -31,7 +31,7 @@ _WORDS = {
 }
 
 
-class TargetDraft(Shape, frozen=True, kw_only=True):
+class TargetForm(Shape, frozen=True, kw_only=True):
     """A secret that is left out stays, unless the URL's origin changes or `remove` names it."""
 
     name: Annotated[str, Meta(max_length=200)] | None = None
@@ -44,10 +44,10 @@ class TargetDraft(Shape, frozen=True, kw_only=True):
     remove: list[Secret] = []
 
 
-def read_draft(draft: TargetDraft) -> Access:
-    """With only the secrets that were typed."""
+def read_form(form: TargetForm) -> TargetWithSecrets:
+    """The result has only the secrets that were typed, and none from the saved target."""
     with _about("url"):
-        address = api_address(draft.url, (draft.model or "").strip())
+        address = api_address(form.url, (form.model or "").strip())
         endpoint = endpoint_of(address.url(address.route or ""))
     pairs = [pair for pair in address.query.split("&") if pair]
     public = [pair for pair in pairs if pair.startswith("api-version=")]
@@ -55,43 +55,43 @@ def read_draft(draft: TargetDraft) -> Access:
     url = shown.url(address.route or "")
     if address.route is None:
         url = url.replace("/?", "?").removesuffix("/")
-    model = (draft.model or "").strip() or deployment(address)
+    model = (form.model or "").strip() or deployment(address)
     if not model:
         raise InvalidInput("Name the model, as the endpoint calls it.", param="model")
     with _about("headers"):
-        lines = [read_header(line) for line in (draft.headers or "").splitlines() if line.strip()]
+        lines = [read_header(line) for line in (form.headers or "").splitlines() if line.strip()]
         if len({name.lower() for name, _ in lines}) < len(lines):
             raise InvalidInput("A header is there twice. Join its values with a comma.")
     target = Target(
         id="",
-        name=(draft.name or "").strip() or model,
+        name=(form.name or "").strip() or model,
         url=url,
         model=model,
         endpoint=endpoint,
-        reasoning_model=draft.reasoning_model,
-        ca_file=draft.ca_file or None,
+        reasoning_model=form.reasoning_model,
+        ca_file=form.ca_file or None,
     )
     query = "&".join(pair for pair in pairs if pair not in public)
-    return Access(target, (draft.key or "").strip() or None, dict(lines), query or None)
+    return TargetWithSecrets(target, (form.key or "").strip() or None, dict(lines), query or None)
 
 
-def check_access(access: Access) -> None:
-    """By `bench`'s own checks, a field at a time, so that a refusal has its place."""
-    url, headers, environment = access.url, list(access.headers.items()), access.environment()
-    if access.key:
+def check_target(resolved: TargetWithSecrets) -> None:
+    """Runs `bench`'s own checks one field at a time, so that an error names its field."""
+    url, headers, environment = resolved.url, list(resolved.headers.items()), resolved.environment()
+    if resolved.key:
         with _about("key"):
             key_header(parse_address(url), KEY_VARIABLE, environment)
     with _about("headers"):
-        variable = KEY_VARIABLE if access.key else None
-        wire_target.Target(url, headers=headers, key_variable=variable, environment=environment)
+        variable = KEY_VARIABLE if resolved.key else None
+        loadtest_target.Target(url, headers=headers, key_variable=variable, environment=environment)
     with _about("ca_file"):
-        if "\0" in (access.target.ca_file or ""):
+        if "\0" in (resolved.target.ca_file or ""):
             raise InvalidInput("This is not a file's name.")
-        wire_target.Target(url, ca_file=access.target.ca_file, environment=environment)
+        loadtest_target.Target(url, ca_file=resolved.target.ca_file, environment=environment)
 
 
 def endpoint_of(url: str) -> Endpoint:
-    return wire_target.Target(url, environment={}).endpoint
+    return loadtest_target.Target(url, environment={}).endpoint
 
 
 def same_origin(one: str, other: str) -> bool:

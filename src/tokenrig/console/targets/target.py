@@ -12,13 +12,14 @@ KEY_VARIABLE = "TARGET_API_KEY"
 
 class StoredTarget(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: str
-    # Of its query, only api-version.
+    # The only query parameter that stays in it is api-version.
     url: str
     model: str
     reasoning_model: bool = False
     ca_file: str | None = None
     header_names: list[str] = []
-    # These are sealed. `headers` is a JSON object, and `query` the rest of the URL's.
+    # These three are encrypted. `headers` is a JSON object, and `query` the rest of the URL's
+    # query.
     key: str | None = None
     headers: str | None = None
     query: str | None = None
@@ -31,7 +32,7 @@ class Target(msgspec.Struct, frozen=True, kw_only=True):
     model: str
     # One of this server's own models.
     served: bool = False
-    # For a test that names none.
+    # The default for a test that names no endpoint.
     endpoint: Endpoint = "chat"
     reasoning_model: bool = False
     ca_file: str | None = None
@@ -41,8 +42,8 @@ class Target(msgspec.Struct, frozen=True, kw_only=True):
 
 
 @dataclass(frozen=True)
-class Access:
-    """A target with its secrets in clear."""
+class TargetWithSecrets:
+    """A target with its secrets decrypted."""
 
     target: Target
     key: str | None = field(default=None, repr=False)
@@ -54,7 +55,10 @@ class Access:
         return with_query(self.target.url, self.query) if self.query else self.target.url
 
     def environment(self) -> dict[str, str]:
-        """Ours without its keys, since `bench` sends OPENAI_API_KEY and its like unasked."""
+        """Returns the environment for a run, with the target's key as the only key.
+
+        `bench` would otherwise send OPENAI_API_KEY and similar variables to the target.
+        """
         variables = {name: value for name, value in os.environ.items() if not name.endswith("_KEY")}
         if self.target.served:
             variables["no_proxy"] = "*"

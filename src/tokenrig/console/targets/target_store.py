@@ -13,22 +13,22 @@ from tokenrig.console.context import Site
 from tokenrig.console.secret_store import SecretStore
 from tokenrig.console.targets.form import (
     Secret,
-    TargetDraft,
-    check_access,
+    TargetForm,
+    check_target,
     endpoint_of,
-    read_draft,
+    read_form,
     same_origin,
 )
-from tokenrig.console.targets.target import Access, StoredTarget, Target
+from tokenrig.console.targets.target import StoredTarget, Target, TargetWithSecrets
 from tokenrig.core.errors import Conflict, NotFound, Unavailable
 from tokenrig.protocol.models import Model, ModelList
 from tokenrig.server.console_messages import Setup
 from tokenrig.server.keys import read_keys
 from tokenrig.store import tables
-from tokenrig.store.documents import Documents
+from tokenrig.store.documents import DocumentStore
 
 PREFIX = "served:"
-# For a model whose task is not known until it loads. A test may name its endpoint.
+# Guesses the task of a model that has not loaded yet. A test can override the endpoint.
 _EMBEDS = re.compile(r"embed|minilm|mpnet|sentence-t|(?<![a-z0-9])(bge|gte|e5)(?![a-z0-9])", re.I)
 
 
@@ -53,7 +53,7 @@ def _embeds(model: Model) -> bool:
 
 
 def _models(setup: Setup) -> list[Model]:
-    """A run's process asks too. It has no event loop, and no admin key."""
+    """Uses a blocking client and the inference key, since a run's process calls this too."""
     headers = {"authorization": f"Bearer {setup.inference_key}"}
     try:
         with closing(http.client.HTTPConnection(urlsplit(setup.url).netloc, timeout=30)) as server:
@@ -64,12 +64,12 @@ def _models(setup: Setup) -> list[Model]:
 
 
 class TargetStore:
-    def __init__(self, site: Site) -> None:
-        self._setup, self._secret_store = site.setup, SecretStore(site.home)
-        self._documents = Documents(site.database, tables.targets, StoredTarget)
+    def __init__(self, context: Site) -> None:
+        self._setup, self._secret_store = context.setup, SecretStore(context.home)
+        self._documents = DocumentStore(context.database, tables.targets, StoredTarget)
 
     def all(self) -> list[Target]:
-        added = (_shown(kept.id, kept.value) for kept in self._documents.all())
+        added = (_shown(stored.id, stored.value) for stored in self._documents.all())
         return [*served_targets(self._setup), *sorted(added, key=lambda t: t.name.casefold())]
 
     def get(self, target_id: str) -> Target:
@@ -83,42 +83,48 @@ class TargetStore:
     def get_added(self, target_id: str) -> Target:
         return _shown(target_id, self._stored(target_id))
 
-    def open(self, target_id: str) -> Access:
+    def open(self, target_id: str) -> TargetWithSecrets:
         if target_id.startswith(PREFIX):
-            return Access(self.get(target_id), self._setup.inference_key)
+            return TargetWithSecrets(self.get(target_id), self._setup.inference_key)
         stored = self._stored(target_id)
-        return self._with_secrets(Access(_shown(target_id, stored)), stored.name, _sealed(stored))
+        return self._with_secrets(
+            TargetWithSecrets(_shown(target_id, stored)), stored.name, _sealed(stored)
+        )
 
-    def preview(self, draft: TargetDraft, target_id: str | None) -> tuple[Access, list[Secret]]:
-        """What saving would give, and the secrets that a new origin would cost."""
-        access = read_draft(draft)
+    def preview(
+        self, form: TargetForm, target_id: str | None
+    ) -> tuple[TargetWithSecrets, list[Secret]]:
+        """Returns the target as it would be saved, and the secrets lost to a change of origin."""
+        resolved = read_form(form)
         dropped: list[Secret] = []
         if target_id is not None:
             old = self._stored(target_id)
             left = {
                 name: sealed
                 for name, sealed in _sealed(old).items()
-                if name not in draft.remove and not getattr(access, name)
+                if name not in form.remove and not getattr(resolved, name)
             }
-            if same_origin(old.url, access.target.url):
-                access = self._with_secrets(access, old.name, left)
+            if same_origin(old.url, resolved.target.url):
+                resolved = self._with_secrets(resolved, old.name, left)
             else:
                 dropped = list(left)
-        check_access(access)
-        return access, dropped
+        check_target(resolved)
+        return resolved, dropped
 
-    def save(self, access: Access, target_id: str | None) -> Target:
-        target, seal = access.target, self._secret_store.seal
+    def save(self, resolved: TargetWithSecrets, target_id: str | None) -> Target:
+        target, seal = resolved.target, self._secret_store.seal
         stored = StoredTarget(
             name=target.name,
             url=target.url,
             model=target.model,
             reasoning_model=target.reasoning_model,
             ca_file=target.ca_file,
-            header_names=list(access.headers),
-            key=access.key and seal(access.key),
-            headers=seal(msgspec.json.encode(access.headers).decode()) if access.headers else None,
-            query=access.query and seal(access.query),
+            header_names=list(resolved.headers),
+            key=resolved.key and seal(resolved.key),
+            headers=seal(msgspec.json.encode(resolved.headers).decode())
+            if resolved.headers
+            else None,
+            query=resolved.query and seal(resolved.query),
         )
         if target_id is None:
             return _shown(self._documents.add(stored, None).id, stored)
@@ -132,18 +138,20 @@ class TargetStore:
     def _stored(self, target_id: str) -> StoredTarget:
         if target_id.startswith(PREFIX):
             raise Conflict("This target is a served model. Change it on the Models page.")
-        if kept := self._documents.get(target_id):
-            return kept.value
+        if stored := self._documents.get(target_id):
+            return stored.value
         raise NotFound("There is no such target. It may have been deleted: choose another.")
 
-    def _with_secrets(self, access: Access, name: str, sealed: Mapping[Secret, str]) -> Access:
+    def _with_secrets(
+        self, resolved: TargetWithSecrets, name: str, sealed: Mapping[Secret, str]
+    ) -> TargetWithSecrets:
         clear = {
             secret: self._secret_store.open(text, f"A secret of the target '{name}' (its {secret})")
             for secret, text in sealed.items()
         }
-        headers = msgspec.json.decode(clear["headers"]) if "headers" in clear else access.headers
-        key, query = clear.get("key", access.key), clear.get("query", access.query)
-        return Access(access.target, key, headers, query)
+        headers = msgspec.json.decode(clear["headers"]) if "headers" in clear else resolved.headers
+        key, query = clear.get("key", resolved.key), clear.get("query", resolved.query)
+        return TargetWithSecrets(resolved.target, key, headers, query)
 
 
 def _sealed(stored: StoredTarget) -> dict[Secret, str]:

@@ -1,1 +1,1 @@
-"""Datasets, traces and images that people send for their tests."""
+"""Datasets, traces and images that users upload for their tests."""

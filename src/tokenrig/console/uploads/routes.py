@@ -1,4 +1,4 @@
-"""`/api/uploads`."""
+"""The API calls under /api/uploads, and the checks that an uploaded file must pass."""
 
 import contextlib
 import gzip
@@ -25,7 +25,7 @@ from tokenrig.loadtest.datasets.reader import read_rows
 from tokenrig.loadtest.options import read_columns
 from tokenrig.loadtest.rows import Endpoint
 from tokenrig.server.body_reader import arriving
-from tokenrig.store.documents import Kept
+from tokenrig.store.documents import StoredDocument
 
 # No SVG: it can hold scripts.
 _SIGNATURES = {
@@ -42,24 +42,24 @@ _MOST_GROWTH = 8
 _BYTES = "application/octet-stream"
 
 
-class Declaration(Shape, frozen=True, kw_only=True):
+class UploadQuery(Shape, frozen=True, kw_only=True):
     name: Annotated[str, Meta(description="The file's name, whose ending tells its format.")]
     kind: Kind
-    # As the test will have them.
+    # The test's own options, so that the file is checked as the run will read it.
     encoding: Annotated[str, Meta(max_length=40, pattern=r"^[\w. -]+$")] | None = None
     columns: Annotated[str, Meta(max_length=1000)] | None = None
     endpoint: Endpoint = "chat"
 
 
 def file_name(typed: str) -> str:
-    """One that stays in its folder, and that `bench` won't take for a flag or a home folder."""
+    """Returns a safe name: it has no folder, and can't be taken for a flag or a home folder."""
     name = re.split(r"[/\\]", typed)[-1].strip().lstrip("~-")
     if not name.strip(".") or not name.isprintable() or len(name.encode()) > _LONGEST_NAME_BYTES:
         raise InvalidInput("The file needs a short, plain name. Rename it.", param="name")
     return name
 
 
-def inspect(path: Path, declared: Declaration, limit: int) -> Upload:
+def inspect(path: Path, declared: UploadQuery, limit: int) -> Upload:
     size = path.stat().st_size
     if declared.kind == "image":
         return Upload(name=path.name, kind="image", bytes=size, media_type=_image_type(path))
@@ -91,7 +91,10 @@ def inspect(path: Path, declared: Declaration, limit: int) -> Upload:
 
 
 def _inflates_beyond(path: Path, most: int) -> bool:
-    """Blank lines and ignored columns give no rows to count. The reader explains a damaged file."""
+    """Checks a gzip file's raw size, since counting rows misses blank lines and ignored columns.
+
+    A damaged file passes here, and the dataset reader reports it.
+    """
     with contextlib.suppress(OSError, EOFError, zlib.error), gzip.open(path) as file:
         return file.seek(most + 1) > most
     return False
@@ -111,9 +114,9 @@ class SavedUpload(Upload, frozen=True, kw_only=True):
 
 
 class UploadRoutes:
-    def __init__(self, site: Site) -> None:
-        self._site, self._upload_store = site, UploadStore(site)
-        self._limit = read_size("upload_limit", site.setup.settings.upload_limit)
+    def __init__(self, context: Site) -> None:
+        self._context, self._upload_store = context, UploadStore(context)
+        self._limit = read_size("upload_limit", context.setup.settings.upload_limit)
 
     def routes(self) -> list[Route]:
         one = "/api/uploads/{upload_id}"
@@ -123,26 +126,28 @@ class UploadRoutes:
             Route("GET", f"{one}/content", self.content, "user", gives=(_BYTES, *IMAGE_TYPES)),
         ]
 
-    async def add_upload(self, person: Person, request: Request, query: Declaration) -> SavedUpload:
+    async def add_upload(
+        self, principal: Person, request: Request, query: UploadQuery
+    ) -> SavedUpload:
         """Check and keep a dataset, a trace or an image. It goes a day after its last use."""
         name = file_name(query.name)
         try:
-            with self._site.scratch() as scratch:
+            with self._context.scratch() as scratch:
                 path = scratch / name
                 await self._receive(request, path, query)
-                return await run_in_threadpool(self._keep, path, query, person)
+                return await run_in_threadpool(self._keep, path, query, principal)
         except OSError as error:
             raise TokenrigError(
                 f"The server can't keep {name}: {error.strerror}. An admin must free some space."
             ) from None
 
-    def show_upload(self, person: Person, upload_id: str) -> SavedUpload:
+    def show_upload(self, principal: Person, upload_id: str) -> SavedUpload:
         """Show an upload's name, size, rows and warnings."""
-        return saved_upload(self._upload_store.visible(person, upload_id))
+        return saved_upload(self._upload_store.visible(principal, upload_id))
 
-    def content(self, person: Person, upload_id: str) -> Response:
+    def content(self, principal: Person, upload_id: str) -> Response:
         """Download an upload."""
-        upload = self._upload_store.visible(person, upload_id).value
+        upload = self._upload_store.visible(principal, upload_id).value
         how = "inline" if upload.kind == "image" else "attachment"
         headers = {
             "content-disposition": f"{how}; filename*=UTF-8''{quote(upload.name)}",
@@ -152,7 +157,7 @@ class UploadRoutes:
             self._upload_store.content(upload_id), 200, headers, upload.media_type
         )
 
-    async def _receive(self, request: Request, path: Path, declared: Declaration) -> None:
+    async def _receive(self, request: Request, path: Path, declared: UploadQuery) -> None:
         limit, remedy = self._limit, "Upload a smaller one, or ask an admin to raise upload_limit."
         if declared.kind == "image" and limit > MOST_IMAGE_BYTES:
             limit, remedy = MOST_IMAGE_BYTES, "Scale it down."
@@ -161,16 +166,16 @@ class UploadRoutes:
         if announced.isdecimal() and int(announced[:20]) > limit:
             raise too_large
         with path.open("wb") as file:
-            async for data in arriving(request, self._site.setup.limits.client_seconds):
+            async for data in arriving(request, self._context.setup.limits.client_seconds):
                 if file.tell() + len(data) > limit:
                     raise too_large
                 await run_in_threadpool(file.write, data)
 
-    def _keep(self, path: Path, declared: Declaration, person: Person) -> SavedUpload:
+    def _keep(self, path: Path, declared: UploadQuery, principal: Person) -> SavedUpload:
         upload = inspect(path, declared, self._limit)
         self._upload_store.sweep()
-        return saved_upload(self._upload_store.add(upload, path, person.id))
+        return saved_upload(self._upload_store.add(upload, path, principal.id))
 
 
-def saved_upload(kept: Kept[Upload]) -> SavedUpload:
-    return SavedUpload(id=kept.id, **msgspec.structs.asdict(kept.value))
+def saved_upload(stored: StoredDocument[Upload]) -> SavedUpload:
+    return SavedUpload(id=stored.id, **msgspec.structs.asdict(stored.value))

@@ -12,7 +12,7 @@ from tokenrig.console.context import Person, Site
 from tokenrig.console.saved_tests.document import Test
 from tokenrig.core.errors import NotFound
 from tokenrig.store import tables
-from tokenrig.store.documents import Documents, Kept
+from tokenrig.store.documents import DocumentStore, StoredDocument
 from tokenrig.store.uploads import UploadParts
 
 Kind = Literal["dataset", "trace", "image"]
@@ -32,23 +32,23 @@ class Upload(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class UploadStore:
-    def __init__(self, site: Site) -> None:
-        self._documents = Documents(site.database, tables.uploads, Upload)
-        self._tests = Documents(site.database, tables.tests, Test)
-        self._parts = UploadParts(site.database)
+    def __init__(self, context: Site) -> None:
+        self._documents = DocumentStore(context.database, tables.uploads, Upload)
+        self._tests = DocumentStore(context.database, tables.tests, Test)
+        self._parts = UploadParts(context.database)
 
-    def add(self, upload: Upload, path: Path, owner_id: str | None) -> Kept[Upload]:
-        kept = self._documents.add(upload, owner_id)
+    def add(self, upload: Upload, path: Path, owner_id: str | None) -> StoredDocument[Upload]:
+        stored = self._documents.add(upload, owner_id)
         with path.open("rb") as file:
-            self._parts.write(kept.id, iter(partial(file.read, _PART_BYTES), b""))
-        return kept
+            self._parts.write(stored.id, iter(partial(file.read, _PART_BYTES), b""))
+        return stored
 
     def get(self, upload_id: str) -> Upload:
         return self._find(upload_id, None).value
 
-    def visible(self, person: Person, upload_id: str) -> Kept[Upload]:
-        """An admin may have put a file of their own into someone's test."""
-        return self._find(upload_id, person)
+    def visible(self, principal: Person, upload_id: str) -> StoredDocument[Upload]:
+        """A user may see their own uploads, and any that an admin has put into their tests."""
+        return self._find(upload_id, principal)
 
     def content(self, upload_id: str) -> Iterator[bytes]:
         return self._parts.read(upload_id)
@@ -58,19 +58,24 @@ class UploadStore:
             file.writelines(self.content(upload_id))
 
     def sweep(self) -> None:
-        """Call it before a test lets go of an upload, so that the grace period starts then."""
+        """Deletes uploads that have been unused for `GRACE_S`.
+
+        Call it just before a test stops using an upload, so that the grace period starts then.
+        """
         now = time.time()
         self._parts.sweep(now - GRACE_S, now)
 
-    def _find(self, upload_id: str, person: Person | None) -> Kept[Upload]:
-        kept = self._documents.get(upload_id)
-        if kept and (
-            person is None
-            or person.may_see(kept.owner_id)
-            or upload_id in self._in_tests_of(person)
+    def _find(self, upload_id: str, principal: Person | None) -> StoredDocument[Upload]:
+        stored = self._documents.get(upload_id)
+        if stored and (
+            principal is None
+            or principal.may_see(stored.owner_id)
+            or upload_id in self._in_tests_of(principal)
         ):
-            return kept
+            return stored
         raise NotFound("There is no such upload. Upload the file again.")
 
-    def _in_tests_of(self, person: Person) -> set[str]:
-        return {id for kept in self._tests.owned_by(person.id) for _, id in kept.value.uploads()}
+    def _in_tests_of(self, principal: Person) -> set[str]:
+        return {
+            id for stored in self._tests.owned_by(principal.id) for _, id in stored.value.uploads()
+        }

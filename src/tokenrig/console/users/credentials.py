@@ -1,4 +1,4 @@
-"""What a name and a password may be, and how a password is kept."""
+"""Validates names and passwords, and hashes passwords."""
 
 import contextlib
 import functools
@@ -16,12 +16,12 @@ SHORTEST_PASSWORD = 8
 _LONGEST_PASSWORD = 1024
 _NAME = re.compile(r"\w[\w.@+-]{0,63}")
 _hasher = argon2.PasswordHasher()
-# A hash takes 64 MiB, and one that waits holds a thread that pages need.
+# Each running hash takes 64 MiB, and each waiting one holds a thread that pages need.
 _running, _admitted = threading.Semaphore(2), threading.Semaphore(16)
 
 
 def plain_name(typed: str) -> str | None:
-    """The form in which a name is kept and compared. None if nobody can have it."""
+    """Normalizes a name for storing and comparing. Returns None if it is not a valid name."""
     name = unicodedata.normalize("NFKC", typed.strip()[:200]).lower()
     return name if _NAME.fullmatch(name) else None
 
@@ -42,33 +42,33 @@ def hash_password(password: str) -> str:
             "Choose another.",
             param="password",
         )
-    with _turn():
+    with _hashing_slot():
         return _hasher.hash(_bytes(password))
 
 
 def is_password(password: str, password_hash: str | None) -> bool:
-    """It takes as long with no hash, so that the time does not tell which names exist."""
-    with _turn():
-        decoy = _decoy()
+    """Takes as long without a hash, so that timing does not reveal which names exist."""
+    with _hashing_slot():
+        dummy_hash = _dummy_hash()
         try:
-            _hasher.verify(password_hash or decoy, _bytes(password[: _LONGEST_PASSWORD + 1]))
+            _hasher.verify(password_hash or dummy_hash, _bytes(password[: _LONGEST_PASSWORD + 1]))
         except (argon2.exceptions.VerificationError, argon2.exceptions.InvalidHashError):
             return False
     return password_hash is not None
 
 
 def _bytes(password: str) -> bytes:
-    """Keyboards differ in how they compose an accent."""
+    """Normalizes the password, because keyboards differ in how they compose an accent."""
     return unicodedata.normalize("NFKC", password).encode(errors="surrogatepass")
 
 
 @functools.cache
-def _decoy() -> str:
+def _dummy_hash() -> str:
     return _hasher.hash(secrets.token_bytes())
 
 
 @contextlib.contextmanager
-def _turn() -> Iterator[None]:
+def _hashing_slot() -> Iterator[None]:
     if not _admitted.acquire(blocking=False):
         raise Overloaded("Too many people are signing in at once. Try again in a moment.")
     try:

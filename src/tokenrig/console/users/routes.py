@@ -51,7 +51,7 @@ class SignOut(msgspec.Struct, frozen=True):
     signed_out: bool = True
 
 
-class Login:
+class LoginRoutes:
     def __init__(self, sessions: Sessions) -> None:
         self._sessions = sessions
 
@@ -73,7 +73,7 @@ class Login:
             sessions.identify(request)
         except (Unauthorized, Forbidden):
             has_users = sessions.users.any()
-            context = {
+            variables = {
                 # Braces would be filled in from the reply, which holds the token.
                 "next": wanted.replace("{", "%7B"),
                 "has_users": has_users,
@@ -81,7 +81,7 @@ class Login:
                 "with_key": sessions.takes_key and (not has_users or asked.get("with") == "key"),
                 "added": plain_name(asked.get("added", "")),
             }
-            return Page("users/login.html", context)
+            return Page("users/login.html", variables)
         return RedirectResponse(wanted, 303)
 
     def account_page(self) -> Page:
@@ -94,10 +94,10 @@ class Login:
         if bool(body.key) == bool(body.name or body.password):
             raise InvalidInput("Give a name and a password, or else the admin key.")
         if body.key:
-            token, person, browser = sessions.sign_in_with_key(request, body.key)
+            token, principal, browser = sessions.sign_in_with_key(request, body.key)
         else:
-            token, person, browser = sessions.sign_in(request, body.name, body.password)
-        response = json_response(SignIn(token, sessions.lifetime_s, person))
+            token, principal, browser = sessions.sign_in(request, body.name, body.password)
+        response = json_response(SignIn(token, sessions.lifetime_s, principal))
         age, secure = math.ceil(sessions.lifetime_s), sessions.is_secure(request)
         # Lax, so that a link in a notification opens its page. No GET changes anything.
         response.set_cookie(COOKIE, token, age, secure=secure, httponly=True, samesite="lax")
@@ -113,20 +113,20 @@ class Login:
         response.delete_cookie(COOKIE, httponly=True)
         return response
 
-    def me(self, person: Person) -> Person:
+    def me(self, principal: Person) -> Person:
         """Tell who is asking."""
-        return person
+        return principal
 
-    def change_password(self, request: Request, person: Person, body: OwnPassword) -> Person:
+    def change_password(self, request: Request, principal: Person, body: OwnPassword) -> Person:
         """Change your own password, and end your other sessions."""
-        if person.id is None:
+        if principal.id is None:
             raise Conflict("You are not signed in as a user, so you have no password.")
         try:
-            self._sessions.check_password(request, person.name, body.current)
+            self._sessions.check_password(request, principal.name, body.current)
         except Unauthorized:
             raise InvalidInput("That is not your current password.", param="current") from None
-        self._sessions.set_password(request, person.id, hash_password(body.password))
-        return person
+        self._sessions.set_password(request, principal.id, hash_password(body.password))
+        return principal
 
 
 class NewUser(Shape, frozen=True):
@@ -147,7 +147,7 @@ class UserList(msgspec.Struct, frozen=True):
     users: list[User]
 
 
-class UserAdmin:
+class UserRoutes:
     def __init__(self, sessions: Sessions) -> None:
         self._sessions, self._users = sessions, sessions.users
 

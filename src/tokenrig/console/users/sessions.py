@@ -1,6 +1,7 @@
-"""Tells who is asking, and begins and ends their sessions.
+"""Authenticates requests, begins and ends sessions, and throttles password guesses.
 
-Only a caller's own failures refuse that caller. Those of others can at most leave it fewer tries.
+A caller is locked out only by its own failures. Failures from elsewhere can at most leave it fewer
+tries, so an attacker can't lock a user out.
 """
 
 import contextlib
@@ -36,7 +37,7 @@ _MOST_KEPT = 20_000
 
 _Key = tuple[str, ...]
 
-# It shows that a browser has signed in before, and opens nothing by itself.
+# This cookie shows that a browser has signed in before. It grants no access.
 BROWSER_COOKIE = "tokenrig_browser"
 
 _WRONG = "The name or the password is wrong."
@@ -114,13 +115,15 @@ class Throttle:
         return keys
 
     def _free_at(self, key: _Key, limit: int) -> float:
-        """The time from which fewer than `limit` of its tries are within the window."""
+        """Returns the time from which fewer than `limit` of the key's tries are within
+        the window.
+        """
         times = self._tries.get(key, [])
         return times[-limit] + _WINDOW_S if len(times) >= limit else -math.inf
 
 
 def _network(address: str) -> str:
-    """With IPv6, one caller has a whole /64."""
+    """Returns what to count attempts by: the address, or for IPv6 its /64 network."""
     with contextlib.suppress(ValueError):
         parsed = ipaddress.IPv6Address(address)
         return str(parsed.ipv4_mapped or int(parsed) >> 64)
@@ -130,16 +133,16 @@ def _network(address: str) -> str:
 
 class NewSession(NamedTuple):
     token: str
-    person: Person
+    principal: Person
     browser_cookie: str
 
 
 class Sessions:
-    def __init__(self, site: Site) -> None:
-        self.users = UserStore(site.database, site.home)
-        self.lifetime_s = seconds(site.setup.settings.session)
-        self._key = site.setup.login_key
-        self._public = urlsplit((site.setup.settings.url or "").lower())
+    def __init__(self, context: Site) -> None:
+        self.users = UserStore(context.database, context.home)
+        self.lifetime_s = seconds(context.setup.settings.session)
+        self._key = context.setup.login_key
+        self._public = urlsplit((context.setup.settings.url or "").lower())
         self._throttle = Throttle()
 
     @property
@@ -151,11 +154,11 @@ class Sessions:
         if standing == "admin_key" or (standing == "local" and not self.users.is_closed()):
             return Person(id=None, name="admin", admin=True)
         token, in_cookie = _token(request)
-        if person := token and self._person(token, in_cookie):
+        if principal := token and self._principal(token, in_cookie):
             if in_cookie and request.scope["judged_method"] not in ("GET", "HEAD"):
                 self.check_origin(request)
                 _check_csrf(request, token)
-            return person
+            return principal
         if standing == "inference_key":
             raise Forbidden(
                 f"That key is for inference only. Sign in, or send the {ADMIN_VARIABLE}.",
@@ -171,7 +174,7 @@ class Sessions:
             f"https://{host}",
             f"{self._public.scheme}://{self._public.netloc}",
         )
-        # The browser's own word holds behind a proxy that changes the Host.
+        # The browser's own header is right even behind a proxy that changes the Host.
         same = request.headers.get("sec-fetch-site") == "same-origin"
         if not (origin is None or same or origin.lower() in own):
             raise Forbidden(
@@ -185,7 +188,7 @@ class Sessions:
         return request.headers.get("x-forwarded-proto", self._public.scheme).startswith("https")
 
     def check_password(self, request: Request, typed_name: str, password: str) -> tuple[User, str]:
-        """Gives the user, and the hash that matched."""
+        """Returns the user and the hash that matched, or raises `Unauthorized`."""
         name = plain_name(typed_name) or ""
         user = self.users.named(name)
         known = self.users.password_hash(user.id if user else "")
@@ -201,7 +204,7 @@ class Sessions:
         token = TOKEN_PREFIX + secrets.token_urlsafe()
         if not self.users.begin_session(_digest(token), self._expiry(), user.id, known):
             raise Unauthorized(_WRONG, code="wrong_password")
-        return NewSession(token, _as_person(user, _csrf_token(token)), _browser_cookie(known))
+        return NewSession(token, _as_principal(user, _csrf_token(token)), _browser_cookie(known))
 
     def sign_in_with_key(self, request: Request, key: str) -> NewSession:
         address, browser = request.scope["client"][0], _known_browser(request, self._key)
@@ -210,7 +213,9 @@ class Sessions:
                 raise Unauthorized(f"That is not this server's {ADMIN_VARIABLE}.", param="key")
         token = TOKEN_PREFIX + secrets.token_urlsafe()
         self.users.begin_session(self._key_digest(token), self._expiry(), None, None)
-        return NewSession(token, _as_person(None, _csrf_token(token)), _browser_cookie(self._key))
+        return NewSession(
+            token, _as_principal(None, _csrf_token(token)), _browser_cookie(self._key)
+        )
 
     def sign_out(self, request: Request) -> None:
         token, _ = _token(request)
@@ -221,14 +226,14 @@ class Sessions:
         """Ends every session of that user but the one that asks."""
         self.users.set_password(user_id, password_hash, sparing=_digest(_token(request)[0]))
 
-    def _person(self, token: str, in_cookie: bool) -> Person | None:
+    def _principal(self, token: str, in_cookie: bool) -> Person | None:
         user = self.users.in_session(_digest(token))
         if user or (self._key and self.users.is_key_session(self._key_digest(token))):
-            return _as_person(user, _csrf_token(token) if in_cookie else None)
+            return _as_principal(user, _csrf_token(token) if in_cookie else None)
         return None
 
     def _key_digest(self, token: str) -> str:
-        """It can't be found again once the key has changed."""
+        """Depends on the admin key, so that changing the key ends the sessions made with it."""
         return hmac.new((self._key or "").encode(), token.encode(), "sha256").hexdigest()
 
     def _expiry(self) -> float:
@@ -236,7 +241,9 @@ class Sessions:
 
 
 def _token(request: Request) -> tuple[str, bool]:
-    """Empty if there is none; and whether it came in the cookie."""
+    """Returns the session token, which is empty if there is none, and whether it is the
+    cookie's.
+    """
     for offered in offered_keys(request.headers):
         if offered.startswith(TOKEN_PREFIX):
             return offered, False
@@ -250,7 +257,7 @@ def _browser_cookie(secret: str, id: str | None = None) -> str:
 
 
 def _known_browser(request: Request, secret: str | None) -> str | None:
-    """Its id, if it has the cookie of an earlier sign-in with this secret."""
+    """Returns the browser's id, if it has the cookie of an earlier sign-in with this secret."""
     cookie = request.cookies.get(BROWSER_COOKIE, "")
     id = cookie.partition(".")[0]
     if secret and hmac.compare_digest(cookie.encode(), _browser_cookie(secret, id).encode()):
@@ -258,7 +265,7 @@ def _known_browser(request: Request, secret: str | None) -> str | None:
     return None
 
 
-def _as_person(user: User | None, csrf_token: str | None) -> Person:
+def _as_principal(user: User | None, csrf_token: str | None) -> Person:
     if user is None:
         return Person(id=None, name=_KEY_HOLDER, admin=True, csrf_token=csrf_token)
     return Person(id=user.id, name=user.name, admin=user.admin, csrf_token=csrf_token)

@@ -27,7 +27,7 @@ _SHORTEST_TOKEN = 9
 class _FeishuReply(msgspec.Struct):
     code: int | None = None
     msg: str = ""
-    # What it gave before `code`.
+    # Older versions of Feishu's API use this in place of `code`.
     status_code: int | None = msgspec.field(default=None, name="StatusCode")
 
 
@@ -59,7 +59,7 @@ def read_refusal(kind: Kind, status: int, reply: bytes) -> str | None:
 
 
 def _for_feishu(text: str, secret: str | None, timestamp: int) -> dict[str, object]:
-    # It has no escape for <at> and other tags, or for links in brackets.
+    # Feishu has no way to escape <at> and other tags, or links in brackets.
     inert = re.sub(r"<(?![\d.=])", "\N{FULLWIDTH LESS-THAN SIGN}", text).replace("](", "] (")
     document: dict[str, object] = {"msg_type": "text", "content": {"text": inert}}
     if secret:
@@ -88,7 +88,7 @@ async def post(kind: Kind, url: str, secret: str | None, message: Message) -> st
             reply = b""
             while more := await response.content.read(_LONGEST_REPLY - len(reply)):
                 reply += more
-    # The errors' own words may hold the URL.
+    # The exceptions' messages are not quoted, because they may contain the secret URL.
     except TimeoutError:
         return f"It did not answer within {PATIENCE_S} s."
     except aiohttp.ClientSSLError:

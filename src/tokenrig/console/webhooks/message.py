@@ -1,4 +1,4 @@
-"""What is said about a run, whichever service it goes to. Its JSON's names are a promise."""
+"""The message about a run, for any service. Its JSON field names are a public interface."""
 
 from typing import Literal
 
@@ -12,7 +12,7 @@ from tokenrig.protocol.secrets import one_line
 
 Event = Literal["start", "end", "test"]
 
-# Feishu takes 20 KB.
+# Feishu accepts messages of up to 20 KB.
 _LEVELS_TOLD = 20
 
 
@@ -49,12 +49,14 @@ class Message(msgspec.Struct, frozen=True):
     run: Summary | None = None
 
 
-TRIAL = Message("test", "This is a test from tokenrig. Runs that use this webhook will show here.")
+TEST_MESSAGE = Message(
+    "test", "This is a test from tokenrig. Runs that use this webhook will show here."
+)
 
 
 def about(event: Event, result: Result, console_url: str | None) -> Message:
     if event == "start":
-        # A short run may be over by the time that its start is told.
+        # A short run may have ended before its start is announced, so leave the outcome out.
         result = msgspec.structs.replace(
             result, status="running", error=None, ended_at=None, slo_met=None, levels=[]
         )

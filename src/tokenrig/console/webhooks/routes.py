@@ -10,10 +10,10 @@ from tokenrig.console.context import Person, Site
 from tokenrig.console.rendering import Page
 from tokenrig.console.route import Route, Shape
 from tokenrig.console.webhooks.delivery import TITLES, Kind
-from tokenrig.console.webhooks.message import TRIAL
+from tokenrig.console.webhooks.message import TEST_MESSAGE
 from tokenrig.console.webhooks.webhook_store import Delivery, Webhook, WebhookStore
 from tokenrig.core.errors import InvalidInput
-from tokenrig.store.documents import Kept
+from tokenrig.store.documents import StoredDocument
 
 
 class WebhookFields(Shape, frozen=True, kw_only=True):
@@ -27,7 +27,7 @@ class WebhookView(msgspec.Struct, frozen=True):
     id: str
     name: str
     kind: Kind
-    # For admins alone.
+    # Only admins are shown these three.
     host: str | None = None
     signed: bool | None = None
     last_delivery: Delivery | None = None
@@ -37,38 +37,40 @@ class WebhookList(msgspec.Struct, frozen=True):
     webhooks: list[WebhookView]
 
 
-def webhook_routes(site: Site, directory: WebhookStore) -> list[Route]:
-    def page(person: Person) -> Page:
-        context = {"kinds": TITLES, "linked": site.setup.settings.url is not None}
-        return Page("webhooks/list.html", {**context, "webhooks": listing(person).webhooks})
+def webhook_routes(context: Site, webhook_store: WebhookStore) -> list[Route]:
+    def page(principal: Person) -> Page:
+        variables = {"kinds": TITLES, "linked": context.setup.settings.url is not None}
+        return Page("webhooks/list.html", {**variables, "webhooks": listing(principal).webhooks})
 
     def edit_page(webhook_id: str) -> Page:
-        webhook = _view(directory.get(webhook_id))
+        webhook = _view(webhook_store.get(webhook_id))
         return Page("webhooks/edit.html", {"kinds": TITLES, "webhook": webhook})
 
-    def listing(person: Person) -> WebhookList:
+    def listing(principal: Person) -> WebhookList:
         """List the webhooks that a test may notify."""
-        return WebhookList([_view(kept, whole=person.admin) for kept in directory.all()])
+        return WebhookList([_view(stored, whole=principal.admin) for stored in webhook_store.all()])
 
     def add(body: WebhookFields) -> WebhookView:
         """Add a webhook. Its URL and secret are never shown again."""
         if body.url is None:
             raise InvalidInput("Give the URL that the service made for you.", param="url")
-        return _view(directory.add(body.name, body.kind, body.url, body.secret))
+        return _view(webhook_store.add(body.name, body.kind, body.url, body.secret))
 
     def change(webhook_id: str, body: WebhookFields) -> WebhookView:
         """Change a webhook. Without a `url`, it keeps its URL and its secret."""
-        return _view(directory.change(webhook_id, body.name, body.kind, body.url, body.secret))
+        return _view(webhook_store.change(webhook_id, body.name, body.kind, body.url, body.secret))
 
     def remove(webhook_id: str) -> WebhookView:
         """Delete a webhook. Tests that chose it run without it."""
-        kept = directory.get(webhook_id)
-        directory.remove(webhook_id)
-        return _view(kept)
+        stored = webhook_store.get(webhook_id)
+        webhook_store.remove(webhook_id)
+        return _view(stored)
 
     async def try_out(webhook_id: str) -> Delivery:
         """Send a test message. The reply's `error` says why it did not arrive."""
-        return await directory.deliver(await asyncio.to_thread(directory.get, webhook_id), TRIAL)
+        return await webhook_store.deliver(
+            await asyncio.to_thread(webhook_store.get, webhook_id), TEST_MESSAGE
+        )
 
     return [
         Route("GET", "/console/webhooks", page),
@@ -81,11 +83,11 @@ def webhook_routes(site: Site, directory: WebhookStore) -> list[Route]:
     ]
 
 
-def _view(kept: Kept[Webhook], *, whole: bool = True) -> WebhookView:
-    webhook = kept.value
+def _view(stored: StoredDocument[Webhook], *, whole: bool = True) -> WebhookView:
+    webhook = stored.value
     if not whole:
-        return WebhookView(kept.id, webhook.name, webhook.kind)
+        return WebhookView(stored.id, webhook.name, webhook.kind)
     signed = webhook.sealed_secret is not None
     return WebhookView(
-        kept.id, webhook.name, webhook.kind, webhook.host, signed, webhook.last_delivery
+        stored.id, webhook.name, webhook.kind, webhook.host, signed, webhook.last_delivery
     )

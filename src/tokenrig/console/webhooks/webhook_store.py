@@ -1,4 +1,4 @@
-"""The webhooks that admins have added. Their URLs and secrets leave it only to be posted to."""
+"""Stores webhooks and delivers to them. URLs and secrets are decrypted only for a delivery."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from tokenrig.console.webhooks.message import Message
 from tokenrig.core.errors import InvalidInput, NotFound, TokenrigError
 from tokenrig.store import tables
 from tokenrig.store.database import StoreError
-from tokenrig.store.documents import Documents, Kept
+from tokenrig.store.documents import DocumentStore, StoredDocument
 
 
 class Delivery(msgspec.Struct, frozen=True):
@@ -27,7 +27,7 @@ class Delivery(msgspec.Struct, frozen=True):
 
 
 class Webhook(msgspec.Struct, frozen=True, kw_only=True):
-    """A stored format."""
+    """A stored format, so a new field needs a default."""
 
     name: str
     kind: Kind
@@ -38,36 +38,38 @@ class Webhook(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class WebhookStore:
-    def __init__(self, site: Site) -> None:
-        self._documents = Documents(site.database, tables.webhooks, Webhook)
-        self._secret_store = SecretStore(site.home)
+    def __init__(self, context: Site) -> None:
+        self._documents = DocumentStore(context.database, tables.webhooks, Webhook)
+        self._secret_store = SecretStore(context.home)
         self._changing = threading.Lock()
 
-    def all(self) -> list[Kept[Webhook]]:
-        return sorted(self._documents.all(), key=lambda kept: (kept.value.name.casefold(), kept.id))
+    def all(self) -> list[StoredDocument[Webhook]]:
+        return sorted(
+            self._documents.all(), key=lambda stored: (stored.value.name.casefold(), stored.id)
+        )
 
-    def find(self, webhook_id: str) -> Kept[Webhook] | None:
+    def find(self, webhook_id: str) -> StoredDocument[Webhook] | None:
         return self._documents.get(webhook_id)
 
-    def get(self, webhook_id: str) -> Kept[Webhook]:
-        if (kept := self.find(webhook_id)) is None:
+    def get(self, webhook_id: str) -> StoredDocument[Webhook]:
+        if (stored := self.find(webhook_id)) is None:
             raise NotFound("There is no such webhook. It may have been deleted.")
-        return kept
+        return stored
 
-    def add(self, name: str, kind: Kind, url: str, secret: str | None) -> Kept[Webhook]:
+    def add(self, name: str, kind: Kind, url: str, secret: str | None) -> StoredDocument[Webhook]:
         return self._documents.add(self._sealed(name, kind, url, secret), None)
 
     def change(
         self, webhook_id: str, name: str, kind: Kind, url: str | None, secret: str | None
-    ) -> Kept[Webhook]:
-        """A secret goes with its URL: it is kept unless the URL is replaced."""
+    ) -> StoredDocument[Webhook]:
+        """Without a new URL, the old secret is kept. A new URL replaces the secret too."""
         with self._changing:
             old = self.get(webhook_id).value
             if url is not None:
                 new = self._sealed(name, kind, url, secret)
             else:
-                kept = old.sealed_secret if kind == "feishu" else None
-                sealed = self._sealed_secret(kind, secret) or kept
+                old_secret = old.sealed_secret if kind == "feishu" else None
+                sealed = self._sealed_secret(kind, secret) or old_secret
                 new = replace(old, name=_name(name), kind=kind, sealed_secret=sealed)
             self._documents.replace(webhook_id, new)
         return self.get(webhook_id)
@@ -75,8 +77,8 @@ class WebhookStore:
     def remove(self, webhook_id: str) -> None:
         self._documents.remove(self.get(webhook_id).id)
 
-    async def deliver(self, kept: Kept[Webhook], message: Message) -> Delivery:
-        webhook, sealed = kept.value, kept.value.sealed_secret
+    async def deliver(self, stored: StoredDocument[Webhook], message: Message) -> Delivery:
+        webhook, sealed = stored.value, stored.value.sealed_secret
         try:
             url = self._secret_store.open(webhook.sealed_url, "Its URL")
             secret = self._secret_store.open(sealed, "Its secret") if sealed else None
@@ -84,13 +86,13 @@ class WebhookStore:
         except TokenrigError as failure:
             error = failure.message
         delivery = Delivery(time.time(), error)
-        await asyncio.to_thread(self._note, kept.id, delivery)
+        await asyncio.to_thread(self._record_delivery, stored.id, delivery)
         return delivery
 
-    def _note(self, webhook_id: str, delivery: Delivery) -> None:
+    def _record_delivery(self, webhook_id: str, delivery: Delivery) -> None:
         with self._changing, contextlib.suppress(StoreError):
-            if kept := self.find(webhook_id):
-                self._documents.replace(webhook_id, replace(kept.value, last_delivery=delivery))
+            if stored := self.find(webhook_id):
+                self._documents.replace(webhook_id, replace(stored.value, last_delivery=delivery))
 
     def _sealed(self, name: str, kind: Kind, url: str, secret: str | None) -> Webhook:
         return Webhook(
