@@ -9,15 +9,15 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from tokenrig.loadtest.result import Verdict
-from tokenrig.tuning.candidates import Space
+from tokenrig.tuning.candidates import SearchSpace
 from tokenrig.tuning.findings import Candidate, Row, Trial
 from tokenrig.tuning.ranking import rank
-from tokenrig.tuning.search import Clock, next_turn, untried
+from tokenrig.tuning.search import Clock, next_step, untried
 
 PRESENT = Candidate("a", "q8_0", "f16", 32, 512, 4, False)
 OTHER = replace(PRESENT, engine="b")
 FORMATS = tuple(replace(c, weights="f16") for c in (PRESENT, OTHER))
-SPACE = Space(PRESENT, (OTHER,), FORMATS, users=8, cores=4, speculates=True)
+SPACE = SearchSpace(PRESENT, (OTHER,), FORMATS, users=8, cores=4, speculates=True)
 START_S, TOKENS = 3, 400
 seeds = st.integers(0, 2**32)
 
@@ -38,7 +38,7 @@ def search(speed_of, seed, *, budget_s=600, noise=0.02, drift=0.0, meets=lambda 
         rate = speed_of(candidate) * machine * chance.uniform(1 - noise, 1 + noise)
         return trial(number, rate, meets(candidate))
 
-    while turn := next_turn(SPACE, rows, Clock(now, budget_s, [r.candidate for r in rows])):
+    while turn := next_step(SPACE, rows, Clock(now, budget_s, [r.candidate for r in rows])):
         turns.append(turn)
         assert now < turn.deadline_s <= budget_s
         played = list(rows)
@@ -157,7 +157,7 @@ def test_one_bad_round_and_a_lucky_screening_decide_nothing():
 def test_a_final_with_two_seats_has_the_present_configuration_if_that_may_tie():
     rows = [row_of(PRESENT, 92), row_of(OTHER, 100), row_of(FORMATS[1], 99)]
     rows[0] = replace(rows[0], present=True)
-    turn = next_turn(SPACE, rows, Clock(65, 100))
+    turn = next_step(SPACE, rows, Clock(65, 100))
     assert (turn.round, set(turn.candidates)) == (1, {PRESENT, OTHER})
 
 

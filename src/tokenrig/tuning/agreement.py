@@ -55,8 +55,8 @@ PASSAGES = (
 
 T = TypeVar("T")
 
-# In tokens. After a shorter prefix, the next is anybody's guess. Longer ones are dear, as an engine
-# that caches whole blocks computes each anew.
+# The lengths of the prefixes, in tokens. After a shorter one, the next token is too uncertain to
+# compare. Longer ones are costly, because an engine that caches whole blocks recomputes each.
 _SHORTEST, _LONGEST = 4, 22
 _NEUTRAL = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1}
 
@@ -67,30 +67,32 @@ class Reference(msgspec.Struct, frozen=True):
     predictions: list[str]
 
 
-def stored_reference(subject: ModelUnderTest) -> Reference | None:
-    return _recall(_place(subject, "reference"), Reference)
+def stored_reference(model: ModelUnderTest) -> Reference | None:
+    return _read_cached(_cache_path(model, "reference"), Reference)
 
 
 async def make_reference(
-    server: CandidateServer, candidate: Candidate, subject: ModelUnderTest
+    server: CandidateServer, candidate: Candidate, model: ModelUnderTest
 ) -> Reference:
     passages = [(await server.ask("/tokenize", {"prompt": text}))["tokens"] for text in PASSAGES]
     predictions = await _predict(server, passages)
-    return _keep(_place(subject, "reference"), Reference(candidate, passages, predictions))
+    return _write_cached(
+        _cache_path(model, "reference"), Reference(candidate, passages, predictions)
+    )
 
 
 async def find_agreement(
-    server: CandidateServer, candidate: Candidate, subject: ModelUnderTest, reference: Reference
+    server: CandidateServer, candidate: Candidate, model: ModelUnderTest, reference: Reference
 ) -> float:
-    """It is kept for later searches, unless the engine is a program whose version we can't see."""
+    """The result is cached, unless the engine is an external program whose version is unknown."""
     is_ours = ENGINES[candidate.engine].program is None
     key = __version__, _installed(candidate.engine), candidate.numerics, reference.predictions
-    place = _place(subject, "share", key)
-    if is_ours and (known := _recall(place, float)) is not None:
+    path = _cache_path(model, "share", key)
+    if is_ours and (known := _read_cached(path, float)) is not None:
         return known
     predictions = await _predict(server, reference.passages)
     share = sum(map(str.__eq__, predictions, reference.predictions)) / len(predictions)
-    return _keep(place, share) if is_ours else share
+    return _write_cached(path, share) if is_ours else share
 
 
 async def _predict(server: CandidateServer, passages: list[list[int]]) -> list[str]:
@@ -112,20 +114,20 @@ def _installed(engine: str) -> list[int]:
     return [Path(spec.origin).stat().st_mtime_ns for spec in specs if spec and spec.origin]
 
 
-def _place(subject: ModelUnderTest, label: str, key: object = None) -> Path:
-    assert subject.files is not None
+def _cache_path(model: ModelUnderTest, label: str, key: object = None) -> Path:
+    assert model.files is not None
     sample = PASSAGES, _SHORTEST, _LONGEST
-    return cache.entry("agreement", label, (sample, subject.files.stamps, key), ".json")
+    return cache.entry("agreement", label, (sample, model.files.stamps, key), ".json")
 
 
-def _recall(place: Path, shape: type[T]) -> T | None:
+def _read_cached(path: Path, shape: type[T]) -> T | None:
     with contextlib.suppress(OSError, ValueError):
-        return msgspec.json.decode(place.read_bytes(), type=shape)
+        return msgspec.json.decode(path.read_bytes(), type=shape)
     return None
 
 
-def _keep(place: Path, value: T) -> T:
+def _write_cached(path: Path, value: T) -> T:
     # The cache may be read-only.
-    with contextlib.suppress(TokenrigError), cache.making(place) as scratch:
+    with contextlib.suppress(TokenrigError), cache.making(path) as scratch:
         scratch.write_bytes(msgspec.json.encode(value))
     return value

@@ -21,8 +21,8 @@ from tokenrig.process.process_group import ProcessGroup
 
 MODEL = "candidate"
 _ANNOUNCEMENT = re.compile(r"Serving .* at (http://127\.0\.0\.1:\d+)/v1")
-# Another model must not answer in its place, nor a timer unload it between its turns.
-_OF_A_FLEET = ("aliases", "fallback", "idle_unload")
+# These are left out, so that no other model answers for the candidate and no timer unloads it.
+_MULTI_MODEL_SETTINGS = ("aliases", "fallback", "idle_unload")
 _NO_LIMIT = aiohttp.ClientTimeout()
 _QUOTED_LINES = 3
 
@@ -40,7 +40,7 @@ class CandidateServer:
         document = {
             "server": {} if limit is None else {"memory_limit": limit},
             "limits": msgspec.to_builtins(context.limits),
-            "models": {MODEL: {k: v for k, v in table.items() if k not in _OF_A_FLEET}},
+            "models": {MODEL: {k: v for k, v in table.items() if k not in _MULTI_MODEL_SETTINGS}},
         }
         config = home / "tokenrig.toml"
         config.write_text(tomlkit.dumps(document), "utf-8")
@@ -62,13 +62,13 @@ class CandidateServer:
             await asyncio.wait([announced, self._ending], return_when=asyncio.FIRST_COMPLETED)
         finally:
             announced.cancel()
-        if cause := self.death():
+        if cause := self.exit_reason():
             raise TokenrigError(cause)
 
-    def death(self) -> str | None:
+    def exit_reason(self) -> str | None:
         if not self._ending.done():
             return None
-        # The log has a program's last lines, which the error only points to.
+        # The error only refers to the log for an external program's last lines, so quote them.
         quoted = [line.removeprefix("| ") for line in self._lines if line.startswith("| ")]
         for line in self._lines:
             if line.startswith("Error: "):
@@ -80,7 +80,7 @@ class CandidateServer:
         return self._group.resident_bytes()
 
     async def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        """The caller keeps the time."""
+        """Calls the server with no timeout, so the caller must apply one."""
         method, payload = ("GET", None) if body is None else ("POST", {"model": MODEL} | body)
         headers = {"Authorization": f"Bearer {self.key}"}
         try:
@@ -89,7 +89,9 @@ class CandidateServer:
             ) as response:
                 answer = await response.json()
         except aiohttp.ClientError as error:
-            raise TokenrigError(self.death() or f"Its server did not answer: {error}.") from None
+            raise TokenrigError(
+                self.exit_reason() or f"Its server did not answer: {error}."
+            ) from None
         if response.status != 200:
             raise TokenrigError(answer["error"]["message"])
         return answer

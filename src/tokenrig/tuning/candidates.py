@@ -1,4 +1,4 @@
-"""Which engines and formats of weights enter a search, from what is installed."""
+"""Builds the search space: the installed engines, their weight formats, and settings to vary."""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -26,29 +26,29 @@ _CONVERTED, _COMPUTED = ("q8_0", "f16", "q4_0", "bf16"), (None, "f32")
 
 
 @dataclass(frozen=True)
-class Space:
+class SearchSpace:
     present: Candidate
     # One candidate for each engine and format of weights. The likely ones are always tried.
     likely: tuple[Candidate, ...]
     others: tuple[Candidate, ...]
     users: int
     cores: int
-    # Whether the workload gives speculation an honest trial.
+    # Whether the workload can measure speculative decoding fairly.
     speculates: bool
     # False if the present engine is measured only for comparison.
     varies_present: bool = True
 
 
-def neighbours(space: Space, centre: Candidate) -> Iterator[tuple[str, Candidate]]:
-    """Each differs from `centre` in the one setting that is named."""
-    for knob, value in _moves(space, centre):
-        if getattr(centre, knob) not in (None, value):
-            yield knob, replace(centre, **{knob: value})
+def neighbours(space: SearchSpace, origin: Candidate) -> Iterator[tuple[str, Candidate]]:
+    """Yields candidates that differ from `origin` in one setting, each with that setting's name."""
+    for setting, value in _moves(space, origin):
+        if getattr(origin, setting) not in (None, value):
+            yield setting, replace(origin, **{setting: value})
 
 
-def _moves(space: Space, centre: Candidate) -> Iterator[tuple[str, object]]:
+def _moves(space: SearchSpace, origin: Candidate) -> Iterator[tuple[str, object]]:
     everyone = min(space.users, MAX_SLOTS)
-    if centre.slots is not None and centre.slots < everyone:
+    if origin.slots is not None and origin.slots < everyone:
         yield "slots", everyone
     if space.speculates:
         yield from (("speculation", on) for on in (True, False))
@@ -64,7 +64,7 @@ def _moves(space: Space, centre: Candidate) -> Iterator[tuple[str, object]]:
         yield from (("batch_tokens", size) for size in _BATCHES)
 
 
-def is_coarse(candidate: Candidate) -> bool:
+def is_low_precision(candidate: Candidate) -> bool:
     return any(BITS.get(kind, 16) < 8 for kind in candidate.numerics[1:])
 
 
@@ -78,22 +78,22 @@ def read_engines(typed: str | None) -> tuple[str, ...] | None:
     return names
 
 
-def is_installed(subject: ModelUnderTest, engine: str) -> bool:
+def is_installed(model: ModelUnderTest, engine: str) -> bool:
     program = ENGINES[engine].program
-    if program is None or engine == subject.settings.engine:
+    if program is None or engine == model.settings.engine:
         return has_extra(engine)
-    return bool(subject.program(engine) or shutil.which(program))
+    return bool(model.program(engine) or shutil.which(program))
 
 
-def suits(subject: ModelUnderTest, engine: str, *, on_gpu: bool) -> bool:
-    """Whether it has a fair chance to win, here and with this model."""
+def suits(model: ModelUnderTest, engine: str, *, on_gpu: bool) -> bool:
+    """Returns whether the engine has a fair chance to win, on this machine and with this model."""
     if engine in _ON_TORCH:
-        return on_gpu and subject.converts
+        return on_gpu and model.converts
     if engine == "native" and on_gpu:
         return False
     if engine == "openvino":
-        return not on_gpu and subject.converts
-    return subject.files is not None and (ENGINES[engine].program is None or on_gpu)
+        return not on_gpu and model.converts
+    return model.files is not None and (ENGINES[engine].program is None or on_gpu)
 
 
 def install_line(engine: str) -> str:
@@ -102,56 +102,54 @@ def install_line(engine: str) -> str:
     return extras.install_line(engine)
 
 
-def draw_up(
-    subject: ModelUnderTest,
+def build_search_space(
+    model: ModelUnderTest,
     asked: Sequence[str] | None,
     users: int,
     *,
     speculates: bool,
     on_gpu: bool,
-) -> tuple[Space, list[Row]]:
-    """Also gives a row to each engine that is ruled out without a start."""
-    present = subject.candidate(subject.settings.engine)
-    slots = max(subject.settings.slots, min(users, MAX_SLOTS))
+) -> tuple[SearchSpace, list[Row]]:
+    """Also returns a row for each engine that is ruled out without being started."""
+    present = model.candidate(model.settings.engine)
+    slots = max(model.settings.slots, min(users, MAX_SLOTS))
     likely: list[Candidate] = []
     formats: list[Candidate] = []
     unlikely: list[Candidate] = []
     ruled_out = []
     for engine in dict.fromkeys(asked or TUNABLE):
-        if not is_installed(subject, engine):
+        if not is_installed(model, engine):
             if asked:
                 raise InvalidInput(f"{engine} is not installed. {install_line(engine)}")
             continue
-        usual = subject.candidate(engine, slots=slots)
-        if reason := subject.obstacle(engine) or _wrong_files(subject, engine):
+        usual = model.candidate(engine, slots=slots)
+        if reason := model.incompatibility(engine) or _wrong_files(model, engine):
             ruled_out.append(Row(candidate=usual, state="failed", reason=reason))
             continue
-        first, *rest = (replace(usual, weights=kind) for kind in _weights(subject, engine))
-        if asked or suits(subject, engine, on_gpu=on_gpu):
+        first, *rest = (replace(usual, weights=kind) for kind in _weights(model, engine))
+        if asked or suits(model, engine, on_gpu=on_gpu):
             likely.append(first)
             formats += rest
         else:
             unlikely += [first, *rest]
-    formats.sort(key=lambda c: _weights(subject, c.engine).index(c.weights))
-    unlikely.sort(
-        key=lambda c: (_weights(subject, c.engine).index(c.weights), c.engine in _ON_TORCH)
-    )
+    formats.sort(key=lambda c: _weights(model, c.engine).index(c.weights))
+    unlikely.sort(key=lambda c: (_weights(model, c.engine).index(c.weights), c.engine in _ON_TORCH))
     varies = not asked or present.engine in asked
     others = (*formats, *unlikely)
-    return Space(
-        present, tuple(likely), others, users, subject.cores, speculates, varies
+    return SearchSpace(
+        present, tuple(likely), others, users, model.cores, speculates, varies
     ), ruled_out
 
 
-def references(subject: ModelUnderTest) -> list[Candidate]:
+def references(model: ModelUnderTest) -> list[Candidate]:
     """Ways to run the model unquantized, the quickest to start first."""
-    if not subject.unquantized:
+    if not model.unquantized:
         return []
-    engines = [e for e in TUNABLE if is_installed(subject, e) and not _wrong_files(subject, e)]
+    engines = [e for e in TUNABLE if is_installed(model, e) and not _wrong_files(model, e)]
     return [
-        subject.candidate(
+        model.candidate(
             engine,
-            weights="f16" if subject.converts and engine not in _ON_TORCH else None,
+            weights="f16" if model.converts and engine not in _ON_TORCH else None,
             cache_type="f16",
             speculation=False,
         )
@@ -159,17 +157,17 @@ def references(subject: ModelUnderTest) -> list[Candidate]:
     ]
 
 
-def _weights(subject: ModelUnderTest, engine: str) -> Sequence[str | None]:
-    if not subject.converts or "weights" not in TAKES[engine]:
+def _weights(model: ModelUnderTest, engine: str) -> Sequence[str | None]:
+    if not model.converts or "weights" not in TAKES[engine]:
         return (None,)
     return _COMPUTED if engine in _ON_TORCH else _CONVERTED
 
 
-def _wrong_files(subject: ModelUnderTest, engine: str) -> str | None:
-    if engine == subject.settings.engine:
+def _wrong_files(model: ModelUnderTest, engine: str) -> str | None:
+    if engine == model.settings.engine:
         return None
-    if subject.files is None:
-        return f"Only {subject.settings.engine} reads this model's files."
-    if subject.files.is_gguf and engine not in READ_GGUF:
+    if model.files is None:
+        return f"Only {model.settings.engine} reads this model's files."
+    if model.files.is_gguf and engine not in READ_GGUF:
         return f"{engine} needs safetensors, and this model is GGUF."
     return None

@@ -1,4 +1,4 @@
-"""The configuration file that takes the winner."""
+"""Writes the winning settings into a configuration file."""
 
 import os
 from pathlib import Path
@@ -14,7 +14,7 @@ from tokenrig.core.errors import InvalidInput
 from tokenrig.models.locate import anchored
 from tokenrig.runtime.model_registry import ModelRegistry
 from tokenrig.tuning.findings import KNOBS
-from tokenrig.tuning.model_under_test import OF_A_PROGRAM
+from tokenrig.tuning.model_under_test import PROGRAM_SETTINGS
 
 
 class Edit(NamedTuple):
@@ -33,7 +33,7 @@ def edit_for(path: Path, name: str, table: dict[str, Any]) -> Edit:
     models = load_settings(path).models if path.exists() else {}
     model_registry = ModelRegistry(models)
     if name not in model_registry:
-        # These name things in the file that the model came from.
+        # Aliases and fallbacks only make sense in the file that the model came from.
         own = {key: value for key, value in table.items() if key not in ("aliases", "fallback")}
         return Edit(edited(path, name, own, ()), [])
     name = model_registry.resolve(name)
@@ -46,15 +46,15 @@ def edit_for(path: Path, name: str, table: dict[str, Any]) -> Edit:
     given, usual = msgspec.to_builtins(there), ModelSettings(there.source)
     changes: dict[str, Any] = {"engine": engine}
     removed = [key for key in given if key not in TAKES[engine]]
-    for knob in TAKES[engine].intersection(KNOBS):
-        value = table.get(knob, getattr(usual, knob))
-        if value != getattr(there, knob):
+    for setting in TAKES[engine].intersection(KNOBS):
+        value = table.get(setting, getattr(usual, setting))
+        if value != getattr(there, setting):
             if value is None:
-                removed.append(knob)
+                removed.append(setting)
             else:
-                changes[knob] = value
+                changes[setting] = value
     if there.engine != engine:
-        changes |= {key: table[key] for key in OF_A_PROGRAM if key in table}
-        removed += [key for key in OF_A_PROGRAM if key in given and key not in table]
+        changes |= {key: table[key] for key in PROGRAM_SETTINGS if key in table}
+        removed += [key for key in PROGRAM_SETTINGS if key in given and key not in table]
     ordered = {key: changes[key] for key in ModelSettings.__struct_fields__ if key in changes}
     return Edit(edited(path, name, ordered, removed), sorted(set(removed)))

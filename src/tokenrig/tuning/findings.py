@@ -1,4 +1,4 @@
-"""What a search has found: the document of `tune --json`. Add to its names, and rename none."""
+"""The document that `tune --json` writes. Its fields are public: add new ones, but rename none."""
 
 from typing import Any, Literal
 
@@ -6,10 +6,10 @@ import msgspec
 
 from tokenrig.loadtest.result import Verdict
 
-# Of a weight or a cached value. A format that is not here is the model file's own.
+# The bits of one weight or KV cache value. Any other format is the model file's own.
 BITS: dict[str | None, int] = {"f32": 32, "f16": 16, "bf16": 16, "q8_0": 8, "q4_0": 4}
 
-# It stays unfinished in the file of a search that was killed.
+# A search that was killed leaves "unfinished" in its file.
 Status = Literal["unfinished", "interrupted", "completed"]
 State = Literal[
     "measured",
@@ -22,7 +22,7 @@ State = Literal[
 
 
 class Candidate(msgspec.Struct, frozen=True):
-    """The settings that are tuned. None is one that the engine or the model's files leave fixed."""
+    """One combination of the tuned settings. None means that the engine or the model fixes it."""
 
     engine: str
     weights: str | None = None
@@ -38,7 +38,7 @@ class Candidate(msgspec.Struct, frozen=True):
 
     @property
     def numerics(self) -> tuple[str, str | None, str | None]:
-        """All that its agreement depends on."""
+        """The settings that affect the model's output, and so its agreement."""
         return self.engine, self.weights, self.cache_type
 
 
@@ -72,17 +72,17 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
     start_s: float | None = None
     agreement_s: float = 0
     trials: tuple[Trial, ...] = ()
-    # Its trial in a round that the others did not get to finish. It counts for nothing.
+    # A trial from a round that other candidates did not finish. The ranking ignores it.
     unmatched: Trial | None = None
 
 
 class Place(msgspec.Struct, frozen=True):
-    """A measured row's standing."""
+    """The position of a measured row in the ranking."""
 
     row: int
     output_tokens_per_s: float
     slo_met: bool
-    # To the first place: the median over the rounds in which both ran.
+    # Its speed relative to the first place: the median over the rounds in which both ran.
     ratio: float
     # Whether the measurements can't tell it from the fastest.
     tied: bool
@@ -97,12 +97,12 @@ class Findings(msgspec.Struct, frozen=True, kw_only=True):
     budget_s: float
     elapsed_s: float
     min_agreement: float
-    # What the agreement is with, and over how many tokens.
+    # The unquantized candidate that agreement is measured against, and over how many tokens.
     reference: Candidate | None
     agreement_tokens: int | None
     rows: list[Row]
     ranking: list[Place]
-    # Its index among the rows, and its settings.
+    # The winner's index in `rows`, and its settings.
     winner: int | None
     configuration: dict[str, Any] | None
     notes: list[str]

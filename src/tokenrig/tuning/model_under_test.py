@@ -1,4 +1,4 @@
-"""The model that is tuned: its present settings, and what a candidate makes of them."""
+"""The model that is being tuned: its present settings, and each candidate's configuration."""
 
 import asyncio
 import contextlib
@@ -19,12 +19,12 @@ from tokenrig.models.gguf_file import read_gguf
 from tokenrig.models.locate import Located, anchored, locate
 from tokenrig.tuning.findings import KNOBS, Candidate
 
-# These say how one engine does its work, and not what a client gets, so they need not carry over.
-_OF_AN_ENGINE = {
+# These affect how one engine works but not what clients get, so another engine may lack them.
+_ENGINE_ONLY_SETTINGS = {
     *("mmap", "mlock", "flash_attention", "gpu_layers", "device", "trust_remote_code"),
     *("cache_tokens", "step_timeout", "start_timeout", "timeout", "idle_timeout"),
 }
-OF_A_PROGRAM = ("command", "args", "env")
+PROGRAM_SETTINGS = ("command", "args", "env")
 # F32, F16 and BF16, as general.file_type.
 _UNQUANTIZED_GGUF = (0, 1, 32)
 
@@ -54,7 +54,7 @@ class ModelUnderTest:
 
     def candidate(self, engine: str, **changes: Any) -> Candidate:
         """The present settings on `engine`, with every default spelt out."""
-        values = {knob: getattr(self.settings, knob) for knob in KNOBS}
+        values = {setting: getattr(self.settings, setting) for setting in KNOBS}
         if engine != self.settings.engine:
             values |= {"weights": None, "cache_type": "f16"}
         values["threads"] = values["threads"] or self.cores
@@ -64,44 +64,53 @@ class ModelUnderTest:
             engine, **{k: v for k, v in (values | changes).items() if k in TAKES[engine]}
         )
 
-    def obstacle(self, engine: str) -> str | None:
-        """Why `engine` would not serve the model as it is configured."""
-        fixed = msgspec.to_builtins(self.settings).keys() - {*KNOBS, *_OF_AN_ENGINE, *OF_A_PROGRAM}
+    def incompatibility(self, engine: str) -> str | None:
+        """Returns why `engine` can't serve the model as it is configured, or None if it can."""
+        fixed = msgspec.to_builtins(self.settings).keys() - {
+            *KNOBS,
+            *_ENGINE_ONLY_SETTINGS,
+            *PROGRAM_SETTINGS,
+        }
         if lacking := sorted(fixed - TAKES[engine]):
             return f"{engine} can't take {' or '.join(lacking)}, which the configuration sets."
         return None
 
     def program(self, engine: str) -> dict[str, Any]:
-        """How the configuration starts that engine's program. Another model's args are its own."""
+        """Returns the settings that start the engine's external program.
+
+        They may be borrowed from another model that uses it, but without that model's `args`.
+        """
         if engine == self.settings.engine:
             table = msgspec.to_builtins(self.settings)
-            return {key: table[key] for key in OF_A_PROGRAM if key in table}
+            return {key: table[key] for key in PROGRAM_SETTINGS if key in table}
         for other in self.context.models.values():
             if other.engine == engine and other.command:
                 return {"command": other.command} | ({"env": other.env} if other.env else {})
         return {}
 
     def table(self, candidate: Candidate) -> dict[str, Any]:
-        """The model's part of a configuration. Defaults stay unsaid, so that they keep adapting."""
+        """Returns the model's TOML table. Defaults are left out, so that they adapt to
+        the machine.
+        """
         engine, usual = candidate.engine, ModelSettings(self.settings.source)
         table = {
             key: value
             for key, value in msgspec.to_builtins(self.settings).items()
-            if key in TAKES[engine] and key not in (*KNOBS, *OF_A_PROGRAM)
+            if key in TAKES[engine] and key not in (*KNOBS, *PROGRAM_SETTINGS)
         }
         table["engine"] = engine
-        for knob in KNOBS:
-            value = getattr(candidate, knob)
-            unsaid = getattr(usual, knob)
-            if knob == "threads" and self.settings.threads is None:
-                unsaid = self.cores
-            if value not in (None, unsaid):
-                table[knob] = value
+        for setting in KNOBS:
+            value = getattr(candidate, setting)
+            default = getattr(usual, setting)
+            if setting == "threads" and self.settings.threads is None:
+                default = self.cores
+            if value not in (None, default):
+                table[setting] = value
         return table | self.program(engine)
 
 
 def examine(name: str, context: Settings, cores: int) -> ModelUnderTest:
-    """Downloads the model, if that is still to do."""
+    """Refuses a model that can't be tuned, downloads it if needed, and resolves its engine."""
     settings = context.models[name]
     if registry.spec_of(settings).remote:
         raise InvalidInput(

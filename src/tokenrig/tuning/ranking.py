@@ -1,19 +1,23 @@
-"""Who is ahead, and whether that is more than noise. No I/O."""
+"""Ranks candidates, and decides whether a difference is more than noise. No I/O."""
 
 from collections.abc import Sequence
 from statistics import median
 
 from tokenrig.tuning.findings import BITS, Place, Row, Trial
 
-# A median ratio this near is a tie, however steady it is.
+# A median speed ratio of at least this is always a tie.
 _TOO_SMALL = 0.97
-# One this near is a tie, unless it lost several rounds, and three in four.
+# A ratio of at least this is a tie too, unless the candidate lost steadily: in at least
+# `_STEADY_ROUNDS` rounds, and in three quarters of all.
 _WITHIN_NOISE = 0.9
 _STEADY_ROUNDS = 3
 
 
 def deciding(row: Row) -> list[Trial]:
-    """The finalists were chosen for their screening, so luck there must not count twice."""
+    """Returns the trials that count: those of the final, or else the screening trial.
+
+    Finalists were chosen for their screening result, so luck there must not count twice.
+    """
     return [trial for trial in row.trials if trial.round] or list(row.trials)
 
 
@@ -26,12 +30,15 @@ def meets(row: Row) -> bool:
     return 2 * sum(trial.met for trial in trials) > len(trials)
 
 
-def strain(row: Row) -> float:
+def slo_ratio(row: Row) -> float:
     return median(trial.strain for trial in deciding(row))
 
 
 def ratios(row: Row, other: Row) -> list[float]:
-    """By round: the machine's speed drifts, and two trials of one round share most of the drift."""
+    """Returns `row`'s speed relative to `other`'s, in each round that both ran.
+
+    The machine's speed drifts, and two trials of one round share most of the drift.
+    """
     theirs = {trial.round: trial.output_tokens_per_s for trial in other.trials}
     paired = {
         trial.round: trial.output_tokens_per_s / theirs[trial.round]
@@ -48,28 +55,28 @@ def is_tie(row: Row, fastest: Row) -> bool:
     return median(found) >= (_TOO_SMALL if steady else _WITHIN_NOISE)
 
 
-def by_merit(rows: Sequence[Row]) -> list[Row]:
-    """Those that meet the SLOs, the fastest first. Then the others, the nearest miss first."""
+def best_first(rows: Sequence[Row]) -> list[Row]:
+    """Orders those that meet the SLOs by speed, and then the others by how narrowly they miss."""
     measured = [row for row in rows if row.state == "measured"]
     meeting = list(filter(meets, measured))
     finalists = [row for row in meeting if _is_finalist(row)]
 
-    def pace(row: Row) -> tuple[bool, float]:
+    def score(row: Row) -> tuple[bool, float]:
         if row not in finalists:
             return False, speed(row)
-        # Against the whole field, so that no single yardstick's bad round decides.
+        # Compare with every finalist, so that one rival's bad round does not decide.
         product = 1.0
         for other in finalists:
             product *= median(ratios(row, other))
         return True, product
 
     missing = [row for row in measured if not meets(row)]
-    return sorted(meeting, key=pace, reverse=True) + sorted(missing, key=strain)
+    return sorted(meeting, key=score, reverse=True) + sorted(missing, key=slo_ratio)
 
 
 def rank(rows: Sequence[Row]) -> list[Place]:
     """The first place is the winner, if it meets the SLOs."""
-    order = by_merit(rows)
+    order = best_first(rows)
     if not order:
         return []
     fastest = order[0]
@@ -96,8 +103,10 @@ def _is_finalist(row: Row) -> bool:
 
 
 def _preference(row: Row, rows: Sequence[Row]) -> tuple[bool, int, int, float, int]:
-    """Among equals: no change, else the higher quality, else the one that was tried first, which
-    is nearer to the defaults."""
+    """Breaks a tie: the present settings win, then the higher quality, then the earlier tried.
+
+    Candidates that were tried earlier are nearer to the defaults.
+    """
     weights, cache = (BITS.get(kind, 16) for kind in row.candidate.numerics[1:])
     return row.present, min(weights, 16), min(cache, 16), row.agreement or 0, -rows.index(row)
 

@@ -1,4 +1,4 @@
-"""A whole search, from its options to its findings."""
+"""Sets up a whole search, and writes its findings with notes for the user."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from tokenrig.loadtest.runner.preparation import new_run_id
 from tokenrig.tuning.candidates import (
     READ_GGUF,
     TUNABLE,
-    draw_up,
+    build_search_space,
     install_line,
     is_installed,
     references,
@@ -28,9 +28,9 @@ from tokenrig.tuning.tuner import Tuner
 from tokenrig.tuning.workload import Workload
 
 
-def on_workload(workload: Workload, present: Candidate) -> Iterator[str]:
+def workload_notes(workload: Workload, present: Candidate) -> Iterator[str]:
     yield from workload.warnings
-    if workload.flatters_speculation:
+    if workload.inflates_speculation:
         kept = " It was off in the trials, and its setting is kept." * bool(present.speculation)
         yield (
             "Speculation was not tried: random words and --ignore-eos make a model repeat itself, "
@@ -45,22 +45,22 @@ def on_workload(workload: Workload, present: Candidate) -> Iterator[str]:
         )
 
 
-def on_engines(subject: ModelUnderTest, *, on_gpu: bool) -> Iterator[str]:
+def missing_engine_notes(model: ModelUnderTest, *, on_gpu: bool) -> Iterator[str]:
     for engine in TUNABLE:
-        if suits(subject, engine, on_gpu=on_gpu) and not is_installed(subject, engine):
+        if suits(model, engine, on_gpu=on_gpu) and not is_installed(model, engine):
             yield f"{engine} is not installed, and may be faster here. {install_line(engine)}"
 
 
-def on_losses(subject: ModelUnderTest, winner: Candidate) -> Iterator[str]:
-    present = subject.settings.engine
+def lost_feature_notes(model: ModelUnderTest, winner: Candidate) -> Iterator[str]:
+    present = model.settings.engine
     if lost := sorted(ENGINES[present].capabilities - ENGINES[winner.engine].capabilities):
         yield f"Unlike {present}, {winner.engine} refuses requests with: {', '.join(lost)}."
-    before, after = subject.table(subject.candidate(present)), subject.table(winner)
+    before, after = model.table(model.candidate(present)), model.table(winner)
     if dropped := [key for key in before if key not in after and not hasattr(winner, key)]:
         yield f"{winner.engine} has no use for {', '.join(dropped)}, and ran without."
 
 
-def on_conversions(
+def conversion_notes(
     converted: Mapping[tuple[str, str | None], set[Path]], kept: Sequence[Candidate]
 ) -> Iterator[str]:
     def is_needed(engine: str, weights: str | None) -> bool:
@@ -84,7 +84,7 @@ class Tuning:
 
     def __init__(
         self,
-        subject: ModelUnderTest,
+        model: ModelUnderTest,
         workload: Workload,
         scratch: Path,
         *,
@@ -94,16 +94,16 @@ class Tuning:
         began: float,
     ) -> None:
         self.id = new_run_id()
-        self._subject, self._workload = subject, workload
+        self._model, self._workload = model, workload
         self._budget_s, self._min_agreement = budget_s, min_agreement
         self._on_gpu = on_gpu = has_gpu(os.environ)
-        speculates = not workload.flatters_speculation
-        self._space, self._ruled_out = draw_up(
-            subject, engines, workload.users, speculates=speculates, on_gpu=on_gpu
+        speculates = not workload.inflates_speculation
+        self._space, self._ruled_out = build_search_space(
+            model, engines, workload.users, speculates=speculates, on_gpu=on_gpu
         )
-        self._server_pool = ServerPool(subject, workload, scratch, on_gpu=on_gpu)
+        self._server_pool = ServerPool(model, workload, scratch, on_gpu=on_gpu)
         self._tuner = Tuner(
-            subject,
+            model,
             workload,
             self._space,
             self._server_pool,
@@ -112,8 +112,8 @@ class Tuning:
             began=began,
         )
 
-    async def run(self, tell: Callable[[Row, Trial | None], None]) -> None:
-        await self._tuner.run(references(self._subject), tell)
+    async def run(self, on_trial: Callable[[Row, Trial | None], None]) -> None:
+        await self._tuner.run(references(self._model), on_trial)
 
     def findings(self, status: Status) -> Findings:
         tuner, space = self._tuner, self._space
@@ -124,12 +124,12 @@ class Tuning:
         ranking = rank(tuner.rows)
         winner = ranking[0].row if ranking and ranking[0].slo_met else None
         best = None if winner is None else tuner.rows[winner].candidate
-        table = None if best is None else self._subject.table(best)
+        table = None if best is None else self._model.table(best)
         reference = tuner.reference
         return Findings(
             id=self.id,
             status=status,
-            model=self._subject.name,
+            model=self._model.name,
             workload=self._workload.describe(),
             budget_s=self._budget_s,
             elapsed_s=tuner.elapsed_s,
@@ -145,21 +145,21 @@ class Tuning:
         )
 
     def _notes(self, best: Candidate | None) -> Iterator[str]:
-        subject, tuner, present = self._subject, self._tuner, self._space.present
-        if not subject.unquantized:
+        model, tuner, present = self._model, self._tuner, self._space.present
+        if not model.unquantized:
             yield "Agreement is unknown: the model's files hold no unquantized weights to compare."
         elif tuner.reference is None and tuner.reference_failure:
             yield f"Agreement is unknown: the unquantized model failed. {tuner.reference_failure}"
         if best is not None:
-            yield from on_losses(subject, best)
-        yield from on_workload(self._workload, present)
-        yield from on_engines(subject, on_gpu=self._on_gpu)
-        yield from on_conversions(self._server_pool.converted, [present, best or present])
+            yield from lost_feature_notes(model, best)
+        yield from workload_notes(self._workload, present)
+        yield from missing_engine_notes(model, on_gpu=self._on_gpu)
+        yield from conversion_notes(self._server_pool.converted, [present, best or present])
 
 
 @contextlib.contextmanager
 def scratch_folder(folder: Path) -> Iterator[Path]:
-    """Meanwhile it is this process's home, so that trials stay out of the user's own runs."""
+    """Makes a temporary TOKENRIG_HOME, so that trials stay out of the user's own runs."""
     with contextlib.ExitStack() as stack:
         try:
             scratch = stack.enter_context(scratch_in(folder))

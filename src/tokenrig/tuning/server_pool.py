@@ -1,4 +1,4 @@
-"""The servers that are running. The leaders' wait, idle, for the final."""
+"""Starts and stops candidates' servers. The leading ones stay up, idle, until the final."""
 
 import contextlib
 import os
@@ -21,9 +21,9 @@ _IDLE_SHARE = 0.25
 
 class ServerPool:
     def __init__(
-        self, subject: ModelUnderTest, workload: Workload, scratch: Path, *, on_gpu: bool
+        self, model: ModelUnderTest, workload: Workload, scratch: Path, *, on_gpu: bool
     ) -> None:
-        self._subject, self._workload, self._scratch = subject, workload, scratch
+        self._model, self._workload, self._scratch = model, workload, scratch
         # What is free on a GPU is not known here, and vLLM takes nearly all of it.
         self._keeps = not on_gpu and not workload.has_own_prompts
         self._servers: dict[Candidate, CandidateServer] = {}
@@ -38,18 +38,18 @@ class ServerPool:
     async def server(self, candidate: Candidate) -> CandidateServer:
         if candidate in self._servers:
             return self._servers[candidate]
-        began, subject = time.monotonic(), self._subject
-        flattered = candidate.speculation and self._workload.flatters_speculation
-        table = subject.table(replace(candidate, speculation=False) if flattered else candidate)
-        before = _conversions(subject.settings.source)
-        server = self._servers[candidate] = CandidateServer(table, subject.context, self._scratch)
+        began, model = time.monotonic(), self._model
+        turned_off = candidate.speculation and self._workload.inflates_speculation
+        table = model.table(replace(candidate, speculation=False) if turned_off else candidate)
+        before = _conversions(model.settings.source)
+        server = self._servers[candidate] = CandidateServer(table, model.context, self._scratch)
         try:
             await server.ready()
         finally:
-            made = _conversions(subject.settings.source) - before
+            made = _conversions(model.settings.source) - before
             self.converted.setdefault(candidate.family, set()).update(made)
         if (await server.ask(f"/v1/models/{MODEL}"))["task"] == "embed":
-            raise refuse_embedding(subject.name)
+            raise refuse_embedding(model.name)
         # The first passes read the weights in and compile kernels.
         prompts = [f"{n} comes before" for n in range(min(self._workload.users, _WARMUP_PROMPTS))]
         await server.ask("/v1/completions", {"prompt": prompts, "max_tokens": 3})
@@ -57,7 +57,7 @@ class ServerPool:
         return server
 
     async def keep_only(self, wanted: Collection[Candidate] = ()) -> None:
-        """`wanted` has the most wanted first."""
+        """Stops every server but those in `wanted` that fit in memory, taken in that order."""
         room = _IDLE_SHARE * available_memory() if self._keeps else 0
         kept = []
         for candidate in wanted:

@@ -1,4 +1,4 @@
-"""Carries a search out. It alone changes the rows."""
+"""Runs the steps that `search.py` chooses, and owns the rows that record their results."""
 
 import asyncio
 import time
@@ -9,17 +9,18 @@ from msgspec.structs import replace
 
 from tokenrig.core.errors import InvalidInput, TokenrigError
 from tokenrig.tuning.agreement import Reference, find_agreement, make_reference, stored_reference
-from tokenrig.tuning.candidates import Space, is_coarse
+from tokenrig.tuning.candidates import SearchSpace, is_low_precision
 from tokenrig.tuning.findings import Candidate, Row, State, Trial
 from tokenrig.tuning.model_under_test import ModelUnderTest
-from tokenrig.tuning.ranking import by_merit, meets
-from tokenrig.tuning.search import Clock, Turn, finalists, next_turn
+from tokenrig.tuning.ranking import best_first, meets
+from tokenrig.tuning.search import Clock, Step, finalists, next_step
 from tokenrig.tuning.server_pool import ServerPool
 from tokenrig.tuning.workload import Workload
 
-# Shares of the budget: how long the first trial starts requests, and the most for the reference.
+# Fractions of the budget: how long the first trial sends requests, and the most for the reference.
 _TRIAL, _REFERENCE = 1 / 90, 0.25
-# How many times the leader's time a trial may take, if its replies have one length, or else.
+# A trial is dropped after this many times the leader's duration. The second factor applies when
+# replies vary in length.
 _PATIENCE, _LOOSE_PATIENCE = 1.7, 3
 _TESTER_S = 2
 # For our own start, for ending the servers and for writing the findings.
@@ -29,21 +30,17 @@ _CLOSING_S = 2
 class Tuner:
     def __init__(
         self,
-        subject: ModelUnderTest,
+        model: ModelUnderTest,
         workload: Workload,
-        space: Space,
+        space: SearchSpace,
         server_pool: ServerPool,
         *,
         budget_s: float,
         min_agreement: float,
         began: float,
     ) -> None:
-        self._subject, self._workload, self._space, self._server_pool = (
-            subject,
-            workload,
-            space,
-            server_pool,
-        )
+        self._model, self._workload = model, workload
+        self._space, self._server_pool = space, server_pool
         self._budget_s = budget_s - min(_CLOSING_S, budget_s / 2)
         self._min_agreement, self._began = min_agreement, began
         self._agreements: dict[object, float] = {}
@@ -58,18 +55,20 @@ class Tuner:
         return time.monotonic() - self._began
 
     async def run(
-        self, references: Sequence[Candidate], tell: Callable[[Row, Trial | None], None]
+        self, references: Sequence[Candidate], on_trial: Callable[[Row, Trial | None], None]
     ) -> None:
-        """`tell` hears of each trial, and of each candidate that gets none."""
+        """`on_trial` is called after each trial, and with None for a candidate that gets
+        no trial.
+        """
         try:
             await self._find_reference(references)
-            while turn := next_turn(self._space, self.rows, self._clock()):
-                if turn.round == 0:
-                    self.rows.append(row := await self._screen(turn.candidates[0], turn))
-                    tell(row, row.trials[0] if row.trials else None)
-                    leaders = (*finalists(self.rows), *by_merit(self.rows)[:1])
+            while step := next_step(self._space, self.rows, self._clock()):
+                if step.round == 0:
+                    self.rows.append(row := await self._screen(step.candidates[0], step))
+                    on_trial(row, row.trials[0] if row.trials else None)
+                    leaders = (*finalists(self.rows), *best_first(self.rows)[:1])
                     await self._server_pool.keep_only(dict.fromkeys(r.candidate for r in leaders))
-                elif not await self._play(turn, tell):
+                elif not await self._run_final_round(step, on_trial):
                     break
         finally:
             await self._server_pool.keep_only()
@@ -80,7 +79,7 @@ class Tuner:
     async def _find_reference(self, references: Sequence[Candidate]) -> None:
         if not references:
             return
-        self.reference = stored_reference(self._subject)
+        self.reference = stored_reference(self._model)
         try:
             async with asyncio.timeout(_REFERENCE * self._budget_s):
                 for candidate in references:
@@ -93,7 +92,7 @@ class Tuner:
     async def _make_reference(self, candidate: Candidate) -> Reference | None:
         try:
             server = await self._server_pool.server(candidate)
-            return await make_reference(server, candidate, self._subject)
+            return await make_reference(server, candidate, self._model)
         except InvalidInput:
             raise
         except TokenrigError as error:
@@ -102,19 +101,19 @@ class Tuner:
         finally:
             await self._server_pool.keep_only()
 
-    async def _screen(self, candidate: Candidate, turn: Turn) -> Row:
+    async def _screen(self, candidate: Candidate, step: Step) -> Row:
         row = Row(candidate=candidate, present=candidate == self._space.present)
         if self.reference is None and self._min_agreement and self._is_new_loss(candidate):
             reason = "4 bits, and no agreement to judge them by. --min-agreement 0 lets them in."
             return replace(row, state="low_quality", reason=reason)
-        allowed_s, stage, patience_s = turn.deadline_s - self.elapsed_s, "start", self._patience()
+        allowed_s, stage, patience_s = step.deadline_s - self.elapsed_s, "start", self._patience()
         try:
             async with asyncio.timeout(allowed_s):
                 server = await self._server_pool.server(candidate)
                 stage, started_s = "measure of agreement", self.elapsed_s
                 if self.reference is not None and candidate.numerics not in self._agreements:
                     self._agreements[candidate.numerics] = await find_agreement(
-                        server, candidate, self._subject, self.reference
+                        server, candidate, self._model, self.reference
                     )
                 agreement = self._agreements.get(candidate.numerics)
                 row = replace(
@@ -132,11 +131,11 @@ class Tuner:
                         trial = await self._workload.trial(server, 0, self._length)
                 except TimeoutError:
                     reason = f"It had not done in {patience_s:.0f} s what the leader did in "
-                    reason += f"{by_merit(self.rows)[0].trials[0].duration_s:.1f} s."
+                    reason += f"{best_first(self.rows)[0].trials[0].duration_s:.1f} s."
                     return replace(row, state="dropped", reason=reason)
         except TimeoutError:
             reason = f"Its time ran out after {allowed_s:.0f} s, in its {stage}. It hung, or needs "
-            state: State = "dropped" if by_merit(self.rows) else "failed"
+            state: State = "dropped" if best_first(self.rows) else "failed"
             return replace(row, state=state, reason=f"{reason}a larger --budget.")
         except InvalidInput:
             raise
@@ -146,28 +145,33 @@ class Tuner:
         return replace(row, trials=(trial,))
 
     def _is_new_loss(self, candidate: Candidate) -> bool:
-        return is_coarse(candidate) and not is_coarse(self._space.present)
+        return is_low_precision(candidate) and not is_low_precision(self._space.present)
 
     def _patience(self) -> float | None:
-        """While the leader misses an SLO, a slower candidate may yet be the best."""
-        order = by_merit(self.rows)
+        """Returns a trial's time limit.
+
+        There is none while the leader misses an SLO, since a slower candidate may then be the best.
+        """
+        order = best_first(self.rows)
         if not order or not meets(order[0]):
             return None
         factor = _PATIENCE if self._workload.settings.ignore_eos else _LOOSE_PATIENCE
         return factor * order[0].trials[0].duration_s + _TESTER_S
 
-    async def _play(self, turn: Turn, tell: Callable[[Row, Trial | None], None]) -> bool:
-        """Whether there was time for the whole round."""
-        await self._server_pool.keep_only(turn.candidates)
-        for candidate in turn.candidates:
+    async def _run_final_round(
+        self, step: Step, on_trial: Callable[[Row, Trial | None], None]
+    ) -> bool:
+        """Returns whether there was time for the whole round."""
+        await self._server_pool.keep_only(step.candidates)
+        for candidate in step.candidates:
             index = [row.candidate for row in self.rows].index(candidate)
             row, trial = self.rows[index], None
             usual_s = (row.start_s or 0) + row.trials[0].duration_s + _TESTER_S
-            left_s, hung_s = turn.deadline_s - self.elapsed_s, 5 * usual_s
+            left_s, hung_s = step.deadline_s - self.elapsed_s, 5 * usual_s
             try:
                 async with asyncio.timeout(min(left_s, hung_s)):
                     server = await self._server_pool.server(candidate)
-                    trial = await self._workload.trial(server, turn.round, self._length)
+                    trial = await self._workload.trial(server, step.round, self._length)
                 row = replace(row, unmatched=trial)
             except TimeoutError:
                 if left_s < hung_s:
@@ -177,9 +181,9 @@ class Tuner:
             except TokenrigError as error:
                 row = replace(row, state="failed", reason=f"In the final: {error.message}")
             self.rows[index] = row
-            tell(row, trial)
+            on_trial(row, trial)
             await self._server_pool.keep_only(
-                [c for c in turn.candidates if trial or c != candidate]
+                [c for c in step.candidates if trial or c != candidate]
             )
         self.rows = [
             replace(row, trials=(*row.trials, row.unmatched), unmatched=None)

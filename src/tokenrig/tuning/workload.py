@@ -21,9 +21,9 @@ from tokenrig.tuning.candidate_server import MODEL, CandidateServer
 from tokenrig.tuning.findings import Trial
 
 _KEY = "CANDIDATE_KEY"
-# Without it, a candidate could win by failing its longest requests.
+# The default SLO. Without one, a candidate could win by failing its longest requests.
 _ALWAYS = "errors<1%"
-# A figure that is undefined, or over a bound of zero, is as far from its SLO as can be.
+# The SLO ratio of a metric that is undefined, or that exceeds a bound of zero.
 _FAR = 1e9
 _SHOWN = (
     *("endpoint", "dataset", "input_tokens", "input_tokens_max", "prefix_tokens", "turns"),
@@ -32,7 +32,9 @@ _SHOWN = (
 
 
 class Workload:
-    """Every refusal of the options or the dataset comes when it is made."""
+    """The constructor validates the options and the dataset, so that errors come before
+    any trial.
+    """
 
     def __init__(self, given: Mapping[str, Any], scratch: Path) -> None:
         self._given = {**given, "model": MODEL, "slo": given.get("slo") or [_ALWAYS]}
@@ -46,12 +48,16 @@ class Workload:
 
     @property
     def has_own_prompts(self) -> bool:
-        """If so, a server that has had a trial has the next one's prompts in its cache."""
+        """Whether the user gave the prompts. If so, a reused server would have them in
+        its cache.
+        """
         return self.settings.input_tokens is None
 
     @property
-    def flatters_speculation(self) -> bool:
-        """A model repeats itself past its end, or when given random words."""
+    def inflates_speculation(self) -> bool:
+        """A model repeats itself past its end or on random words, which is unusually easy
+        to draft.
+        """
         return self.settings.ignore_eos or not self.has_own_prompts
 
     def describe(self) -> dict[str, Any]:
@@ -80,8 +86,8 @@ class Workload:
                 run.stop()
             await asyncio.wait([running])
             raise
-        if cause := server.death() or result.error:
-            # The rest is advice on bench's options.
+        if cause := server.exit_reason() or result.error:
+            # Later lines are advice about bench's options, which doesn't apply here.
             raise TokenrigError(cause.partition("\n")[0])
         if self._rows and result.levels[0].requests.total > self._rows and not self.settings.turns:
             self.repeats_rows = True
@@ -96,7 +102,7 @@ class Workload:
         if not level.output_tokens_per_s or not level.duration_s:
             raise TokenrigError("Its replies held no tokens.")
         bounds = {slo.text: slo.bound for slo in read_slos(self.settings.slo)}
-        strains = [
+        slo_ratios = [
             _FAR
             if v.value is None
             else v.value / bounds[v.slo]
@@ -112,5 +118,5 @@ class Workload:
             ttft_p95_ms=level.ttft_ms.p95 if level.ttft_ms else None,
             tpot_p95_ms=level.tpot_ms.p95 if level.tpot_ms else None,
             slos=level.slos,
-            strain=max(strains, default=0),
+            strain=max(slo_ratios, default=0),
         )
