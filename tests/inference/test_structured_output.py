@@ -183,7 +183,9 @@ def test_others_go_ahead_of_a_slow_grammar_and_cancelling_drops_it(monkeypatch):
     assert began.wait(30)
     input_processor.take(Submit(2, asking({"type": "array"})))
     assert sent.get(timeout=30) == Answer(2, input_tokens=2)
-    assert input_processor.inbox.get_nowait()[0].group.id == 2
+    (sequence,) = input_processor.inbox.get_nowait()
+    assert sequence.group.id == 2
+    assert sequence.sampler.grammar_matcher is not None
     input_processor.take(Cancel(1))
     assert input_processor.inbox.get_nowait() == Cancel(1)
     release.set()

@@ -37,7 +37,7 @@ class BufferedStream:
 
     def __init__(self, cancel: Callable[[], None]) -> None:
         self._cancel = cancel
-        self._allowance = CURRENT.get()
+        self._request_memory = CURRENT.get()
         # Each batch of events, with the bytes that were charged for it. A batch is never split.
         self._batches: deque[tuple[list[Event], int]] = deque()
         self._error: TokenrigError | None = None
@@ -56,9 +56,9 @@ class BufferedStream:
             return
         try:
             # Nothing is counted while the reader keeps up, which saves time.
-            size = self._allowance.take_reply(events) if self._batches else 0
+            size = self._request_memory.take_reply(events) if self._batches else 0
         except TokenrigError as error:
-            self._allowance.give_back(sum(size for _, size in self._batches))
+            self._request_memory.give_back(sum(size for _, size in self._batches))
             self._batches.clear()
             self.fail(error.with_traceback(None))
             self.close()
@@ -92,7 +92,7 @@ class BufferedStream:
             batch, size = self._batches.popleft()
             events += batch
             if size:
-                self._allowance.give_back(size)
+                self._request_memory.give_back(size)
         return events
 
     def _wake(self) -> None:
