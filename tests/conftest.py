@@ -1,9 +1,11 @@
+import gc
 import os
 import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support import durations
 from tests.support.browser import chromium
 from tests.support.server import Server
 from tests.support.smol import SMOL
@@ -24,9 +26,23 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
-    """The longest test goes first, so that no worker is left waiting for it at the end."""
-    items.sort(key=lambda item: item.path.name != "test_on_ray.py")
+def pytest_addoption(parser):
+    durations.add_options(parser)
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(durations.Durations(config))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports torch and the SDKs. The garbage collector need never scan all that."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)
