@@ -2,6 +2,8 @@
 
 TOKENRIG_TESTS_LLAMA_SERVER=PATH/TO/llama-server pytest tests/conformance -k llama-server
 TOKENRIG_TESTS_VLLM="PATH/TO/vllm serve" TOKENRIG_TESTS_VLLM_ARGS=--enforce-eager pytest ...
+
+`make llama-server` installs conda-forge's build, which `make test` then uses.
 """
 
 import os
@@ -29,7 +31,9 @@ def llamacpp(smol, tmp_path_factory, encoder):
 @pytest.fixture(scope="module", params=ENGINES)
 def engine(request):
     if request.param in PROGRAMS and not os.environ.get(PROGRAMS[request.param]):
-        pytest.skip(f"{PROGRAMS[request.param]} names no command")
+        variable = PROGRAMS[request.param]
+        needed = os.environ.get(variable.replace("_TESTS_", "_TESTS_NEED_"))
+        (pytest.fail if needed else pytest.skip)(f"{variable} names no command")
     return request.param
 
 
