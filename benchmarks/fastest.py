@@ -17,7 +17,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from benchmarks import rivals, tasks
+from benchmarks import peer_servers, tasks
 from benchmarks.servers import Server
 from benchmarks.serving import OURS, SAMPLING, THEIRS, print_tables
 from benchmarks.turns import TOKENRIG, Load, outcomes
@@ -50,7 +50,7 @@ class Contest:
             # It takes a minute to start, and sizes nothing by its number of users.
             sizes = {"users": max(options.users), "context": CONTEXT, "threads": options.threads}
             flags = shlex.split(options.vllm_flags)
-            server = rivals.vllm(options.vllm, self._files.original, **sizes, flags=flags)
+            server = peer_servers.vllm(options.vllm, self._files.original, **sizes, flags=flags)
             lasting["vLLM"] = self._stack.enter_context(contextlib.closing(server))
         for users in options.users:
             sizes = {"users": users, "context": CONTEXT, "threads": options.threads}
@@ -58,10 +58,14 @@ class Contest:
                 servers = {OURS: _kept(stack, self._ours(users, speculation=False))}
                 if options.llama_server:
                     flags = shlex.split(options.their_flags)
-                    server = rivals.llama_server(options.llama_server, gguf, **sizes, flags=flags)
+                    server = peer_servers.llama_server(
+                        options.llama_server, gguf, **sizes, flags=flags
+                    )
                     servers[THEIRS] = _kept(stack, server)
                 if options.ollama:
-                    servers["Ollama"] = _kept(stack, rivals.Ollama(options.ollama, gguf, **sizes))
+                    servers["Ollama"] = _kept(
+                        stack, peer_servers.Ollama(options.ollama, gguf, **sizes)
+                    )
                 each = options.requests if users == 1 else 1
                 load = Load(users, each, TOKENS_OUT, SAMPLING["greedy"])
                 self._row(f"{users} at once", servers | lasting, load, self._story)
@@ -74,7 +78,7 @@ class Contest:
             guessing = {f"{THEIRS} {flags}": flags for flags in options.their_speculation}
             for name, more in ({THEIRS: ""} | guessing).items() if options.llama_server else ():
                 flags = shlex.split(f"{options.their_flags} {more}")
-                server = rivals.llama_server(
+                server = peer_servers.llama_server(
                     options.llama_server, self._files.gguf, **sizes, flags=flags
                 )
                 servers[name] = _kept(stack, server)

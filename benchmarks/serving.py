@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from benchmarks import rivals
+from benchmarks import peer_servers
 from benchmarks.servers import Server
 from benchmarks.turns import TOKENRIG, Load, run_round
 from tokenrig.config.machine import usable_cores
@@ -95,7 +95,7 @@ class Comparison:
         starts["openvino"] = lambda: Server([*command, "--engine", "openvino"])
         if options.vllm:
             sizes = {"users": 32, "context": 512, "threads": options.threads}
-            starts["vLLM"] = lambda: rivals.vllm(options.vllm, self._files.original, **sizes)
+            starts["vLLM"] = lambda: peer_servers.vllm(options.vllm, self._files.original, **sizes)
         with _started(starts) as servers:
             load = self._distinct_load(32)
             run_round(list(servers.values()), load._replace(tokens_out=4), options.turn)

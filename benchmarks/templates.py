@@ -68,9 +68,9 @@ class MismatchError(Exception):
     pass
 
 
-def render(dialect: ChatFormat, messages: Sequence[Message], **options: Any) -> str:
+def render(chat_format: ChatFormat, messages: Sequence[Message], **options: Any) -> str:
     chat = Conversation(tuple(messages), options)
-    return dialect.render(Generation((chat,), tools=TOOLS), chat)
+    return chat_format.render(Generation((chat,), tools=TOOLS), chat)
 
 
 def call(number: int, arguments: dict[str, Any]) -> ToolCall:
@@ -78,19 +78,19 @@ def call(number: int, arguments: dict[str, Any]) -> ToolCall:
     return ToolCall(f"call_number_{number}", name, json.dumps(arguments, ensure_ascii=False))
 
 
-def written(dialect: ChatFormat, arguments: dict[str, Any]) -> str:
+def written(chat_format: ChatFormat, arguments: dict[str, Any]) -> str:
     turn = Message("assistant", "", tool_calls=(call(0, arguments),))
-    text = render(dialect, [QUESTION, turn], add_generation_prompt=False)
+    text = render(chat_format, [QUESTION, turn], add_generation_prompt=False)
     return text[text.find(QUESTION.content) :]
 
 
-def parsed_back(dialect: ChatFormat, arguments: dict[str, Any]) -> list[Any]:
-    reply = written(dialect, arguments)
+def parsed_back(chat_format: ChatFormat, arguments: dict[str, Any]) -> list[Any]:
+    reply = written(chat_format, arguments)
     # From the marker that opens the call, so that the turn's own header is left out.
     name = reply.find(call(0, arguments).name)
-    triggers = (syntax.trigger for syntax in dialect.format.calls)
+    triggers = (syntax.trigger for syntax in chat_format.format.calls)
     starts = [at for trigger in triggers if (at := reply.find(trigger, 0, name)) > 0]
-    parser = ReplyParser(0, expect(dialect.format, Generation((), tools=TOOLS), ""))
+    parser = ReplyParser(0, expect(chat_format.format, Generation((), tools=TOOLS), ""))
     events = [event for letter in reply[min(starts, default=0) :] for event in parser.feed(letter)]
     whole = Reply(1)
     whole.add([*events, *parser.end("stop")])
@@ -100,25 +100,25 @@ def parsed_back(dialect: ChatFormat, arguments: dict[str, Any]) -> list[Any]:
         return []
 
 
-def check_values(dialect: ChatFormat) -> str:
+def check_values(chat_format: ChatFormat) -> str:
     cases = {"no arguments": {}, **{key: {key: value} for key, value in VALUES.items()}}
-    wrong = [name for name, case in cases.items() if parsed_back(dialect, case) != [case]]
-    if failed := [name for name in wrong if not _left_unescaped(dialect, cases[name])]:
+    wrong = [name for name, case in cases.items() if parsed_back(chat_format, case) != [case]]
+    if failed := [name for name in wrong if not _left_unescaped(chat_format, cases[name])]:
         raise MismatchError(", ".join(failed))
     return f"ok, but the template doesn't escape {', '.join(wrong)}" if wrong else "ok"
 
 
-def _left_unescaped(dialect: ChatFormat, arguments: dict[str, Any]) -> bool:
+def _left_unescaped(chat_format: ChatFormat, arguments: dict[str, Any]) -> bool:
     """Whether the template put a string between quotes as it is, which nobody could read back."""
-    text = written(dialect, arguments)
-    return dialect.native and any(
+    text = written(chat_format, arguments)
+    return chat_format.native and any(
         f"{key}={quote}{value}{quote}" in text and re.search(r"[\\'\"]", str(value))
         for key, value in arguments.items()
         for quote in "'\""
     )
 
 
-def check_loop(dialect: ChatFormat) -> str:
+def check_loop(chat_format: ChatFormat) -> str:
     calls = [call(n, {"plain": f"port number {n}"}) for n in range(3)]
     results = [Message("tool", f"result {c.id}", tool_call_id=c.id) for c in calls]
     cut = ToolCall("cut", TOOLS[0].name, '{"plain": "unfinished')
@@ -138,22 +138,22 @@ def check_loop(dialect: ChatFormat) -> str:
     for end in (2, 5, 7, 9, 11, 12):
         wanted = [*(tool.name for tool in TOOLS), "odd_key", *(m.content for m in messages[:end])]
         wanted += [f"port number {n}" for n in range(2 * (end > 2) + (end > 5))]
-        _check_shown(render(dialect, messages[:end]), wanted + ["unfinished"] * (end > 9))
+        _check_shown(render(chat_format, messages[:end]), wanted + ["unfinished"] * (end > 9))
     # Text beside calls must not change where the model is left to go on.
     silent = Message("assistant", "", tool_calls=messages[2].tool_calls)
     loops = ([QUESTION, turn, *results[:2]] for turn in (messages[2], silent))
-    if len({render(dialect, loop).rpartition(results[1].content)[2] for loop in loops}) > 1:
+    if len({render(chat_format, loop).rpartition(results[1].content)[2] for loop in loops}) > 1:
         raise MismatchError("text beside calls changes the prompt's end")
     return "ok"
 
 
-def check_roles(dialect: ChatFormat) -> str:
+def check_roles(chat_format: ChatFormat) -> str:
     orders = ("du", "sdu", "ssu", "suasu", "uadu", "suus", "auu")
     roles: dict[str, Any] = {"s": "system", "d": "developer", "u": "user", "a": "assistant"}
     for order in orders:
         chat = Conversation(tuple(Message(roles[r], f"text {n}.") for n, r in enumerate(order)))
         for tools in ((), TOOLS):
-            text = dialect.render(Generation((chat,), tools=tools), chat)
+            text = chat_format.render(Generation((chat,), tools=tools), chat)
             _check_shown(text, [message.content for message in chat.messages])
     return "ok"
 
@@ -163,8 +163,8 @@ def _check_shown(text: str, wanted: Sequence[str]) -> None:
         raise MismatchError(f"lost {lost}")
 
 
-def check_format(dialect: ChatFormat, name: str) -> str:
-    found = dialect.format.name if dialect.native else "taught"
+def check_format(chat_format: ChatFormat, name: str) -> str:
+    found = chat_format.format.name if chat_format.native else "taught"
     known = (format for format, words in FAMILIES.items() if any(word in name for word in words))
     if (wanted := next(known, found)) != found:
         raise MismatchError(f"{found}, not {wanted}")
@@ -172,11 +172,11 @@ def check_format(dialect: ChatFormat, name: str) -> str:
 
 
 def examine(path: Path) -> list[str]:
-    dialect = ChatFormat(
+    chat_format = ChatFormat(
         path.read_text(encoding="utf-8"), {"bos_token": "<s>", "eos_token": "</s>"}
     )
-    assert dialect.template is not None
-    if QUESTION.content not in (dialect.template.probe([QUESTION], {}) or ""):
+    assert chat_format.template is not None
+    if QUESTION.content not in (chat_format.template.probe([QUESTION], {}) or ""):
         return ["skipped: it takes no plain chat"]
     checks: list[Callable[[ChatFormat], str]] = [
         lambda one: check_format(one, path.stem),
@@ -185,7 +185,7 @@ def examine(path: Path) -> list[str]:
     cells = []
     for check in checks:
         try:
-            cells.append(check(dialect))
+            cells.append(check(chat_format))
         except (MismatchError, InvalidInput) as error:
             cells.append(f"FAILED: {error}")
     return cells

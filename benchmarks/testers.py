@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 import tokenrig
-from benchmarks.contenders import Aiperf, Guidellm, Load, Tester, Tokenrig
+from benchmarks.tester_commands import Aiperf, Guidellm, Load, Tester, Tokenrig
 from benchmarks.trials import Rig, Trial, accuracy_table, scaling_table
 from benchmarks.turns import TOKENRIG
 from tokenrig.config.machine import raise_open_file_limit

@@ -7,9 +7,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from benchmarks.contenders import OUTPUT_TOKENS, Claim, Load, Tester, environment
 from benchmarks.paced import paced_server
 from benchmarks.pinned import Cost, run_on
+from benchmarks.tester_commands import OUTPUT_TOKENS, Claim, Load, Tester, environment
 
 
 class Trial(NamedTuple):
