@@ -29,16 +29,11 @@ class Proxy(msgspec.Struct, frozen=True):
 
 def find_proxy(address: ApiAddress, environment: Mapping[str, str]) -> Proxy | None:
     """Reads HTTPS_PROXY, HTTP_PROXY, ALL_PROXY and NO_PROXY. A lower-case name comes first."""
-
-    def variable(*names: str) -> tuple[str, str]:
-        spellings = (spelt for name in names for spelt in (name, name.upper()))
-        return next(((n, environment[n]) for n in spellings if environment.get(n)), ("", ""))
-
-    name, typed = variable(f"{address.scheme}_proxy", "all_proxy")
-    if not typed or _is_exempt(address, variable("no_proxy")[1]):
+    name, typed = _proxy_variable(address, environment, "all_proxy")
+    if not typed:
         return None
     try:
-        parts = urlsplit(typed.strip() if "://" in typed else f"http://{typed.strip()}")
+        parts = urlsplit(typed)
         proxy = parse_address(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}")
     except (ValueError, InvalidInput):
         # The message leaves the URL out, since it may hold a password.
@@ -50,6 +45,30 @@ def find_proxy(address: ApiAddress, environment: Mapping[str, str]) -> Proxy | N
         return Proxy(proxy, None)
     login = os.fsencode(f"{unquote(parts.username)}:{unquote(parts.password or '')}")
     return Proxy(proxy, f"Basic {base64.b64encode(login).decode()}")
+
+
+def proxy_url_for(url: str, environment: Mapping[str, str]) -> str | None:
+    """The proxy's URL with its login, for any http(s) URL. ALL_PROXY is not read."""
+    parts = urlsplit(url)
+    secure = parts.scheme == "https"
+    port = parts.port or (443 if secure else 80)
+    address = ApiAddress("https" if secure else "http", parts.hostname or "", port, "")
+    return _proxy_variable(address, environment)[1] or None
+
+
+def _proxy_variable(
+    address: ApiAddress, environment: Mapping[str, str], *fallbacks: str
+) -> tuple[str, str]:
+    """The variable that applies and the URL in it, or two empty strings."""
+
+    def first_set(*names: str) -> tuple[str, str]:
+        spellings = (spelt for name in names for spelt in (name, name.upper()))
+        return next(((n, environment[n]) for n in spellings if environment.get(n)), ("", ""))
+
+    name, typed = first_set(f"{address.scheme}_proxy", *fallbacks)
+    if not typed or _is_exempt(address, first_set("no_proxy")[1]):
+        return "", ""
+    return name, typed.strip() if "://" in typed else f"http://{typed.strip()}"
 
 
 def _is_exempt(address: ApiAddress, no_proxy: str) -> bool:
