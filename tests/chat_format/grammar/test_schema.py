@@ -207,7 +207,7 @@ def linked(count, properties, link=lambda to: {"type": "object", "properties": {
 @pytest.mark.parametrize("merging", [False, True])
 def test_the_work_grows_in_step_with_the_definitions(name, merging, monkeypatch):
     monkeypatch.setattr(shapes, "_SPARE_CHARACTERS", 0)
-    monkeypatch.setattr(fitting, "_LEAST_ROOM", 0)
+    monkeypatch.setattr(fitting, "_BASE_CHARACTERS", 0)
     format = any_version(name)
 
     def characters_compiled(count):
