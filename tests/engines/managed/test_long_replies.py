@@ -78,19 +78,19 @@ async def test_a_reply_on_the_chat_route_gets_room_for_its_longest(stand_in, cha
 
 
 async def test_a_reply_that_needs_more_room_waits_ahead_of_newcomers():
-    room, order, ended = AdmissionQueue(slots=4, tokens=10), [], asyncio.Event()
+    admission, order, ended = AdmissionQueue(slots=4, tokens=10), [], asyncio.Event()
 
     async def use(name, tokens, then=None):
-        async with room.place(tokens) as trade:
+        async with admission.reserve(tokens) as resize:
             if then:
-                await until(lambda: room.waiting)
-                await trade(then)
-            order.append((name, room.held))
+                await until(lambda: admission.waiting)
+                await resize(then)
+            order.append((name, admission.held))
             await ended.wait()
 
     tasks = [asyncio.create_task(use(*u)) for u in (("other", 5), ("long", 5, 8), ("new", 3))]
-    await until(lambda: room.waiting == 2)
+    await until(lambda: admission.waiting == 2)
     ended.set()
     await asyncio.gather(*tasks)
     assert order == [("other", 5), ("long", 8), ("new", 3)]
-    assert (room.held, room.running) == (0, 0)
+    assert (admission.held, admission.running) == (0, 0)
