@@ -13,8 +13,8 @@ from collections.abc import Iterator
 import numpy
 
 from tokenrig.loadtest.metrics.digests import Digests
-from tokenrig.loadtest.metrics.level import Effort
-from tokenrig.loadtest.metrics.result_builder import closed, with_level
+from tokenrig.loadtest.metrics.level import ClientLoad
+from tokenrig.loadtest.metrics.result_builder import finalized, with_level
 from tokenrig.loadtest.recording.result_writer import now
 from tokenrig.loadtest.result import Result, Settings
 from tokenrig.store.database import Database
@@ -48,9 +48,9 @@ def store_large_run(database: Database, run_id: str, requests: int, chunks: int)
         store.add_requests(run_id, batch, "{}")
     digesting = Digests(database)
     reading = digesting.read(result, 0, store.records(run_id, 0))
-    result = with_level(result, reading.samples, Effort(), cut_short=False)
+    result = with_level(result, reading.samples, ClientLoad(), cut_short=False)
     digesting.keep(result, 0, reading)
-    result = closed(result, "completed", None, ended_at=now())
+    result = finalized(result, "completed", None, ended_at=now())
     store.set_result(run_id, result.status, result.to_json())
     return result
 

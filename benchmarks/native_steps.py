@@ -26,7 +26,7 @@ from tokenrig.backends.native.prepare import prepare_native
 from tokenrig.backends.sizing import MemoryBudget
 from tokenrig.config.machine import usable_cores
 from tokenrig.config.settings import ModelSettings
-from tokenrig.engines.local.native_worker import load_backend
+from tokenrig.engines.native.worker import load_backend
 from tokenrig.inference.messages import Load
 from tokenrig.models.gguf_file import read_gguf
 
@@ -107,21 +107,23 @@ def main() -> None:
             flush=True,
         )
 
-    def prefill(lane: int, length: int) -> None:
-        backend.truncate(lane, 0)
+    def prefill(seq_id: int, length: int) -> None:
+        backend.truncate(seq_id, 0)
         for start in range(0, length, 512):
             end = min(length, start + 512)
-            backend.forward([Slice(lane, start, tokens[lane + start : lane + end], end == length)])
+            backend.forward(
+                [Slice(seq_id, start, tokens[seq_id + start : seq_id + end], end == length)]
+            )
 
     def decode(users: int) -> None:
-        backend.forward([Slice(lane, CONTEXT, [tokens[lane]], True) for lane in range(users)])
-        for lane in range(users):
-            backend.truncate(lane, CONTEXT)
+        backend.forward([Slice(seq_id, CONTEXT, [tokens[seq_id]], True) for seq_id in range(users)])
+        for seq_id in range(users):
+            backend.truncate(seq_id, CONTEXT)
 
     print("| Step | ms | Tokens/s | Of reading memory | Of 8-bit products |\n|---|--:|--:|--:|--:|")
     head = graph.vocabulary_size * graph.width
-    for lane in range(max(options.users, default=0)):
-        prefill(lane, CONTEXT)
+    for seq_id in range(max(options.users, default=0)):
+        prefill(seq_id, CONTEXT)
     for users in options.users:
         read = layout.size + users * CONTEXT * 2 * graph.cache_values
         products = users * (in_layers + head + CONTEXT * per_position)

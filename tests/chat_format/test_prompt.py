@@ -72,15 +72,19 @@ def dsml(outer):
     ],
 )
 def test_the_format_is_the_version_that_reads_the_templates_call(call, name, version):
-    dialect = ChatFormat(template(call), {})
-    assert dialect.native
-    assert dialect.format == VERSIONS[name][version]
+    chat_format = ChatFormat(template(call), {})
+    assert chat_format.native
+    assert chat_format.format == VERSIONS[name][version]
 
 
 @pytest.mark.parametrize("source", [None, template(top=""), template(HERMES.replace("tool_", "x"))])
 def test_with_no_format_of_ours_hermes_is_taught(source):
-    dialect = ChatFormat(source, {})
-    assert (dialect.format.name, dialect.native, dialect.reasons) == ("hermes", False, False)
+    chat_format = ChatFormat(source, {})
+    assert (chat_format.format.name, chat_format.native, chat_format.reasons) == (
+        "hermes",
+        False,
+        False,
+    )
     text = render(source, LOOP, tools=TOOLS)
     assert text.count("Gives tides.") == 1
     assert 'Looking.\n<tool_call>\n{"name": "tide", "arguments": {"port": "Brest"}}' in text
@@ -219,10 +223,10 @@ def test_the_choice_of_tool_leaves_a_native_prompt_alone_unless_it_is_none():
 
 
 def test_the_template_for_tools_is_used_only_with_them():
-    dialect = ChatFormat(template(top="plain"), {}, tool_source=template(HERMES))
+    chat_format = ChatFormat(template(top="plain"), {}, tool_source=template(HERMES))
     chat = Conversation((QUESTION,))
-    assert dialect.render(Generation(()), chat).startswith("plain")
-    assert dialect.render(Generation((), tools=TOOLS), chat).startswith('[{"type": "function"')
+    assert chat_format.render(Generation(()), chat).startswith("plain")
+    assert chat_format.render(Generation((), tools=TOOLS), chat).startswith('[{"type": "function"')
 
 
 def test_a_schema_for_the_answer_is_shown():
@@ -353,7 +357,7 @@ def test_an_effort_that_would_do_nothing_is_refused(source, effort, cause):
 
 
 def test_reasoning_is_known_from_the_template_or_the_vocabulary():
-    dialect = ChatFormat(template() + "[THINK]", {})
-    expected = dialect.expected(Generation(()), "@assistant:[THINK]")
+    chat_format = ChatFormat(template() + "[THINK]", {})
+    expected = chat_format.expected(Generation(()), "@assistant:[THINK]")
     assert (expected.opened.close, expected.calls) == ("[/THINK]", False)
     assert ChatFormat(template(), {}, tokens={"<think>", "</think>"}).reasons

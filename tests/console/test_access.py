@@ -10,13 +10,13 @@ import pytest
 from openapi_spec_validator import validate
 
 from tests.support.console import Visitor
-from tests.support.definitions import add_target, add_test, add_upload
+from tests.support.saved_tests import add_target, add_test, add_upload
 from tests.support.server import Server
 from tests.support.simulator import Simulator
 from tests.support.users import PASSWORD, add_user, bearer, sign_in
 from tokenrig.config.settings import ConsoleSettings
 from tokenrig.console.app import route_table
-from tokenrig.console.context import Site
+from tokenrig.console.context import ConsoleContext
 from tokenrig.core.limits import Limits
 from tokenrig.server.console_messages import Setup
 from tokenrig.store.database import Database
@@ -109,7 +109,7 @@ def world(tmp_path_factory):
         keys = {"admin_key": "unused", "inference_key": "unused"}
         setup = Setup(url=server.url, **keys, settings=ConsoleSettings(), limits=Limits())
         with closing(Database(home)) as database:
-            routes = route_table(Site(setup, home, database))
+            routes = route_table(ConsoleContext(setup, home, database))
         admin = add_user(Visitor(server), "root")
         ann, bob, spare = (add_user(admin, name) for name in ("ann", "bob", "spare"))
         world = SimpleNamespace(

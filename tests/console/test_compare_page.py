@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import Tab, chromium
 from tests.support.console import MARKUP, Visitor
-from tests.support.definitions import add_target, add_test
+from tests.support.saved_tests import add_target, add_test
 from tests.support.scripted_server import ScriptedServer, answer
 from tests.support.server import Server, run_tokenrig, wait_until
 from tests.support.stored_runs import record, store_run

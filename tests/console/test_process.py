@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.support.console import Visitor
-from tests.support.definitions import add_target, add_test, add_upload
+from tests.support.saved_tests import add_target, add_test, add_upload
 from tests.support.server import Server, answer_on, wait_until
 from tests.support.simulator import Simulator
 from tokenrig.store.database import Database

@@ -6,17 +6,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.definitions import add_target, add_test, add_upload
+from tests.support.saved_tests import add_target, add_test, add_upload
 from tests.support.queue import Queue, two_then_hang
 from tests.support.scripted_server import HANG, ScriptedServer, delta, stream
 from tests.support.server import TOKENRIG, Server, environment, run_tokenrig, wait_until
 from tokenrig.config.settings import ConsoleSettings
-from tokenrig.console.context import Person, Site
+from tokenrig.console.context import ConsoleContext, Principal
 from tokenrig.console.queue.routes import MOST_QUEUED
 from tokenrig.console.queue.visible_runs import VisibleRuns
 from tokenrig.store.database import Database
 
-ADMIN = Person(id=None, name="admin", admin=True)
+ADMIN = Principal(id=None, name="admin", admin=True)
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,9 @@ def queue(tmp_path_factory):
 @pytest.fixture
 def visible_runs(queue):
     database = Database(queue.home)
-    yield VisibleRuns(Site(SimpleNamespace(settings=ConsoleSettings()), queue.home, database))
+    yield VisibleRuns(
+        ConsoleContext(SimpleNamespace(settings=ConsoleSettings()), queue.home, database)
+    )
     database.close()
 
 

@@ -1,7 +1,7 @@
 import itertools
 from contextlib import ExitStack
 
-from tests.support.definitions import add_target, add_test
+from tests.support.saved_tests import add_target, add_test
 from tests.support.queue import Queue, two_then_hang
 from tests.support.scripted_server import ScriptedServer
 from tests.support.server import Server, wait_until

@@ -4,7 +4,7 @@ import pytest
 from starlette.requests import Request
 from starlette.testclient import TestClient
 
-from tokenrig.console.context import Person
+from tokenrig.console.context import Principal
 from tokenrig.console.route import Route
 from tokenrig.console.router import Router
 from tokenrig.core.errors import Unauthorized
@@ -14,14 +14,14 @@ from tokenrig.core.limits import Limits
 def identify(request):
     if (name := request.headers.get("x-user")) is None:
         raise Unauthorized("Sign in first.")
-    return Person(id=name, name=name, admin=name == "root")
+    return Principal(id=name, name=name, admin=name == "root")
 
 
 def nothing() -> dict:
     return {}
 
 
-def echo(who: Person, asked: Request, thing_id: str) -> list:
+def echo(who: Principal, asked: Request, thing_id: str) -> list:
     return [who.name, asked.method, thing_id]
 
 

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import Tab
 from tests.support.console import MARKUP, Visitor
-from tests.support.definitions import add_target, add_test
+from tests.support.saved_tests import add_target, add_test
 from tests.support.scripted_server import DONE, ScriptedServer, delta, refuse, stream, usage
 from tests.support.server import Server, run_tokenrig, wait_until
 from tests.support.simulator import Simulator

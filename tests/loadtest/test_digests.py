@@ -8,7 +8,7 @@ from tests.support.scripted_server import ScriptedServer, answer, refuse
 from tests.support.stored_runs import failure, record, store_run
 from tokenrig import bench
 from tokenrig.loadtest.metrics.digests import Digests
-from tokenrig.loadtest.metrics.level import Effort, summarize
+from tokenrig.loadtest.metrics.level import ClientLoad, summarize
 from tokenrig.loadtest.metrics.samples import Samples
 from tokenrig.store.database import Database, StoreError
 from tokenrig.store.digests import DigestStore
@@ -38,7 +38,7 @@ def test_a_digest_gives_the_same_metrics_without_the_requests(database):
     run = store_run([failure(0, -1, "timeout", warmup=True), *records])
     Digests(database).make(run, 0)
     digests = Digests(database, unread)
-    assert summarize(run.settings, 0, digests.samples(run, 0), Effort()) == run.levels[0]
+    assert summarize(run.settings, 0, digests.samples(run, 0), ClientLoad()) == run.levels[0]
     incidents = digests.incidents(run, 0)
     assert incidents.warmup_errors == {"timeout": 1}
     assert incidents.examples["http_429"].body == "slow down"

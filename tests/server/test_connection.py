@@ -169,8 +169,8 @@ def test_a_slow_reader_is_kept_while_the_kernels_buffer_drains():
                     while left and not transport.is_closing():
                         left -= len(await loop.sock_recv(client, left))
                     # As if it were answering.
-                    protocol._idle_looks = 0
-                    protocol._look()
+                    protocol._idle_checks = 0
+                    protocol._check()
                 cut = transport.is_closing()
                 transport.abort()
         return cut

@@ -17,7 +17,7 @@ from tokenrig.core.errors import TokenrigError
 from tokenrig.loadtest.history import History
 from tokenrig.loadtest.stored_result import Summary
 from tokenrig.store.database import Database, StoreError
-from tokenrig.store.requests import Key, RequestStore
+from tokenrig.store.requests import RequestKey, RequestStore
 from tokenrig.store.runs import RunStore
 
 READ_ONLY = (
@@ -143,7 +143,7 @@ def test_a_damaged_request_says_so_and_the_others_are_read(home, caplog, column,
     change(home, f"UPDATE requests SET {column} = ? WHERE number = 1", damage)
     with History() as history:
         records = list(history.records(run, transcripts=True))
-        assert RequestStore(history.database).one(run.id, Key(0, False, 1)) == records[1]
+        assert RequestStore(history.database).one(run.id, RequestKey(0, False, 1)) == records[1]
     assert [each.ttft_ms for each in records] == [100] * 3
     assert [bool(each.transcript.error_body) for each in records] == [False, True, False]
     assert f"request 0:1 in run {run.id} are damaged" in caplog.text

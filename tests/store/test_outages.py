@@ -13,12 +13,12 @@ from tests.support.bench import stored
 from tests.support.scripted_server import ScriptedServer, answer
 from tests.support.server import wait_until
 from tests.support.stored_runs import record
-from tokenrig.console.context import Site
+from tokenrig.console.context import ConsoleContext
 from tokenrig.console.queue.dispatcher import Dispatcher
 from tokenrig.loadtest.recording.recorder import Outage, Recorder
 from tokenrig.loadtest.recording.recovery import recover
 from tokenrig.loadtest.result import Result, Settings
-from tokenrig.store.database import Database, StoreAway
+from tokenrig.store.database import Database, StoreUnavailable
 from tokenrig.store.jobs import JobStore
 from tokenrig.store.runs import RunStore
 from tokenrig.store.tables import runs
@@ -70,7 +70,7 @@ def test_a_run_that_gives_up_waiting_is_stored_later(postgres, postgres_url, mon
     monkeypatch.setattr("tokenrig.loadtest.recording.result_writer._OUTAGE_S", 0.1)
     with paused_bench(3, concurrency=[1, 2], requests=10) as (run, go_on), postgres.away():
         go_on.set()
-        with pytest.raises(StoreAway, match="until it can be stored"):
+        with pytest.raises(StoreUnavailable, match="until it can be stored"):
             run.result()
     result, records = stored()
     assert (result.status, result.error) == ("interrupted", "The database was away for over 0.1 s.")
@@ -84,7 +84,7 @@ def test_a_commit_whose_answer_is_lost_stores_and_counts_nothing_twice(postgres_
         add(store, run_id, records, cursor)
         if cursor not in lost:
             lost.add(cursor)
-            raise StoreAway("lost")
+            raise StoreUnavailable("lost")
 
     def catch_up(recorder, *arguments, real=Recorder.catch_up):
         try:
@@ -128,7 +128,7 @@ def test_another_machines_run_is_not_taken_for_dead_because_of_an_outage(databas
 @pytest.mark.parametrize("committed", [True, False])
 def test_a_claim_whose_answer_is_lost_is_settled_later(database, home, monkeypatch, committed):
     def lose(*_):
-        raise StoreAway("lost")
+        raise StoreUnavailable("lost")
 
     def claim(jobs, *arguments, real=JobStore.claim):
         *others, take_folder = arguments
@@ -137,8 +137,8 @@ def test_a_claim_whose_answer_is_lost_is_settled_later(database, home, monkeypat
     JobStore(database).add("r", QUEUED.to_json(), "{}", owner_id=None, test_id=None, most=1)
     monkeypatch.setattr(JobStore, "claim", claim)
     setup = SimpleNamespace(url="", settings=SimpleNamespace(url=None, parallel_runs=1))
-    dispatcher = Dispatcher(Site(setup, home, database))
-    with pytest.raises(StoreAway):
+    dispatcher = Dispatcher(ConsoleContext(setup, home, database))
+    with pytest.raises(StoreUnavailable):
         dispatcher._claim(*dispatcher._upcoming())
     settled = dispatcher._confirmed(dispatcher._in_doubt)
     assert (settled is not None, (home / "spool" / "r").exists()) == (committed, committed)

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.postgres import PASSWORD
 from tokenrig.core.errors import InvalidInput, TokenrigError
-from tokenrig.store.database import Database, StoreAway, StoreBusy
+from tokenrig.store.database import Database, StoreBusy, StoreUnavailable
 from tokenrig.store.runs import RunStore
 from tokenrig.store.store_probe import StoreProbe, StoreStatus
 from tokenrig.store.users import UserStore
@@ -84,4 +84,4 @@ def test_a_lock_is_not_waited_for_forever(postgres_url, home, monkeypatch):
         other.execute("LOCK TABLE runs")
         with pytest.raises(StoreBusy, match="Close the program") as failure:
             RunStore(database).create("r", "{}")
-    assert not isinstance(failure.value, StoreAway)
+    assert not isinstance(failure.value, StoreUnavailable)

@@ -16,7 +16,7 @@ from tokenrig.store.digests import DigestStore
 from tokenrig.store.documents import DocumentStore
 from tokenrig.store.jobs import JobStore, RunFilter
 from tokenrig.store.records import Transcript
-from tokenrig.store.requests import FAILED, Key, RequestStore, Selection
+from tokenrig.store.requests import FAILED, RequestFilter, RequestKey, RequestStore
 from tokenrig.store.runs import REMOVED, RunStore
 from tokenrig.store.uploads import UploadParts
 from tokenrig.store.users import UserStore
@@ -51,8 +51,8 @@ def test_any_text_comes_back_and_finds_itself(database):
     def check(text):
         kept = failure(next(numbers), 0.0, text, text, transcript=Transcript(b"\0\xff"))
         runs.add_requests("r", [kept], "{}")
-        assert requests.one("r", Key.of(kept)) == kept
-        assert requests.count(Selection("r", outcome=text)) > 0
+        assert requests.one("r", RequestKey.of(kept)) == kept
+        assert requests.count(RequestFilter("r", outcome=text)) > 0
         assert runs.find(f"r\0{text}") == []
 
     check()
@@ -77,9 +77,12 @@ def test_a_search_is_literal_and_ignores_case(database):
 def test_numbers_keep_their_64_bits(database):
     large = record(2**62, 0.1 + 0.2, user=2**40, input_tokens=2**63 - 1, cached_tokens=-(2**53))
     runs, requests = stored(database, [record(1, 0.0), large]), RequestStore(database)
-    assert requests.one("r", Key.of(large)) == large
-    assert requests.neighbours("r", Key(0, False, 2**61)) == ((0, False, 1), Key.of(large))
-    assert requests.page(Selection("r"), "user", descending=True, skip=2**40, size=1) == []
+    assert requests.one("r", RequestKey.of(large)) == large
+    assert requests.neighbours("r", RequestKey(0, False, 2**61)) == (
+        (0, False, 1),
+        RequestKey.of(large),
+    )
+    assert requests.page(RequestFilter("r"), "user", descending=True, skip=2**40, size=1) == []
     assert JobStore(database).find(RunFilter(), 2**31, 5) == []
     assert len(runs.find(limit=10**30)) == 1
 
@@ -89,7 +92,7 @@ def test_null_and_nan_come_last(database, descending, order):
     figures = [None, math.inf, math.nan, 1.0]
     stored(database, [record(n, n, tpot_ms=figure) for n, figure in enumerate(figures)])
     page = RequestStore(database).page(
-        Selection("r"), "tpot_ms", descending=descending, skip=0, size=9
+        RequestFilter("r"), "tpot_ms", descending=descending, skip=0, size=9
     )
     assert [each.number for each in page] == order
     assert page[-1].tpot_ms is None
@@ -100,7 +103,7 @@ def test_requests_are_counted_and_read_on_from_any_of_them(database):
     runs, requests = stored(database, records[::-1]), RequestStore(database)
     for place, last in enumerate([None, *records]):
         assert list(runs.records("r", transcripts=True, after=last)) == records[place:]
-    assert requests.count(Selection("r", outcome=FAILED)) == 1
+    assert requests.count(RequestFilter("r", outcome=FAILED)) == 1
     assert requests.count_before("r", 0, 1) == 3
     assert requests.numbers_since("r", 0, 1, ["start_s"]) == [(1.5, True, False)]
 

@@ -18,7 +18,7 @@ import msgspec
 import pytest
 
 from tests.support.server import run_tokenrig
-from tokenrig.console.context import Person, Site
+from tokenrig.console.context import ConsoleContext, Principal
 from tokenrig.console.saved_tests.document import Test as SavedTest
 from tokenrig.console.saved_tests.launch import prepare_launch
 from tokenrig.console.saved_tests.test_store import SavedTestStore
@@ -78,13 +78,13 @@ def test_what_an_earlier_console_kept_opens_whole(home, tmp_path, revision):
     kept = restore(home, revision)[0]["console"]
     (home / "secret.key").write_text(kept["vault"])
     with contextlib.closing(Database(home)) as database:
-        context = Site(SimpleNamespace(ray_address=None), home, database)
+        context = ConsoleContext(SimpleNamespace(ray_address=None), home, database)
         with database.transaction() as connection:
             user = connection.execute(tables.users.select()).one()
         _, job = JobStore(database).next_queued()
         queued = msgspec.json.decode(job.document, type=SavedTest)
         saved = SavedTestStore(context).visible(
-            Person(id=user.id, name=user.name, admin=False), job.test_id
+            Principal(id=user.id, name=user.name, admin=False), job.test_id
         )
         launch = prepare_launch(queued, context, tmp_path)
         webhook = WebhookStore(context).get(*queued.webhooks).value

@@ -17,7 +17,7 @@ from starlette.testclient import TestClient
 from tests.store.test_released import RELEASED, within
 from tokenrig.config.settings import ConsoleSettings
 from tokenrig.console.app import route_table
-from tokenrig.console.context import Site
+from tokenrig.console.context import ConsoleContext
 from tokenrig.console.router import Router
 from tokenrig.console.saved_tests.document import Test as SavedTest
 from tokenrig.console.saved_tests.launch import prepare_launch
@@ -45,7 +45,7 @@ def context(home, monkeypatch):
     keys = {"admin_key": "unused", "inference_key": "unused"}
     setup = Setup(url="http://unused.invalid", **keys, settings=ConsoleSettings(), limits=Limits())
     with contextlib.closing(Database(home)) as database:
-        yield Site(setup, home, database)
+        yield ConsoleContext(setup, home, database)
 
 
 @pytest.fixture

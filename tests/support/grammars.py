@@ -13,7 +13,7 @@ _CLOSERS = [bytes([byte]) for byte in b"\"'}]),\n"]
 
 
 @functools.cache
-def _lexicon(markers):
+def _vocabulary(markers):
     """Every byte, the end, and a token for each marker."""
     pieces = [*(bytes([byte]) for byte in range(256)), b"", *(m.encode() for m in markers)]
     return GrammarVocabulary(pieces, {END}, range(END + 1, len(pieces)))
@@ -25,9 +25,9 @@ class Grammar:
         request = Generation((), **options)
         self.expected = expect(format, request, prompt)
         markers = {marker for marker in format.markers if len(marker) > 1}
-        self._lexicon = _lexicon(tuple(sorted({*markers, *lures})))
+        self._vocabulary = _vocabulary(tuple(sorted({*markers, *lures})))
         rules = rules_for(request, self.expected, prompt, reasons=reasons)
-        self._matcher = compile_rules(rules, self._lexicon)
+        self._matcher = compile_rules(rules, self._vocabulary)
 
     def accepts(self, text):
         matcher, tokens = self._matcher.deep_copy(), list(text.encode())
@@ -35,15 +35,15 @@ class Grammar:
 
     def walk(self, seed, limit=600):
         """A reply that the grammar allows, or None if it didn't end."""
-        chance, pieces, text = random.Random(seed), self._lexicon.pieces, b""
-        guide = GrammarMatcher(self._matcher.deep_copy(), self._lexicon, ignore_eos=False)
+        chance, pieces, text = random.Random(seed), self._vocabulary.pieces, b""
+        matcher = GrammarMatcher(self._matcher.deep_copy(), self._vocabulary, ignore_eos=False)
         for _ in range(limit):
-            if (token := guide.forced()) is None:
-                ids = guide.allowed().tolist()
+            if (token := matcher.forced()) is None:
+                ids = matcher.allowed().tolist()
                 liked = [id for id in ids if id >= END or pieces[id] in _CLOSERS]
                 token = chance.choice(liked if liked and chance.random() < 0.6 else ids)
-            guide.take(token)
+            matcher.take(token)
             text += pieces[token]
-            if token == END or guide.complete:
+            if token == END or matcher.complete:
                 return text.decode()
         return None

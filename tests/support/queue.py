@@ -7,7 +7,7 @@ import sqlite3
 import psutil
 
 from tests.support.console import Visitor
-from tests.support.definitions import add_target, add_test
+from tests.support.saved_tests import add_target, add_test
 from tests.support.scripted_server import HANG, answer, delta, stream
 from tests.support.server import wait_until
 

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 
 from tokenrig.config.machine import home_folder
-from tokenrig.loadtest.metrics.level import Effort, summarize
+from tokenrig.loadtest.metrics.level import ClientLoad, summarize
 from tokenrig.loadtest.metrics.samples import Samples
 from tokenrig.loadtest.result import Result, Settings
 from tokenrig.store.database import Database
@@ -50,7 +50,7 @@ def store_run(records, name=None, warnings=(), effort=None, **settings):
     settings = Settings(**{"url": "http://host/v1/chat/completions", "model": "m"} | settings)
     records = sorted(records, key=lambda each: each.start_s)
     levels = [
-        summarize(settings, i, Samples(r for r in records if r.level == i), effort or Effort())
+        summarize(settings, i, Samples(r for r in records if r.level == i), effort or ClientLoad())
         for i in range(len(settings.loads()))
     ]
     result = Result(

@@ -28,7 +28,7 @@ from tokenrig.core.errors import (
 from tokenrig.engines.remote.engine import RemoteEngine
 from tokenrig.models.locate import anchored, is_local
 from tokenrig.models.progress import Progress, display
-from tokenrig.protocol.cortex import (
+from tokenrig.protocol.admin import (
     ADMIN_MODELS,
     Done,
     LoadDone,

@@ -21,7 +21,7 @@ from tokenrig.loadtest.runner.signals import stopping_on
 from tokenrig.tuning.candidates import read_engines
 from tokenrig.tuning.config_output import edit_for, holds
 from tokenrig.tuning.findings import Findings, Row, Trial
-from tokenrig.tuning.model_under_test import ModelUnderTest, examine
+from tokenrig.tuning.model_under_test import ModelUnderTest, inspect_model
 from tokenrig.tuning.run import Tuning, scratch_folder
 from tokenrig.tuning.workload import Workload
 
@@ -55,7 +55,7 @@ def search(
     folder = home_folder() / "tunings"
     with scratch_folder(folder) as scratch:
         workload = Workload(given, scratch)
-        subject = examine(name, settings, usable_cores())
+        subject = inspect_model(name, settings, usable_cores())
         if write is not None:
             edit_for(write, name, subject.table(subject.candidate(subject.settings.engine)))
             check_writable("--write", str(write.absolute()))

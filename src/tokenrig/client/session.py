@@ -24,7 +24,8 @@ from tokenrig.client.requests import (
     embedding_requests,
 )
 from tokenrig.client.stream import Stream
-from tokenrig.config.settings import EngineName, Weights
+from tokenrig.config.engine_specs import EngineName
+from tokenrig.config.settings import Weights
 from tokenrig.config.values import typed_path
 from tokenrig.core.errors import InvalidInput, TokenrigError
 

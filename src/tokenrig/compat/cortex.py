@@ -18,6 +18,7 @@ from msgspec import Meta
 from starlette.requests import Request
 from starlette.responses import Response
 
+from tokenrig.config.engine_specs import ENGINES
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import (
     Conflict,
@@ -28,10 +29,10 @@ from tokenrig.core.errors import (
     unsupported,
 )
 from tokenrig.engines.local.gpu import uses_gpu
-from tokenrig.engines.registry import ENGINES, has_extra
+from tokenrig.engines.registry import has_extra
 from tokenrig.models.locate import anchored
+from tokenrig.protocol.admin import Done, ImportModel, PullModel, PullStarted, Text
 from tokenrig.protocol.body import B, Body, Decoded, Unsupported
-from tokenrig.protocol.cortex import Done, ImportModel, PullModel, PullStarted, Text
 from tokenrig.runtime.loaded_model import Status
 from tokenrig.runtime.model_admin import LOAD_FAILED, Override, Overrides
 from tokenrig.server.admin_api import model_at

@@ -111,7 +111,7 @@ _SPECS = (
         "local",
         _SCHEDULER,
         worker=WorkerSpec(
-            "tokenrig.engines.local.native_worker:run",
+            "tokenrig.engines.native.worker:run",
             "Delete the kernels folder in tokenrig's cache, so that they are compiled again",
             alternative="llamacpp",
             uses_openmp=False,

@@ -6,8 +6,7 @@ from typing import Annotated, Literal, get_type_hints
 import msgspec
 from msgspec import Meta
 
-from tokenrig.config.engine_specs import AUTO_ENGINES, ENGINES, EngineKind
-from tokenrig.config.engine_specs import EngineName as EngineName
+from tokenrig.config.engine_specs import AUTO_ENGINES, ENGINES, EngineKind, EngineName
 from tokenrig.config.values import read_duration, read_size
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.limits import Limits

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator
 from starlette.types import ASGIApp
 
 from tokenrig.config.machine import home_folder
-from tokenrig.console.compare import Compare
-from tokenrig.console.context import Site
+from tokenrig.console.compare import CompareRoutes
+from tokenrig.console.context import ConsoleContext
 from tokenrig.console.models import ModelRoutes
 from tokenrig.console.openapi import openapi_route
 from tokenrig.console.queue.dispatcher import Dispatcher
@@ -15,7 +15,7 @@ from tokenrig.console.queue.routes import QueueRoutes
 from tokenrig.console.rendering import asset_routes
 from tokenrig.console.route import Route
 from tokenrig.console.router import Router
-from tokenrig.console.runs.digest_backfill import Backfill
+from tokenrig.console.runs.digest_backfill import DigestBackfill
 from tokenrig.console.runs.routes import run_routes
 from tokenrig.console.saved_tests.pages import SavedTestPages
 from tokenrig.console.saved_tests.routes import SavedTestRoutes
@@ -29,11 +29,11 @@ from tokenrig.server.console_messages import Setup
 from tokenrig.store.database import Database
 
 
-def route_table(context: Site, dispatcher: Dispatcher | None = None) -> list[Route]:
+def route_table(context: ConsoleContext, dispatcher: Dispatcher | None = None) -> list[Route]:
     """Lists every route. Queued runs start only while `dispatcher` is running."""
     dispatcher = dispatcher or Dispatcher(context)
     sessions = Sessions(context)
-    backfill = Backfill(Digests(context.database))
+    backfill = DigestBackfill(Digests(context.database))
     routes = [
         *asset_routes(),
         *LoginRoutes(sessions).routes(),
@@ -46,7 +46,7 @@ def route_table(context: Site, dispatcher: Dispatcher | None = None) -> list[Rou
         *run_routes(context, backfill),
         *webhook_routes(context, dispatcher.webhooks),
         *ModelRoutes(context).routes(),
-        *Compare(context, backfill).routes(),
+        *CompareRoutes(context, backfill).routes(),
     ]
     return [*routes, openapi_route(routes)]
 
@@ -55,7 +55,7 @@ def route_table(context: Site, dispatcher: Dispatcher | None = None) -> list[Rou
 async def running_console(setup: Setup) -> AsyncIterator[ASGIApp]:
     home = home_folder()
     with contextlib.closing(Database(home)) as database:
-        context = Site(setup, home, database)
+        context = ConsoleContext(setup, home, database)
         dispatcher = Dispatcher(context)
         routes = route_table(context, dispatcher)
         async with dispatcher.running():

@@ -9,11 +9,11 @@ from urllib.parse import urlencode
 import msgspec
 from msgspec import Meta
 
-from tokenrig.console.context import Person, Site
+from tokenrig.console.context import ConsoleContext, Principal
 from tokenrig.console.queue.visible_runs import VisibleRuns
 from tokenrig.console.rendering import Page
-from tokenrig.console.route import Route, Shape
-from tokenrig.console.runs.digest_backfill import Backfill
+from tokenrig.console.route import RequestSchema, Route
+from tokenrig.console.runs.digest_backfill import DigestBackfill
 from tokenrig.core.errors import InvalidInput, Unavailable
 from tokenrig.loadtest.metrics.compare import compare_all
 from tokenrig.loadtest.metrics.comparison import Change, Comparison, LevelPair
@@ -21,7 +21,7 @@ from tokenrig.loadtest.metrics.definitions import COMPARED, ERROR_SHARE, Metric
 from tokenrig.loadtest.metrics.digests import Digests
 from tokenrig.loadtest.report.page.chart import Chart, Colour, RunStyle
 from tokenrig.loadtest.report.page.facts import label, values_of
-from tokenrig.loadtest.report.page.formatting import figure, level_name, percent
+from tokenrig.loadtest.report.page.formatting import format_number, level_name, percent
 from tokenrig.loadtest.report.page.histograms import overlaid_histograms
 from tokenrig.loadtest.report.page.timelines import overlaid_timelines
 from tokenrig.loadtest.report.page.trends import overlaid_trends
@@ -152,18 +152,18 @@ def _cell(change: Change) -> Cell:
 
 
 def _amount(metric: Metric, value: float) -> str:
-    return percent(value) if metric is ERROR_SHARE else figure(value, f" {metric.unit}")
+    return percent(value) if metric is ERROR_SHARE else format_number(value, f" {metric.unit}")
 
 
-class Picked(Shape, frozen=True):
+class Picked(RequestSchema, frozen=True):
     run: list[str] = []
     level: Annotated[int, Meta(description="The index of a level of the baseline.")] | None = None
 
 
-class Compare:
-    def __init__(self, site: Site, backfill: Backfill) -> None:
+class CompareRoutes:
+    def __init__(self, context: ConsoleContext, backfill: DigestBackfill) -> None:
         self._backfill = backfill
-        self._runs, self._digests = VisibleRuns(site), Digests(site.database)
+        self._runs, self._digests = VisibleRuns(context), Digests(context.database)
 
     def routes(self) -> list[Route]:
         return [
@@ -171,9 +171,9 @@ class Compare:
             Route("GET", "/api/compare", self.compare_runs, "user"),
         ]
 
-    def compare_runs(self, person: Person, query: Picked) -> Overlay:
+    def compare_runs(self, principal: Principal, query: Picked) -> Overlay:
         """Compare two to five runs with the first: changes with intervals, and overlaid charts."""
-        runs = self._visible(person, query)
+        runs = self._visible(principal, query)
         if len(runs) < 2:
             raise InvalidInput("Name two different runs or more: ?run=A&run=B.", param="run")
         if self._is_preparing(runs):
@@ -185,10 +185,10 @@ class Compare:
             raise busy
         return overlay(self._digests, runs, query.level)
 
-    def compare_page(self, person: Person, query: Picked) -> Page:
-        runs = self._visible(person, query)
+    def compare_page(self, principal: Principal, query: Picked) -> Page:
+        runs = self._visible(principal, query)
         if len(runs) < 2:
-            entries, _ = self._runs.listing(person, limit=_OFFERED)
+            entries, _ = self._runs.listing(principal, limit=_OFFERED)
             others = [e.result for e in entries if e.result.levels and e.result.id not in query.run]
             return Page(
                 "compare/choose.html", {"runs": runs, "others": others, "most": len(STYLES)}
@@ -214,7 +214,7 @@ class Compare:
         pending = [run for run in runs if self._backfill.pending(run)]
         return not all(map(self._backfill.has_failed, pending))
 
-    def _visible(self, person: Person, query: Picked) -> list[Result]:
+    def _visible(self, principal: Principal, query: Picked) -> list[Result]:
         ids = list(dict.fromkeys(query.run))
         if len(ids) > len(STYLES):
             raise InvalidInput(
@@ -222,7 +222,7 @@ class Compare:
                 "Choose fewer.",
                 param="run",
             )
-        return [self._runs.visible(person, run_id).result for run_id in ids]
+        return [self._runs.visible(principal, run_id).result for run_id in ids]
 
 
 def _address(ids: list[str]) -> str:

@@ -12,7 +12,7 @@ from tokenrig.store.database import Database
 
 
 @dataclass(frozen=True)
-class Site:
+class ConsoleContext:
     """The server's settings, TOKENRIG_HOME and the database. A console has one."""
 
     setup: Setup
@@ -23,7 +23,7 @@ class Site:
         return scratch_in(self.home / "scratch")
 
 
-class Person(msgspec.Struct, frozen=True, kw_only=True):
+class Principal(msgspec.Struct, frozen=True, kw_only=True):
     """Who sent a request: a user, the holder of the admin key, or a local caller of an
     open server.
     """

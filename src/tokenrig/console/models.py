@@ -7,15 +7,15 @@ import msgspec
 from msgspec import Meta
 
 from tokenrig.config.values import shown_size
-from tokenrig.console.context import Site
+from tokenrig.console.context import ConsoleContext
 from tokenrig.console.rendering import Page
-from tokenrig.console.route import Route, Shape
+from tokenrig.console.route import RequestSchema, Route
 from tokenrig.console.server_client import ServerClient
-from tokenrig.core.errors import InvalidInput, ModelNotFound
-from tokenrig.loadtest.report.page.formatting import DASH, figure
-from tokenrig.protocol.cortex import Done, PullStarted, Text
+from tokenrig.core.errors import InvalidInput, ModelNotFound, TokenrigError
+from tokenrig.loadtest.report.page.formatting import DASH, format_number
+from tokenrig.protocol.admin import ADMIN_MODELS, Done, NamedModel, PullModel, PullStarted, Text
 from tokenrig.protocol.models import ActiveModel, ActiveModels, PullTask
-from tokenrig.protocol.urls import MODELS
+from tokenrig.runtime.model_admin import LOAD_FAILED
 
 _BADGES = {"loaded": "good", "pulling": "loading", "unloading": "warn"}
 
@@ -57,12 +57,12 @@ def _figures(model: ActiveModel) -> list[tuple[str, str]]:
     return [
         *queue,
         ("Memory", "on the remote" if model.remote else memory),
-        ("Context", figure(model.max_model_len, " tokens")),
+        ("Context", format_number(model.max_model_len, " tokens")),
     ]
 
 
 def _requests(count: int | None) -> str:
-    return figure(count, " request" if count == 1 else " requests")
+    return format_number(count, " request" if count == 1 else " requests")
 
 
 def _progress(pull: PullTask) -> str:
@@ -75,22 +75,22 @@ def _progress(pull: PullTask) -> str:
     return f"{stage}: {pull.done / pull.total:.0%}" if pull.total else f"{stage}…"
 
 
-class ModelName(Shape, frozen=True):
+class ModelName(RequestSchema, frozen=True):
     model: Text
 
 
-class ModelToPull(Shape, frozen=True):
+class ModelToPull(RequestSchema, frozen=True):
     model: Annotated[Text, Meta(description="A Hugging Face name, or a path on the server.")]
     id: Annotated[Text, Meta(description="The name to serve it under.")] | None = None
     weights: Annotated[str, Meta(description="What to convert safetensors to.")] | None = None
 
 
-class PlaygroundQuery(Shape, frozen=True):
+class PlaygroundQuery(RequestSchema, frozen=True):
     model: str | None = None
 
 
 class ModelRoutes:
-    def __init__(self, context: Site) -> None:
+    def __init__(self, context: ConsoleContext) -> None:
         self._server = ServerClient(context.setup)
 
     def routes(self) -> list[Route]:
@@ -119,20 +119,21 @@ class ModelRoutes:
 
     async def list_served(self) -> ActiveModels:
         """List the models with their state, memory, queue and throughput."""
-        return await self._server.call("GET", "/activity", ActiveModels)
+        return await self._server.call("GET", ADMIN_MODELS, ActiveModels)
 
     async def load(self, body: ModelName) -> Done:
         """Load a model, and answer when it is ready."""
-        return await self._server.call("POST", f"{MODELS}/start", Done, body)
+        return await self._load_or_unload("load", body.model)
 
     async def unload(self, body: ModelName) -> Done:
         """Unload a model once its requests have ended."""
-        return await self._server.call("POST", f"{MODELS}/stop", Done, body)
+        return await self._load_or_unload("unload", body.model)
 
     async def pull(self, body: ModelToPull) -> PullStarted:
         """Begin to download and convert a model. Its entry in /api/models shows the progress."""
+        pull = PullModel(model=body.model, name=body.id, weights=body.weights)
         try:
-            return await self._server.call("POST", f"{MODELS}/pull", PullStarted, body)
+            return await self._server.call("POST", f"{ADMIN_MODELS}/pull", PullStarted, pull)
         except InvalidInput as error:
             if error.code == "name_in_use" and body.id is not None:
                 error.param = "id"
@@ -144,6 +145,17 @@ class ModelRoutes:
         if not any(model.id == body.model and model.pull for model in models):
             raise ModelNotFound(f"'{body.model[:200]}' is not being pulled.", param="model")
         if any(model.id == body.model and model.state == "failed" for model in models):
-            await self._server.call("DELETE", f"{MODELS}/{quote(body.model, safe='')}", Done)
+            await self._server.call("DELETE", f"{ADMIN_MODELS}/{quote(body.model, safe='')}", Done)
             return Done(f"The failed pull of {body.model} is off the list.")
-        return await self._server.call("DELETE", f"{MODELS}/pull", Done, {"taskId": body.model})
+        return await self._server.call("POST", f"{ADMIN_MODELS}/cancel", Done, body)
+
+    async def _load_or_unload(self, action: str, model: str) -> Done:
+        """/api answers 400 for an unknown model and for a failed load, unlike the admin API."""
+        try:
+            return await self._server.call(
+                "POST", f"{ADMIN_MODELS}/{action}", Done, NamedModel(model=model)
+            )
+        except TokenrigError as error:
+            if error.code not in (ModelNotFound.default_code, LOAD_FAILED):
+                raise
+            raise InvalidInput(error.message, param=error.param, code=error.code) from None

@@ -13,7 +13,7 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tokenrig.console.context import Person
+from tokenrig.console.context import Principal
 from tokenrig.console.route import Route
 from tokenrig.core.errors import NotFound
 from tokenrig.loadtest.report.page.environment import TEMPLATES, plotly_path, template_environment
@@ -76,7 +76,7 @@ class Renderer:
         environment.globals["asset"] = asset_url
         environment.filters.update(plain=msgspec.to_builtins, stamp=_stamp)
 
-    def render(self, page: Page, principal: Person | None, path: str) -> Response:
+    def render(self, page: Page, principal: Principal | None, path: str) -> Response:
         template = self._environment.get_template(page.template)
         text = template.render(page.variables, principal=principal, path=path)
         return Response(text.encode(errors="replace"), page.status, media_type="text/html")

@@ -11,7 +11,7 @@ import msgspec
 Access = Literal["anyone", "user", "admin"]
 
 
-class Shape(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class RequestSchema(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The base of request bodies and queries. A subclass must repeat `frozen=True`."""
 
 

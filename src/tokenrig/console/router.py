@@ -29,7 +29,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp
 
-from tokenrig.console.context import Person
+from tokenrig.console.context import Principal
 from tokenrig.console.rendering import Page, Renderer
 from tokenrig.console.route import Route
 from tokenrig.core.errors import Forbidden, InvalidInput, NotFound, TokenrigError, Unauthorized
@@ -60,11 +60,11 @@ _HEADERS = {
 }
 
 # Raises `Unauthorized` if the request has no valid credentials.
-Identify = Callable[[Request], Person]
+Identify = Callable[[Request], Principal]
 
 
 async def _read_arguments(
-    route: Route, request: Request, principal: Person | None, reader: BodyReader
+    route: Route, request: Request, principal: Principal | None, reader: BodyReader
 ) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
     for name, annotation in route.annotations.items():
@@ -72,7 +72,7 @@ async def _read_arguments(
             continue
         if annotation is Request:
             arguments[name] = request
-        elif annotation is Person:
+        elif annotation is Principal:
             arguments[name] = principal
         elif name == "query":
             arguments[name] = _typed(_query(request, annotation), annotation, strict=False)
@@ -169,7 +169,7 @@ class Router:
             response.headers.setdefault(name, value)
         return response
 
-    async def _call(self, route: Route, request: Request, principal: Person | None) -> Response:
+    async def _call(self, route: Route, request: Request, principal: Principal | None) -> Response:
         reader = self._reader if principal else self._anonymous_reader
         arguments = await _read_arguments(route, request, principal, reader)
         if inspect.iscoroutinefunction(route.handler):
@@ -182,7 +182,7 @@ class Router:
         return answer if isinstance(answer, Response) else json_response(answer)
 
     def _failure(
-        self, error: TokenrigError, request: Request, principal: Person | None
+        self, error: TokenrigError, request: Request, principal: Principal | None
     ) -> Response:
         path, query = request.scope["path"], request.scope["query_string"].decode("latin-1")
         if path.startswith("/api/"):

@@ -14,8 +14,7 @@ from typing import TypeVar
 
 import msgspec
 
-from tokenrig.config.engine_specs import AUTO_ENGINES, EngineSpec, engine_spec
-from tokenrig.config.engine_specs import ENGINES as ENGINES
+from tokenrig.config.engine_specs import AUTO_ENGINES, ENGINES, EngineSpec, engine_spec
 from tokenrig.config.settings import ModelSettings, check_placement
 from tokenrig.core.capabilities import check_capabilities
 from tokenrig.core.errors import CannotRun, InvalidInput, TokenrigError

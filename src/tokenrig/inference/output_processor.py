@@ -6,8 +6,7 @@ from itertools import accumulate
 from tokenrig.backends.backend import Logits
 from tokenrig.chat_format.expected_reply import Expected
 from tokenrig.chat_format.parsing.reply import ReplyParser
-from tokenrig.chat_format.stop_strings import StopStrings
-from tokenrig.core.events import Event, Finish, FinishReason, Logprobs, Text, TokenLogprob
+from tokenrig.core.events import Event, FinishReason, Logprobs, Text, TokenLogprob
 from tokenrig.core.requests import Generation, Prompt, RawText
 from tokenrig.inference.prompt_logprobs import Scores
 from tokenrig.inference.sampling import logprobs
@@ -66,12 +65,11 @@ class OutputProcessor:
         self._choice = choice
         self._tokenizer = tokenizer
         self._top_logprobs = request.top_logprobs
-        self._parser = None if expected is None else ReplyParser(choice, expected, request.stop)
+        self._parser = ReplyParser(choice, expected, request.stop)
         # Whether the format's special tokens stay in the text. Parsers and grammars both need them.
         self._markup = expected is not None or request.constrains_content
         end_ids = tokenizer.reply_end_ids if self._markup else tokenizer.end_ids
         self._end_ids = frozenset() if request.ignore_eos else end_ids
-        self._stops = StopStrings(request.stop)
         self._utf8 = _Utf8Decoder(errors="replace")
         self._drops_space = new_text and tokenizer.prefixes_space
         self._echo = echo
@@ -91,7 +89,7 @@ class OutputProcessor:
         """
         ends = token in self._end_ids
         if ends and self._echo is None:
-            return self._end("stop", "")
+            return self._end("stop")
         events = self._opening()
         self.count += 1
         if self._top_logprobs is not None:
@@ -101,24 +99,20 @@ class OutputProcessor:
                 scores = logprobs(logits, token, self._top_logprobs)
             events.append(scored(self._choice, scores, self._characters, self._tokenizer))
         if ends:
-            return events + self._end("stop", "")
+            return events + self._end("stop")
         text = self._utf8.decode(self._tokenizer.visible_piece(token, self._markup))
         if self._drops_space and text:
             text, self._drops_space = text.removeprefix(" "), False
         self._characters += len(text)
-        if (parser := self._parser) is None:
-            text = self._stops.feed(text)
-            last |= self._stops.matched is not None
-        else:
-            was_thinking = parser.thinking
-            events += parser.feed(text)
-            if self.reasoning_count is not None and (was_thinking or parser.thinking):
-                self.reasoning_count += 1
-            text, last = "", last or parser.stopped
-        if last or self.count >= self.limit:
-            events += self._end("stop" if last else "length", text)
-        elif text:
-            events.append(Text(self._choice, text))
+        parser = self._parser
+        was_thinking = parser.thinking
+        events += parser.feed(text)
+        if self.reasoning_count is not None and (was_thinking or parser.thinking):
+            self.reasoning_count += 1
+        if last or parser.stopped:
+            events += self._end("stop")
+        elif self.count >= self.limit:
+            events += self._end("length")
         return events
 
     def would_end(self, token: int) -> bool:
@@ -127,17 +121,12 @@ class OutputProcessor:
 
     def add_nothing(self) -> list[Event]:
         """Ends a reply whose token limit is 0."""
-        return self._opening() + self._end("length", "")
+        return self._opening() + self._end("length")
 
     def _opening(self) -> list[Event]:
         return [] if self._echo is None or self.count else self._echo.events(self._choice)
 
-    def _end(self, reason: FinishReason, text: str) -> list[Event]:
+    def _end(self, reason: FinishReason) -> list[Event]:
         # The bytes of a character that was cut off are dropped, not shown as U+FFFD.
         self.finished = True
-        if self._parser is not None:
-            return self._parser.end(reason)
-        text += self._stops.flush()
-        stop = self._stops.matched
-        finish = Finish(self._choice, reason if stop is None else "stop", stop)
-        return [Text(self._choice, text), finish] if text else [finish]
+        return self._parser.end(reason)

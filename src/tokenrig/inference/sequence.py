@@ -168,7 +168,7 @@ def create_sequences(
             raise empty_prompt("messages" if chat else "prompt")
         rules = None
         if request.tools or request.constrains_content:
-            reasons = expected is not None and tokenizer.dialect.reasons
+            reasons = expected is not None and tokenizer.chat_format.reasons
             rules = rules_for(request, expected, tokenizer.decode(tokens[-_TAIL:]), reasons=reasons)
             expected = expected and replace(expected, json=request.constrains_content)
         elif request.verbatim:

@@ -48,7 +48,7 @@ class PromptTokenizer:
         """The prompt's tokens, and what its reply may hold: None for plain text."""
         tokens, text = self._encode(request, prompt, True, limit)
         chat = isinstance(prompt, Conversation)
-        return tokens, self.dialect.expected(request, text) if chat else None
+        return tokens, self.chat_format.expected(request, text) if chat else None
 
     def encode(
         self,
@@ -88,7 +88,7 @@ class PromptTokenizer:
         return text.removeprefix(" ") if self.prefixes_space else text
 
     @functools.cached_property
-    def dialect(self) -> ChatFormat:
+    def chat_format(self) -> ChatFormat:
         """Made on first use, so that a broken template leaves text completions working."""
         vocabulary = self._vocabulary
         own = self._source == vocabulary.chat_template
@@ -106,7 +106,7 @@ class PromptTokenizer:
 
         They can differ from the files' end tokens, which include harmony's <|end|>, for example.
         """
-        format, added = self.dialect.format, self._vocabulary.added
+        format, added = self.chat_format.format, self._vocabulary.added
         ends = {added[text].id for text in format.ends if text in added}
         # A model with none of the format's own end tokens has no other way to stop.
         inside = self._ids_in(format.markers - set(format.ends)) if ends else set()
@@ -115,7 +115,7 @@ class PromptTokenizer:
     @functools.cached_property
     def marker_ids(self) -> set[int]:
         """The added tokens that are part of the format's markers."""
-        return self._ids_in(self.dialect.format.markers)
+        return self._ids_in(self.chat_format.format.markers)
 
     @functools.cached_property
     def _hidden_in_markup(self) -> set[int]:
@@ -127,7 +127,7 @@ class PromptTokenizer:
 
     @functools.cached_property
     def _escaper(self) -> SpecialTokenEscaper:
-        return SpecialTokenEscaper(self.dialect, self._vocabulary.added, self._special)
+        return SpecialTokenEscaper(self.chat_format, self._vocabulary.added, self._special)
 
     def _text(self, request: Generation, prompt: RawText | Conversation) -> str:
         if isinstance(prompt, RawText):

@@ -5,9 +5,11 @@ import logging
 import msgspec
 
 from tokenrig.backends.engine_info import EngineInfo
+from tokenrig.config.engine_specs import ENGINES
 from tokenrig.config.settings import ModelSettings
+from tokenrig.core.capabilities import supported_sampling
 from tokenrig.core.requests import Conversation, Generation, Sampling
-from tokenrig.engines.registry import ENGINES, spec_of
+from tokenrig.engines.registry import spec_of
 
 log = logging.getLogger("tokenrig")
 
@@ -37,12 +39,8 @@ def log_defaults(name: str, settings: ModelSettings, info: EngineInfo) -> None:
 
 
 def _usable(info: EngineInfo) -> Sampling:
-    advised = info.advised_sampling
-    if advised.repetition_penalty in (None, 1):
-        return advised
-    if "repetition_penalty" in ENGINES[info.name].capabilities:
-        return advised
-    return msgspec.structs.replace(advised, repetition_penalty=None)
+    offered = ENGINES[info.name].capabilities if info.name in ENGINES else ()
+    return supported_sampling(info.advised_sampling, offered)
 
 
 def _given(sampling: Sampling) -> dict[str, float]:

@@ -11,9 +11,8 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from tokenrig.config.applicability import TAKES
 from tokenrig.config.file import checked
-from tokenrig.config.settings import ModelSettings
+from tokenrig.config.settings import ENGINE_SETTINGS, ModelSettings
 from tokenrig.core.errors import Conflict, InvalidInput, TokenrigError, Unavailable
 from tokenrig.engines.prepare import Purpose, run_in_child
 from tokenrig.engines.registry import candidates, first_to_succeed, spec_of
@@ -322,7 +321,9 @@ class ModelAdmin:
                 self._unregister(name)
         for name, model in added.items():
             if name not in self._registry:
-                options = {k: v for k, v in self._options.items() if k in TAKES[model.engine]}
+                options = {
+                    k: v for k, v in self._options.items() if k in ENGINE_SETTINGS[model.engine]
+                }
                 settings = msgspec.structs.replace(model.settings(), **options)
                 self._register(name, Entry(model.origin, settings))
 

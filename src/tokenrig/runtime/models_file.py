@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
+from tokenrig.config.engine_specs import HostedEngineName
 from tokenrig.config.file import checked
 from tokenrig.config.machine import home_folder
 from tokenrig.config.settings import ModelSettings, ToolFormat, Weights
@@ -18,17 +19,13 @@ from tokenrig.core.textfile import json_text, read_json_object
 _FORMAT = 1
 _LOCK_TIMEOUT_S = 10
 
-AddedEngine = Literal[
-    "auto", "native", "llamacpp", "transformers", "openvino", "vllm", "llama-server"
-]
-
 
 class AddedModel(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """A pulled or imported model. It has no setting that runs a program or names a host."""
 
     origin: Literal["pulled", "imported"]
     source: Annotated[str, Meta(min_length=1)]
-    engine: AddedEngine = "auto"
+    engine: HostedEngineName = "auto"
     weights: Weights | None = None
     tool_format: ToolFormat = "auto"
 

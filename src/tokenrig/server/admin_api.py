@@ -18,7 +18,7 @@ from tokenrig.config.values import shown_size, typed_path
 from tokenrig.core.errors import ModelNotFound, error_with_status
 from tokenrig.engines.registry import spec_of
 from tokenrig.models.locate import anchored, is_local, split_source
-from tokenrig.protocol.cortex import Done, ImportModel, LoadDone, PullModel, PullStarted
+from tokenrig.protocol.admin import Done, ImportModel, LoadDone, PullModel, PullStarted
 from tokenrig.protocol.models import ActiveModel, Model, ModelState, PullFailure, PullTask
 from tokenrig.runtime.defaults import model_defaults
 from tokenrig.runtime.model_admin import Entry, ModelAdmin, Overrides, Pull

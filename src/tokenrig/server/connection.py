@@ -80,7 +80,7 @@ class BoundedProtocol(_NoUpgradeProtocol):
         super().connection_made(transport)
         # Bytes fed to the parser since its last event. It may be buffering all of them.
         self._buffered = 0
-        self._idle_looks = self._stalled_checks = self._unsent = 0
+        self._idle_checks = self._stalled_checks = self._unsent = 0
         self._schedule_check()
         self._accept_others()
 
@@ -95,7 +95,7 @@ class BoundedProtocol(_NoUpgradeProtocol):
             self._refuse_headers()
 
     def on_headers_complete(self) -> None:
-        self._buffered = self._idle_looks = 0
+        self._buffered = self._idle_checks = 0
         size = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
         if size > self.limits.header_bytes:
             self._refuse_headers()
@@ -145,9 +145,9 @@ class BoundedProtocol(_NoUpgradeProtocol):
             accepted.close()
 
     def _schedule_check(self) -> None:
-        self._check_timer = self.loop.call_later(self.limits.client_seconds / _CHECKS, self._look)
+        self._check_timer = self.loop.call_later(self.limits.client_seconds / _CHECKS, self._check)
 
-    def _look(self) -> None:
+    def _check(self) -> None:
         self._schedule_check()
         if unsent := self.transport.get_write_buffer_size():
             unsent += self._held_by_kernel()
@@ -155,10 +155,10 @@ class BoundedProtocol(_NoUpgradeProtocol):
         self._unsent = unsent
         # Between requests, uvicorn's keep-alive timer applies until the first byte comes.
         attended = self._is_answering or self.timeout_keep_alive_task is not None
-        self._idle_looks = 0 if attended else self._idle_looks + 1
+        self._idle_checks = 0 if attended else self._idle_checks + 1
         if self._stalled_checks >= _CHECKS:
             self.transport.abort()
-        elif self._idle_looks > _CHECKS:
+        elif self._idle_checks > _CHECKS:
             self.transport.close()
 
     def _held_by_kernel(self) -> int:

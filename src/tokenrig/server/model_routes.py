@@ -12,8 +12,7 @@ from starlette.responses import Response
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import InvalidInput, unsupported
 from tokenrig.core.validation import suggest
-from tokenrig.protocol.body import B
-from tokenrig.protocol.cortex import (
+from tokenrig.protocol.admin import (
     ADMIN_MODELS,
     Done,
     ImportModel,
@@ -23,6 +22,7 @@ from tokenrig.protocol.cortex import (
     PullModel,
     PullStarted,
 )
+from tokenrig.protocol.body import B
 from tokenrig.protocol.models import ActiveModel, ActiveModels, Model, ModelList
 from tokenrig.runtime.model_admin import Override
 from tokenrig.server.admin_api import AdminApi

@@ -133,7 +133,7 @@ class StoreBusy(StoreError):
     """Another writer kept the database for too long. Trying later may work."""
 
 
-class StoreAway(StoreBusy):
+class StoreUnavailable(StoreBusy):
     """The database's server can't be reached. A commit that was under way may have happened."""
 
     status = 503
@@ -243,7 +243,7 @@ class Database:
             return failure
         if _is_unavailable(error):
             self.away_at = time.time()
-            return StoreAway(f"{said} Check that PostgreSQL is running, and {URL_VARIABLE}.")
+            return StoreUnavailable(f"{said} Check that PostgreSQL is running, and {URL_VARIABLE}.")
         return StoreError(
             f"{said} Check its free space, and that {URL_VARIABLE} names a database for tokenrig "
             "alone, which that user owns."

@@ -18,17 +18,17 @@ _KEY = (_c.level, _c.warmup, _c.number)
 _LIGHT = [column for column in _c if column.name not in ("run_id", "chunks", "transcript")]
 
 
-class Key(NamedTuple):
+class RequestKey(NamedTuple):
     level: int
     warmup: bool
     number: int
 
     @classmethod
-    def of(cls, record: Record) -> "Key":
+    def of(cls, record: Record) -> "RequestKey":
         return cls(record.level, record.warmup, record.number)
 
 
-class Selection(NamedTuple):
+class RequestFilter(NamedTuple):
     """Conditions on a run's requests. A field that is None matches any request."""
 
     run_id: str
@@ -41,37 +41,39 @@ class RequestStore:
     def __init__(self, database: Database) -> None:
         self._transaction = database.transaction
 
-    def one(self, run_id: str, key: Key) -> Record | None:
+    def one(self, run_id: str, key: RequestKey) -> Record | None:
         """Returns one request, with its chunks and its transcript."""
         query = sa.select(*_LIGHT, _c.chunks, _c.transcript).where(*_at(run_id, key))
         with self._transaction() as connection:
             row = connection.execute(query).mappings().first()
         return None if row is None else read_record(run_id, row)
 
-    def neighbours(self, run_id: str, key: Key) -> tuple[Key | None, Key | None]:
+    def neighbours(
+        self, run_id: str, key: RequestKey
+    ) -> tuple[RequestKey | None, RequestKey | None]:
         """The one before and the one after, by number, in the same level or warm-up."""
-        stage = _where(Selection(run_id, key.level, key.warmup))
+        stage = _where(RequestFilter(run_id, key.level, key.warmup))
         queries = (
             sa.select(*_KEY).where(*stage, _c.number < key.number).order_by(_c.number.desc()),
             sa.select(*_KEY).where(*stage, _c.number > key.number).order_by(_c.number),
         )
         with self._transaction() as connection:
             before, after = (connection.execute(query.limit(1)).first() for query in queries)
-        return Key(*before) if before else None, Key(*after) if after else None
+        return RequestKey(*before) if before else None, RequestKey(*after) if after else None
 
-    def count(self, selection: Selection) -> int:
+    def count(self, selection: RequestFilter) -> int:
         with self._transaction() as connection:
             return connection.scalar(sa.select(sa.func.count()).where(*_where(selection))) or 0
 
     def page(
-        self, selection: Selection, by: str, *, descending: bool, skip: int, size: int
+        self, selection: RequestFilter, by: str, *, descending: bool, skip: int, size: int
     ) -> list[Record]:
         """Returns records without chunks or transcripts. Those with no value for `by` come last."""
         column = _c[by].desc() if descending else _c[by].asc()
         order = [column.nulls_last() if _c[by].nullable else column, *_KEY]
         # Sorting keys alone, and then fetching a few rows, is several times as fast.
         keys = paged(sa.select(*_KEY).where(*_where(selection)).order_by(*order), skip, size)
-        names = ("run_id", *Key._fields)
+        names = ("run_id", *RequestKey._fields)
         fetch = sa.select(*_LIGHT).where(*(_c[name] == sa.bindparam(name) for name in names))
         with self._transaction() as connection:
             return [
@@ -81,7 +83,7 @@ class RequestStore:
             ]
 
     def count_before(self, run_id: str, level: int, start_s: float) -> int:
-        where = (*_where(Selection(run_id, level)), _c.start_s < start_s)
+        where = (*_where(RequestFilter(run_id, level)), _c.start_s < start_s)
         with self._transaction() as connection:
             return connection.scalar(sa.select(sa.func.count()).where(*where)) or 0
 
@@ -92,21 +94,21 @@ class RequestStore:
         `failed`.
         """
         query = sa.select(*(_c[name] for name in names), _c.outcome == OK, _failed()).where(
-            *_where(Selection(run_id, level)), _c.start_s >= start_s
+            *_where(RequestFilter(run_id, level)), _c.start_s >= start_s
         )
         with self._transaction() as connection:
             return list(map(tuple, connection.execute(query)))
 
 
-def _at(run_id: str, key: Key) -> list[sa.ColumnElement[bool]]:
-    return [*_where(Selection(run_id, key.level, key.warmup)), _c.number == key.number]
+def _at(run_id: str, key: RequestKey) -> list[sa.ColumnElement[bool]]:
+    return [*_where(RequestFilter(run_id, key.level, key.warmup)), _c.number == key.number]
 
 
 def _failed() -> sa.ColumnElement[bool]:
     return (_c.outcome != OK) & (_c.outcome != CANCELLED)
 
 
-def _where(selection: Selection) -> list[sa.ColumnElement[bool]]:
+def _where(selection: RequestFilter) -> list[sa.ColumnElement[bool]]:
     return [
         _failed() if (name, value) == ("outcome", FAILED) else _c[name] == value
         for name, value in selection._asdict().items()

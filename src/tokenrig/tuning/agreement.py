@@ -10,9 +10,9 @@ from typing import TypeVar
 
 import msgspec
 
+from tokenrig.config.engine_specs import ENGINES
 from tokenrig.core.errors import TokenrigError
 from tokenrig.core.version import __version__
-from tokenrig.engines.registry import ENGINES
 from tokenrig.models import cache
 from tokenrig.tuning.candidate_server import CandidateServer
 from tokenrig.tuning.findings import Candidate

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from tokenrig.config.applicability import TAKES
-from tokenrig.config.settings import MAX_SLOTS
+from tokenrig.config.engine_specs import ENGINES
+from tokenrig.config.settings import ENGINE_SETTINGS, MAX_SLOTS
 from tokenrig.core import extras
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.validation import suggest
-from tokenrig.engines.registry import ENGINES, has_extra
+from tokenrig.engines.registry import has_extra
 from tokenrig.tuning.findings import BITS, Candidate, Row
 from tokenrig.tuning.model_under_test import ModelUnderTest
 
@@ -19,9 +19,9 @@ _BATCHES = (2048, 128)
 _CACHES = ("q8_0", "f16")
 
 TUNABLE = tuple(name for name, kind in ENGINES.items() if not kind.remote)
-READ_GGUF = ("native", "llamacpp", "llama-server")
+READ_GGUF = tuple(name for name in TUNABLE if ENGINES[name].file_format == "gguf")
 # These take many seconds to start, run safetensors as they are, and are at their best on a GPU.
-_ON_TORCH = ("transformers", "vllm")
+_ON_TORCH = tuple(name for name in TUNABLE if ENGINES[name].file_format == "safetensors")
 _CONVERTED, _COMPUTED = ("q8_0", "f16", "q4_0", "bf16"), (None, "f32")
 
 
@@ -158,7 +158,7 @@ def references(model: ModelUnderTest) -> list[Candidate]:
 
 
 def _weights(model: ModelUnderTest, engine: str) -> Sequence[str | None]:
-    if not model.converts or "weights" not in TAKES[engine]:
+    if not model.converts or "weights" not in ENGINE_SETTINGS[engine]:
         return (None,)
     return _COMPUTED if engine in _ON_TORCH else _CONVERTED
 

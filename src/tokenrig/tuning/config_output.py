@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tokenrig.config.applicability import TAKES
 from tokenrig.config.editing import edited
 from tokenrig.config.file import load_settings
-from tokenrig.config.settings import ModelSettings
+from tokenrig.config.settings import ENGINE_SETTINGS, ModelSettings
 from tokenrig.core.errors import InvalidInput
 from tokenrig.models.locate import anchored
 from tokenrig.runtime.model_registry import ModelRegistry
-from tokenrig.tuning.findings import KNOBS
+from tokenrig.tuning.findings import TUNED_SETTINGS
 from tokenrig.tuning.model_under_test import PROGRAM_SETTINGS
 
 
@@ -45,8 +44,8 @@ def edit_for(path: Path, name: str, table: dict[str, Any]) -> Edit:
         )
     given, usual = msgspec.to_builtins(there), ModelSettings(there.source)
     changes: dict[str, Any] = {"engine": engine}
-    removed = [key for key in given if key not in TAKES[engine]]
-    for setting in TAKES[engine].intersection(KNOBS):
+    removed = [key for key in given if key not in ENGINE_SETTINGS[engine]]
+    for setting in ENGINE_SETTINGS[engine].intersection(TUNED_SETTINGS):
         value = table.get(setting, getattr(usual, setting))
         if value != getattr(there, setting):
             if value is None:

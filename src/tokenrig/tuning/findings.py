@@ -42,7 +42,7 @@ class Candidate(msgspec.Struct, frozen=True):
         return self.engine, self.weights, self.cache_type
 
 
-KNOBS = Candidate.__struct_fields__[1:]
+TUNED_SETTINGS = Candidate.__struct_fields__[1:]
 
 
 class Trial(msgspec.Struct, frozen=True, kw_only=True):
@@ -76,7 +76,7 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
     unmatched: Trial | None = None
 
 
-class Place(msgspec.Struct, frozen=True):
+class RankedRow(msgspec.Struct, frozen=True):
     """The position of a measured row in the ranking."""
 
     row: int
@@ -101,7 +101,7 @@ class Findings(msgspec.Struct, frozen=True, kw_only=True):
     reference: Candidate | None
     agreement_tokens: int | None
     rows: list[Row]
-    ranking: list[Place]
+    ranking: list[RankedRow]
     # The winner's index in `rows`, and its settings.
     winner: int | None
     configuration: dict[str, Any] | None

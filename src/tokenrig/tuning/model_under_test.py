@@ -8,8 +8,7 @@ from typing import Any
 
 import msgspec
 
-from tokenrig.config.applicability import TAKES
-from tokenrig.config.settings import ModelSettings, Settings
+from tokenrig.config.settings import ENGINE_SETTINGS, ModelSettings, Settings
 from tokenrig.core.errors import CannotRun, InvalidInput
 from tokenrig.core.textfile import read_json_object
 from tokenrig.engines import registry
@@ -17,7 +16,7 @@ from tokenrig.engines.prepare import prepare_in_child
 from tokenrig.models import selection
 from tokenrig.models.gguf_file import read_gguf
 from tokenrig.models.locate import Located, anchored, locate
-from tokenrig.tuning.findings import KNOBS, Candidate
+from tokenrig.tuning.findings import TUNED_SETTINGS, Candidate
 
 # These affect how one engine works but not what clients get, so another engine may lack them.
 _ENGINE_ONLY_SETTINGS = {
@@ -54,24 +53,24 @@ class ModelUnderTest:
 
     def candidate(self, engine: str, **changes: Any) -> Candidate:
         """The present settings on `engine`, with every default spelt out."""
-        values = {setting: getattr(self.settings, setting) for setting in KNOBS}
+        values = {setting: getattr(self.settings, setting) for setting in TUNED_SETTINGS}
         if engine != self.settings.engine:
             values |= {"weights": None, "cache_type": "f16"}
         values["threads"] = values["threads"] or self.cores
         if self.converts and engine != "transformers":
             values["weights"] = values["weights"] or "q8_0"
         return Candidate(
-            engine, **{k: v for k, v in (values | changes).items() if k in TAKES[engine]}
+            engine, **{k: v for k, v in (values | changes).items() if k in ENGINE_SETTINGS[engine]}
         )
 
     def incompatibility(self, engine: str) -> str | None:
         """Returns why `engine` can't serve the model as it is configured, or None if it can."""
         fixed = msgspec.to_builtins(self.settings).keys() - {
-            *KNOBS,
+            *TUNED_SETTINGS,
             *_ENGINE_ONLY_SETTINGS,
             *PROGRAM_SETTINGS,
         }
-        if lacking := sorted(fixed - TAKES[engine]):
+        if lacking := sorted(fixed - ENGINE_SETTINGS[engine]):
             return f"{engine} can't take {' or '.join(lacking)}, which the configuration sets."
         return None
 
@@ -96,10 +95,10 @@ class ModelUnderTest:
         table = {
             key: value
             for key, value in msgspec.to_builtins(self.settings).items()
-            if key in TAKES[engine] and key not in (*KNOBS, *PROGRAM_SETTINGS)
+            if key in ENGINE_SETTINGS[engine] and key not in (*TUNED_SETTINGS, *PROGRAM_SETTINGS)
         }
         table["engine"] = engine
-        for setting in KNOBS:
+        for setting in TUNED_SETTINGS:
             value = getattr(candidate, setting)
             default = getattr(usual, setting)
             if setting == "threads" and self.settings.threads is None:
@@ -109,7 +108,7 @@ class ModelUnderTest:
         return table | self.program(engine)
 
 
-def examine(name: str, context: Settings, cores: int) -> ModelUnderTest:
+def inspect_model(name: str, context: Settings, cores: int) -> ModelUnderTest:
     """Refuses a model that can't be tuned, downloads it if needed, and resolves its engine."""
     settings = context.models[name]
     if registry.spec_of(settings).remote:

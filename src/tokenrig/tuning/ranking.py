@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import median
 
-from tokenrig.tuning.findings import BITS, Place, Row, Trial
+from tokenrig.tuning.findings import BITS, RankedRow, Row, Trial
 
 # A median speed ratio of at least this is always a tie.
 _TOO_SMALL = 0.97
@@ -13,7 +13,7 @@ _WITHIN_NOISE = 0.9
 _STEADY_ROUNDS = 3
 
 
-def deciding(row: Row) -> list[Trial]:
+def deciding_trials(row: Row) -> list[Trial]:
     """Returns the trials that count: those of the final, or else the screening trial.
 
     Finalists were chosen for their screening result, so luck there must not count twice.
@@ -22,16 +22,16 @@ def deciding(row: Row) -> list[Trial]:
 
 
 def speed(row: Row) -> float:
-    return median(trial.output_tokens_per_s for trial in deciding(row))
+    return median(trial.output_tokens_per_s for trial in deciding_trials(row))
 
 
 def meets(row: Row) -> bool:
-    trials = deciding(row)
+    trials = deciding_trials(row)
     return 2 * sum(trial.met for trial in trials) > len(trials)
 
 
 def slo_ratio(row: Row) -> float:
-    return median(trial.strain for trial in deciding(row))
+    return median(trial.strain for trial in deciding_trials(row))
 
 
 def ratios(row: Row, other: Row) -> list[float]:
@@ -74,7 +74,7 @@ def best_first(rows: Sequence[Row]) -> list[Row]:
     return sorted(meeting, key=score, reverse=True) + sorted(missing, key=slo_ratio)
 
 
-def rank(rows: Sequence[Row]) -> list[Place]:
+def rank(rows: Sequence[Row]) -> list[RankedRow]:
     """The first place is the winner, if it meets the SLOs."""
     order = best_first(rows)
     if not order:
@@ -87,7 +87,7 @@ def rank(rows: Sequence[Row]) -> list[Place]:
     ]
     first = max(tied, key=lambda row: _preference(row, rows), default=fastest)
     return [
-        Place(
+        RankedRow(
             rows.index(row),
             speed(row),
             meets(row),
@@ -111,6 +111,8 @@ def _preference(row: Row, rows: Sequence[Row]) -> tuple[bool, int, int, float, i
     return row.present, min(weights, 16), min(cache, 16), row.agreement or 0, -rows.index(row)
 
 
-def typical(row: Row, figure: str) -> float | None:
-    values = [value for trial in deciding(row) if (value := getattr(trial, figure)) is not None]
+def median_metric(row: Row, figure: str) -> float | None:
+    values = [
+        value for trial in deciding_trials(row) if (value := getattr(trial, figure)) is not None
+    ]
     return float(median(values)) if values else None

@@ -5,10 +5,10 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from tokenrig.config.engine_specs import ENGINES
 from tokenrig.config.machine import has_gpu
 from tokenrig.core.errors import TokenrigError
 from tokenrig.core.scratch import scratch_in
-from tokenrig.engines.registry import ENGINES
 from tokenrig.loadtest.runner.preparation import new_run_id
 from tokenrig.tuning.candidates import (
     READ_GGUF,

@@ -11,7 +11,7 @@ from tokenrig.backends.native.abi import Library
 from tokenrig.backends.native.prepare import prepare_native
 from tokenrig.backends.sizing import MemoryBudget
 from tokenrig.config.settings import ModelSettings
-from tokenrig.engines.local.native_worker import load_backend
+from tokenrig.engines.native.worker import load_backend
 from tokenrig.inference.messages import Load
 
 Type = gguf.GGMLQuantizationType

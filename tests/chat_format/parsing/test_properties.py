@@ -184,7 +184,9 @@ def test_any_text_parses_alike_however_split_and_loses_nothing(name, data, cuts,
     text = data.draw(debris(format))
     expected = Expected(format, tools=(Tool("tide"),) if offered else ())
     parsed = parse(expected, text, cuts=cuts, reason=reason)
-    kept = parsed.text + parsed.reasoning + "".join(arguments for _, arguments in parsed.calls)
+    # The limit may cut a call off inside a key, which JSON has no way to keep.
+    whole = parse(expected, text, cuts=cuts, reason="stop") if parsed.calls else parsed
+    kept = whole.text + whole.reasoning + "".join(arguments for _, arguments in whole.calls)
     assert kept.count("¤") == text.count("¤")
     markup = {*format.framing, *(m for t in format.thoughts for m in (t.open, t.close))}
     if not parsed.calls and not any(marker in text for marker in markup):

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.definitions import add_target
+from tests.support.saved_tests import add_target
 from tests.support.scripted_server import ScriptedServer, answer
 from tests.support.server import Server
 from tests.support.users import add_user, bearer

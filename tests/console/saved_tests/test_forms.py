@@ -3,7 +3,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import Tab
 from tests.support.console import MARKUP
-from tests.support.definitions import PNG, add_upload
+from tests.support.saved_tests import PNG, add_upload
 from tests.support.scripted_server import DONE, ScriptedServer, delta, stream
 from tests.support.users import sign_tab_in
 from tokenrig.console.webhooks.message import about

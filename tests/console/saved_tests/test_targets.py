@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from tests.support.console import MARKUP
-from tests.support.definitions import add_target, add_test
+from tests.support.saved_tests import add_target, add_test
 from tests.support.scripted_server import DONE, ScriptedServer, answer, delta, refuse, stream, whole
 from tests.support.server import Server
 from tests.support.users import bearer

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.support.console import MARKUP
-from tests.support.definitions import PNG, add_target, add_test, add_upload
+from tests.support.saved_tests import PNG, add_target, add_test, add_upload
 from tests.support.server import TOKENRIG, environment
 from tokenrig.console.saved_tests import document as definition
 from tokenrig.loadtest.options import Options

@@ -5,7 +5,7 @@ from urllib.parse import urlencode
 
 import pytest
 
-from tests.support.definitions import PNG, add_upload
+from tests.support.saved_tests import PNG, add_upload
 from tokenrig.console.saved_tests import document as definition
 from tokenrig.console.uploads.upload_store import Upload
 from tokenrig.store import tables

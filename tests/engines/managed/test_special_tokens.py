@@ -88,7 +88,7 @@ def test_the_tokens_are_those_of_a_local_engine(smol):
     vocabulary = HuggingFaceVocabulary(smol_folder)
     codec = PromptTokenizer(vocabulary, vocabulary.chat_template, vocabulary.size)
     flagged = {text for text, token in vocabulary.added.items() if token.special}
-    special = SpecialTokens(codec.dialect, AddedTokens(vocabulary.added, flagged))
+    special = SpecialTokens(codec.chat_format, AddedTokens(vocabulary.added, flagged))
     program = tokenizers.Tokenizer.from_file(str(smol_folder / "tokenizer.json"))
     chance, words = random.Random(0), [*sorted(flagged), " ", "\n", "<", "|>", "a", "é", "<|im_"]
     for _ in range(200):

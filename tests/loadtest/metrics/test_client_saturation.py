@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.stored_runs import failure, record, store_run
-from tokenrig.loadtest.metrics.level import Effort
+from tokenrig.loadtest.metrics.level import ClientLoad
 from tokenrig.loadtest.metrics.result_builder import load_warnings, run_warnings
 from tokenrig.store.records import Chunks
 
@@ -10,7 +10,7 @@ IN_PAIRS = Chunks([0, 0, 20_000, 20_000, 40_000, 40_000], ["a"] * 6)
 
 def run(lags=(0,), cpu=0.1, more=(), **changes):
     records = [*(record(number, number, **changes) for number in range(10)), *more]
-    return store_run(records, effort=Effort(lags, cpu))
+    return store_run(records, effort=ClientLoad(lags, cpu))
 
 
 def reason(*given, **named):

@@ -13,7 +13,7 @@ from tokenrig.loadtest.metrics.compare import (
     failures,
     workload_differences,
 )
-from tokenrig.loadtest.metrics.level import Effort, summarize
+from tokenrig.loadtest.metrics.level import ClientLoad, summarize
 from tokenrig.loadtest.metrics.samples import Samples
 from tokenrig.loadtest.result import Result, Settings
 from tokenrig.store.records import Chunks
@@ -34,7 +34,7 @@ class Runs:
         self._records[name] = sorted(records, key=lambda each: each.start_s)
         run = Result(id=name, status=status, started_at="", settings=settings)
         levels = [
-            summarize(settings, index, Samples(self.records(run, index)), effort or Effort())
+            summarize(settings, index, Samples(self.records(run, index)), effort or ClientLoad())
             for index in range(len(settings.loads()))
         ]
         return msgspec.structs.replace(run, levels=levels)
@@ -273,7 +273,7 @@ def test_levels_pair_by_load_and_the_rest_are_noted(runs):
 def test_what_makes_runs_unlike_is_noted_but_not_the_seed(runs):
     a = runs.add(traffic(0), seed=1, slo=("ttft_p95<1s",))
     longer = [record(n, n, texts=("a",) * 9) for n in range(50)]
-    b = runs.add(longer, effort=Effort(cpu_share=1), concurrency=(2,), slo=("ttft_p95<2s",))
+    b = runs.add(longer, effort=ClientLoad(cpu_share=1), concurrency=(2,), slo=("ttft_p95<2s",))
     comparison = compare(runs, a, b)
     assert [each.setting for each in comparison.differences] == ["concurrency", "slo"]
     assert ("goodput_per_s", None) not in changes(comparison)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support.scripted_server import DONE, delta, event, usage
 from tokenrig.loadtest.exchange import MS, Exchange, Fault, Sent
-from tokenrig.loadtest.metrics.level import Effort, summarize
+from tokenrig.loadtest.metrics.level import ClientLoad, summarize
 from tokenrig.loadtest.metrics.samples import Samples
 from tokenrig.loadtest.recording.measurement import Yardstick
 from tokenrig.loadtest.result import Counts, Settings
@@ -37,7 +37,7 @@ def record_of(each, count_tokens=None, **settings):
 
 def sum_up(*exchanges, count_tokens=None, **settings):
     samples = Samples(record_of(each, count_tokens, **settings) for each in exchanges)
-    return summarize(Settings(url="", model="m", **settings), 0, samples, Effort())
+    return summarize(Settings(url="", model="m", **settings), 0, samples, ClientLoad())
 
 
 def level_of(*reads, fault=None, **known):

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from tests.support.browser import Tab
 from tests.support.stored_runs import failure, record, store_run
 from tokenrig.loadtest.history import History
-from tokenrig.loadtest.metrics.level import Effort
+from tokenrig.loadtest.metrics.level import ClientLoad
 from tokenrig.loadtest.report.html import render_report
 from tokenrig.store.records import Transcript
 
@@ -104,7 +104,7 @@ def test_a_run_with_no_success_shows_dashes_its_errors_and_the_testers_limit(vis
     headers = {"retry-after-ms": "2000", "x-ratelimit-limit": "60", "set-cookie": "session=1"}
     transcript = Transcript(b"", headers, "over the quota")
     records = [failure(n, n / 10, request_id=f"r{n}", transcript=transcript) for n in range(30)]
-    result = store_run(records, effort=Effort(cpu_share=0.99), rate=(10,))
+    result = store_run(records, effort=ClientLoad(cpu_share=0.99), rate=(10,))
     page = visit(replace(result, status="failed", error="No request succeeded."))
 
     assert page.inner_text("#error") == "No request succeeded."

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from tests.support.stored_runs import failure, record, store_run
 from tokenrig.loadtest.history import History
 from tokenrig.loadtest.report.html import render_report
-from tokenrig.loadtest.report.page.formatting import figure
+from tokenrig.loadtest.report.page.formatting import format_number
 from tokenrig.store.records import CANCELLED, Chunks, Transcript
 
 UNSTREAMED = dict.fromkeys(("ttft_ms", "first_answer_ms", "tpot_ms", "chunk_count"))
@@ -36,7 +36,7 @@ def report(result, baseline=None):
     ],
 )
 def test_numbers_keep_three_digits_and_the_undefined_is_a_dash(value, text):
-    assert figure(value) == text
+    assert format_number(value) == text
 
 
 def test_a_day_long_level_is_binned_and_sampled_and_keeps_its_extremes():

@@ -5,7 +5,7 @@ import pytest
 
 from tokenrig.loadtest.exchange import Exchange, Fault
 from tokenrig.loadtest.sender.messages import Doubt
-from tokenrig.loadtest.sender.refusals import Trial, pause_after
+from tokenrig.loadtest.sender.refusals import RefusalCheck, pause_after
 
 
 def reply(status, **headers):
@@ -56,7 +56,7 @@ VECTOR = Exchange(0, 1, status=200, body=b'{"data": [{"embedding": [0.25]}]}')
 )
 def test_a_run_is_doubted_only_if_nothing_under_way_is_accepted(answers, hopeless):
     told = []
-    trial = Trial(told.append, passed=False)
+    trial = RefusalCheck(told.append, passed=False)
     for number in range(len(answers)):
         trial.began(number)
     for number, answer in enumerate(answers):
@@ -66,7 +66,7 @@ def test_a_run_is_doubted_only_if_nothing_under_way_is_accepted(answers, hopeles
 
 def test_the_doubt_does_not_wait_for_requests_sent_after_the_refusal():
     told = []
-    trial = Trial(told.append, passed=False)
+    trial = RefusalCheck(told.append, passed=False)
     trial.began(0)
     trial.began(1)
     trial.ended(0, reply(401))

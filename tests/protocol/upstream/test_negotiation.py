@@ -11,7 +11,7 @@ from tokenrig.protocol import urls
 from tokenrig.protocol.secrets import Secrets
 from tokenrig.protocol.upstream.bodies import generation_body
 from tokenrig.protocol.upstream.failures import read_error
-from tokenrig.protocol.upstream.negotiation import MOST_RETRIES, Dialect, Negotiation
+from tokenrig.protocol.upstream.negotiation import MOST_RETRIES, Negotiation, ProviderQuirks
 from tokenrig.protocol.upstream.providers import api_address
 
 OLDER, NEWER = {"max_tokens": 5}, {"max_completion_tokens": 5}
@@ -39,18 +39,18 @@ class Remote:
     """Refuses with whatever `rule` gives for a body, and keeps what was learnt of it."""
 
     def __init__(self, rule, model="m"):
-        self.rule, self.dialect = rule, Dialect.of(HERE, model)
+        self.rule, self.quirks = rule, ProviderQuirks.of(HERE, model)
 
     def ask(self, body, preferences=()):
         """The body that was taken, or else the error."""
-        negotiation, self.tries = Negotiation(self.dialect, urls.CHAT, body, preferences), 1
+        negotiation, self.tries = Negotiation(self.quirks, urls.CHAT, body, preferences), 1
         while said := self.rule(negotiation.body):
             detail = said if isinstance(said, dict) else {"message": said}
             error = read_error(400, json.dumps({"error": detail}).encode(), Secrets())
             if not negotiation.retry_after(error):
                 return negotiation.error
             self.tries += 1
-        self.dialect = negotiation.learnt(self.dialect)
+        self.quirks = negotiation.learnt(self.quirks)
         return negotiation.body
 
 
@@ -74,14 +74,14 @@ def refusing(text, said):
     ],
 )
 def test_a_reasoning_model_gets_the_newer_limit(model, setting, expected):
-    dialect = Dialect.of(HERE, model, setting)
-    assert dialect.spell(urls.CHAT, OLDER) == expected
-    assert dialect.spell(urls.COMPLETIONS, OLDER) == OLDER
+    quirks = ProviderQuirks.of(HERE, model, setting)
+    assert quirks.spell(urls.CHAT, OLDER) == expected
+    assert quirks.spell(urls.COMPLETIONS, OLDER) == OLDER
 
 
 def test_only_values_that_ask_for_nothing_are_left_out():
     body = {"temperature": 1.0, "top_p": 0.5, "presence_penalty": 0.0}
-    assert Dialect.of(HERE, "o3").spell(urls.CHAT, body) == {"top_p": 0.5}
+    assert ProviderQuirks.of(HERE, "o3").spell(urls.CHAT, body) == {"top_p": 0.5}
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def test_only_values_that_ask_for_nothing_are_left_out():
     ],
 )
 def test_a_known_provider_needs_no_refusal_first(host, model, gone, added):
-    spelt = Dialect.of(api_address(host, model), model).spell(urls.CHAT, AGENTS)
+    spelt = ProviderQuirks.of(api_address(host, model), model).spell(urls.CHAT, AGENTS)
     ours = {"reasoning_content", "prompt_cache_key", "developer", "call_1"}
     assert {word for word in ours if word not in json.dumps(spelt)} == gone
     assert {name: spelt.get(name) for name in added} == added
@@ -115,14 +115,14 @@ def test_what_is_refused_is_learnt_in_any_wording_and_nothing_else_is(refused, w
     remote.ask(AGENTS)
     assert remote.tries == (1 if refused in wording.format(refused) else 2)
     remote.ask(AGENTS)
-    assert (remote.tries, remote.dialect.needed) == (1, {refused})
+    assert (remote.tries, remote.quirks.needed) == (1, {refused})
 
 
 def test_a_refusal_that_quotes_the_request_points_at_nothing():
     remote = Remote(lambda body: "stream_options" in body and f"Invalid: {body}")
     remote.ask(AGENTS)
     remote.ask(AGENTS)
-    assert remote.dialect.needed == {"stream_options"}
+    assert remote.quirks.needed == {"stream_options"}
 
 
 def test_a_list_of_roles_does_not_point_at_the_field_user():
@@ -135,7 +135,7 @@ def test_several_causes_with_no_names_are_all_learnt_in_time():
     remote = Remote(lambda body: any(cause in json.dumps(body) for cause in causes) and "No.")
     for _ in range(2 * len(causes) + 1):
         taken = remote.ask(AGENTS)
-    assert (remote.tries, remote.dialect.needed, taken["user"]) == (1, causes, "u")
+    assert (remote.tries, remote.quirks.needed, taken["user"]) == (1, causes, "u")
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_the_clients_own_fault_reaches_it_and_teaches_nothing(said, most_tries):
     remote = Remote(lambda body: body.get("temperature") == 0.5 and said)
     assert remote.ask(AGENTS).message == said["message"]
     assert remote.tries <= most_tries
-    assert remote.dialect == Dialect()
+    assert remote.quirks == ProviderQuirks()
 
 
 def test_the_error_is_never_one_that_a_guess_caused():
@@ -191,7 +191,7 @@ def test_the_error_is_not_about_a_hint_that_was_then_left_out():
 
 def test_no_guess_lets_a_remote_store_what_it_was_told_not_to():
     remote = Remote(refusing("reasoning_content", "No."))
-    remote.dialect = Dialect.of(HERE, "deployed", azure=True)
+    remote.quirks = ProviderQuirks.of(HERE, "deployed", azure=True)
     assert remote.ask(AGENTS | {"store": False})["store"] is False
 
 
@@ -256,12 +256,12 @@ PASSING = [
 
 @pytest.mark.parametrize("body", PASSING)
 def test_a_passing_refusal_teaches_nothing_though_several_requests_met_it(body):
-    dialect = Dialect.of(HERE, "m")
-    together = [Negotiation(dialect, urls.CHAT, body) for _ in range(3)]
+    quirks = ProviderQuirks.of(HERE, "m")
+    together = [Negotiation(quirks, urls.CHAT, body) for _ in range(3)]
     for negotiation in together:
         assert negotiation.retry_after(read_error(400, b"Model is unloaded.", Secrets()))
-        dialect = negotiation.learnt(dialect)
-    assert dialect.spell(urls.CHAT, body) == body
+        quirks = negotiation.learnt(quirks)
+    assert quirks.spell(urls.CHAT, body) == body
 
 
 @pytest.mark.parametrize("said", ["No.", "The reasoning_content must be passed back."])
@@ -280,7 +280,7 @@ def test_a_try_without_what_was_learnt_neither_unlearns_it_nor_gives_the_error()
     remote = Remote(lambda b: "No prompt_cache_key." if "prompt_cache_key" in b else b.get("top_k"))
     remote.ask(AGENTS)
     assert remote.ask(AGENTS | {"top_k": "Mine."}).message == "Mine."
-    assert remote.dialect.needed == {"prompt_cache_key"}
+    assert remote.quirks.needed == {"prompt_cache_key"}
 
 
 @pytest.mark.parametrize(("said", "kept"), [("No.", True), ("Use max_completion_tokens.", False)])
@@ -310,7 +310,7 @@ def test_a_cap_that_is_not_told_is_found_and_later_tried_first():
 def test_the_room_that_one_prompt_leaves_is_used_and_not_taken_for_a_cap(said, limit):
     remote = Remote(lambda body: body.get("max_tokens", 0) > 1234 and said)
     assert remote.ask(AGENTS).get("max_tokens") == limit
-    assert remote.dialect.spell(urls.CHAT, AGENTS) == AGENTS
+    assert remote.quirks.spell(urls.CHAT, AGENTS) == AGENTS
 
 
 def test_a_server_that_ignores_the_newer_limit_keeps_getting_the_older():
@@ -334,7 +334,7 @@ def test_what_was_learnt_can_be_stored_and_told():
     remote = Remote(refusing("prompt_cache_key", "No."), "gpt-6")
     remote.ask(AGENTS)
     remote.ask(AGENTS)
-    stored = msgspec.json.decode(msgspec.json.encode(remote.dialect), type=Dialect)
+    stored = msgspec.json.decode(msgspec.json.encode(remote.quirks), type=ProviderQuirks)
     assert stored.spell(urls.CHAT, AGENTS) == remote.ask(AGENTS)
     assert stored.describe(urls.CHAT, AGENTS) == [
         "prompt_cache_key is left out",

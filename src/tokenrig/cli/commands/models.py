@@ -75,7 +75,7 @@ def pull(
     """Download and convert a model, and add it to those that are served."""
     from tokenrig.cli.model_admin import pull_to_the_end
     from tokenrig.cli.settings import check_name
-    from tokenrig.protocol.cortex import PullModel
+    from tokenrig.protocol.admin import PullModel
 
     for text in (model, name, engine, weights, tool_format):
         check_name(text or "")
@@ -133,7 +133,7 @@ def load(
 ) -> None:
     """Have a running server load a model now. The options last until it is unloaded by hand."""
     from tokenrig.cli.settings import check_name
-    from tokenrig.protocol.cortex import LoadModel
+    from tokenrig.protocol.admin import LoadModel
 
     body = LoadModel(
         model=check_name(name),

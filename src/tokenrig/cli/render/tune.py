@@ -8,8 +8,8 @@ from tokenrig.cli.render.result import number
 from tokenrig.cli.render.text import printable
 from tokenrig.config.editing import model_text
 from tokenrig.loadtest.result import describe_load
-from tokenrig.tuning.findings import KNOBS, Candidate, Findings, Place, Row, Trial
-from tokenrig.tuning.ranking import deciding, typical
+from tokenrig.tuning.findings import TUNED_SETTINGS, Candidate, Findings, RankedRow, Row, Trial
+from tokenrig.tuning.ranking import deciding_trials, median_metric
 
 _WIDTH = 100
 _TITLES = ("", "Engine", "Weights", "Cache", "Slots", "Batch", "Threads", "Spec", "Agree")
@@ -18,7 +18,7 @@ _STATES = {"dropped": "dropped", "low_quality": "left out", "failed": "failed"}
 
 
 def describe(candidate: Candidate) -> str:
-    values = ((knob, getattr(candidate, knob)) for knob in KNOBS)
+    values = ((knob, getattr(candidate, knob)) for knob in TUNED_SETTINGS)
     settings = (f"{knob}={str(value).lower()}" for knob, value in values if value)
     return " ".join((candidate.engine, *settings))
 
@@ -73,7 +73,7 @@ def verdict(findings: Findings) -> str:
     return said
 
 
-def _cells(n: int, row: Row, place: Place | None) -> list[str]:
+def _cells(n: int, row: Row, place: RankedRow | None) -> list[str]:
     c = row.candidate
     settings = [c.engine, c.weights or "file's", c.cache_type, c.slots, c.batch_tokens, c.threads]
     speculation = None if c.speculation is None else "on" if c.speculation else "off"
@@ -84,10 +84,10 @@ def _cells(n: int, row: Row, place: Place | None) -> list[str]:
     else:
         marks += ["tie"] * place.tied + ["missed SLO"] * (not place.slo_met)
     metrics = [
-        number(typical(row, "output_tokens_per_s")),
+        number(median_metric(row, "output_tokens_per_s")),
         place and f"{place.ratio:.2f}",
-        number(typical(row, "ttft_p95_ms")),
-        number(typical(row, "tpot_p95_ms")),
+        number(median_metric(row, "ttft_p95_ms")),
+        number(median_metric(row, "tpot_p95_ms")),
         len(row.trials),
     ]
     values = (n, *settings, speculation, agreement, *metrics, ", ".join(marks))
@@ -108,11 +108,11 @@ def _legend(findings: Findings) -> Iterator[str]:
 
 
 def _reason(row: Row) -> str | None:
-    missed = {v.slo: v for trial in deciding(row) for v in trial.slos if not v.met}
+    missed = {v.slo: v for trial in deciding_trials(row) for v in trial.slos if not v.met}
     if row.reason or not missed:
         return row.reason
     misses = (f"{slo} (was {number(verdict.value)})" for slo, verdict in missed.items())
-    trials = deciding(row)
+    trials = deciding_trials(row)
     count = f"{sum(not trial.met for trial in trials)} of {len(trials)}"
     return f"In {count} trials it missed {', '.join(misses)}."
 

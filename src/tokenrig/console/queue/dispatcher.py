@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from tokenrig.console.context import Site
+from tokenrig.console.context import ConsoleContext
 from tokenrig.console.queue.notifier import Notifier
 from tokenrig.console.queue.run_process import RunProcess
 from tokenrig.console.server_client import ServerClient
@@ -20,7 +20,7 @@ from tokenrig.loadtest.recording.recovery import recover
 from tokenrig.loadtest.recording.result_writer import now
 from tokenrig.loadtest.result import Result
 from tokenrig.loadtest.run_folder import RunFolder
-from tokenrig.store.database import StoreAway
+from tokenrig.store.database import StoreUnavailable
 from tokenrig.store.jobs import Job, JobStore, RunFilter
 from tokenrig.store.runs import REMOVED, RUNNING, RunStore
 
@@ -39,7 +39,7 @@ class _Claim(NamedTuple):
 
 
 class Dispatcher:
-    def __init__(self, context: Site) -> None:
+    def __init__(self, context: ConsoleContext) -> None:
         self._context = context
         self._jobs, self._runs = JobStore(context.database), RunStore(context.database)
         # A restarted console gets the same name, and so takes over its predecessor's notifications.
@@ -140,7 +140,7 @@ class Dispatcher:
         try:
             most = self._context.setup.settings.parallel_runs
             self._jobs.claim(job.run_id, started, self._name, most, take_folder)
-        except StoreAway:
+        except StoreUnavailable:
             self._in_doubt = claim
             raise
         except Exception:

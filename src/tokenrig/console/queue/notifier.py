@@ -10,7 +10,7 @@ import time
 
 import msgspec
 
-from tokenrig.console.context import Site
+from tokenrig.console.context import ConsoleContext
 from tokenrig.console.webhooks.delivery import PATIENCE_S
 from tokenrig.console.webhooks.message import Event, Message, about
 from tokenrig.console.webhooks.webhook_store import Webhook, WebhookStore
@@ -33,7 +33,7 @@ class _TestWebhooks(msgspec.Struct):
 
 
 class Notifier:
-    def __init__(self, context: Site, webhook_store: WebhookStore, console: str) -> None:
+    def __init__(self, context: ConsoleContext, webhook_store: WebhookStore, console: str) -> None:
         self._webhook_store, self._console = webhook_store, console
         self._jobs, self._url = JobStore(context.database), context.setup.settings.url
         self._lock = asyncio.Lock()

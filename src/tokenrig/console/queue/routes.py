@@ -5,7 +5,7 @@ import time
 
 import msgspec
 
-from tokenrig.console.context import Person, Site
+from tokenrig.console.context import ConsoleContext, Principal
 from tokenrig.console.queue.dispatcher import Dispatcher
 from tokenrig.console.queue.visible_runs import VisibleRuns
 from tokenrig.console.route import Route
@@ -31,7 +31,7 @@ class Deleted(msgspec.Struct, frozen=True):
 
 
 class QueueRoutes:
-    def __init__(self, context: Site, dispatcher: Dispatcher) -> None:
+    def __init__(self, context: ConsoleContext, dispatcher: Dispatcher) -> None:
         self._context, self._dispatcher = context, dispatcher
         self._visible_runs, self._saved_tests = VisibleRuns(context), SavedTestStore(context)
         self._jobs, self._runs = JobStore(context.database), RunStore(context.database)
@@ -44,12 +44,12 @@ class QueueRoutes:
             Route("DELETE", "/api/runs/{run_id}", self.delete_run, "user"),
         ]
 
-    async def queue_run(self, principal: Person, test_id: str) -> Result:
+    async def queue_run(self, principal: Principal, test_id: str) -> Result:
         """Queue a run of a test as it is now."""
         stored = await asyncio.to_thread(self._saved_tests.visible, principal, test_id)
         return await self._queue(principal, stored.value, stored.id)
 
-    async def run_again(self, principal: Person, run_id: str) -> Result:
+    async def run_again(self, principal: Principal, run_id: str) -> Result:
         """Queue a new run of the test as it was for this run."""
         _, job = await asyncio.to_thread(self._visible_runs.visible, principal, run_id)
         if job is None:
@@ -58,11 +58,11 @@ class QueueRoutes:
             principal, msgspec.json.decode(job.document, type=Test), job.test_id
         )
 
-    async def stop_run(self, principal: Person, run_id: str) -> Result:
+    async def stop_run(self, principal: Principal, run_id: str) -> Result:
         """Stop a run, and wait up to 5 s for its end. One that has ended stays as it is."""
         return await self._stop(principal, run_id, _STOP_PATIENCE_S)
 
-    async def delete_run(self, principal: Person, run_id: str) -> Deleted:
+    async def delete_run(self, principal: Principal, run_id: str) -> Deleted:
         """Delete a run and its requests. If it has not ended, it is stopped first."""
         if not (await self._stop(principal, run_id, _DELETE_PATIENCE_S)).has_ended:
             raise Conflict(
@@ -73,12 +73,12 @@ class QueueRoutes:
         await asyncio.to_thread(remove, self._context.home, self._runs, run_id, 0.5)
         return Deleted(run_id)
 
-    async def _queue(self, principal: Person, test: Test, test_id: str | None) -> Result:
+    async def _queue(self, principal: Principal, test: Test, test_id: str | None) -> Result:
         result = await asyncio.to_thread(self._add, principal, test, test_id)
         self._dispatcher.wake()
         return result
 
-    def _add(self, principal: Person, test: Test, test_id: str | None) -> Result:
+    def _add(self, principal: Principal, test: Test, test_id: str | None) -> Result:
         settings = planned_settings(test, self._context)
         result = Result(
             id=new_run_id(),
@@ -98,7 +98,7 @@ class QueueRoutes:
             )
         return result
 
-    async def _stop(self, principal: Person, run_id: str, patience_s: float) -> Result:
+    async def _stop(self, principal: Principal, run_id: str, patience_s: float) -> Result:
         deadline = time.monotonic() + patience_s
         result, _ = await asyncio.to_thread(self._visible_runs.visible, principal, run_id)
         if not result.has_ended:

@@ -15,7 +15,7 @@ import psutil
 from tokenrig.config.machine import total_memory
 from tokenrig.config.settings import ConsoleSettings
 from tokenrig.config.values import read_size, shown_size
-from tokenrig.console.context import Site
+from tokenrig.console.context import ConsoleContext
 from tokenrig.console.queue.runner import Prepared, RunSpec
 from tokenrig.loadtest.history import unstarted
 from tokenrig.loadtest.recording.recovery import finish
@@ -75,7 +75,7 @@ class MemoryLimit:
 
 
 class RunProcess:
-    def __init__(self, context: Site, job: Job, folder: RunFolder) -> None:
+    def __init__(self, context: ConsoleContext, job: Job, folder: RunFolder) -> None:
         self._context, self._job, self._folder = context, job, folder
         self._store = RunStore(context.database)
         self._kill_at = float("inf")

@@ -5,7 +5,7 @@ import contextlib
 import msgspec
 
 from tokenrig.config.machine import home_folder
-from tokenrig.console.context import Site
+from tokenrig.console.context import ConsoleContext
 from tokenrig.console.saved_tests.document import Test
 from tokenrig.console.saved_tests.field_labels import reworded
 from tokenrig.console.saved_tests.launch import prepare_launch
@@ -64,5 +64,5 @@ def _plan(run_spec: RunSpec) -> Plan:
         files = folder.path / "files"
         files.mkdir()
         test = msgspec.json.decode(run_spec.test, type=Test)
-        launch = prepare_launch(test, Site(run_spec.setup, home, database), files)
+        launch = prepare_launch(test, ConsoleContext(run_spec.setup, home, database), files)
     return make_plan(launch.options, launch.environment, files)

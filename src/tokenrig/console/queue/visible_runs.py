@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from tokenrig.console.context import Person, Site
+from tokenrig.console.context import ConsoleContext, Principal
 from tokenrig.core.errors import NotFound
-from tokenrig.loadtest.metrics.result_builder import warned
+from tokenrig.loadtest.metrics.result_builder import with_warnings
 from tokenrig.loadtest.recording.recovery import recover
 from tokenrig.loadtest.result import Result
 from tokenrig.loadtest.runner.progress_file import ProgressFile
@@ -29,11 +29,11 @@ class QueuePosition(msgspec.Struct, frozen=True):
 
 
 class VisibleRuns:
-    def __init__(self, context: Site) -> None:
+    def __init__(self, context: ConsoleContext) -> None:
         self._context = context
         self._jobs, self._runs = JobStore(context.database), RunStore(context.database)
 
-    def visible(self, principal: Person, run_id: str) -> RunEntry:
+    def visible(self, principal: Principal, run_id: str) -> RunEntry:
         found = self._jobs.find(RunFilter(run_id=run_id)) if run_id.isprintable() else []
         for run, job in found:
             if principal.may_see(job.owner_id if job else None):
@@ -42,7 +42,7 @@ class VisibleRuns:
 
     def listing(
         self,
-        principal: Person,
+        principal: Principal,
         *,
         test_id: str | None = None,
         status: str | None = None,
@@ -84,4 +84,4 @@ class VisibleRuns:
         else:
             result = read_result(run)
         undelivered = job.undelivered if job else None
-        return RunEntry(warned(result, *(undelivered or "").splitlines()), job)
+        return RunEntry(with_warnings(result, *(undelivered or "").splitlines()), job)

@@ -25,7 +25,7 @@ _CHUNKS_A_REQUEST = 40
 _RETRY_S = 60
 
 
-class Backfill:
+class DigestBackfill:
     """Rebuilds one run at a time, and each only once however many users ask."""
 
     def __init__(self, digests: Digests) -> None:

@@ -7,9 +7,9 @@ from typing import Literal
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from tokenrig.console.context import Person
+from tokenrig.console.context import Principal
 from tokenrig.console.queue.visible_runs import VisibleRuns
-from tokenrig.console.route import Shape
+from tokenrig.console.route import RequestSchema
 from tokenrig.console.runs.export_worker import ExportTask, ExportWorker
 from tokenrig.core.errors import InvalidInput, Unavailable
 from tokenrig.loadtest.result import Result
@@ -26,7 +26,7 @@ FORMATS = {"result": ("json",), "report": ("html",), "requests": _OF_ROWS, "chun
 _MOST_AT_ONCE = 6
 
 
-class ExportQuery(Shape, frozen=True):
+class ExportQuery(RequestSchema, frozen=True):
     what: Literal["result", "report", "requests", "chunks"] = "result"
     # The default is the first format that `FORMATS` lists for `what`.
     format: Literal["json", "html", "csv", "jsonl", "parquet"] | None = None
@@ -37,7 +37,7 @@ class ExportRoutes:
         self._visible_runs = visible_runs
         self._workers: set[ExportWorker] = set()
 
-    async def download(self, principal: Person, run_id: str, query: ExportQuery) -> Response:
+    async def download(self, principal: Principal, run_id: str, query: ExportQuery) -> Response:
         """Download a run's result, its HTML report, or a row for each request or chunk."""
         result, _ = await asyncio.to_thread(self._visible_runs.visible, principal, run_id)
         what, offered = query.what, FORMATS[query.what]

@@ -4,10 +4,10 @@ import importlib.util
 
 import msgspec
 
-from tokenrig.console.context import Person
+from tokenrig.console.context import Principal
 from tokenrig.console.queue.visible_runs import RunEntry, VisibleRuns
 from tokenrig.console.rendering import Page
-from tokenrig.console.runs.digest_backfill import Backfill
+from tokenrig.console.runs.digest_backfill import DigestBackfill
 from tokenrig.console.runs.exports import FORMATS
 from tokenrig.console.runs.live_charts import LiveCharts, live_charts
 from tokenrig.console.runs.paging import LevelIndex, Query
@@ -69,25 +69,29 @@ class Details(msgspec.Struct, frozen=True, kw_only=True):
 
 class OverviewRoutes:
     def __init__(
-        self, visible_runs: VisibleRuns, digests: Digests, live: LiveCharts, backfill: Backfill
+        self,
+        visible_runs: VisibleRuns,
+        digests: Digests,
+        live: LiveCharts,
+        backfill: DigestBackfill,
     ) -> None:
         self._visible_runs, self._digests, self._live = visible_runs, digests, live
         self._backfill = backfill
         self._has_parquet = importlib.util.find_spec("pyarrow") is not None
 
-    def document(self, principal: Person, run_id: str) -> Result:
+    def document(self, principal: Principal, run_id: str) -> Result:
         """Get a run's result document."""
         return self._visible_runs.visible(principal, run_id).result
 
-    def live(self, principal: Person, run_id: str) -> Live:
+    def live(self, principal: Principal, run_id: str) -> Live:
         """Get a run's place in the queue, or its progress and the charts of its current level."""
         return self._live_of(self._visible_runs.visible(principal, run_id))
 
-    def details(self, principal: Person, run_id: str, query: LevelQuery) -> Details:
+    def details(self, principal: Principal, run_id: str, query: LevelQuery) -> Details:
         """Get a run's errors by cause, its trends, and the charts of one level."""
         return self._details(self.document(principal, run_id), query.level)[0]
 
-    def page(self, principal: Person, run_id: str, query: LevelQuery) -> Page:
+    def page(self, principal: Principal, run_id: str, query: LevelQuery) -> Page:
         entry = self._visible_runs.visible(principal, run_id)
         result = with_form_labels(entry)
         details, views = self._details(result, query.level)
@@ -111,7 +115,7 @@ class OverviewRoutes:
         }
         return Page("runs/run.html", variables)
 
-    def live_part(self, principal: Person, run_id: str) -> Page:
+    def live_part(self, principal: Principal, run_id: str) -> Page:
         entry = self._visible_runs.visible(principal, run_id)
         state = self._state(entry.result, self._backfill.pending(entry.result))
         return Page("runs/update.html", {**state, "live": self._live_of(entry)})

@@ -5,7 +5,7 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from tokenrig.console.route import Shape
+from tokenrig.console.route import RequestSchema
 
 PageNumber = Annotated[int, msgspec.Meta(ge=1)]
 PageSize = Annotated[int, msgspec.Meta(ge=1, le=1000)]
@@ -31,7 +31,7 @@ class Paging(msgspec.Struct, frozen=True):
         return (self.page - 1) * self.size
 
 
-class Query(Shape, frozen=True):
+class Query(RequestSchema, frozen=True):
     def link(self, **changes: object) -> str:
         """Returns this query with `changes` as a relative URL, leaving out default values."""
         values = msgspec.structs.asdict(self) | changes

@@ -3,7 +3,7 @@
 import msgspec
 
 from tokenrig.console.queue.visible_runs import QueuePosition, RunEntry, VisibleRuns
-from tokenrig.loadtest.report.page.formatting import span
+from tokenrig.loadtest.report.page.formatting import format_duration
 from tokenrig.loadtest.result import Result, Status
 from tokenrig.loadtest.runner.progress_file import ProgressFile
 
@@ -40,7 +40,7 @@ def _heading(result: Result, progress: ProgressFile) -> str:
     why = " for the endpoint's rate limit" if result.search else ", as the endpoint asked"
     return {
         "preparing": "Getting ready",
-        "waiting": f"Waiting {span(progress.duration_s)}{why}",
+        "waiting": f"Waiting {format_duration(progress.duration_s)}{why}",
         "warmup": f"Warming up at {progress.label}{which}",
         "measuring": f"Measuring at {progress.label}{which}",
         "storing": f"Working out the figures at {progress.label}{which}",
@@ -55,8 +55,8 @@ def _extent(progress: ProgressFile) -> tuple[float | None, str]:
         ended = max(0, progress.started - progress.in_flight)
         shares.append(ended / progress.requests)
         parts.append(f"{ended:,} of {progress.requests:,} requests")
-    parts.append(span(int(progress.elapsed_s)))
+    parts.append(format_duration(int(progress.elapsed_s)))
     if progress.duration_s:
         shares.append(progress.elapsed_s / progress.duration_s)
-        parts[-1] += f" of {span(progress.duration_s)}"
+        parts[-1] += f" of {format_duration(progress.duration_s)}"
     return min(1, max(shares)) if shares else None, " · ".join(parts)

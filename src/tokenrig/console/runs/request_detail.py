@@ -8,7 +8,7 @@ from itertools import islice
 import msgspec
 import numpy
 
-from tokenrig.console.context import Person
+from tokenrig.console.context import Principal
 from tokenrig.console.queue.visible_runs import VisibleRuns
 from tokenrig.console.rendering import Page
 from tokenrig.console.runs.paging import (
@@ -26,7 +26,7 @@ from tokenrig.loadtest.report.page.chart import THIS_RUN, Chart, Series, rounded
 from tokenrig.loadtest.report.page.timelines import thinned_places
 from tokenrig.loadtest.result import Result, describe_load
 from tokenrig.store.records import Record
-from tokenrig.store.requests import Key, RequestStore
+from tokenrig.store.requests import RequestKey, RequestStore
 
 _INLINE_DATA = re.compile(r"(data:[\w.+/\\-]{1,100};base64,)[A-Za-z0-9+/\\=]{200,}")
 _PICTURE = re.compile(r"data:image/(?:png|jpeg|gif|webp);base64,[A-Za-z0-9+/=]+")
@@ -137,11 +137,11 @@ class RequestDetailRoutes:
     def __init__(self, visible_runs: VisibleRuns, store: RequestStore) -> None:
         self._visible_runs, self._store = visible_runs, store
 
-    def detail(self, principal: Person, run_id: str, query: RequestQuery) -> RequestDetail:
+    def detail(self, principal: Principal, run_id: str, query: RequestQuery) -> RequestDetail:
         """Get one request of a run: its body, its reply, its log, and a page of its chunks."""
         return self._detail(self._visible_runs.visible(principal, run_id).result, query)
 
-    def page(self, principal: Person, run_id: str, query: RequestQuery) -> Page:
+    def page(self, principal: Principal, run_id: str, query: RequestQuery) -> Page:
         entry = self._visible_runs.visible(principal, run_id)
         detail = self._detail(entry.result, query)
         row = detail.request
@@ -156,7 +156,7 @@ class RequestDetailRoutes:
         return Page("runs/request.html", variables)
 
     def _detail(self, result: Result, query: RequestQuery) -> RequestDetail:
-        key = Key(query.level, query.warmup, query.number)
+        key = RequestKey(query.level, query.warmup, query.number)
         if (record := self._store.one(result.id, key)) is None:
             raise NotFound("This run has no such request. Levels and requests count from 0.")
         paging = Paging.of(query.page, query.size, len(record.chunks.times_us))

@@ -4,14 +4,14 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from tokenrig.console.context import Person
+from tokenrig.console.context import Principal
 from tokenrig.console.queue.visible_runs import VisibleRuns
 from tokenrig.console.rendering import Page
 from tokenrig.console.runs.paging import LevelIndex, PageNumber, PageSize, Paging, Query
 from tokenrig.console.runs.run_list import summary
 from tokenrig.loadtest.result import Result, describe_load
 from tokenrig.store.records import CANCELLED, OK, Record
-from tokenrig.store.requests import FAILED, RequestStore, Selection
+from tokenrig.store.requests import FAILED, RequestFilter, RequestStore
 
 
 class RequestsQuery(Query, frozen=True):
@@ -67,11 +67,11 @@ class RequestListRoutes:
     def __init__(self, visible_runs: VisibleRuns, store: RequestStore) -> None:
         self._visible_runs, self._store = visible_runs, store
 
-    def listed(self, principal: Person, run_id: str, query: RequestsQuery) -> RequestList:
+    def listed(self, principal: Principal, run_id: str, query: RequestsQuery) -> RequestList:
         """List a run's requests, those of warm-ups included."""
         return self._find(self._visible_runs.visible(principal, run_id).result, query)
 
-    def page(self, principal: Person, run_id: str, query: RequestsQuery) -> Page:
+    def page(self, principal: Principal, run_id: str, query: RequestsQuery) -> Page:
         entry = self._visible_runs.visible(principal, run_id)
         result = entry.result
         outcomes = {OK: "Succeeded", FAILED: "Failed, for any cause", CANCELLED: "Cancelled"}
@@ -88,7 +88,7 @@ class RequestListRoutes:
         return Page("runs/requests.html", variables)
 
     def _find(self, result: Result, query: RequestsQuery) -> RequestList:
-        selection = Selection(result.id, query.level, outcome=query.outcome)
+        selection = RequestFilter(result.id, query.level, outcome=query.outcome)
         paging = Paging.of(query.page, query.size, self._count(result, selection))
         records = self._store.page(
             selection,
@@ -99,7 +99,7 @@ class RequestListRoutes:
         )
         return RequestList(list(map(RequestSummary.of, records)), paging)
 
-    def _count(self, result: Result, selection: Selection) -> int:
+    def _count(self, result: Result, selection: RequestFilter) -> int:
         """Takes the count from the result if it can, since the outcome column has no index."""
         if result.status != "completed" or selection.outcome not in (OK, FAILED, CANCELLED):
             return self._store.count(selection)

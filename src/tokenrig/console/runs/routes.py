@@ -1,9 +1,9 @@
 """The routes that read runs. Those that start, stop and delete them are the queue's."""
 
-from tokenrig.console.context import Site
+from tokenrig.console.context import ConsoleContext
 from tokenrig.console.queue.visible_runs import VisibleRuns
 from tokenrig.console.route import Route
-from tokenrig.console.runs.digest_backfill import Backfill
+from tokenrig.console.runs.digest_backfill import DigestBackfill
 from tokenrig.console.runs.exports import MEDIA_TYPES, ExportRoutes
 from tokenrig.console.runs.live_charts import LiveCharts
 from tokenrig.console.runs.overview import OverviewRoutes
@@ -14,7 +14,7 @@ from tokenrig.loadtest.metrics.digests import Digests
 from tokenrig.store.requests import RequestStore
 
 
-def run_routes(context: Site, backfill: Backfill) -> list[Route]:
+def run_routes(context: ConsoleContext, backfill: DigestBackfill) -> list[Route]:
     visible_runs, store = VisibleRuns(context), RequestStore(context.database)
     listing, requests, request = (
         RunListRoutes(visible_runs),

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import msgspec
 
-from tokenrig.console.context import Person
+from tokenrig.console.context import Principal
 from tokenrig.console.queue.visible_runs import RunEntry, VisibleRuns
 from tokenrig.console.rendering import Page
 from tokenrig.console.runs.paging import PageNumber, PageSize, Paging, Query
@@ -65,7 +65,7 @@ class RunListRoutes:
     def __init__(self, visible_runs: VisibleRuns) -> None:
         self._visible_runs = visible_runs
 
-    def runs(self, principal: Person, query: RunsQuery) -> RunList:
+    def runs(self, principal: Principal, query: RunsQuery) -> RunList:
         """List the runs that you may see, newest first."""
         entries, total = self._visible_runs.listing(
             principal,
@@ -77,7 +77,7 @@ class RunListRoutes:
         )
         return RunList(list(map(summary, entries)), Paging.of(query.page, query.size, total))
 
-    def page(self, principal: Person, query: RunsQuery) -> Page:
+    def page(self, principal: Principal, query: RunsQuery) -> Page:
         visible_runs, found = self._visible_runs, self.runs(principal, query)
         running, _ = visible_runs.listing(principal, status="running", limit=_MOST_RUNNING)
         _, queued = visible_runs.listing(principal, status="queued", limit=0)

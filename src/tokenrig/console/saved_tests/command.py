@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from tokenrig.console.context import Site
+from tokenrig.console.context import ConsoleContext
 from tokenrig.console.saved_tests.document import Test
 from tokenrig.console.saved_tests.launch import bench_options, cluster_for, file_names
 from tokenrig.console.targets.target import KEY_VARIABLE, Target, TargetWithSecrets, with_query
@@ -23,7 +23,7 @@ class Command(msgspec.Struct, frozen=True):
     files: list[str]
 
 
-def command_for(test: Test, target: Target, context: Site) -> Command:
+def command_for(test: Test, target: Target, context: ConsoleContext) -> Command:
     files = file_names(test, UploadStore(context))
     options = bench_options(test, TargetWithSecrets(target), files, cluster_for(test, context))
     command = "tokenrig capacity" if options.by else "tokenrig bench"

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from tokenrig.console.route import Shape
+from tokenrig.console.route import RequestSchema
 from tokenrig.loadtest.capacity.document import By
 from tokenrig.loadtest.result import Arrival
 from tokenrig.loadtest.rows import Endpoint
@@ -25,7 +25,7 @@ SET_ELSEWHERE = {
 }
 
 
-class TestOptions(Shape, frozen=True, kw_only=True, omit_defaults=True):
+class TestOptions(RequestSchema, frozen=True, kw_only=True, omit_defaults=True):
     """Each is the flag of `tokenrig bench` with the same name."""
 
     concurrency: str | int | list[int] | None = None
@@ -66,17 +66,17 @@ class TestOptions(Shape, frozen=True, kw_only=True, omit_defaults=True):
     max: float | None = None
 
 
-class Image(Shape, frozen=True):
+class Image(RequestSchema, frozen=True):
     upload: str
 
 
-class Message(Shape, frozen=True, kw_only=True):
+class Message(RequestSchema, frozen=True, kw_only=True):
     role: Literal["system", "user", "assistant"]
     text: str = ""
     images: Annotated[list[Image], Meta(max_length=32)] = []
 
 
-class Test(Shape, frozen=True, kw_only=True):
+class Test(RequestSchema, frozen=True, kw_only=True):
     name: Annotated[str, Meta(max_length=200)]
     description: Annotated[str, Meta(max_length=5000)] = ""
     # A target's id.

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenrig.console.context import Site
+from tokenrig.console.context import ConsoleContext
 from tokenrig.console.saved_tests.document import Message, Test
 from tokenrig.console.saved_tests.field_labels import errors_on_field
 from tokenrig.console.targets.target import KEY_VARIABLE, TargetWithSecrets
@@ -32,14 +32,14 @@ class Launch(msgspec.Struct, frozen=True):
     folder: str
 
 
-def prepare_launch(test: Test, context: Site, folder: Path) -> Launch:
+def prepare_launch(test: Test, context: ConsoleContext, folder: Path) -> Launch:
     """Blocks while it writes the test's files into `folder`, which must exist."""
     plan, resolved = plan_test(test, context)
     write_files(test, UploadStore(context), folder)
     return Launch(plan.options, resolved.environment(), str(folder))
 
 
-def planned_settings(test: Test, context: Site) -> Settings:
+def planned_settings(test: Test, context: ConsoleContext) -> Settings:
     """Validates the test without reading its files, and returns settings with secrets redacted."""
     plan, _ = plan_test(test, context)
     hide, settings = plan.secrets.hide_in_fields, plan.settings
@@ -47,7 +47,7 @@ def planned_settings(test: Test, context: Site) -> Settings:
 
 
 def plan_test(
-    test: Test, context: Site, folder: Path | None = None
+    test: Test, context: ConsoleContext, folder: Path | None = None
 ) -> tuple[Plan, TargetWithSecrets]:
     with errors_on_field("target"):
         resolved = TargetStore(context).open(test.target)
@@ -57,7 +57,7 @@ def plan_test(
         return make_plan(options, resolved.environment(), folder), resolved
 
 
-def cluster_for(test: Test, context: Site) -> str | None:
+def cluster_for(test: Test, context: ConsoleContext) -> str | None:
     """Returns the Ray cluster to send from. Other nodes can't reach this server's loopback."""
     return None if test.target.startswith(SERVED) else context.setup.ray_address
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
-from tokenrig.console.context import Person, Site
+from tokenrig.console.context import ConsoleContext, Principal
 from tokenrig.console.queue.visible_runs import VisibleRuns
 from tokenrig.console.rendering import Page
-from tokenrig.console.route import Route, Shape
+from tokenrig.console.route import RequestSchema, Route
 from tokenrig.console.saved_tests.command import as_typed, command_for
 from tokenrig.console.saved_tests.document import Test, TestOptions
 from tokenrig.console.saved_tests.field_labels import LABELS
@@ -57,12 +57,12 @@ def _counted(levels: object, noun: str) -> str:
     return f"{text} {noun}{'' if text == '1' else 's'}"
 
 
-class _Start(Shape, frozen=True):
+class _Start(RequestSchema, frozen=True):
     target: str = ""
 
 
 class SavedTestPages:
-    def __init__(self, context: Site) -> None:
+    def __init__(self, context: ConsoleContext) -> None:
         self._context, self._saved_tests, self._visible_runs = (
             context,
             SavedTestStore(context),
@@ -78,7 +78,7 @@ class SavedTestPages:
             Route("GET", "/console/tests/{test_id}/edit", self.edit_page, "user"),
         ]
 
-    def list_page(self, principal: Person) -> Page:
+    def list_page(self, principal: Principal) -> Page:
         targets = {target.id: target for target in self._targets.all()}
         rows = []
         for stored in self._saved_tests.all(principal):
@@ -98,10 +98,10 @@ class SavedTestPages:
     def new_page(self, query: _Start) -> Page:
         return self._form(None, Test(name="", target=query.target, options=_TO_BEGIN_WITH))
 
-    def edit_page(self, principal: Person, test_id: str) -> Page:
+    def edit_page(self, principal: Principal, test_id: str) -> Page:
         return self._form(test_id, self._saved_tests.visible(principal, test_id).value)
 
-    def one_page(self, principal: Person, test_id: str) -> Page:
+    def one_page(self, principal: Principal, test_id: str) -> Page:
         test = self._saved_tests.visible(principal, test_id).value
         target = command = problem = None
         with suppress(NotFound):

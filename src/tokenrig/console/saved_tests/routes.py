@@ -3,7 +3,7 @@
 import msgspec
 from starlette.responses import Response
 
-from tokenrig.console.context import Person, Site
+from tokenrig.console.context import ConsoleContext, Principal
 from tokenrig.console.route import Route
 from tokenrig.console.saved_tests.command import Command, command_for
 from tokenrig.console.saved_tests.document import Test
@@ -28,7 +28,7 @@ class TestList(msgspec.Struct, frozen=True):
 
 
 class SavedTestRoutes:
-    def __init__(self, context: Site) -> None:
+    def __init__(self, context: ConsoleContext) -> None:
         self._context, self._saved_tests = context, SavedTestStore(context)
         self._targets, self._upload_store = TargetStore(context), UploadStore(context)
 
@@ -47,49 +47,49 @@ class SavedTestRoutes:
             Route("GET", f"{one}/messages", self.messages, "user", gives=("application/jsonl",)),
         ]
 
-    def list_tests(self, principal: Person) -> TestList:
+    def list_tests(self, principal: Principal) -> TestList:
         """List your tests, the last changed first. An admin sees everyone's."""
         return TestList(list(map(_saved, self._saved_tests.all(principal))))
 
-    def add_test(self, principal: Person, body: Test) -> SavedTest:
+    def add_test(self, principal: Principal, body: Test) -> SavedTest:
         """Check a test and save it."""
         return _saved(self._saved_tests.add(principal, body))
 
-    def show_test(self, principal: Person, test_id: str) -> SavedTest:
+    def show_test(self, principal: Principal, test_id: str) -> SavedTest:
         """Show a test."""
         return _saved(self._saved_tests.visible(principal, test_id))
 
-    def change_test(self, principal: Person, test_id: str, body: Test) -> SavedTest:
+    def change_test(self, principal: Principal, test_id: str, body: Test) -> SavedTest:
         """Replace a test. Runs that are queued already keep it as it was."""
         return _saved(self._saved_tests.change(principal, test_id, body))
 
-    def delete_test(self, principal: Person, test_id: str) -> SavedTest:
+    def delete_test(self, principal: Principal, test_id: str) -> SavedTest:
         """Delete a test. Its runs are kept."""
         stored = self._saved_tests.visible(principal, test_id)
         self._saved_tests.remove(principal, test_id)
         return _saved(stored)
 
-    def duplicate_test(self, principal: Person, test_id: str) -> SavedTest:
+    def duplicate_test(self, principal: Principal, test_id: str) -> SavedTest:
         """Save a copy of a test as your own."""
         return _saved(self._saved_tests.duplicate(principal, test_id))
 
-    def command_of_test(self, principal: Person, test_id: str) -> Command:
+    def command_of_test(self, principal: Principal, test_id: str) -> Command:
         """Give the `tokenrig bench` command that does the same as a test."""
         return self._command(self._saved_tests.visible(principal, test_id).value)
 
-    def command_of_unsaved(self, principal: Person, body: Test) -> Command:
+    def command_of_unsaved(self, principal: Principal, body: Test) -> Command:
         """Check the fields of a new test and give its command, without saving it."""
         check_fields(body, self._context, principal, None)
         return self._command(body)
 
-    def command_of_change(self, principal: Person, test_id: str, body: Test) -> Command:
+    def command_of_change(self, principal: Principal, test_id: str, body: Test) -> Command:
         """Check the fields of a changed test and give its command, without saving it."""
         check_fields(
             body, self._context, principal, self._saved_tests.visible(principal, test_id).value
         )
         return self._command(body)
 
-    def messages(self, principal: Person, test_id: str) -> Response:
+    def messages(self, principal: Principal, test_id: str) -> Response:
         """Download a test's messages and images, as the dataset that its command reads."""
         test = self._saved_tests.visible(principal, test_id).value
         if not test.messages:

@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenrig.config.machine import usable_cores
-from tokenrig.console.context import Person, Site
+from tokenrig.console.context import ConsoleContext, Principal
 from tokenrig.console.saved_tests.document import Test
 from tokenrig.console.saved_tests.field_labels import errors_on_field
 from tokenrig.console.saved_tests.launch import MESSAGES_FILE, cluster_for, plan_test, write_files
@@ -23,7 +23,9 @@ _MOST_ENTRIES = 100
 _MOST_TEXT_BYTES = 2**20
 
 
-def check_fields(test: Test, context: Site, principal: Person, before: Test | None) -> None:
+def check_fields(
+    test: Test, context: ConsoleContext, principal: Principal, before: Test | None
+) -> None:
     """Reads no files, so it is quick enough to run while the user types."""
     if not test.name.strip():
         raise InvalidInput("Give the test a name.", param="name")
@@ -42,7 +44,7 @@ def check_fields(test: Test, context: Site, principal: Person, before: Test | No
     _check_size(plan_test(test, context)[0].settings)
 
 
-def check_prompt_source(test: Test, context: Site) -> None:
+def check_prompt_source(test: Test, context: ConsoleContext) -> None:
     """Reads the test's files as its run will, but without the tokenizer, which may need a
     download.
     """
@@ -65,7 +67,9 @@ def check_prompt_source(test: Test, context: Site) -> None:
                 raise
 
 
-def _check_permissions(test: Test, context: Site, principal: Person, before: Test | None) -> None:
+def _check_permissions(
+    test: Test, context: ConsoleContext, principal: Principal, before: Test | None
+) -> None:
     options = test.options
     if not principal.admin and options.tokenizer not in (None, before and before.options.tokenizer):
         raise Forbidden(

@@ -76,7 +76,7 @@ async def _negotiate(plan: Plan) -> Exchange:
     turn = Turn([{"role": "user", "content": _PROMPT}])
     bodies = Bodies(settings, plan.target.address)
     draft = bodies.draft(Row((turn,)), turn, turn.messages)
-    negotiation = Negotiation(bodies.dialect, bodies.route, draft.negotiable)
+    negotiation = Negotiation(bodies.quirks, bodies.route, draft.negotiable)
     refused: dict[str, Exchange] = {}
     while True:
         exchange = await _send(plan, msgspec.json.encode(draft.joined(negotiation.body)))

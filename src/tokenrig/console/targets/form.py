@@ -8,7 +8,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from tokenrig.config.values import read_header
-from tokenrig.console.route import Shape
+from tokenrig.console.route import RequestSchema
 from tokenrig.console.targets.target import KEY_VARIABLE, Target, TargetWithSecrets
 from tokenrig.core.errors import InvalidInput
 from tokenrig.loadtest import target as loadtest_target
@@ -31,7 +31,7 @@ _WORDS = {
 }
 
 
-class TargetForm(Shape, frozen=True, kw_only=True):
+class TargetForm(RequestSchema, frozen=True, kw_only=True):
     """A secret that is left out stays, unless the URL's origin changes or `remove` names it."""
 
     name: Annotated[str, Meta(max_length=200)] | None = None

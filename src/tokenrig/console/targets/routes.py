@@ -5,9 +5,9 @@ from collections import Counter
 import msgspec
 from starlette.concurrency import run_in_threadpool
 
-from tokenrig.console.context import Person, Site
+from tokenrig.console.context import ConsoleContext, Principal
 from tokenrig.console.rendering import Page
-from tokenrig.console.route import Route, Shape
+from tokenrig.console.route import RequestSchema, Route
 from tokenrig.console.saved_tests.field_labels import errors_on_field
 from tokenrig.console.saved_tests.test_store import SavedTestStore
 from tokenrig.console.targets.connection_test import (
@@ -40,12 +40,12 @@ class ConnectionTestForm(TargetForm, frozen=True, kw_only=True):
     id: str | None = None
 
 
-class _Notice(Shape, frozen=True):
+class _Notice(RequestSchema, frozen=True):
     dropped: list[Secret] = []
 
 
 class TargetRoutes:
-    def __init__(self, context: Site) -> None:
+    def __init__(self, context: ConsoleContext) -> None:
         self._target_store, self._saved_tests = TargetStore(context), SavedTestStore(context)
 
     def routes(self) -> list[Route]:
@@ -63,7 +63,7 @@ class TargetRoutes:
             Route("POST", f"{one}/try", self.try_target, "user"),
         ]
 
-    def list_page(self, principal: Person, query: _Notice) -> Page:
+    def list_page(self, principal: Principal, query: _Notice) -> Page:
         variables = {"targets": self._target_store.all(), "uses": self._uses(principal)}
         return Page("targets/list.html", variables | {"dropped": query.dropped})
 
@@ -91,7 +91,7 @@ class TargetRoutes:
         saved = self._target_store.save(resolved, target_id)
         return ChangedTarget(**msgspec.structs.asdict(saved), dropped=dropped)
 
-    def delete_target(self, principal: Person, target_id: str) -> DeletedTarget:
+    def delete_target(self, principal: Principal, target_id: str) -> DeletedTarget:
         """Delete a target. Tests that use it, and their runs, are kept."""
         self._target_store.remove(target_id)
         return DeletedTarget(target_id, self._uses(principal)[target_id])
@@ -105,7 +105,7 @@ class TargetRoutes:
         resolved, _ = await run_in_threadpool(self._target_store.preview, body, body.id)
         return await _try(resolved)
 
-    def _uses(self, principal: Person) -> Counter[str]:
+    def _uses(self, principal: Principal) -> Counter[str]:
         return Counter(stored.value.target for stored in self._saved_tests.all(principal))
 
 

@@ -9,7 +9,7 @@ from urllib.parse import quote, urlsplit
 
 import msgspec
 
-from tokenrig.console.context import Site
+from tokenrig.console.context import ConsoleContext
 from tokenrig.console.secret_store import SecretStore
 from tokenrig.console.targets.form import (
     Secret,
@@ -64,7 +64,7 @@ def _models(setup: Setup) -> list[Model]:
 
 
 class TargetStore:
-    def __init__(self, context: Site) -> None:
+    def __init__(self, context: ConsoleContext) -> None:
         self._setup, self._secret_store = context.setup, SecretStore(context.home)
         self._documents = DocumentStore(context.database, tables.targets, StoredTarget)
 

@@ -15,8 +15,8 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from tokenrig.config.values import read_size, shown_size
-from tokenrig.console.context import Person, Site
-from tokenrig.console.route import Route, Shape
+from tokenrig.console.context import ConsoleContext, Principal
+from tokenrig.console.route import RequestSchema, Route
 from tokenrig.console.saved_tests.field_labels import reworded
 from tokenrig.console.saved_tests.validation import MOST_IMAGE_BYTES
 from tokenrig.console.uploads.upload_store import Kind, Upload, UploadStore
@@ -42,7 +42,7 @@ _MOST_GROWTH = 8
 _BYTES = "application/octet-stream"
 
 
-class UploadQuery(Shape, frozen=True, kw_only=True):
+class UploadQuery(RequestSchema, frozen=True, kw_only=True):
     name: Annotated[str, Meta(description="The file's name, whose ending tells its format.")]
     kind: Kind
     # The test's own options, so that the file is checked as the run will read it.
@@ -114,7 +114,7 @@ class SavedUpload(Upload, frozen=True, kw_only=True):
 
 
 class UploadRoutes:
-    def __init__(self, context: Site) -> None:
+    def __init__(self, context: ConsoleContext) -> None:
         self._context, self._upload_store = context, UploadStore(context)
         self._limit = read_size("upload_limit", context.setup.settings.upload_limit)
 
@@ -127,7 +127,7 @@ class UploadRoutes:
         ]
 
     async def add_upload(
-        self, principal: Person, request: Request, query: UploadQuery
+        self, principal: Principal, request: Request, query: UploadQuery
     ) -> SavedUpload:
         """Check and keep a dataset, a trace or an image. It goes a day after its last use."""
         name = file_name(query.name)
@@ -141,11 +141,11 @@ class UploadRoutes:
                 f"The server can't keep {name}: {error.strerror}. An admin must free some space."
             ) from None
 
-    def show_upload(self, principal: Person, upload_id: str) -> SavedUpload:
+    def show_upload(self, principal: Principal, upload_id: str) -> SavedUpload:
         """Show an upload's name, size, rows and warnings."""
         return saved_upload(self._upload_store.visible(principal, upload_id))
 
-    def content(self, principal: Person, upload_id: str) -> Response:
+    def content(self, principal: Principal, upload_id: str) -> Response:
         """Download an upload."""
         upload = self._upload_store.visible(principal, upload_id).value
         how = "inline" if upload.kind == "image" else "attachment"
@@ -171,7 +171,7 @@ class UploadRoutes:
                     raise too_large
                 await run_in_threadpool(file.write, data)
 
-    def _keep(self, path: Path, declared: UploadQuery, principal: Person) -> SavedUpload:
+    def _keep(self, path: Path, declared: UploadQuery, principal: Principal) -> SavedUpload:
         upload = inspect(path, declared, self._limit)
         self._upload_store.sweep()
         return saved_upload(self._upload_store.add(upload, path, principal.id))

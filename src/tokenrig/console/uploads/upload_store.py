@@ -8,7 +8,7 @@ from typing import Literal
 
 import msgspec
 
-from tokenrig.console.context import Person, Site
+from tokenrig.console.context import ConsoleContext, Principal
 from tokenrig.console.saved_tests.document import Test
 from tokenrig.core.errors import NotFound
 from tokenrig.store import tables
@@ -32,7 +32,7 @@ class Upload(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class UploadStore:
-    def __init__(self, context: Site) -> None:
+    def __init__(self, context: ConsoleContext) -> None:
         self._documents = DocumentStore(context.database, tables.uploads, Upload)
         self._tests = DocumentStore(context.database, tables.tests, Test)
         self._parts = UploadParts(context.database)
@@ -46,7 +46,7 @@ class UploadStore:
     def get(self, upload_id: str) -> Upload:
         return self._find(upload_id, None).value
 
-    def visible(self, principal: Person, upload_id: str) -> StoredDocument[Upload]:
+    def visible(self, principal: Principal, upload_id: str) -> StoredDocument[Upload]:
         """A user may see their own uploads, and any that an admin has put into their tests."""
         return self._find(upload_id, principal)
 
@@ -65,7 +65,7 @@ class UploadStore:
         now = time.time()
         self._parts.sweep(now - GRACE_S, now)
 
-    def _find(self, upload_id: str, principal: Person | None) -> StoredDocument[Upload]:
+    def _find(self, upload_id: str, principal: Principal | None) -> StoredDocument[Upload]:
         stored = self._documents.get(upload_id)
         if stored and (
             principal is None
@@ -75,7 +75,7 @@ class UploadStore:
             return stored
         raise NotFound("There is no such upload. Upload the file again.")
 
-    def _in_tests_of(self, principal: Person) -> set[str]:
+    def _in_tests_of(self, principal: Principal) -> set[str]:
         return {
             id for stored in self._tests.owned_by(principal.id) for _, id in stored.value.uploads()
         }

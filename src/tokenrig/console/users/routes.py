@@ -8,9 +8,9 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
-from tokenrig.console.context import Person
+from tokenrig.console.context import Principal
 from tokenrig.console.rendering import Page
-from tokenrig.console.route import Route, Shape
+from tokenrig.console.route import RequestSchema, Route
 from tokenrig.console.router import LOGIN_PAGE
 from tokenrig.console.users.credentials import (
     SHORTEST_PASSWORD,
@@ -28,7 +28,7 @@ _OWN_PAGE = re.compile(r"/(console/(?!login)[\w/.-]*)?(\?[!-~]*)?", re.ASCII)
 _BROWSER_KNOWN_S = 365 * 24 * 3600
 
 
-class Credentials(Shape, frozen=True):
+class Credentials(RequestSchema, frozen=True):
     """A name and a password, or else the server's admin key."""
 
     name: str = ""
@@ -39,10 +39,10 @@ class Credentials(Shape, frozen=True):
 class SignIn(msgspec.Struct, frozen=True):
     token: str
     expires_in_s: float
-    person: Person
+    person: Principal
 
 
-class OwnPassword(Shape, frozen=True):
+class OwnPassword(RequestSchema, frozen=True):
     current: str
     password: str
 
@@ -113,11 +113,13 @@ class LoginRoutes:
         response.delete_cookie(COOKIE, httponly=True)
         return response
 
-    def me(self, principal: Person) -> Person:
+    def me(self, principal: Principal) -> Principal:
         """Tell who is asking."""
         return principal
 
-    def change_password(self, request: Request, principal: Person, body: OwnPassword) -> Person:
+    def change_password(
+        self, request: Request, principal: Principal, body: OwnPassword
+    ) -> Principal:
         """Change your own password, and end your other sessions."""
         if principal.id is None:
             raise Conflict("You are not signed in as a user, so you have no password.")
@@ -129,13 +131,13 @@ class LoginRoutes:
         return principal
 
 
-class NewUser(Shape, frozen=True):
+class NewUser(RequestSchema, frozen=True):
     name: str
     password: str
     admin: bool = False
 
 
-class UserChange(Shape, frozen=True):
+class UserChange(RequestSchema, frozen=True):
     """What is left out stays as it is."""
 
     admin: bool | None = None

@@ -19,7 +19,7 @@ from urllib.parse import urlsplit
 from starlette.requests import Request
 
 from tokenrig.config.settings import seconds
-from tokenrig.console.context import Person, Site
+from tokenrig.console.context import ConsoleContext, Principal
 from tokenrig.console.users.credentials import is_password, plain_name
 from tokenrig.core.errors import Forbidden, Overloaded, Unauthorized
 from tokenrig.server.console_messages import COOKIE, TOKEN_PREFIX
@@ -133,12 +133,12 @@ def _network(address: str) -> str:
 
 class NewSession(NamedTuple):
     token: str
-    principal: Person
+    principal: Principal
     browser_cookie: str
 
 
 class Sessions:
-    def __init__(self, context: Site) -> None:
+    def __init__(self, context: ConsoleContext) -> None:
         self.users = UserStore(context.database, context.home)
         self.lifetime_s = seconds(context.setup.settings.session)
         self._key = context.setup.login_key
@@ -149,10 +149,10 @@ class Sessions:
     def takes_key(self) -> bool:
         return self._key is not None
 
-    def identify(self, request: Request) -> Person:
+    def identify(self, request: Request) -> Principal:
         standing = request.scope["standing"]
         if standing == "admin_key" or (standing == "local" and not self.users.is_closed()):
-            return Person(id=None, name="admin", admin=True)
+            return Principal(id=None, name="admin", admin=True)
         token, in_cookie = _token(request)
         if principal := token and self._principal(token, in_cookie):
             if in_cookie and request.scope["judged_method"] not in ("GET", "HEAD"):
@@ -226,7 +226,7 @@ class Sessions:
         """Ends every session of that user but the one that asks."""
         self.users.set_password(user_id, password_hash, sparing=_digest(_token(request)[0]))
 
-    def _principal(self, token: str, in_cookie: bool) -> Person | None:
+    def _principal(self, token: str, in_cookie: bool) -> Principal | None:
         user = self.users.in_session(_digest(token))
         if user or (self._key and self.users.is_key_session(self._key_digest(token))):
             return _as_principal(user, _csrf_token(token) if in_cookie else None)
@@ -265,10 +265,10 @@ def _known_browser(request: Request, secret: str | None) -> str | None:
     return None
 
 
-def _as_principal(user: User | None, csrf_token: str | None) -> Person:
+def _as_principal(user: User | None, csrf_token: str | None) -> Principal:
     if user is None:
-        return Person(id=None, name=_KEY_HOLDER, admin=True, csrf_token=csrf_token)
-    return Person(id=user.id, name=user.name, admin=user.admin, csrf_token=csrf_token)
+        return Principal(id=None, name=_KEY_HOLDER, admin=True, csrf_token=csrf_token)
+    return Principal(id=user.id, name=user.name, admin=user.admin, csrf_token=csrf_token)
 
 
 def _digest(token: str) -> str:

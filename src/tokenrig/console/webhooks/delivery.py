@@ -6,13 +6,13 @@ import html
 import os
 import re
 import time
-import urllib.request
 from typing import Literal
 from urllib.parse import urlsplit
 
 import msgspec
 
 from tokenrig.console.webhooks.message import Message
+from tokenrig.protocol.network import proxy_url_for
 from tokenrig.protocol.secrets import Secrets
 
 Kind = Literal["feishu", "slack", "json"]
@@ -73,7 +73,6 @@ async def post(kind: Kind, url: str, secret: str | None, message: Message) -> st
     import aiohttp
 
     parts = urlsplit(url)
-    proxies = {} if urllib.request.proxy_bypass(parts.netloc) else urllib.request.getproxies()
     try:
         async with (
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(PATIENCE_S)) as session,
@@ -82,7 +81,7 @@ async def post(kind: Kind, url: str, secret: str | None, message: Message) -> st
                 data=body(kind, message, secret, int(time.time())),
                 headers={"content-type": "application/json", "user-agent": "tokenrig"},
                 allow_redirects=False,
-                proxy=proxies.get(parts.scheme),
+                proxy=proxy_url_for(url, os.environ),
             ) as response,
         ):
             reply = b""

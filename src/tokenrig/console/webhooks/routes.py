@@ -6,9 +6,9 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from tokenrig.console.context import Person, Site
+from tokenrig.console.context import ConsoleContext, Principal
 from tokenrig.console.rendering import Page
-from tokenrig.console.route import Route, Shape
+from tokenrig.console.route import RequestSchema, Route
 from tokenrig.console.webhooks.delivery import TITLES, Kind
 from tokenrig.console.webhooks.message import TEST_MESSAGE
 from tokenrig.console.webhooks.webhook_store import Delivery, Webhook, WebhookStore
@@ -16,7 +16,7 @@ from tokenrig.core.errors import InvalidInput
 from tokenrig.store.documents import StoredDocument
 
 
-class WebhookFields(Shape, frozen=True, kw_only=True):
+class WebhookFields(RequestSchema, frozen=True, kw_only=True):
     name: Annotated[str, Meta(max_length=100)]
     kind: Kind
     url: Annotated[str, Meta(max_length=4096)] | None = None
@@ -37,8 +37,8 @@ class WebhookList(msgspec.Struct, frozen=True):
     webhooks: list[WebhookView]
 
 
-def webhook_routes(context: Site, webhook_store: WebhookStore) -> list[Route]:
-    def page(principal: Person) -> Page:
+def webhook_routes(context: ConsoleContext, webhook_store: WebhookStore) -> list[Route]:
+    def page(principal: Principal) -> Page:
         variables = {"kinds": TITLES, "linked": context.setup.settings.url is not None}
         return Page("webhooks/list.html", {**variables, "webhooks": listing(principal).webhooks})
 
@@ -46,7 +46,7 @@ def webhook_routes(context: Site, webhook_store: WebhookStore) -> list[Route]:
         webhook = _view(webhook_store.get(webhook_id))
         return Page("webhooks/edit.html", {"kinds": TITLES, "webhook": webhook})
 
-    def listing(principal: Person) -> WebhookList:
+    def listing(principal: Principal) -> WebhookList:
         """List the webhooks that a test may notify."""
         return WebhookList([_view(stored, whole=principal.admin) for stored in webhook_store.all()])
 

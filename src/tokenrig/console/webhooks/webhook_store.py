@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec.structs import replace
 
-from tokenrig.console.context import Site
+from tokenrig.console.context import ConsoleContext
 from tokenrig.console.secret_store import SecretStore
 from tokenrig.console.webhooks.delivery import Kind, post
 from tokenrig.console.webhooks.message import Message
@@ -38,7 +38,7 @@ class Webhook(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class WebhookStore:
-    def __init__(self, context: Site) -> None:
+    def __init__(self, context: ConsoleContext) -> None:
         self._documents = DocumentStore(context.database, tables.webhooks, Webhook)
         self._secret_store = SecretStore(context.home)
         self._changing = threading.Lock()

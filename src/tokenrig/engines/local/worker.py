@@ -142,7 +142,7 @@ def open_tokenizer(
 
 def _format_note(tokenizer: PromptTokenizer) -> str:
     try:
-        name, native = tokenizer.dialect.format.name, tokenizer.dialect.native
+        name, native = tokenizer.chat_format.format.name, tokenizer.chat_format.native
     except TokenrigError as error:
         return f"chats will fail: {error.message}"
     return f"tool format {name}, {'from its chat template' if native else 'taught in the prompt'}"

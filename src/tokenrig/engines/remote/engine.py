@@ -26,7 +26,7 @@ from tokenrig.protocol.upstream.bodies import Fields, embedding_body, generation
 from tokenrig.protocol.upstream.changes import NEWER_LIMIT, OLDER_LIMIT
 from tokenrig.protocol.upstream.embeddings import read_vectors
 from tokenrig.protocol.upstream.failures import bad_reply
-from tokenrig.protocol.upstream.negotiation import Dialect, Negotiation
+from tokenrig.protocol.upstream.negotiation import Negotiation, ProviderQuirks
 from tokenrig.protocol.upstream.reader import ReplyReader
 
 _STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
@@ -132,7 +132,7 @@ class RemoteEngine:
         self.upstream = upstream
         self.info = EngineInfo(upstream.engine, upstream.task)
         self.pool = ConnectionPool(upstream)
-        self._known = self._quirks = Dialect.of(
+        self._known = self._quirks = ProviderQuirks.of(
             upstream.address,
             upstream.model,
             upstream.reasoning_model,

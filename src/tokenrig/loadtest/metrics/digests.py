@@ -20,7 +20,7 @@ from tokenrig.loadtest.result import Result
 from tokenrig.store.database import Database, StoreError
 from tokenrig.store.digests import DigestStore
 from tokenrig.store.records import Record, Transcript
-from tokenrig.store.requests import Key, RequestStore, Selection
+from tokenrig.store.requests import RequestFilter, RequestKey, RequestStore
 from tokenrig.store.runs import RunStore
 
 _Columns = dict[str, bytes]
@@ -167,14 +167,14 @@ class Digests:
         """Scans a level that has just ended, and is not in the result yet."""
         expected = 0
         with contextlib.suppress(StoreError):
-            expected = self._requests.count(Selection(result.id, index, warmup=False))
+            expected = self._requests.count(RequestFilter(result.id, index, warmup=False))
         return _scan(result, index, records, expected)
 
     def keep(self, result: Result, index: int, scan: LevelScan) -> dict[str, bytes]:
         """Stores and returns the digest. If it can't be stored, it is made again when needed."""
 
         def transcript(record: Record) -> Transcript | None:
-            whole = self._requests.one(result.id, Key.of(record))
+            whole = self._requests.one(result.id, RequestKey.of(record))
             return whole.transcript if whole else None
 
         samples, level = scan.samples, result.levels[index]

@@ -66,7 +66,7 @@ def _shares_by_time(samples: Samples) -> Floats:
     return numpy.where(elapsed > _STUCK_FACTOR * latencies.max(), 0, shares)
 
 
-class Effort(msgspec.Struct, frozen=True):
+class ClientLoad(msgspec.Struct, frozen=True):
     """The tester's own load during a level. A run that was interrupted has only the defaults."""
 
     lags_ms: Sequence[float] = ()
@@ -75,7 +75,7 @@ class Effort(msgspec.Struct, frozen=True):
     lost_sender: bool = False
 
 
-def summarize(settings: Settings, index: int, samples: Samples, effort: Effort) -> Level:
+def summarize(settings: Settings, index: int, samples: Samples, effort: ClientLoad) -> Level:
     concurrency, rate = settings.loads()[index]
     ok, counts, duration = samples.ok, samples.outcomes.counts, samples.duration_s
     slos = read_slos(settings.slo)
@@ -158,7 +158,7 @@ def _per_period(
     return PerPeriod(*map(distribution, [*series, sums["active_users"] / seconds]))
 
 
-def _client(samples: Samples, effort: Effort) -> Client:
+def _client(samples: Samples, effort: ClientLoad) -> Client:
     every, duration = samples.every, samples.duration_s
     gaps, counts = samples.gaps.milliseconds()
     chunks = defined(samples.ok["chunk_count"]).sum()

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from tokenrig.loadtest.exchange import CLIENT_RESOURCES
 from tokenrig.loadtest.failure_remedies import LOST_SENDER, remedy_for_saturation, remedy_under_load
 from tokenrig.loadtest.metrics.client_saturation import tolerated_delay_ms
-from tokenrig.loadtest.metrics.level import Effort, summarize
+from tokenrig.loadtest.metrics.level import ClientLoad, summarize
 from tokenrig.loadtest.metrics.samples import Outcomes, Samples
 from tokenrig.loadtest.metrics.slo_check import empty_replies
 from tokenrig.loadtest.model_names import listed, other_models
@@ -138,11 +138,11 @@ def load_warnings(settings: Settings, level: Level, *, cut_short: bool) -> Itera
         )
 
 
-def warned(result: Result, *warnings: str) -> Result:
+def with_warnings(result: Result, *warnings: str) -> Result:
     return replace(result, warnings=[*result.warnings, *warnings])
 
 
-def with_level(result: Result, samples: Samples, effort: Effort, *, cut_short: bool) -> Result:
+def with_level(result: Result, samples: Samples, effort: ClientLoad, *, cut_short: bool) -> Result:
     """Adds a level and its warnings to the result, unless the level sent nothing."""
     if not (samples.outcomes.counts.total or samples.warmup.counts.total):
         return result
@@ -174,7 +174,7 @@ def with_level(result: Result, samples: Samples, effort: Effort, *, cut_short: b
     return replace(result, levels=[*result.levels, level], warnings=warnings)
 
 
-def closed(result: Result, status: Status, error: str | None, *, ended_at: str | None) -> Result:
+def finalized(result: Result, status: Status, error: str | None, *, ended_at: str | None) -> Result:
     """Gives the result its final status, its SLO verdict and the warnings about the whole run."""
     verdicts = [verdict.met for level in result.levels for verdict in level.slos]
     # A run that was cut short, or lost part of its load, can miss its SLOs but not meet them.
@@ -195,7 +195,7 @@ def closed(result: Result, status: Status, error: str | None, *, ended_at: str |
         )
         result = replace(result, warnings=[named, *result.warnings])
     return replace(
-        warned(result, *run_warnings(result.settings, levels)),
+        with_warnings(result, *run_warnings(result.settings, levels)),
         status=status,
         error=error,
         ended_at=ended_at,

@@ -22,9 +22,9 @@ from tokenrig.loadtest.recording.spool import (
     read_spool,
     segments,
 )
-from tokenrig.store.database import StoreAway, StoreBusy
+from tokenrig.store.database import StoreBusy, StoreUnavailable
 from tokenrig.store.records import CANCELLED, OK, Record
-from tokenrig.store.requests import Key
+from tokenrig.store.requests import RequestKey
 from tokenrig.store.runs import RunStore
 
 log = logging.getLogger("tokenrig")
@@ -53,13 +53,13 @@ class Outage:
         while True:
             try:
                 step()
-            except StoreAway as error:
+            except StoreUnavailable as error:
                 self.wait(error)
             else:
                 self.end()
                 return
 
-    def wait(self, error: StoreAway) -> None:
+    def wait(self, error: StoreUnavailable) -> None:
         """A moment, or raises the error if it has lasted too long."""
         if self._began is None:
             self._began = time.monotonic()
@@ -119,7 +119,7 @@ class Recorder:
         self.saved_at = time.monotonic()
         self._outage = outage or Outage()
         # Past the cursor, but perhaps in the store: the answer to their commit was lost.
-        self._in_doubt: set[Key] = set()
+        self._in_doubt: set[RequestKey] = set()
 
     def catch_up(self, called_off: Callable[[], bool] = lambda: False) -> None:
         """What is not stored, because of an error or of `called_off`, stays in the spool."""
@@ -141,7 +141,7 @@ class Recorder:
     def records(self, level: int | None, *, transcripts: bool = False) -> Iterator[Record]:
         """Those that the store could not take come last."""
         for record in self._in_store(level, transcripts):
-            if not (self._in_doubt and Key.of(record) in self._in_doubt):
+            if not (self._in_doubt and RequestKey.of(record) in self._in_doubt):
                 yield record
         for sent in read_spool(self.folder, dict(self._stored)):
             if level in (None, sent.level):
@@ -155,7 +155,7 @@ class Recorder:
                 for last in rest:
                     self._outage.end()
                     yield last
-            except StoreAway as error:
+            except StoreUnavailable as error:
                 self._outage.wait(error)
             else:
                 self._outage.end()
@@ -164,11 +164,11 @@ class Recorder:
     def _save(self, batch: list[Record], cursor: Cursor, earliest: int) -> None:
         try:
             self._store.add_requests(self._run_id, batch, msgspec.json.encode(cursor).decode())
-        except StoreAway:
-            self._in_doubt.update(map(Key.of, batch))
+        except StoreUnavailable:
+            self._in_doubt.update(map(RequestKey.of, batch))
             raise
         if self._in_doubt:
-            self._in_doubt.difference_update(map(Key.of, batch))
+            self._in_doubt.difference_update(map(RequestKey.of, batch))
         self._stored, self.saved_at = dict(cursor), time.monotonic()
         discard_before(self.folder, cursor)
         for record in batch:

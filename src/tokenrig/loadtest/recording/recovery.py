@@ -11,8 +11,8 @@ import msgspec
 
 from tokenrig.core.errors import TokenrigError
 from tokenrig.loadtest.metrics.definitions import RATES
-from tokenrig.loadtest.metrics.level import Effort, summarize
-from tokenrig.loadtest.metrics.result_builder import closed, warned, with_level
+from tokenrig.loadtest.metrics.level import ClientLoad, summarize
+from tokenrig.loadtest.metrics.result_builder import finalized, with_level, with_warnings
 from tokenrig.loadtest.metrics.samples import Samples
 from tokenrig.loadtest.recording.measurement import Yardstick
 from tokenrig.loadtest.recording.recorder import Recorder
@@ -55,7 +55,7 @@ def _recover(home: Path, store: RunStore, run: StoredRun) -> Result:
             # The home is full or read-only, so the end can be worked out but not stored.
             records = functools.partial(store.records, run.id)
             result = _with_last_levels(Result.from_json(run.document), records)
-            return closed(result, "interrupted", _CAUSE, ended_at=None)
+            return finalized(result, "interrupted", _CAUSE, ended_at=None)
     if folder is None:
         return Result.from_json(run.document)
     with contextlib.closing(folder):
@@ -106,7 +106,7 @@ def finish(folder: RunFolder, store: RunStore, run: StoredRun) -> Result:
         store.set_result(run.id, result.status, result.to_json())
     except StoreError as error:
         waiting = f"Part of the run waits in {folder.path} until it can be stored. {error}"
-        return warned(_ended(result, recorder, folder), waiting)
+        return with_warnings(_ended(result, recorder, folder), waiting)
     folder.delete()
     return result
 
@@ -116,19 +116,19 @@ def _ended(result: Result, recorder: Recorder, folder: RunFolder) -> Result:
         return result
     result = _with_last_levels(result, recorder.records)
     if folder.read_note(STOP_NOTE) is not None:
-        return closed(result, "stopped", None, ended_at=None)
-    return closed(result, "interrupted", folder.read_note(CAUSE_NOTE) or _CAUSE, ended_at=None)
+        return finalized(result, "stopped", None, ended_at=None)
+    return finalized(result, "interrupted", folder.read_note(CAUSE_NOTE) or _CAUSE, ended_at=None)
 
 
 def _with_last_levels(result: Result, records: Callable[[int], Iterable[Record]]) -> Result:
     for index in range(len(result.levels), len(result.settings.loads())):
         samples = Samples(records(index))
-        result = with_level(result, samples, Effort(), cut_short=True)
+        result = with_level(result, samples, ClientLoad(), cut_short=True)
         if len(result.levels) == index:
             break
         if samples.outcomes.ok:
             result = _with_true_rates(result, index, samples, records(index))
-    return warned(result, _UNWATCHED)
+    return with_warnings(result, _UNWATCHED)
 
 
 def _with_true_rates(
@@ -144,7 +144,7 @@ def _with_true_rates(
     known = Samples(_as_stopped(r, until_s) for r in records if r.start_s < until_s)
     if not known.outcomes.ok:
         return result
-    as_if_stopped = summarize(result.settings, index, known, Effort())
+    as_if_stopped = summarize(result.settings, index, known, ClientLoad())
     rates = {metric.name: metric.of(as_if_stopped) for metric in RATES}
     level = msgspec.structs.replace(result.levels[index], **rates)
     return msgspec.structs.replace(result, levels=[*result.levels[:index], level])

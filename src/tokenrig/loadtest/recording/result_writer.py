@@ -11,7 +11,7 @@ from tokenrig.loadtest.recording.measurement import Yardstick
 from tokenrig.loadtest.recording.recorder import Outage, Recorder
 from tokenrig.loadtest.result import Result
 from tokenrig.loadtest.run_folder import CAUSE_NOTE, PID_NOTE, RESULT_NOTE, STOP_NOTE, RunFolder
-from tokenrig.store.database import Database, StoreAway, StoreBusy, StoreError
+from tokenrig.store.database import Database, StoreBusy, StoreError, StoreUnavailable
 from tokenrig.store.runs import RunStore
 
 _LOOK_S = 0.2
@@ -104,10 +104,10 @@ class ResultWriter:
             return
         try:
             self._outage.outlast(write)
-        except StoreAway as error:
+        except StoreUnavailable as error:
             # A level's figures are read from the store, so the run can't go on.
             self._folder.leave_note(CAUSE_NOTE, f"The database was away for over {_OUTAGE_S} s.")
-            raise StoreAway(
+            raise StoreUnavailable(
                 f"Run {self._run_id} waits in {self._folder.path} until it can be stored. {error}"
             ) from None
         except StoreBusy:

@@ -35,7 +35,7 @@ from tokenrig.protocol.upstream.changes import (
     with_limit,
     without,
 )
-from tokenrig.protocol.upstream.negotiation import Dialect, Negotiation
+from tokenrig.protocol.upstream.negotiation import Negotiation, ProviderQuirks
 
 # OpenAI's Responses API takes no lower limit.
 PROBE_TOKENS = 16
@@ -77,7 +77,7 @@ def probes_for(bodies: Bodies, rows: Iterable[Row]) -> list[Draft]:
 def possible_changes(route: str, draft: Draft, *, reasoning: bool = True) -> tuple[str, ...]:
     """Only a model that may be `reasoning` can need an effort beside tools."""
     names = _CHANGE_NAMES if reasoning else _CHANGE_NAMES - {NO_EFFORT}
-    return tuple(Dialect(needed=names).describe(route, draft.negotiable))
+    return tuple(ProviderQuirks(needed=names).describe(route, draft.negotiable))
 
 
 def _outline(row: Row) -> Hashable:
@@ -165,7 +165,7 @@ class Prober:
             must_stop,
         )
         self._folder, self._bodies = folder, Bodies(settings, plan.target.address)
-        self._route, self.dialect = self._bodies.route, self._bodies.dialect
+        self._route, self.quirks = self._bodies.route, self._bodies.quirks
         self._has_probed = False
         self._budget: TokenBudget | None = None
         # From a probe's first refusal to the one that no spelling got past.
@@ -184,16 +184,18 @@ class Prober:
 
     @property
     def requests_differ(self) -> bool:
-        route, reasoning = self._route, self.dialect.reasoning
+        route, reasoning = self._route, self.quirks.reasoning
         return len({possible_changes(route, p, reasoning=reasoning) for p in self._probes}) > 1
 
     def adjustments(self) -> list[str]:
         """What is changed in the requests, but for what `--reasoning-model` itself asks for."""
-        asked = Dialect(needed=frozenset([OLDER_LIMIT] if self._settings.reasoning_model else []))
+        asked = ProviderQuirks(
+            needed=frozenset([OLDER_LIMIT] if self._settings.reasoning_model else [])
+        )
         clauses = (
             clause
             for probe in self._probes
-            for clause in self.dialect.describe(self._route, probe.negotiable)
+            for clause in self.quirks.describe(self._route, probe.negotiable)
             if clause not in asked.describe(self._route, probe.negotiable)
         )
         return list(dict.fromkeys(clauses))
@@ -218,10 +220,10 @@ class Prober:
 
     def _learn_from(self, probe: Draft) -> bool:
         """Says whether the server is in a state to answer more probes."""
-        known = self.dialect
+        known = self.quirks
         for _ in range(_MOST_ROUNDS):
             negotiation = Negotiation(known, self._route, probe.negotiable)
-            refusals: dict[str, tuple[Failed, Dialect]] = {}
+            refusals: dict[str, tuple[Failed, ProviderQuirks]] = {}
             while True:
                 exchange = self._send(msgspec.json.encode(probe.joined(negotiation.body)))
                 reply = Reply(exchange, self._settings.endpoint)
@@ -235,9 +237,9 @@ class Prober:
                     # The changes that the server named are kept, so that a load which is tried
                     # all the same meets the refusal that matters.
                     first, _ = next(iter(refusals.values()))
-                    self._dead_ends[first], self.dialect = refusals[negotiation.error.message]
+                    self._dead_ends[first], self.quirks = refusals[negotiation.error.message]
                     return True
-            self.dialect = negotiation.learnt(negotiation.as_sent())
+            self.quirks = negotiation.learnt(negotiation.as_sent())
             learnt = negotiation.learnt(known)
             # After several tries, some changes may have been needless. Another round drops them.
             proved = learnt.spell(self._route, probe.negotiable) == negotiation.body

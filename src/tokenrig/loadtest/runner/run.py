@@ -63,11 +63,13 @@ class Run:
         self._watcher.run_began(self._result.id)
         self._adjusted()
         self._levels()
-        from tokenrig.loadtest.metrics.result_builder import closed, warned
+        from tokenrig.loadtest.metrics.result_builder import finalized, with_warnings
 
-        result = closed(warned(self._result, *self._last_words()), *self._ending(), ended_at=now())
+        result = finalized(
+            with_warnings(self._result, *self._last_words()), *self._ending(), ended_at=now()
+        )
         unstored = self._result_writer.finish(result)
-        return warned(result, unstored) if unstored else result
+        return with_warnings(result, unstored) if unstored else result
 
     def _levels(self) -> None:
         for level in range(len(self._settings.loads())):
@@ -107,8 +109,8 @@ class Run:
             result_writer.catch_up()
         # Not imported sooner, so that the first request isn't kept waiting for numpy.
         from tokenrig.loadtest.metrics.digests import Digests
-        from tokenrig.loadtest.metrics.level import Effort
-        from tokenrig.loadtest.metrics.result_builder import warned, with_level
+        from tokenrig.loadtest.metrics.level import ClientLoad
+        from tokenrig.loadtest.metrics.result_builder import with_level, with_warnings
 
         digests = Digests(result_writer.database)
         reading = digests.read(self._result, level, result_writer.recorder.records(level))
@@ -116,11 +118,11 @@ class Run:
         starts = samples.every["start_s"]
         self._sending_s = float(starts.max() - starts.min()) if len(starts) else 0
         recording_lag_s = result_writer.recorder.tally.recording_lag_s
-        effort = Effort(stages.lags_ms, stages.cpu_share, recording_lag_s, stages.lost_load)
+        effort = ClientLoad(stages.lags_ms, stages.cpu_share, recording_lag_s, stages.lost_load)
         cut_short = stages.left_early or stages.lost_load or not stages.may_go_on
-        self._result, stages.losses = warned(self._result, *stages.losses), []
+        self._result, stages.losses = with_warnings(self._result, *stages.losses), []
         self._result = with_level(
-            self._result, samples, effort if measured else Effort(), cut_short=cut_short
+            self._result, samples, effort if measured else ClientLoad(), cut_short=cut_short
         )
         if len(self._result.levels) > level:
             self._review(level, samples)

@@ -146,7 +146,7 @@ class Stages:
                 trusted=self._trusted,
                 most_levels=self._most_levels,
                 tell_pending=self._early_stop is not None,
-                dialect=self._prober.dialect,
+                quirks=self._prober.quirks,
                 may_restart=not (self._trusted or self._has_restarted) and self._prober.can_learn,
             )
             self._worker_pool.tell(sender, order)

@@ -210,7 +210,7 @@ def make_load(
     script = Script(
         settings, synthetic, dataset_cache, stage.level, stage.first_place, stage.first_row
     )
-    supply = Supply(script, Bodies(settings, setup.route.address, stage.dialect), share.numbers())
+    supply = Supply(script, Bodies(settings, setup.route.address, stage.quirks), share.numbers())
     seed = f"{settings.seed}/{stage.level}/{stage.warmup}"
     thinking = Thinking(settings.think_time_s, f"{seed}/{share.sender}")
     if stage.warmup:

@@ -10,7 +10,7 @@ from tokenrig.loadtest.network import Route
 from tokenrig.loadtest.recording.reply_reader import Failed
 from tokenrig.loadtest.rows import Endpoint
 from tokenrig.protocol.secrets import Secrets
-from tokenrig.protocol.upstream.negotiation import Dialect
+from tokenrig.protocol.upstream.negotiation import ProviderQuirks
 
 
 class Share(msgspec.Struct, frozen=True):
@@ -100,7 +100,7 @@ class Prepare(_Message, frozen=True):
     most_levels: int = 1
     tell_pending: bool = False
     # Without one, requests are spelt by what is known of the provider beforehand.
-    dialect: Dialect | None = None
+    quirks: ProviderQuirks | None = None
     # Whether the stage starts again in another spelling if its first requests are refused.
     may_restart: bool = False
 

@@ -24,7 +24,7 @@ from tokenrig.loadtest.sender.connection import Timeouts
 from tokenrig.loadtest.sender.dialer import Dialer, Pool
 from tokenrig.loadtest.sender.first_requests import FirstRequests
 from tokenrig.loadtest.sender.load_loops import make_load, sleep_until
-from tokenrig.loadtest.sender.refusals import Trial
+from tokenrig.loadtest.sender.refusals import RefusalCheck
 from tokenrig.loadtest.sender.sender import Echoer, Sender
 from tokenrig.loadtest.workload.dataset_cache import DatasetCacheCopy, DatasetCacheFolder
 from tokenrig.process.channel import Channel, FrameReader, frame
@@ -242,7 +242,9 @@ class _Post:
 
     def _begin(self, stage: messages.Prepare) -> None:
         echoer = Echoer(self._tell) if self._setup.echo else None
-        trial = self._trial = Trial(self._tell, passed=stage.trusted, endpoint=self._setup.endpoint)
+        trial = self._trial = RefusalCheck(
+            self._tell, passed=stage.trusted, endpoint=self._setup.endpoint
+        )
 
         def keep(sent: Sent) -> None:
             trial.ended(sent.number, sent.exchange)

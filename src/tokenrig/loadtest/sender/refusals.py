@@ -36,7 +36,7 @@ def pause_after(exchange: Exchange) -> float:
     return _USUAL_PAUSE_S if asked is None else asked
 
 
-class Trial:
+class RefusalCheck:
     """Tells a wrong URL, key or model from an overloaded server.
 
     It sends a `Doubt` if requests are refused for a lasting reason before any was accepted.

@@ -10,7 +10,7 @@ from tokenrig.loadtest.sender.connection import Connection
 from tokenrig.loadtest.sender.dialer import Pool
 from tokenrig.loadtest.sender.first_requests import FirstRequests
 from tokenrig.loadtest.sender.messages import Echo, Pending, Prepare, Pulse, Setup
-from tokenrig.loadtest.sender.refusals import Trial
+from tokenrig.loadtest.sender.refusals import RefusalCheck
 from tokenrig.loadtest.sender.token_budget import TokenBudget
 from tokenrig.loadtest.workload.conversation import Conversation
 
@@ -78,7 +78,7 @@ class Sender:
         setup: Setup,
         stage: Prepare,
         pool: Pool,
-        trial: Trial,
+        trial: RefusalCheck,
         opening: FirstRequests,
         echoer: Echoer | None,
     ) -> None:

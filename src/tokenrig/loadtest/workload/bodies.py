@@ -10,7 +10,7 @@ from tokenrig.loadtest.target import ROUTES
 from tokenrig.loadtest.workload.translation import TRANSLATIONS
 from tokenrig.protocol.upstream import providers
 from tokenrig.protocol.upstream.changes import NEWER_LIMIT, OLDER_LIMIT, Fields, without
-from tokenrig.protocol.upstream.negotiation import Dialect
+from tokenrig.protocol.upstream.negotiation import ProviderQuirks
 from tokenrig.protocol.urls import ApiAddress
 
 
@@ -19,15 +19,15 @@ def is_reasoning_model(settings: Settings) -> bool:
     return settings.reasoning_model or (can_reason and providers.is_reasoning_name(settings.model))
 
 
-def known_dialect(settings: Settings, address: ApiAddress) -> Dialect:
+def known_quirks(settings: Settings, address: ApiAddress) -> ProviderQuirks:
     """What is known of the server before it has refused anything."""
-    return Dialect.of(address, settings.model, settings.reasoning_model or None)
+    return ProviderQuirks.of(address, settings.model, settings.reasoning_model or None)
 
 
 class Draft(NamedTuple):
     """A request before it is spelt for its server."""
 
-    # A dialect may change these: our own additions, and what a dataset's row holds.
+    # A quirks may change these: our own additions, and what a dataset's row holds.
     negotiable: Fields
     # The user asked for these, so they are sent as they are. None removes a field.
     fixed: Fields
@@ -40,11 +40,11 @@ class Bodies:
     """A row's own fields give way to options that were given, and those to `--extra`."""
 
     def __init__(
-        self, settings: Settings, address: ApiAddress, dialect: Dialect | None = None
+        self, settings: Settings, address: ApiAddress, quirks: ProviderQuirks | None = None
     ) -> None:
         self._settings = settings
         self.endpoint, self.route = settings.endpoint, ROUTES[settings.endpoint]
-        self.dialect = dialect or known_dialect(settings, address)
+        self.quirks = quirks or known_quirks(settings, address)
         self._translate = TRANSLATIONS.get(settings.endpoint)
         self._limits: tuple[str, ...] = (NEWER_LIMIT, OLDER_LIMIT)
         if settings.endpoint == "responses":
@@ -72,7 +72,7 @@ class Bodies:
     ) -> tuple[bytes, int | None]:
         """Also gives the most output tokens that it asks for, in all its choices."""
         draft = self.draft(row, turn, messages)
-        fields = draft.joined(self.dialect.spell(self.route, draft.negotiable))
+        fields = draft.joined(self.quirks.spell(self.route, draft.negotiable))
         limit = fields.get(self._limits[0]) or fields.get(self._limits[-1])
         choices = fields.get("n")
         asked = limit * (choices if type(choices) is int else 1) if type(limit) is int else 0
@@ -91,7 +91,7 @@ class Bodies:
         merged = _merged(own, self._fixed)
         fixed = {name: merged[name] for name in self._fixed}
         negotiable = {n: value for n, value in without(fixed, own).items() if value is not None}
-        # Some models need an effort beside tools, so a dialect must see whether there are either.
+        # Some models need an effort beside tools, so a quirks must see whether there are either.
         if fixed.get("tools"):
             negotiable["tools"] = [{}]
         if "reasoning_effort" in fixed:

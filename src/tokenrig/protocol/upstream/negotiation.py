@@ -60,7 +60,7 @@ _PROMPTS_COUNT = re.compile(
 )
 
 
-class Dialect(msgspec.Struct, frozen=True, omit_defaults=True):
+class ProviderQuirks(msgspec.Struct, frozen=True, omit_defaults=True):
     """What is known about the requests that one model at one remote accepts.
 
     msgspec can store it or send it to another process.
@@ -90,7 +90,7 @@ class Dialect(msgspec.Struct, frozen=True, omit_defaults=True):
         reasoning: bool | None = None,
         *,
         azure: bool = False,
-    ) -> "Dialect":
+    ) -> "ProviderQuirks":
         """What is known before any request. If `reasoning` is None, the model's name decides."""
         both_limits = reasoning is None and (azure or providers.is_openai(address))
         reasoning = providers.is_reasoning_name(model) if reasoning is None else reasoning
@@ -125,7 +125,7 @@ class _Spelling(NamedTuple):
 
 
 def _spell(
-    quirks: Dialect,
+    quirks: ProviderQuirks,
     route: str,
     body: Fields,
     preferences: Collection[str],
@@ -189,7 +189,7 @@ class Negotiation:
     error: TokenrigError
 
     def __init__(
-        self, quirks: Dialect, route: str, body: Fields, preferences: Collection[str] = ()
+        self, quirks: ProviderQuirks, route: str, body: Fields, preferences: Collection[str] = ()
     ) -> None:
         self._quirks = quirks
         self._route, self._given, self._preferences = route, body, preferences
@@ -243,7 +243,7 @@ class Negotiation:
             self._respell()
         return found
 
-    def learnt(self, quirks: Dialect) -> Dialect:
+    def learnt(self, quirks: ProviderQuirks) -> ProviderQuirks:
         """Adds to `quirks` what the success of `body` proves for other requests."""
         taken = {case or change.name for change, case in self._spelling.options}
         needless = quirks.needless | taken
@@ -278,7 +278,7 @@ class Negotiation:
             inferred=(quirks.inferred - self._undone) | proved,
         )
 
-    def as_sent(self) -> Dialect:
+    def as_sent(self) -> ProviderQuirks:
         """The quirks with every change of `body`, proved or not, for requests that are alike."""
         names = {change.name for step in self._steps for change, _ in step.options}
         named = {step.options[0].change.name for step in self._steps if step.named}

@@ -33,8 +33,8 @@ def template_environment(*more_folders: Path) -> jinja2.Environment:
         measured_model=measured_model, metrics=definitions, STATISTICS=STATISTICS
     )
     environment.filters.update(
-        figure=formatting.figure,
-        span=formatting.span,
+        number=formatting.format_number,
+        span=formatting.format_duration,
         moment=formatting.moment,
         clipped=formatting.clipped,
     )

@@ -6,7 +6,13 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from tokenrig.loadtest.metrics.definitions import LATENCY, PAGE_TIMES, RATES, TPOT, TTFT
-from tokenrig.loadtest.report.page.formatting import DASH, clipped, figure, percent, span
+from tokenrig.loadtest.report.page.formatting import (
+    DASH,
+    clipped,
+    format_duration,
+    format_number,
+    percent,
+)
 from tokenrig.loadtest.report.page.trends import in_order_of_load, throughput
 from tokenrig.loadtest.result import Counts, Distribution, Level, Result, Settings
 
@@ -76,11 +82,13 @@ def headlines(result: Result) -> Iterator[Headline]:
             title = "Highest throughput" if highest else "Throughput levels off at"
         caveat = ", where the tester was a limit" if best.client.limited else ""
         remark = f"{rate_metric.label.lower()} at {best.label}{caveat}"
-        yield Headline(title, figure(rate_metric.of(best)), remark)
+        yield Headline(title, format_number(rate_metric.of(best)), remark)
         for metric in (TTFT, TPOT if TPOT.of(best) else LATENCY):
             if times := metric.of(best):
-                remark = f"at {best.label}, with a p95 of {figure(times.p95, ' ms')}"
-                yield Headline(f"Median {metric.short_label}", figure(times.p50, " ms"), remark)
+                remark = f"at {best.label}, with a p95 of {format_number(times.p95, ' ms')}"
+                yield Headline(
+                    f"Median {metric.short_label}", format_number(times.p50, " ms"), remark
+                )
     if result.search:
         return
     failed = sum(level.requests.failed for level in result.levels)
@@ -112,18 +120,18 @@ def distributions(level: Level) -> Iterator[tuple[str, list[tuple[str, Distribut
 def totals(level: Level) -> dict[str, str]:
     reasons = ", ".join(f"{reason}: {count:,}" for reason, count in level.finish_reasons.items())
     return {
-        "Duration": span(level.duration_s),
+        "Duration": format_duration(level.duration_s),
         "Requests": _counts(level.requests),
         "Warm-up requests": _counts(level.warmup_requests),
         "Finish reasons": clipped(reasons, _LONGEST_REASONS),
-        **{metric.long_label: figure(metric.of(level)) for metric in RATES},
-        "Input tokens": figure(level.input_tokens),
-        "Cached input tokens": figure(level.cached_tokens),
-        "Output tokens": figure(level.output_tokens),
-        "Reasoning tokens": figure(level.reasoning_tokens),
+        **{metric.long_label: format_number(metric.of(level)) for metric in RATES},
+        "Input tokens": format_number(level.input_tokens),
+        "Cached input tokens": format_number(level.cached_tokens),
+        "Output tokens": format_number(level.output_tokens),
+        "Reasoning tokens": format_number(level.reasoning_tokens),
         "Tokens counted from": level.token_source or DASH,
-        "Characters": figure(level.characters),
-        "Chunks": figure(level.chunks),
+        "Characters": format_number(level.characters),
+        "Chunks": format_number(level.chunks),
     }
 
 
@@ -131,13 +139,13 @@ def client_stats(level: Level) -> dict[str, str]:
     client = level.client
     return {
         "Was a limit": f"yes: {client.reason}" if client.limited else "no",
-        "Most requests in flight": figure(client.peak_in_flight),
-        "Mean requests in flight": figure(client.mean_in_flight),
-        "Requests scheduled a second": figure(client.scheduled_per_s),
-        "Requests sent a second": figure(client.sent_per_s),
+        "Most requests in flight": format_number(client.peak_in_flight),
+        "Mean requests in flight": format_number(client.mean_in_flight),
+        "Requests scheduled a second": format_number(client.scheduled_per_s),
+        "Requests sent a second": format_number(client.sent_per_s),
         "Chunks that came merged": percent(client.merged_share),
         "Busiest sender's use of a core": percent(client.cpu_share),
-        "Longest wait to be stored": span(client.recording_lag_s),
+        "Longest wait to be stored": format_duration(client.recording_lag_s),
     }
 
 

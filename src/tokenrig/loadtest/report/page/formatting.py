@@ -7,7 +7,7 @@ from tokenrig.loadtest.result import Level
 DASH = "–"
 
 
-def figure(value: float | None, unit: str = "") -> str:
+def format_number(value: float | None, unit: str = "") -> str:
     """Three significant digits, or the whole number if it has more."""
     if value is None:
         return DASH
@@ -22,13 +22,17 @@ def figure(value: float | None, unit: str = "") -> str:
 
 
 def percent(share: float | None) -> str:
-    return figure(None if share is None else 100.0 * share, "%")
+    return format_number(None if share is None else 100.0 * share, "%")
 
 
-def span(seconds: float | None) -> str:
+def format_duration(seconds: float | None) -> str:
     if seconds is None or seconds < 120:
-        return figure(seconds, " s")
-    return figure(seconds / 60, " min") if seconds < 7200 else figure(seconds / 3600, " h")
+        return format_number(seconds, " s")
+    return (
+        format_number(seconds / 60, " min")
+        if seconds < 7200
+        else format_number(seconds / 3600, " h")
+    )
 
 
 def moment(stamp: str) -> str:

@@ -17,7 +17,7 @@ from tokenrig.loadtest.report.page.chart import (
     Series,
     rounded,
 )
-from tokenrig.loadtest.report.page.formatting import figure
+from tokenrig.loadtest.report.page.formatting import format_number
 
 _BINS = 40
 
@@ -72,7 +72,7 @@ def _bars(style: RunStyle, mark: Mark, run: Counted, edges: Floats, noun: str) -
 def _left_out(runs: dict[RunStyle, Counted], end: float, noun: str) -> str | None:
     parts = [
         f"{counts[values > end].sum():,} of {style.possessive}"
-        f"{counts.sum():,} {noun}, up to {figure(values[-1], ' ms')}"
+        f"{counts.sum():,} {noun}, up to {format_number(values[-1], ' ms')}"
         for style, (values, counts) in runs.items()
         if values[-1] > end
     ]
