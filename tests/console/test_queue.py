@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.saved_tests import add_target, add_test, add_upload
 from tests.support.queue import Queue, two_then_hang
+from tests.support.saved_tests import add_target, add_test, add_upload
 from tests.support.scripted_server import HANG, ScriptedServer, delta, stream
 from tests.support.server import TOKENRIG, Server, environment, run_tokenrig, wait_until
 from tokenrig.config.settings import ConsoleSettings

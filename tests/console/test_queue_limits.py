@@ -1,7 +1,7 @@
 import json
 
-from tests.support.saved_tests import add_target
 from tests.support.queue import Queue
+from tests.support.saved_tests import add_target
 from tests.support.scripted_server import HANG, ScriptedServer, stream
 from tests.support.server import Server, wait_until
 

@@ -1,8 +1,8 @@
 import itertools
 from contextlib import ExitStack
 
-from tests.support.saved_tests import add_target, add_test
 from tests.support.queue import Queue, two_then_hang
+from tests.support.saved_tests import add_target, add_test
 from tests.support.scripted_server import ScriptedServer
 from tests.support.server import Server, wait_until
 from tests.support.users import add_user

@@ -10,8 +10,8 @@ import pytest
 
 from tests.support.browser import Tab, chromium
 from tests.support.console import MARKUP
-from tests.support.saved_tests import add_target, add_test
 from tests.support.queue import Queue, two_then_hang
+from tests.support.saved_tests import add_target, add_test
 from tests.support.scripted_server import (
     CLOSE,
     HANG,

@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from tests.support.console import Visitor
-from tests.support.saved_tests import add_target, add_test, add_upload
 from tests.support.postgres import PASSWORD
+from tests.support.saved_tests import add_target, add_test, add_upload
 from tests.support.scripted_server import DONE, ScriptedServer, answer, delta, refuse, stream
 from tests.support.server import Server, wait_until
 

@@ -27,7 +27,7 @@ def known_quirks(settings: Settings, address: ApiAddress) -> ProviderQuirks:
 class Draft(NamedTuple):
     """A request before it is spelt for its server."""
 
-    # A quirks may change these: our own additions, and what a dataset's row holds.
+    # A provider's quirks may change these: our own additions, and what a dataset's row holds.
     negotiable: Fields
     # The user asked for these, so they are sent as they are. None removes a field.
     fixed: Fields
@@ -91,7 +91,7 @@ class Bodies:
         merged = _merged(own, self._fixed)
         fixed = {name: merged[name] for name in self._fixed}
         negotiable = {n: value for n, value in without(fixed, own).items() if value is not None}
-        # Some models need an effort beside tools, so a quirks must see whether there are either.
+        # Some models need an effort beside tools, so the quirks must see whether there are either.
         if fixed.get("tools"):
             negotiable["tools"] = [{}]
         if "reasoning_effort" in fixed:
