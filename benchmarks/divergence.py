@@ -24,7 +24,7 @@ from tokenrig.backends.llamacpp.backend import LlamaBackend, LlamaModel
 from tokenrig.config.machine import usable_cores
 from tokenrig.config.settings import ModelSettings
 from tokenrig.models.prepare import prepare
-from tokenrig.tuning.agreement import PASSAGES
+from tokenrig.tuning.top_token_agreement import PASSAGES
 
 TOKENS_EACH, SLICE = 250, 125
 

@@ -8,7 +8,7 @@ from tests.support.caches import new_cache
 from tests.support.tiny_transformers import edit_json
 from tokenrig.config.settings import ModelSettings
 from tokenrig.engines.prepare_process import attempt
-from tokenrig.models import leftovers, usage
+from tokenrig.models import conversions_in_use, leftovers
 from tokenrig.models.cache import entry, making
 from tokenrig.models.prepare import prepare
 from tokenrig.models.prune import Needed, prune
@@ -24,12 +24,12 @@ def prepared(source, engine="native", weights=None):
     """Its conversions, as a process leaves them that has ended."""
     files = attempt(ModelSettings(str(source), engine, weights=weights), None).files
     let_go()
-    return set(usage.conversions_in(files))
+    return set(conversions_in_use.conversions_in(files))
 
 
 def let_go():
     for kind in (".gguf", ".packed", ".openvino"):
-        usage.hold(kind, [])
+        conversions_in_use.hold(kind, [])
 
 
 def needed(source, weights=None):

@@ -12,8 +12,8 @@ from tests.support.server import wait_until
 from tokenrig.core.errors import Unavailable
 from tokenrig.process.channel import FrameReader
 from tokenrig.process.child import Child
-from tokenrig.process.placement import Placement
 from tokenrig.process.ray.bridge import Bridge
+from tokenrig.process.ray_placement import Placement
 
 ECHO = "tests.on_ray.entries:echo"
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tokenrig.loadtest.result import Verdict
 from tokenrig.tuning.candidates import SearchSpace
-from tokenrig.tuning.findings import Candidate, Row, Trial
+from tokenrig.tuning.document import Candidate, Row, Trial
 from tokenrig.tuning.ranking import rank
 from tokenrig.tuning.search import Clock, next_step, untried
 

@@ -10,7 +10,7 @@ from tokenrig.config.machine import available_memory
 from tokenrig.config.settings import MAX_SLOTS, ModelSettings
 from tokenrig.config.values import shown_size
 from tokenrig.core.errors import InvalidInput, Unavailable
-from tokenrig.models.gguf_cache import CacheShape
+from tokenrig.models.gguf_kv_size import CacheShape
 
 MODEST_CACHE = 16384
 # With less than this, a system prompt and a few turns don't fit, and replies are cut short.

@@ -20,7 +20,7 @@ from tokenrig.core.textfile import json_text
 from tokenrig.loadtest.runner.signals import stopping_on
 from tokenrig.tuning.candidates import read_engines
 from tokenrig.tuning.config_output import edit_for, holds
-from tokenrig.tuning.findings import Findings, Row, Trial
+from tokenrig.tuning.document import Findings, Row, Trial
 from tokenrig.tuning.model_under_test import ModelUnderTest, inspect_model
 from tokenrig.tuning.run import Tuning, scratch_folder
 from tokenrig.tuning.workload import Workload

@@ -16,7 +16,7 @@ from tokenrig.console.route import RequestSchema, Route
 from tokenrig.console.runs.digest_backfill import DigestBackfill
 from tokenrig.core.errors import InvalidInput, Unavailable
 from tokenrig.loadtest.metrics.compare import compare_all
-from tokenrig.loadtest.metrics.comparison import Change, Comparison, LevelPair
+from tokenrig.loadtest.metrics.comparison_document import Change, Comparison, LevelPair
 from tokenrig.loadtest.metrics.definitions import COMPARED, ERROR_SHARE, Metric
 from tokenrig.loadtest.metrics.digests import Digests
 from tokenrig.loadtest.report.page.chart import Chart, Colour, RunStyle

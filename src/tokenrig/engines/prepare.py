@@ -9,7 +9,7 @@ import msgspec
 
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import Failure, Unavailable
-from tokenrig.models import usage
+from tokenrig.models import conversions_in_use
 from tokenrig.models.files import ModelFiles
 from tokenrig.models.leftovers import sweep
 from tokenrig.models.progress import Progress, Report, by_quarters
@@ -43,10 +43,10 @@ async def prepare_in_child(settings: ModelSettings, report: Report = None) -> Mo
     while True:
         files = (await run_in_child(settings, report, "load")).files
         assert files is not None
-        conversions = usage.conversions_in(files)
+        conversions = conversions_in_use.conversions_in(files)
         # A replica or a managed program that restarts opens them again, at any later time.
         model = (settings.source, settings.engine, settings.weights)
-        await asyncio.to_thread(usage.hold, model, conversions)
+        await asyncio.to_thread(conversions_in_use.hold, model, conversions)
         # Since the child's end nobody has held them, and they may have been pruned.
         if all(path.exists() for path in conversions):
             return files

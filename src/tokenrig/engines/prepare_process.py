@@ -17,7 +17,7 @@ from tokenrig.config.engine_specs import engine_spec
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import Failure, InvalidInput, TokenrigError
 from tokenrig.engines.prepare import Order, Prepared, Purpose
-from tokenrig.models import usage
+from tokenrig.models import conversions_in_use
 from tokenrig.models.files import ModelFiles
 from tokenrig.models.gguf_file import read_gguf
 from tokenrig.models.leftovers import sweep
@@ -109,7 +109,7 @@ def attempt(settings: ModelSettings, report: Report, purpose: Purpose = "load") 
             # In a load, the engine is about to find out the same for itself.
             if purpose != "load":
                 check_files(settings, files)
-        usage.record(settings, files)
+        conversions_in_use.record(settings, files)
         return Prepared(files=files, updated=updated)
     except TokenrigError as error:
         return Prepared(failure=Failure.of(error))

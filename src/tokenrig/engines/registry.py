@@ -18,7 +18,7 @@ from tokenrig.config.engine_specs import AUTO_ENGINES, ENGINES, EngineSpec, engi
 from tokenrig.config.settings import ModelSettings, check_placement
 from tokenrig.core.capabilities import check_capabilities
 from tokenrig.core.errors import CannotRun, InvalidInput, TokenrigError
-from tokenrig.core.extras import install_line
+from tokenrig.core.install_hints import install_line
 from tokenrig.core.requests import Generation
 from tokenrig.engines.engine import Engine, Launch
 from tokenrig.engines.local import gpu

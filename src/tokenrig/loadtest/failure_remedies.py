@@ -2,8 +2,8 @@
 
 from tokenrig.loadtest.recording.reply_reader import Failed
 from tokenrig.loadtest.result import Level
-from tokenrig.protocol.upstream.changes import LIMIT_OUT_OF_RANGE
 from tokenrig.protocol.upstream.failures import quotes_request
+from tokenrig.protocol.upstream.refusal_fixes import LIMIT_OUT_OF_RANGE
 
 LOST_SENDER = "a sender was lost, with its part of the load"
 _CHECK_KEY = "Name the variable that holds a valid key with --api-key-env."

@@ -18,7 +18,7 @@ from tokenrig.loadtest.rows import Endpoint
 from tokenrig.loadtest.slo import ERRORS, read_slos
 from tokenrig.loadtest.target import Target
 from tokenrig.loadtest.workload.synthetic import DEFAULT_INPUT_TOKENS, MIN_OWN_TOKENS
-from tokenrig.process.placement import check_address
+from tokenrig.process.ray_placement import check_address
 from tokenrig.protocol.secrets import Secrets
 
 _ONE_OF = (

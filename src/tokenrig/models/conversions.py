@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from tokenrig.config.machine import cache_folder
-from tokenrig.models import cache, integrity, leftovers, usage
+from tokenrig.models import cache, conversions_in_use, integrity, leftovers
 from tokenrig.models.locate import anchored, receipts_of, remove_receipt, split_source
 from tokenrig.models.progress import Report, on_standard_error, say_waiting
 
@@ -17,7 +17,7 @@ def ensure_conversion(
     target: Path, source: str, write: Callable[[Path], None], report: Report = None
 ) -> None:
     """Has `write` make the file or folder at a scratch path, unless `target` is as it was made."""
-    usage.hold(target.suffix, [target])
+    conversions_in_use.hold(target.suffix, [target])
     if not integrity.is_intact_conversion(target):
         waiting = say_waiting(
             report or on_standard_error(source),
@@ -69,7 +69,7 @@ def discard(source: str, in_use: Iterable[str]) -> int:
     kept = set(map(os.path.realpath, others))
     if os.path.realpath(source) in kept:
         return 0
-    freed, uses = 0, usage.recorded()
+    freed, uses = 0, conversions_in_use.recorded()
     shared = {name for use in uses.values() if use.source in others for name in use.conversions}
     for path, made_of in conversions().items():
         if made_of == source and path.name not in shared and os.path.realpath(path) not in kept:

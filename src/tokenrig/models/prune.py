@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from tokenrig.models import cache, leftovers, usage
+from tokenrig.models import cache, conversions_in_use, leftovers
 from tokenrig.models import conversions as conversions_module
 from tokenrig.models.locate import anchored
 
@@ -36,7 +36,7 @@ def prune(models: Collection[Needed], *, dry_run: bool) -> Iterator[Pruned]:
         kind: Kind = "packed copy" if path.suffix == ".packed" else "conversion"
         size, obstacle = cache.size_of(path), None
         try:
-            with usage.unheld(path):
+            with conversions_in_use.unheld(path):
                 if not dry_run:
                     conversions_module.remove_conversion(path)
         except OSError as error:
@@ -61,7 +61,10 @@ def _obstacle(error: OSError) -> str:
 
 
 def _unneeded(models: Collection[Needed]) -> list[Path]:
-    conversions, uses = conversions_module.conversions(), list(usage.recorded().values())
+    conversions, uses = (
+        conversions_module.conversions(),
+        list(conversions_in_use.recorded().values()),
+    )
     kept: set[str] = set()
     for model in models:
         source = anchored(model.source)
@@ -78,7 +81,9 @@ def _unneeded(models: Collection[Needed]) -> list[Path]:
     return [p for p in conversions if p.name not in kept and os.path.realpath(p) not in named]
 
 
-def _uses_of(source: str, model: Needed, uses: list[usage.Use]) -> list[usage.Use]:
+def _uses_of(
+    source: str, model: Needed, uses: list[conversions_in_use.Use]
+) -> list[conversions_in_use.Use]:
     """Returns the uses by the engine that is tried first, and by the one that ran it last."""
     own = [
         use

@@ -11,8 +11,8 @@ from typing import Generic, TypeVar
 from tokenrig.process import memory
 from tokenrig.process.affinity import keep_off
 from tokenrig.process.channel import FrameReader, frame
-from tokenrig.process.placement import Node, Placement
 from tokenrig.process.ray.bridge import Bridge
+from tokenrig.process.ray_placement import Node, Placement
 from tokenrig.process.spawn import Filter, describe_exit, spawn
 
 T = TypeVar("T")

@@ -15,7 +15,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from tokenrig.core.errors import InvalidInput, TokenrigError
-from tokenrig.core.extras import install_line
+from tokenrig.core.install_hints import install_line
 from tokenrig.store.schema import bring_up_to_date, is_up_to_date
 
 URL_VARIABLE = "TOKENRIG_DATABASE_URL"

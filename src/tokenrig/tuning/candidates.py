@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from tokenrig.config.engine_specs import ENGINES
 from tokenrig.config.settings import ENGINE_SETTINGS, MAX_SLOTS
-from tokenrig.core import extras
+from tokenrig.core import install_hints
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.validation import suggest
 from tokenrig.engines.registry import has_extra
-from tokenrig.tuning.findings import BITS, Candidate, Row
+from tokenrig.tuning.document import BITS, Candidate, Row
 from tokenrig.tuning.model_under_test import ModelUnderTest
 
 _BATCHES = (2048, 128)
@@ -99,7 +99,7 @@ def suits(model: ModelUnderTest, engine: str, *, on_gpu: bool) -> bool:
 def install_line(engine: str) -> str:
     if program := ENGINES[engine].program:
         return f"Install {program} in an environment of its own, and put it on PATH."
-    return extras.install_line(engine)
+    return install_hints.install_line(engine)
 
 
 def build_search_space(

@@ -12,7 +12,7 @@ from tokenrig.config.settings import ENGINE_SETTINGS, ModelSettings
 from tokenrig.core.errors import InvalidInput
 from tokenrig.models.locate import anchored
 from tokenrig.runtime.model_registry import ModelRegistry
-from tokenrig.tuning.findings import TUNED_SETTINGS
+from tokenrig.tuning.document import TUNED_SETTINGS
 from tokenrig.tuning.model_under_test import PROGRAM_SETTINGS
 
 

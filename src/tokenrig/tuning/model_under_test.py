@@ -16,7 +16,7 @@ from tokenrig.engines.prepare import prepare_in_child
 from tokenrig.models import selection
 from tokenrig.models.gguf_file import read_gguf
 from tokenrig.models.locate import Located, anchored, locate
-from tokenrig.tuning.findings import TUNED_SETTINGS, Candidate
+from tokenrig.tuning.document import TUNED_SETTINGS, Candidate
 
 # These affect how one engine works but not what clients get, so another engine may lack them.
 _ENGINE_ONLY_SETTINGS = {

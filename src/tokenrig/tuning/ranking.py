@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import median
 
-from tokenrig.tuning.findings import BITS, RankedRow, Row, Trial
+from tokenrig.tuning.document import BITS, RankedRow, Row, Trial
 
 # A median speed ratio of at least this is always a tie.
 _TOO_SMALL = 0.97

@@ -19,7 +19,7 @@ from tokenrig.tuning.candidates import (
     references,
     suits,
 )
-from tokenrig.tuning.findings import Candidate, Findings, Row, Status, Trial
+from tokenrig.tuning.document import Candidate, Findings, Row, Status, Trial
 from tokenrig.tuning.model_under_test import ModelUnderTest
 from tokenrig.tuning.ranking import rank
 from tokenrig.tuning.search import untried

@@ -5,7 +5,7 @@ from statistics import median
 from typing import NamedTuple
 
 from tokenrig.tuning.candidates import SearchSpace, is_low_precision, neighbours
-from tokenrig.tuning.findings import Candidate, Row
+from tokenrig.tuning.document import Candidate, Row
 from tokenrig.tuning.ranking import best_first, meets, ratios, slo_ratio, speed
 
 MOST_FINALISTS = 4

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tokenrig.config.machine import available_memory, cache_folder
 from tokenrig.tuning.candidate_server import MODEL, CandidateServer
-from tokenrig.tuning.findings import Candidate
+from tokenrig.tuning.document import Candidate
 from tokenrig.tuning.model_under_test import ModelUnderTest, refuse_embedding
 from tokenrig.tuning.workload import Workload
 

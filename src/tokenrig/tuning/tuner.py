@@ -8,13 +8,18 @@ from typing import Any
 from msgspec.structs import replace
 
 from tokenrig.core.errors import InvalidInput, TokenrigError
-from tokenrig.tuning.agreement import Reference, find_agreement, make_reference, stored_reference
 from tokenrig.tuning.candidates import SearchSpace, is_low_precision
-from tokenrig.tuning.findings import Candidate, Row, State, Trial
+from tokenrig.tuning.document import Candidate, Row, State, Trial
 from tokenrig.tuning.model_under_test import ModelUnderTest
 from tokenrig.tuning.ranking import best_first, meets
 from tokenrig.tuning.search import Clock, Step, finalists, next_step
 from tokenrig.tuning.server_pool import ServerPool
+from tokenrig.tuning.top_token_agreement import (
+    Reference,
+    find_agreement,
+    make_reference,
+    stored_reference,
+)
 from tokenrig.tuning.workload import Workload
 
 # Fractions of the budget: how long the first trial sends requests, and the most for the reference.

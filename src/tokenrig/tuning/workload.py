@@ -18,7 +18,7 @@ from tokenrig.loadtest.runner.watcher import Watcher
 from tokenrig.loadtest.slo import read_slos
 from tokenrig.loadtest.workload.prompt_source import gather
 from tokenrig.tuning.candidate_server import MODEL, CandidateServer
-from tokenrig.tuning.findings import Trial
+from tokenrig.tuning.document import Trial
 
 _KEY = "CANDIDATE_KEY"
 # The default SLO. Without one, a candidate could win by failing its longest requests.

@@ -5,7 +5,6 @@ import numpy
 import pytest
 
 from tests.support.stored_runs import failure, record
-from tokenrig.loadtest.metrics.blocks import block_sizes, split
 from tokenrig.loadtest.metrics.compare import (
     changed_model,
     compare_all,
@@ -14,6 +13,7 @@ from tokenrig.loadtest.metrics.compare import (
     workload_differences,
 )
 from tokenrig.loadtest.metrics.level import ClientLoad, summarize
+from tokenrig.loadtest.metrics.noise_blocks import block_sizes, split
 from tokenrig.loadtest.metrics.samples import Samples
 from tokenrig.loadtest.result import Result, Settings
 from tokenrig.store.records import Chunks

@@ -1,4 +1,4 @@
-from tokenrig.protocol.upstream.changes import CHANGES
+from tokenrig.protocol.upstream.refusal_fixes import CHANGES
 
 ROLES = {"s": "system", "d": "developer", "u": "user", "a": "assistant"}
 

@@ -20,8 +20,8 @@ from tokenrig.backends.sizing import MemoryBudget, Sizes, fit_gguf_cache, gpu_sh
 from tokenrig.config.machine import available_memory
 from tokenrig.config.settings import ModelSettings
 from tokenrig.core.errors import CannotRun, InvalidInput, Unavailable
-from tokenrig.models.gguf_cache import cache_shape
 from tokenrig.models.gguf_file import read_gguf
+from tokenrig.models.gguf_kv_size import cache_shape
 from tokenrig.models.gguf_vocabulary import normalizes_to_nfc
 from tokenrig.models.model_kind import SCORES
 from tokenrig.models.selection import gguf_parts

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import msgspec
 
 from tokenrig.core.errors import CannotRun, InvalidInput, TokenrigError
-from tokenrig.core.extras import install_line
+from tokenrig.core.install_hints import install_line
 from tokenrig.models import cache
 
 SOURCES = Path(__file__).with_name("kernels")

@@ -4,7 +4,7 @@ import json
 import textwrap
 
 from tokenrig.cli.render.columns import columns, one_line
-from tokenrig.loadtest.metrics.comparison import Comparison, Difference
+from tokenrig.loadtest.metrics.comparison_document import Comparison, Difference
 from tokenrig.loadtest.model_names import measured_model
 from tokenrig.loadtest.result import Result
 

@@ -8,7 +8,7 @@ from tokenrig.cli.render.result import number
 from tokenrig.cli.render.text import printable
 from tokenrig.config.editing import model_text
 from tokenrig.loadtest.result import describe_load
-from tokenrig.tuning.findings import TUNED_SETTINGS, Candidate, Findings, RankedRow, Row, Trial
+from tokenrig.tuning.document import TUNED_SETTINGS, Candidate, Findings, RankedRow, Row, Trial
 from tokenrig.tuning.ranking import deciding_trials, median_metric
 
 _WIDTH = 100

@@ -14,7 +14,7 @@ from tokenrig.loadtest.recording.reply_reader import Failed, Reply, call_text
 from tokenrig.loadtest.rows import Row, Turn
 from tokenrig.loadtest.sender.connection import Timeouts
 from tokenrig.loadtest.sender.dialer import Dialer
-from tokenrig.loadtest.sender.first_requests import spelling_refusal
+from tokenrig.loadtest.sender.first_refusals import spelling_refusal
 from tokenrig.loadtest.workload.bodies import Bodies, is_reasoning_model
 from tokenrig.protocol.upstream.negotiation import Negotiation
 

@@ -27,7 +27,7 @@ from tokenrig.models.locate import anchored
 from tokenrig.process.affinity import CORES, keep_off
 from tokenrig.process.channel import FrameReader
 from tokenrig.process.child import Child
-from tokenrig.process.placement import Node, Placement
+from tokenrig.process.ray_placement import Node, Placement
 from tokenrig.process.spawn import signal_in
 
 log = logging.getLogger("tokenrig")

@@ -32,8 +32,8 @@ from tokenrig.engines.managed.program import (
 from tokenrig.engines.managed.replies import Reply, ReplyInParts
 from tokenrig.engines.managed.schema_support import SchemaSupport
 from tokenrig.engines.managed.special_tokens import AddedTokens
-from tokenrig.models.gguf_cache import CacheShape, cache_shape
 from tokenrig.models.gguf_file import Array, read_gguf
+from tokenrig.models.gguf_kv_size import CacheShape, cache_shape
 from tokenrig.protocol.upstream.bodies import Fields
 
 _OWN_MEMORY = 128 * 2**20

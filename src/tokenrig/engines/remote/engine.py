@@ -23,11 +23,11 @@ from tokenrig.engines.remote.tool_prompt import ParsedStream, ToolPrompter
 from tokenrig.engines.stream import Head
 from tokenrig.protocol import urls
 from tokenrig.protocol.upstream.bodies import Fields, embedding_body, generation_body
-from tokenrig.protocol.upstream.changes import NEWER_LIMIT, OLDER_LIMIT
 from tokenrig.protocol.upstream.embeddings import read_vectors
 from tokenrig.protocol.upstream.failures import bad_reply
 from tokenrig.protocol.upstream.negotiation import Negotiation, ProviderQuirks
 from tokenrig.protocol.upstream.reader import ReplyReader
+from tokenrig.protocol.upstream.refusal_fixes import NEWER_LIMIT, OLDER_LIMIT
 
 _STREAM_TYPES = ("text/event-stream", "application/x-ndjson")
 

@@ -20,7 +20,7 @@ from tokenrig.engines.replicas import failover
 from tokenrig.engines.replicas.replica import Replica, Start, Tally, cause_of, total
 from tokenrig.engines.replicas.routing import Block, Offer, blocks_of, choose
 from tokenrig.models.files import ModelFiles
-from tokenrig.process.placement import Node
+from tokenrig.process.ray_placement import Node
 
 log = logging.getLogger("tokenrig")
 

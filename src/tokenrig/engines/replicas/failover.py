@@ -10,7 +10,7 @@ from tokenrig.core.requests import Generation
 from tokenrig.engines.engine import Engine, EventStream
 from tokenrig.engines.replicas.replica import Replica
 from tokenrig.engines.stream import BufferedStream, head_of
-from tokenrig.process.placement import Node
+from tokenrig.process.ray_placement import Node
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from tokenrig.loadtest.datasets.columns import TIMES, Layout
-from tokenrig.loadtest.datasets.dates import (
+from tokenrig.loadtest.datasets.date_text import (
     ORDERS,
     Order,
     bare_clock,

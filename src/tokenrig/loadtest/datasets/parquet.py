@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from tokenrig.core.extras import install_line
+from tokenrig.core.install_hints import install_line
 from tokenrig.loadtest.datasets.columns import is_read, plain
 from tokenrig.loadtest.datasets.findings import Flaw, Record
 

@@ -22,7 +22,7 @@ from tokenrig.loadtest.datasets.fields import field_value, unpacked
 from tokenrig.loadtest.datasets.findings import Flaw, Notes, listed, shown
 from tokenrig.loadtest.datasets.numerals import Numerals, is_missing
 from tokenrig.loadtest.datasets.prompts import Prompts
-from tokenrig.loadtest.datasets.timestamps import Clock
+from tokenrig.loadtest.datasets.trace_times import Clock
 from tokenrig.loadtest.rows import CONVERSING, Endpoint, Row, Turn
 
 _PATHS = {"chat/completions": "chat", "completions": "completions", "embeddings": "embeddings"}

@@ -8,7 +8,7 @@ from collections import defaultdict
 from typing import Any, Literal, NamedTuple
 
 from tokenrig.loadtest.datasets.columns import TIMES, VAGUE_TIMES, Layout
-from tokenrig.loadtest.datasets.dates import (
+from tokenrig.loadtest.datasets.date_text import (
     Order,
     bare_clock,
     elapsed_seconds,

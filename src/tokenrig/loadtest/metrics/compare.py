@@ -10,8 +10,7 @@ from msgspec.structs import replace
 from tokenrig.loadtest.capacity.summary_text import headline
 from tokenrig.loadtest.history import History
 from tokenrig.loadtest.metrics import estimates
-from tokenrig.loadtest.metrics.blocks import FEWEST_BLOCKS, FEWEST_REQUESTS
-from tokenrig.loadtest.metrics.comparison import (
+from tokenrig.loadtest.metrics.comparison_document import (
     Change,
     Comparison,
     Difference,
@@ -21,6 +20,7 @@ from tokenrig.loadtest.metrics.comparison import (
 from tokenrig.loadtest.metrics.definitions import BY_NAME, COMPARED, ERROR_SHARE, GOODPUT
 from tokenrig.loadtest.metrics.digests import Digests
 from tokenrig.loadtest.metrics.estimates import Estimate, Key, estimate
+from tokenrig.loadtest.metrics.noise_blocks import FEWEST_BLOCKS, FEWEST_REQUESTS
 from tokenrig.loadtest.model_names import (
     is_same_model,
     measured_model,

@@ -11,9 +11,9 @@ from typing import NamedTuple, TypeVar
 import msgspec
 import numpy
 
-from tokenrig.loadtest.metrics.blocks import block_sizes, split
 from tokenrig.loadtest.metrics.definitions import TIMES
 from tokenrig.loadtest.metrics.distributions import Floats, Histogram
+from tokenrig.loadtest.metrics.noise_blocks import block_sizes, split
 from tokenrig.loadtest.metrics.samples import Outcomes, Samples, Timeline
 from tokenrig.loadtest.report.page.incidents import IncidentCollector, Incidents
 from tokenrig.loadtest.result import Result

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy
 
-from tokenrig.loadtest.metrics.blocks import FEWEST_BLOCKS, FEWEST_REQUESTS, MOST_BLOCKS
 from tokenrig.loadtest.metrics.definitions import (
     COMPARED_RATES,
     COMPARED_TIMES,
@@ -20,6 +19,7 @@ from tokenrig.loadtest.metrics.definitions import (
     RateMetric,
 )
 from tokenrig.loadtest.metrics.distributions import SHARES, Counted, Floats, PooledBlocks
+from tokenrig.loadtest.metrics.noise_blocks import FEWEST_BLOCKS, FEWEST_REQUESTS, MOST_BLOCKS
 from tokenrig.loadtest.metrics.samples import Samples
 from tokenrig.loadtest.metrics.slo_check import empty_replies
 from tokenrig.loadtest.result import Level, Settings

@@ -9,7 +9,7 @@ from typing import BinaryIO
 import msgspec
 
 from tokenrig.core.errors import InvalidInput
-from tokenrig.core.extras import install_line
+from tokenrig.core.install_hints import install_line
 from tokenrig.loadtest.history import History
 from tokenrig.loadtest.report.export_rows import ChunkRow, RequestRow, Row, chunk_rows, request_row
 from tokenrig.loadtest.result import Result

@@ -22,12 +22,13 @@ from tokenrig.loadtest.result import Settings
 from tokenrig.loadtest.rows import Row, Turn
 from tokenrig.loadtest.runner.worker_pool import Lost, WorkerPool
 from tokenrig.loadtest.sender import messages
-from tokenrig.loadtest.sender.first_requests import spelling_refusal
+from tokenrig.loadtest.sender.first_refusals import spelling_refusal
 from tokenrig.loadtest.sender.refusals import pause_after
 from tokenrig.loadtest.sender.token_budget import TokenBudget
 from tokenrig.loadtest.workload.bodies import Bodies, Draft
 from tokenrig.loadtest.workload.dataset_cache import DatasetCacheFolder
-from tokenrig.protocol.upstream.changes import (
+from tokenrig.protocol.upstream.negotiation import Negotiation, ProviderQuirks
+from tokenrig.protocol.upstream.refusal_fixes import (
     CHANGES,
     NO_EFFORT,
     OLDER_LIMIT,
@@ -35,7 +36,6 @@ from tokenrig.protocol.upstream.changes import (
     with_limit,
     without,
 )
-from tokenrig.protocol.upstream.negotiation import Negotiation, ProviderQuirks
 
 # OpenAI's Responses API takes no lower limit.
 PROBE_TOKENS = 16

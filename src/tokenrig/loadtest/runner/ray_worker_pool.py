@@ -13,8 +13,8 @@ from tokenrig.loadtest.recording.spool import SpoolWriter
 from tokenrig.loadtest.runner.worker_pool import ENTRY, WorkerPool
 from tokenrig.loadtest.sender import messages
 from tokenrig.loadtest.workload.dataset_cache import pieces_of_dataset_cache
-from tokenrig.process.placement import Placement
 from tokenrig.process.ray.bridge import Bridge
+from tokenrig.process.ray_placement import Placement
 
 _ROUNDS = 8
 

@@ -22,7 +22,7 @@ from tokenrig.loadtest.recording.spool import SpoolWriter
 from tokenrig.loadtest.sender import messages
 from tokenrig.loadtest.sender.connection import Timeouts
 from tokenrig.loadtest.sender.dialer import Dialer, Pool
-from tokenrig.loadtest.sender.first_requests import FirstRequests
+from tokenrig.loadtest.sender.first_refusals import FirstRequests
 from tokenrig.loadtest.sender.load_loops import make_load, sleep_until
 from tokenrig.loadtest.sender.refusals import RefusalCheck
 from tokenrig.loadtest.sender.sender import Echoer, Sender

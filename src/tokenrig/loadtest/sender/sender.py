@@ -8,7 +8,7 @@ from time import monotonic_ns
 from tokenrig.loadtest.exchange import MS, Exchange, Fault, Sent
 from tokenrig.loadtest.sender.connection import Connection
 from tokenrig.loadtest.sender.dialer import Pool
-from tokenrig.loadtest.sender.first_requests import FirstRequests
+from tokenrig.loadtest.sender.first_refusals import FirstRequests
 from tokenrig.loadtest.sender.messages import Echo, Pending, Prepare, Pulse, Setup
 from tokenrig.loadtest.sender.refusals import RefusalCheck
 from tokenrig.loadtest.sender.token_budget import TokenBudget

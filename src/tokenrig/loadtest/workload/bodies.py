@@ -9,8 +9,8 @@ from tokenrig.loadtest.rows import Row, Turn
 from tokenrig.loadtest.target import ROUTES
 from tokenrig.loadtest.workload.translation import TRANSLATIONS
 from tokenrig.protocol.upstream import providers
-from tokenrig.protocol.upstream.changes import NEWER_LIMIT, OLDER_LIMIT, Fields, without
 from tokenrig.protocol.upstream.negotiation import ProviderQuirks
+from tokenrig.protocol.upstream.refusal_fixes import NEWER_LIMIT, OLDER_LIMIT, Fields, without
 from tokenrig.protocol.urls import ApiAddress
 
 

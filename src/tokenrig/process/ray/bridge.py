@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping
 from tokenrig.core.errors import Failure, Unavailable
 from tokenrig.process.affinity import keep_off
 from tokenrig.process.channel import Channel, FrameReader, frame
-from tokenrig.process.placement import AUTO, Node, Placement, check_address
 from tokenrig.process.ray import messages
+from tokenrig.process.ray_placement import AUTO, Node, Placement, check_address
 from tokenrig.process.spawn import Filter, describe_exit, inherited, spawn
 
 _ENTRY = "tokenrig.process.ray.driver:run"

@@ -20,10 +20,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from tokenrig.core.errors import Failure, TokenrigError, Unavailable
 from tokenrig.core.version import __version__
 from tokenrig.process.channel import Channel, FrameReader
-from tokenrig.process.placement import Node, Placement, head_of
 from tokenrig.process.ray import actor as actor_module
 from tokenrig.process.ray import messages
 from tokenrig.process.ray.actor import PIECE_BYTES
+from tokenrig.process.ray_placement import Node, Placement, head_of
 from tokenrig.process.spawn import describe_exit
 
 _START_S = 30

@@ -3,7 +3,7 @@
 import msgspec
 
 from tokenrig.core.errors import Failure
-from tokenrig.process.placement import Node, Placement
+from tokenrig.process.ray_placement import Node, Placement
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):

@@ -11,14 +11,14 @@ from msgspec import Meta
 from tokenrig.core.errors import InvalidInput, unsupported
 from tokenrig.core.limits import Limits
 from tokenrig.core.requests import Generation, NamedTool, TokenCount, Tool, ToolCall, ToolChoice
-from tokenrig.protocol import history
+from tokenrig.protocol import conversation_builder
+from tokenrig.protocol.as_chat_request import TranslatedBody, dispensable, hosted_tool, needed
 from tokenrig.protocol.body import Unsupported
+from tokenrig.protocol.conversation_builder import History, Part
 from tokenrig.protocol.extensions import REFUSED_IN_TRANSLATION
-from tokenrig.protocol.history import History, Part
 from tokenrig.protocol.messages import with_options
 from tokenrig.protocol.options import check_limit
 from tokenrig.protocol.tools import ChosenTool, read_choice
-from tokenrig.protocol.translated import TranslatedBody, dispensable, hosted_tool, needed
 
 # It differs in every request, and would keep all that follows it out of the cache.
 _BILLING = re.compile(r"\s*x-anthropic-billing-header:[^\n]*\s*", re.I)
@@ -138,11 +138,14 @@ def _said(block: GivenBlock, place: str) -> list[Part]:
         case "search_result" if isinstance(source, str):
             return [*heading, source, *_parts(block.content or (), f"{place}.content")]
         case "image" if isinstance(source, BlockSource):
-            return [history.image(source.url or _data_url(source, f"{place}.source"))]
+            return [conversation_builder.image(source.url or _data_url(source, f"{place}.source"))]
         case "document" if isinstance(source, BlockSource):
             if source.type == "text":
                 return [*heading, needed(source.data, f"{place}.source.data")]
-            return [*heading, history.file(_data_url(source, f"{place}.source"), block.title)]
+            return [
+                *heading,
+                conversation_builder.file(_data_url(source, f"{place}.source"), block.title),
+            ]
         case "image" | "document" | "search_result":
             param = f"{place}.source"
             raise InvalidInput(f"Invalid '{param}': it is missing or of another type.", param=param)

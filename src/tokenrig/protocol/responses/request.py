@@ -10,10 +10,11 @@ from msgspec import Meta
 from tokenrig.core.errors import InvalidInput, unsupported
 from tokenrig.core.limits import Limits
 from tokenrig.core.requests import Generation, TokenCount, ToolCall
-from tokenrig.protocol import history
+from tokenrig.protocol import conversation_builder
+from tokenrig.protocol.as_chat_request import TranslatedBody, needed
 from tokenrig.protocol.body import Unsupported
+from tokenrig.protocol.conversation_builder import History, Part
 from tokenrig.protocol.extensions import REFUSED_IN_TRANSLATION
-from tokenrig.protocol.history import History, Part
 from tokenrig.protocol.messages import with_options
 from tokenrig.protocol.options import Count, check_limit
 from tokenrig.protocol.responses.tools import (
@@ -24,7 +25,6 @@ from tokenrig.protocol.responses.tools import (
     custom_arguments,
     full_name,
 )
-from tokenrig.protocol.translated import TranslatedBody, needed
 
 STATELESS = "This server keeps no state. Send the whole conversation as 'input'."
 _TEXTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
@@ -148,9 +148,9 @@ def _part(part: InputPart, place: str) -> Part:
     if part.type == "refusal":
         return needed(part.refusal, f"{place}.refusal")
     if part.type == "input_image" and part.image_url:
-        return history.image(part.image_url, part.detail)
+        return conversation_builder.image(part.image_url, part.detail)
     if part.type == "input_file" and part.file_data:
-        return history.file(part.file_data, part.filename)
+        return conversation_builder.file(part.file_data, part.filename)
     raise unsupported(place, "Send a text, an image as image_url, or a file as file_data.")
 
 

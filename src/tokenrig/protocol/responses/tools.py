@@ -10,8 +10,8 @@ from msgspec import Meta
 
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.requests import NamedTool, Tool, ToolChoice
+from tokenrig.protocol.as_chat_request import dispensable, hosted_tool, needed
 from tokenrig.protocol.tools import read_choice
-from tokenrig.protocol.translated import dispensable, hosted_tool, needed
 
 _OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
 # An opening that is longer is found at the end, which spares a search for each piece.

@@ -19,7 +19,8 @@ from msgspec.structs import replace
 from tokenrig.core.errors import TokenrigError
 from tokenrig.protocol import urls
 from tokenrig.protocol.upstream import providers
-from tokenrig.protocol.upstream.changes import (
+from tokenrig.protocol.upstream.failures import TOO_LONG, quotes_request
+from tokenrig.protocol.upstream.refusal_fixes import (
     CHANGES,
     LIMIT_OUT_OF_RANGE,
     LIMITS,
@@ -33,7 +34,6 @@ from tokenrig.protocol.upstream.changes import (
     with_limit,
     without,
 )
-from tokenrig.protocol.upstream.failures import TOO_LONG, quotes_request
 from tokenrig.protocol.urls import ApiAddress
 
 # How often one request is sent again in another spelling.

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenrig.loadtest.datasets.columns import TIMES, Layout
 from tokenrig.loadtest.datasets.conventions import DAY_S, SPREADSHEET_DAYS, Conventions
-from tokenrig.loadtest.datasets.dates import (
+from tokenrig.loadtest.datasets.date_text import (
     bare_clock,
     elapsed_seconds,
     expand_compact,

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tokenrig.models.gguf_cache import CacheShape, cache_shape
 from tokenrig.models.gguf_file import GgufFile
+from tokenrig.models.gguf_kv_size import CacheShape, cache_shape
 
 COMMON = {"block_count": 6, "embedding_length": 64, "attention.head_count": 4}
 WINDOW = {"attention.sliding_window": 128}

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tokenrig.core.extras import install_line
+from tokenrig.core.install_hints import install_line
 
 GIT = {"vcs_info": {"vcs": "git", "commit_id": "abc"}}
 

@@ -11,8 +11,8 @@ from tokenrig.loadtest.recording.reply_reader import Failed, Reply
 from tokenrig.loadtest.sender.messages import Refused, Setup, Underway
 from tokenrig.protocol.secrets import Secrets
 from tokenrig.protocol.sse import EventDecoder, EventTooLarge
-from tokenrig.protocol.upstream.changes import LIMIT_OUT_OF_RANGE
 from tokenrig.protocol.upstream.failures import TOO_LONG, quotes_request, read_error
+from tokenrig.protocol.upstream.refusal_fixes import LIMIT_OUT_OF_RANGE
 
 _SHORT_REPLY_BYTES = 2**14
 # With fewer refusals the fault may lie in single requests, so their users go on to the next.

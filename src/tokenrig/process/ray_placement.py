@@ -6,7 +6,7 @@ import re
 import msgspec
 
 from tokenrig.core.errors import InvalidInput
-from tokenrig.core.extras import install_line
+from tokenrig.core.install_hints import install_line
 
 AUTO = "auto"
 _HOST_AND_PORT = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]+):([0-9]{1,5})")

@@ -15,7 +15,7 @@ from tokenrig.core.errors import TokenrigError
 from tokenrig.core.version import __version__
 from tokenrig.models import cache
 from tokenrig.tuning.candidate_server import CandidateServer
-from tokenrig.tuning.findings import Candidate
+from tokenrig.tuning.document import Candidate
 from tokenrig.tuning.model_under_test import ModelUnderTest
 
 PASSAGES = (
