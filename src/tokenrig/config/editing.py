@@ -27,7 +27,7 @@ def model_text(name: str, table: Mapping[str, Any]) -> str:
 
 
 def edited(path: Path, name: str, changes: Mapping[str, Any], removals: Collection[str]) -> bytes:
-    """The file's new content, which our own loader has accepted. The file need not exist."""
+    """Returns the file's new content, after checking that it loads. The file need not exist."""
     before = read_text(path) if path.exists() else ""
     parse_settings(before, path)
     wanted = tomllib.loads(before)
@@ -87,7 +87,10 @@ def _inline(values: Mapping[str, Any]) -> InlineTable:
 
 
 def _saved_like(original: bytes, text: str) -> bytes:
-    """In the original's encoding. A line keeps its ending, and a new one gets the first line's."""
+    """Encodes `text` as the original was encoded.
+
+    Existing lines keep their line endings, and new lines get that of the first line.
+    """
     mark = next((mark for mark in _MARKS if original.startswith(mark)), b"")
     encoding = _MARKS.get(mark, "utf-8")
     lines = re.findall(r"([^\r\n]*)(\r\n|\r|\n)", original[len(mark) :].decode(encoding))

@@ -93,7 +93,8 @@ _SCHEDULER = _CHAT | {
     *("response_format", "enforced_calls", "echo"),
     *("logit_bias", "top_logprobs", "repetition_penalty"),
 }
-# Other servers have sets of their own, so that what our sampler learns is not promised for them.
+# Other servers have their own sets, so that a feature added to our sampler is not promised for them
+# too.
 _MANAGED = _CHAT | {
     *("response_format", "enforced_calls", "media"),
     *("logit_bias", "top_logprobs", "repetition_penalty"),

@@ -34,7 +34,7 @@ def parse_settings(text: str, path: Path) -> Settings:
     try:
         models = document.get("models")
         if isinstance(models, dict):
-            # One by one, so that an error can name its model.
+            # Each model is checked separately, so that an error can name it.
             document["models"] = {
                 name: _anchored(checked(table, ModelSettings, f"models.{name}."), path.parent)
                 for name, table in models.items()
@@ -59,7 +59,7 @@ def checked(table: object, shape: type[S], prefix: str = "") -> S:
 
 
 def _look_alike(text: str, error: Exception) -> str:
-    """Text pasted from a page brings quotes and spaces that only look like TOML's."""
+    """Names a non-ASCII character at the error, such as a curly quote pasted from a web page."""
     place = re.search(r"at line (\d+), column (\d+)", str(error))
     found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
     if found.isascii():
@@ -86,7 +86,7 @@ def _check_keys(table: dict[str, Any], shape: type[msgspec.Struct], prefix: str)
 
 
 def _holds_nul(value: object) -> bool:
-    """No path, argument, variable or header can."""
+    """Whether a value contains NUL, which no path, argument, variable or header may."""
     if isinstance(value, dict):
         value = [*value, *value.values()]
     if isinstance(value, list | tuple):

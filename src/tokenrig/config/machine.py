@@ -1,4 +1,4 @@
-"""What this process may really use of the machine, and where it keeps its files."""
+"""The cores, memory and GPUs that this process can use, and the folders for its files."""
 
 import contextlib
 import ctypes
@@ -34,10 +34,10 @@ def home_folder() -> Path:
 
 
 def usable_cores() -> int:
-    """Physical cores within the affinity mask and the cgroup quota, efficiency cores left out.
+    """Counts the physical performance cores within the affinity mask and the cgroup quota.
 
-    Compute threads spin while they wait for each other, so one too many is a collapse in speed,
-    and one on a slow core holds up the rest.
+    Compute threads spin while they wait for each other. So one thread too many makes the speed
+    collapse, and one thread on a slow core holds up the rest.
     """
     bounds = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
@@ -50,7 +50,7 @@ def usable_cores() -> int:
 
 
 def performance_cores(devices: Path, allowed: Collection[int]) -> int | None:
-    """The fast physical cores among these CPUs of Linux's. None if they are all alike."""
+    """Counts the fast physical cores among the `allowed` CPUs on Linux. None if all are alike."""
     folders = {cpu: devices / f"system/cpu/cpu{cpu}" for cpu in allowed}
     slow = set[int]()
     # Intel's hybrid CPUs list their efficiency cores, as in "16-23".
@@ -59,7 +59,7 @@ def performance_cores(devices: Path, allowed: Collection[int]) -> int | None:
             r"(\d+)(?:-(\d+))?", "".join(_words(devices / kind / "cpus"))
         ):
             slow.update(range(int(first), int(last or first) + 1))
-    # Arm's state each core's speed. Of three kinds, the middle one is worth using.
+    # Arm CPUs report each core's speed. If there are three kinds, the middle one is worth using.
     speeds = {cpu: int(word) for cpu in allowed for word in _words(folders[cpu] / "cpu_capacity")}
     if speeds and (slowest := min(speeds.values())) < _SLOW_SHARE * max(speeds.values()):
         slow.update(cpu for cpu, speed in speeds.items() if speed <= _SAME_KIND * slowest)
@@ -104,7 +104,7 @@ def total_memory() -> int:
 
 
 def _cgroup_memory() -> Iterator[tuple[int, int]]:
-    """Each limit above this process, and how much of it holds what the system can't drop."""
+    """Yields each cgroup memory limit on this process, with the usage that can't be reclaimed."""
     files = [folder / "memory.max" for folder in _lineage(_CGROUPS, _own_cgroup())]
     for file in (*files, _CGROUPS / "memory/memory.limit_in_bytes"):
         for limit in filter(str.isdigit, _words(file)):

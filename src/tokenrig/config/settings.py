@@ -87,7 +87,7 @@ class ModelSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omi
     aliases: Annotated[tuple[str, ...], TakenBy("all")] = ()
     fallback: Annotated[tuple[str, ...], TakenBy("all")] = ()
     defaults: Annotated[Sampling, TakenBy("all", task="generate")] = Sampling()
-    # None leaves it to the model's files.
+    # If None, the task is detected from the model's files.
     task: Annotated[Task | None, TakenBy("all")] = None
     tool_format: Annotated[ToolFormat, TakenBy("all", task="generate")] = "auto"
     # What to count against the server's memory_limit, in place of an estimate.
@@ -106,7 +106,8 @@ class ModelSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omi
     pooling: Annotated[_Pooling | None, TakenBy("llamacpp", "transformers", task="embed")] = None
     # Whether a text that is too long to embed is cut, instead of refused.
     truncate: Annotated[bool, TakenBy("llamacpp", "transformers", task="embed")] = False
-    # Whether clients may send token ids to embed. Many send another model's, which look the same.
+    # Whether clients may send token ids to embed. Many send the ids of another model's tokenizer,
+    # and that can't be detected.
     allow_token_ids: Annotated[
         bool, TakenBy("llamacpp", "transformers", "managed", task="embed")
     ] = False
@@ -238,7 +239,8 @@ class ConsoleSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     # How long a sign-in lasts.
     session: Duration = "12h"
     upload_limit: Size = "256MiB"
-    # For one run's processes together. By default, runs share half of the machine's memory.
+    # The limit for all of one run's processes together. By default, runs share half of the
+    # machine's memory.
     run_memory: Size | None = None
     # Where people reach the console, for the links in notifications.
     url: str | None = None

@@ -1,4 +1,4 @@
-"""Option values as people type them. No message repeats a value that may hold a key."""
+"""Parses option values as people type them. No error quotes a value that may hold an API key."""
 
 import json
 import re
@@ -97,7 +97,7 @@ def read_extra(given: str | dict[str, Any] | None) -> dict[str, Any]:
 
 
 def typed_path(text: str) -> Path:
-    """An unknown ~user stays as it is, as in a shell."""
+    """Expands a leading ~. An unknown ~user is left as it is, as in a shell."""
     try:
         return Path(text).expanduser()
     except RuntimeError:

@@ -1,8 +1,8 @@
-"""One error tree. Each border (HTTP, the command line, a worker's pipe) translates it once."""
+"""The exception hierarchy. Each boundary (HTTP, the CLI, a worker's socket) translates it once."""
 
 import msgspec
 
-# Statuses that blame the request itself, so that it would fail anywhere and again.
+# Statuses which mean that the request itself is wrong, so retrying it anywhere would fail too.
 OF_THE_REQUEST = (400, 413, 422)
 
 
@@ -11,8 +11,8 @@ class TokenrigError(Exception):
 
     status = 500
     default_code: str | None = None
-    # Of a remote's error: its `type`, the seconds that it asked us to wait, and those of its
-    # headers that our client gets.
+    # These are set for an error from a remote: its `type`, the seconds that it asked us to wait,
+    # and the headers that we pass on to our client.
     kind: str | None = None
     retry_after: float | None = None
     headers: dict[str, str] | None = None
@@ -85,7 +85,7 @@ class Failure(msgspec.Struct, frozen=True):
     message: str
     param: str | None = None
     code: str | None = None
-    # Its class's name, where the status doesn't tell that.
+    # The name of the error's class, if the status doesn't determine it.
     named: str | None = None
 
     @classmethod

@@ -1,4 +1,4 @@
-"""What an engine answers with. A stream holds one `Finish` a choice, and ends with `Usage`."""
+"""The events that an engine streams. Each choice has one `Finish`, and `Usage` comes last."""
 
 from itertools import pairwise
 from typing import Annotated, Any
@@ -43,7 +43,7 @@ class ToolCallStart(_Event, frozen=True, repr_omit_defaults=True):
     index: int
     id: str
     name: str
-    # As a `ToolCall`'s.
+    # The same as `ToolCall.extra_content`.
     extra_content: Any = None
 
 
@@ -88,7 +88,7 @@ class Timings(msgspec.Struct, frozen=True):
 
     @classmethod
     def between(cls, *marks: float) -> "Timings":
-        """From the seconds at which it arrived, began, had its first token and ended."""
+        """Takes the times, in seconds, of a request's arrival, start, first token and end."""
         return cls(*(round(1000 * (end - start), 3) for start, end in pairwise(marks)))
 
 
@@ -111,7 +111,7 @@ class Extras(_Event, frozen=True, repr_omit_defaults=True):
 
     choice: int
     message: dict[str, Any] = {}
-    # By a call's id, what its `ToolCallStart` did not have.
+    # For each call's id, the fields that arrived too late for its `ToolCallStart`.
     calls: dict[str, dict[str, Any]] = {}
     of_choice: dict[str, Any] = {}
     # Only the first choice has these two.
@@ -127,5 +127,5 @@ class Vectors(msgspec.Struct, frozen=True):
 
     rows: list[bytes]
     input_tokens: int | None
-    # Those of a remote's headers that our client gets.
+    # The headers of a remote's response that we pass on to our client.
     headers: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""How to add an extra to this installation. tokenrig is on no index, so its name won't do."""
+"""Says how to install an extra. tokenrig is on no package index, so its name is not enough."""
 
 import json
 import re
@@ -12,12 +12,12 @@ def install_line(extra: str) -> str:
 
 
 def _origin() -> str | None:
-    """The commit or the wheel that the installer recorded, as PEP 610 has it."""
+    """Returns the URL of the commit or wheel that was installed, from its PEP 610 record."""
     from importlib import metadata
 
     try:
         record = json.loads(metadata.distribution("tokenrig").read_text("direct_url.json") or "")
-        # A login may be a token, and these messages reach logs and clients.
+        # Credentials are removed from the URL, because these messages reach logs and clients.
         url = re.sub(r"^(https?://)[^/]*@", r"\1", record["url"])
         if vcs := record.get("vcs_info"):
             return f"{vcs['vcs']}+{url}@{vcs['commit_id']}"

@@ -8,21 +8,21 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-# Of the request that the running task serves. The library's calls have no body.
+# The body size of the current task's request. It is 0 for the library's calls, which have no body.
 BODY_BYTES = ContextVar("body_bytes", default=0)
 
-# Work on a body of up to the first size takes a few milliseconds at worst, and stays on the loop.
-# Larger ones have a thread for each class of size. More threads would leave the loop less of the
-# GIL, and with only one, an agent's long chat would wait behind somebody's 32 MiB.
+# A body up to the first size takes a few milliseconds at worst, so it is handled on the loop.
+# Medium and large bodies have one thread each. More threads would take more of the GIL from the
+# loop, and with a single thread, an agent's long chat would wait behind a 32 MiB request.
 _SMALL_BYTES, _LARGE_BYTES = 2**16, 2**20
 _MEDIUM_THREAD = ThreadPoolExecutor(1, "medium-requests")
 _LARGE_THREAD = ThreadPoolExecutor(1, "large-requests")
 
 
 async def off_loop_if_large(work: Callable[[], T]) -> T:
-    """Runs work whose time grows with the current request.
+    """Runs work whose duration grows with the size of the current request.
 
-    It may run in another thread, so it must not use the loop or the request's allowance.
+    It may run in another thread, so it must not use the loop or the request's `RequestMemory`.
     """
     if (size := BODY_BYTES.get()) <= _SMALL_BYTES:
         return work()

@@ -19,14 +19,16 @@ class Limits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     top_logprobs: Count = 20
     tools: Count = 1024
     embedding_inputs: Positive = 2048
-    # Characters for /tokenize, tokens for /detokenize: other long prompts wait while either runs.
+    # In characters for /tokenize, and in tokens for /detokenize. Other long prompts wait while
+    # either one runs.
     tokenize_length: Positive = 2**22
     waiting_requests: Count = 1024
-    # Strings, keys, arrays and objects in a body: every stream waits while they are read.
+    # The number of strings, keys, arrays and objects in a body. Every stream waits while they are
+    # parsed.
     json_items: Positive = 2**20
     # The request line and headers.
     header_bytes: Positive = 2**16
-    # What all requests together may hold, by the estimates of `allowance.py`.
+    # The bytes that all requests together may hold, as estimated in `request_memory.py`.
     request_memory: Positive = 2 * 2**30
-    # How long a client may take over its headers, or neither send nor read.
+    # How long a client may take to send its headers, or go without sending or reading.
     client_seconds: Annotated[float, msgspec.Meta(gt=0, le=10**9)] = 120

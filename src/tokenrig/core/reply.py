@@ -1,4 +1,4 @@
-"""A whole reply is a fold over its stream, so streamed and unstreamed answers cannot differ."""
+"""Builds a whole reply from its events, so streamed and unstreamed answers cannot differ."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field

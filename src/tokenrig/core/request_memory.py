@@ -1,7 +1,7 @@
-"""The memory that requests may hold, by estimate: bodies, choices and unread replies.
+"""Limits the estimated memory that requests hold in bodies, choices and unread replies.
 
-A request may grow only while it holds no more than is left for the others. So the large ones are
-turned away first, and no crowd of them can keep a small one out.
+A request may grow only while it holds no more than remains free for the others. So large requests
+are refused first, and no number of them can keep a small one out.
 """
 
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ import msgspec
 from tokenrig.core.errors import Overloaded, TooLarge
 from tokenrig.core.events import Event, Extras, Logprobs, Reasoning, Text, ToolCallArguments
 
-# As objects, and again as they are encoded.
+# These estimates count an event twice: as an object, and in its encoded form.
 _EVENT_BYTES, _LOGPROB_BYTES = 200, 400
 _TEXTS = (Text, Reasoning, ToolCallArguments)
 
@@ -22,7 +22,8 @@ _TEXTS = (Text, Reasoning, ToolCallArguments)
 class MemoryPool:
     size: int
     used: int = 0
-    # What raises its size. The library's pool follows the machine's memory.
+    # The setting that makes the pool larger. The library has none: its pool is sized from the
+    # machine's memory.
     setting: str | None = "request_memory under [limits]"
 
     def advise(self, remedy: str) -> str:
@@ -30,7 +31,7 @@ class MemoryPool:
 
 
 class RequestMemory:
-    """One request's share of a pool. With none, or once it is closed, it counts nothing."""
+    """One request's share of a pool. Without a pool, or after `close`, it counts nothing."""
 
     def __init__(self, pool: MemoryPool | None = None) -> None:
         self._pool = pool
@@ -57,7 +58,7 @@ class RequestMemory:
         pool.used += size
 
     def take_reply(self, events: Iterable[Event]) -> int:
-        """Returns what they were charged."""
+        """Reserves memory for the events, and returns the number of bytes reserved."""
         size = sum(map(_weight, events))
         self.take(size, "Ask for fewer choices, tokens or logprobs, read them as a stream")
         return size
@@ -72,7 +73,7 @@ class RequestMemory:
         self._pool = None
 
 
-# Of the request that the running task serves, in a server or in the library.
+# The memory account of the current task's request, in a server or in the library.
 CURRENT = ContextVar("allowance", default=RequestMemory())  # noqa: B039 (it has no pool, so no state)
 
 

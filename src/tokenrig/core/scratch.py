@@ -1,4 +1,4 @@
-"""Temporary folders that don't pile up when their makers are killed."""
+"""Temporary folders that don't pile up when the processes that made them are killed."""
 
 import contextlib
 import fcntl
@@ -13,10 +13,10 @@ _PREFIX = "scratch-"
 
 @contextlib.contextmanager
 def scratch_in(parent: Path) -> Iterator[Path]:
-    """An empty folder, locked while in use. Making it removes those that nobody holds."""
+    """Yields an empty folder, locked while in use. First removes any that are no longer locked."""
     parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
-        # Nobody may sweep between a folder's making and its locking.
+        # The parent's lock keeps other processes from removing our folder before we have locked it.
         with _locked(parent):
             for left in parent.glob(f"{_PREFIX}*"):
                 with contextlib.suppress(OSError), _locked(left, fcntl.LOCK_NB):

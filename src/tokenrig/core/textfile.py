@@ -1,4 +1,4 @@
-"""Small text files: read the way editors really save them, and written for people."""
+"""Reads small text files in the encodings that editors use, and formats JSON for people."""
 
 import codecs
 import json

@@ -1,4 +1,4 @@
-"""Turns msgspec's complaints into messages for people."""
+"""Validates values, and turns msgspec's errors into readable messages."""
 
 import difflib
 import re
@@ -26,7 +26,7 @@ def locate(error: msgspec.ValidationError) -> tuple[str, str]:
 
 
 def shaped(document: object, shape: type[T], path: Path) -> T:
-    """Types what was read from the JSON file at `path`."""
+    """Converts a document, which was read from the JSON file at `path`, to the type `shape`."""
     try:
         return msgspec.convert(document, shape, str_keys=True)
     except msgspec.ValidationError as error:
@@ -35,7 +35,7 @@ def shaped(document: object, shape: type[T], path: Path) -> T:
 
 
 def check_numbers(value: object, param: str) -> None:
-    """Refuses what a worker could not be sent."""
+    """Refuses integers beyond 64 bits, which MessagePack can't carry to a worker."""
     try:
         msgspec.msgpack.encode(value)
     except OverflowError:

@@ -1,4 +1,4 @@
-"""Which cores a parent and its children run on. Only Linux lets a program say."""
+"""Sets the CPU affinity of a parent and its children. This works only on Linux."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ import sys
 from collections.abc import Collection
 from pathlib import Path
 
-# Read before anything narrows it.
+# Read at import, before anything narrows the affinity.
 CORES = frozenset(os.sched_getaffinity(0) if sys.platform == "linux" else ())
 
 
@@ -24,7 +24,7 @@ class Bindings:
         self._before: dict[int, set[int]] = {}
 
     def spread(self, cores: Collection[int]) -> None:
-        """No `cores` means each thread's own."""
+        """Lets every thread run on `cores`. If that is empty, restores each thread's affinity."""
         if sys.platform == "linux":
             for thread in (int(task.name) for task in Path("/proc/self/task").iterdir()):
                 with contextlib.suppress(OSError):

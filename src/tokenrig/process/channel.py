@@ -50,11 +50,11 @@ class Channel:
             self.connection.sendall(data)
 
     def receive_one(self, shape: type[T]) -> T:
-        """Reads no byte of what follows it."""
+        """Receives one message, without reading any bytes that follow it."""
         (size,) = _LENGTH.unpack(self.connection.recv(_LENGTH.size, socket.MSG_WAITALL))
         return msgspec.msgpack.decode(self.connection.recv(size, socket.MSG_WAITALL), type=shape)
 
     def receive(self, reader: FrameReader[T]) -> Iterator[T]:
-        """Messages until the parent closes its end."""
+        """Yields messages until the parent closes its end."""
         while data := self.connection.recv(2**16):
             yield from reader.feed(data)

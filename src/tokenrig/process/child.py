@@ -1,4 +1,4 @@
-"""The parent's end of a child process that runs an entry point."""
+"""The parent's handle on a child process, which runs on this machine or on a Ray node."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,8 @@ class LocalProcess:
     def __init__(self, entry: str, environment: Mapping[str, str]) -> None:
         self._process, self.connection = spawn(entry, environment, own_session=True)
         self.pid = self._process.pid
-        # It would inherit whatever this thread is keeping off for another child.
+        # Otherwise the child would inherit this thread's affinity, which may exclude another
+        # child's core.
         keep_off(None, self.pid)
 
     def resident_bytes(self) -> int:
@@ -47,7 +48,11 @@ class LocalProcess:
 
 
 class PlacedProcess:
-    """It has a bridge to itself, whose `pid` stands for it. Its figures are up to a second old."""
+    """A child on a Ray node, with a `Bridge` of its own.
+
+    `pid` is that of the bridge's local driver process. Memory and CPU figures are up to a second
+    old.
+    """
 
     def __init__(self, entry: str, environment: Filter, placement: Placement) -> None:
         self._bridge = Bridge(placement.address)
@@ -79,10 +84,10 @@ class PlacedProcess:
 
 
 class Child(asyncio.Protocol, Generic[T]):
-    """Starts at once. After `connect`, each message from the child is passed to `on_message`.
+    """A child process, started on construction. After `connect`, its messages go to `on_message`.
 
-    With a `placement` it runs on a Ray node, and `environment` must be a module's own function,
-    which is given that node's variables.
+    With a `placement` it runs on a Ray node. `environment` must then be a module-level function,
+    which is called with that node's environment variables.
     """
 
     def __init__(
@@ -103,7 +108,7 @@ class Child(asyncio.Protocol, Generic[T]):
             self._process = PlacedProcess(entry, environment, placement)
         else:
             raise TypeError("This machine's environment is not for a child on another.")
-        # Where it was placed, once it is connected.
+        # The Ray node that the child runs on. It is set by `connect`.
         self.node: Node | None = None
         self._transport: asyncio.Transport | None = None
         self._disconnected = asyncio.Event()
@@ -116,14 +121,15 @@ class Child(asyncio.Protocol, Generic[T]):
         return self._process.resident_bytes()
 
     def effort(self) -> object:
-        """Differs from one call to the next if the child has run in between."""
+        """Returns a value that changes between calls if the child has used the CPU meanwhile."""
         return self._process.effort()
 
     async def connect(self) -> None:
         """Raises `Unavailable` if the child can't be placed."""
         loop = asyncio.get_running_loop()
         if isinstance(self._process, PlacedProcess):
-            # Children that wait for room would otherwise use up the loop's few threads.
+            # A separate thread is used, because children that wait for cluster resources would
+            # otherwise use up the loop's small thread pool.
             own = ThreadPoolExecutor(1)
             placed = loop.run_in_executor(own, self._process.started)
             own.shutdown(wait=False)
@@ -133,7 +139,7 @@ class Child(asyncio.Protocol, Generic[T]):
         )
 
     def send(self, message: object) -> None:
-        """Does nothing once the child is gone: `ended` is how that is learnt."""
+        """Sends a message, or does nothing if the child is gone. Use `ended` to detect that."""
         if self._transport is not None and not self._transport.is_closing():
             self._transport.write(frame(message))
 
@@ -141,7 +147,7 @@ class Child(asyncio.Protocol, Generic[T]):
         self._process.kill()
 
     async def ended(self) -> str:
-        """Waits until every message is delivered and the child has exited, and says how it did."""
+        """Waits until all messages are delivered and the child has exited. Describes the exit."""
         await self._disconnected.wait()
         return await asyncio.to_thread(self._process.wait)
 

@@ -20,7 +20,11 @@ def _follow_parent() -> None:
 
 
 def _have_the_kernel_follow() -> None:
-    """The thread can't run in a child that is stopped, or stuck in native code with the GIL."""
+    """Has Linux kill this process when its standard input closes.
+
+    The `_follow_parent` thread can't run if the process is stopped, or is stuck in native code that
+    holds the GIL.
+    """
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())

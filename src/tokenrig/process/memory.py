@@ -1,4 +1,4 @@
-"""How much memory a process holds, and giving freed memory back to the system."""
+"""Measures a process's memory and CPU activity, and returns freed memory to the system."""
 
 import asyncio
 import ctypes
@@ -12,9 +12,9 @@ import psutil
 
 T = TypeVar("T")
 
-# How long a process has nothing to do before it tidies up.
+# How long a process must be idle before it releases memory.
 _QUIET_S = 1
-# Less growth is not worth the page faults that the next request would pay for it.
+# Releasing less than this is not worth the page faults that it would cause in the next request.
 _WORTH_RELEASING = 16 * 2**20
 
 
@@ -27,7 +27,7 @@ def resident_bytes(pid: int) -> int:
 
 
 def effort(pid: int) -> float | None:
-    """Grows from one call to the next if the process has run in between."""
+    """Returns a number that grows between calls if the process has run meanwhile."""
     try:
         process = psutil.Process(pid)
         return float(sum(process.cpu_times()) + sum(process.num_ctx_switches()))
@@ -43,13 +43,13 @@ class Heap:
         """Does nothing unless the process has grown since the last time."""
         if resident_bytes(os.getpid()) - self._settled >= _WORTH_RELEASING:
             gc.collect()
-            # Only glibc has it, and needs it.
+            # Only glibc has malloc_trim, and only glibc needs it.
             if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
                 trim(ctypes.c_size_t(0))
             self._settled = resident_bytes(os.getpid())
 
     def wait_for(self, inbox: "queue.SimpleQueue[T]") -> T:
-        """The next item. Memory is released meanwhile, if it is long in coming."""
+        """Returns the next item. If the wait is long, releases memory meanwhile."""
         try:
             return inbox.get(timeout=_QUIET_S)
         except queue.Empty:
@@ -57,7 +57,7 @@ class Heap:
         return inbox.get()
 
     async def release_when_quiet(self) -> None:
-        """Never returns. A process is quiet if it has hardly used the CPU."""
+        """Runs for ever, and releases memory whenever the process has hardly used the CPU."""
         while True:
             before = time.process_time()
             await asyncio.sleep(_QUIET_S)

@@ -1,4 +1,4 @@
-"""Another program, in a process group of its own that can't outlive us."""
+"""Runs another program in its own process group, which can't outlive this process."""
 
 import asyncio
 import contextlib
@@ -15,8 +15,9 @@ import psutil
 from tokenrig.process.affinity import keep_off
 from tokenrig.process.spawn import describe_exit
 
-# The group's leader. Its standard input ends when we do, even by SIGKILL, and then it ends the
-# group. It also keeps the group's number from being reused while we may still signal it.
+# A watchdog shell that leads the group. Its standard input closes when we exit, even by SIGKILL,
+# and it then kills the group. It also keeps the group's id from being reused while we may still
+# signal it.
 _RESULT_WRITER = (
     "/bin/sh",
     "-c",
@@ -28,7 +29,7 @@ _KILL_PATIENCE_S = 30
 
 
 class ProcessGroup:
-    """Starts at once, or raises `OSError`. `on_line` gets its output, on another thread."""
+    """Starts the program, or raises `OSError`. `on_line` gets its output, on another thread."""
 
     def __init__(
         self, command: Sequence[str], environment: Mapping[str, str], on_line: Callable[[str], None]
@@ -70,12 +71,12 @@ class ProcessGroup:
         return total
 
     async def ended(self) -> str:
-        """Waits until the program has exited and its last lines are read, and says how it did."""
+        """Waits until the program has exited and its output is read. Describes the exit."""
         await self._exited.wait()
         return describe_exit(self._process.returncode)
 
     async def close(self, grace_s: float = 0) -> None:
-        """SIGTERM, and SIGKILL after `grace_s`. It returns when every process is gone."""
+        """Sends SIGTERM, then SIGKILL after `grace_s`. Returns when every process is gone."""
         if self._closing is None:
             self._closing = asyncio.get_running_loop().run_in_executor(None, self._end, grace_s)
         await asyncio.shield(self._closing)

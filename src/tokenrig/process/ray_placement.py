@@ -32,7 +32,10 @@ class Placement(msgspec.Struct, frozen=True):
 
 
 def head_of(address: str) -> tuple[str, int] | None:
-    """None for `auto`. Other forms are refused: given `local`, Ray would start a cluster."""
+    """Returns the head node's host and port, or None for `auto`.
+
+    Other forms are refused. Given `local`, for example, Ray would start a new cluster.
+    """
     if address == AUTO:
         return None
     match = _HOST_AND_PORT.fullmatch(address)
@@ -45,7 +48,7 @@ def head_of(address: str) -> tuple[str, int] | None:
 
 
 def check_address(address: str) -> None:
-    """Refuses what can be refused without asking the cluster."""
+    """Checks the form of the address, and that Ray is installed, without contacting the cluster."""
     head_of(address)
     if importlib.util.find_spec("ray") is None:
         raise InvalidInput(f"A cluster needs Ray. {install_line('ray')}")

@@ -1,4 +1,4 @@
-"""Starts a child process that runs an entry point, and ends with its parent."""
+"""Starts a child that runs an entry point and ends with its parent, and describes its exit."""
 
 import re
 import signal
@@ -7,10 +7,11 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping
 
-# These are for the parent, which decides when its children end.
+# Only the parent should handle these signals, since it decides when its children end.
 _FROM_OUTSIDE = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
-# Makes a child's environment out of that of the machine it runs on. `dict` keeps all of it.
+# Builds a child's environment from that of the machine where it runs. Pass `dict` to keep all of
+# it.
 Filter = Callable[[Mapping[str, str]], Mapping[str, str]]
 
 _SECRET = re.compile("KEY|TOKEN|SECRET|PASSWORD")
@@ -21,7 +22,7 @@ def spawn(
 ) -> tuple[subprocess.Popen[bytes], socket.socket]:
     """A child in its parent's session is suspended with it, and shares its scheduling group."""
     ours, theirs = socket.socketpair()
-    # The child inherits the mask, so it is deaf to these from its first instruction.
+    # The child inherits the signal mask, so these are blocked from its first instruction.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, () if own_session else _FROM_OUTSIDE)
     try:
         process = subprocess.Popen(
@@ -53,5 +54,5 @@ def signal_in(description: str) -> str | None:
 
 
 def inherited(parent: Mapping[str, str], wanted: re.Pattern[str]) -> dict[str, str]:
-    """The variables whose names start as `wanted`, unless a name suggests a secret."""
+    """Returns the variables whose names match `wanted`, except any that look like secrets."""
     return {k: v for k, v in parent.items() if wanted.match(k) and not _SECRET.search(k)}

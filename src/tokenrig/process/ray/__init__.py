@@ -1,1 +1,1 @@
-"""Children on the nodes of a Ray cluster: parent, `bridge`, `driver`, `host`, child."""
+"""Runs child processes on Ray nodes. Bytes pass through `bridge`, `driver` and `actor`."""

@@ -1,7 +1,8 @@
-"""The actor that runs one child on its node.
+"""The Ray actor that runs one child process on its node.
 
-It travels as code and imports tokenrig late, so that it can say what is wrong with a node that
-has none, or another version. Nothing that it relays is logged or raised.
+This module is pickled by value and imports tokenrig late, so that it can report a node where
+tokenrig is missing or has another version. The data that it relays never appears in a log or an
+exception.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ PIECE_BYTES = 90 * 2**10
 
 class Host:
     def start(self, entry: str, environment: str, version: str) -> tuple[str, str | None]:
-        """Gives the node's id, and what kept the child from starting."""
+        """Starts the child. Returns the node's id, and the reason if the start failed."""
         import ray
 
         return ray.get_runtime_context().get_node_id(), self._spawn(entry, environment, version)
@@ -44,7 +45,7 @@ class Host:
         return b""
 
     def write(self, data: bytes) -> None:
-        """No bytes are the end of the stream."""
+        """Writes to the child. Empty `data` ends the stream."""
         with contextlib.suppress(OSError):
             if data:
                 self._socket.sendall(data)

@@ -21,7 +21,7 @@ _NEEDED = re.compile(r"(PATH|HOME|LANG|TMPDIR|TZ)$|PYTHON|(LC|LD|DYLD)_")
 
 @dataclasses.dataclass
 class Member:
-    """A child on some node. `connection` is the parent's to use and to close."""
+    """A child process on a Ray node. The parent uses `connection`, and must close it."""
 
     number: int
     connection: socket.socket
@@ -32,7 +32,10 @@ class Member:
 
 
 class Bridge:
-    """Starts to join at once. Any thread may wait on it. Closing it ends every member."""
+    """Starts a driver, which joins the cluster in the background.
+
+    Any thread may wait on the bridge. Closing it ends every child.
+    """
 
     def __init__(self, address: str) -> None:
         if address == AUTO:
@@ -53,14 +56,14 @@ class Bridge:
         return self._process.pid
 
     def nodes(self) -> list[Node]:
-        """Those that were alive when the cluster was joined."""
+        """Returns the nodes that were alive when the driver joined the cluster."""
         self._wait(lambda: self._nodes is not None or self._refusal)
         if self._refusal:
             raise self._refusal.to_error()
         return self._nodes or []
 
     def start(self, entry: str, environment: Filter, placement: Placement) -> Member:
-        """`environment` is called on the node, so it must be a module's own function."""
+        """Starts a child. `environment` runs on the node, so it must be a module-level function."""
         ours, theirs = socket.socketpair()
         with self._changed:
             member = Member(len(self._members), ours, messages.Vitals(len(self._members)))
@@ -71,7 +74,7 @@ class Bridge:
         return member
 
     def started(self, member: Member) -> Node:
-        """Waits until it runs, or raises why it never will."""
+        """Waits until the child runs, and returns its node. Raises if it can't be started."""
         self._wait(lambda: member.node or member.refusal or self._refusal)
         if member.node:
             return member.node
@@ -80,7 +83,7 @@ class Bridge:
         raise refusal.to_error()
 
     def ended(self, member: Member, patience_s: float | None = None) -> str:
-        """Waits for its end, and says how that came, in words that follow its name."""
+        """Waits for the child to end, and returns a phrase such as "exited with code 1"."""
         self._wait(lambda: member.ending or member.refusal or self._refusal, patience_s)
         if member.ending:
             return member.ending
@@ -141,7 +144,7 @@ class Bridge:
 
 
 def _environment(parent: Mapping[str, str]) -> dict[str, str]:
-    """Ray's own variables include its token. No other secret is the driver's business."""
+    """Returns the driver's environment. Its only secret is Ray's token, in Ray's variables."""
     rays = {k: v for k, v in parent.items() if k.startswith("RAY_") and k != "RAY_ADDRESS"}
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "OPENBLAS_NUM_THREADS": "1"}
     return inherited(parent, _NEEDED) | rays | quiet

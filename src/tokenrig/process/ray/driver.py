@@ -1,9 +1,10 @@
-"""The process that joins a Ray cluster. Its actors, and so their children, end with it.
+"""The driver process, which joins a Ray cluster and relays bytes to and from its actors.
 
-One piece is on its way in each direction, so a reader that stops holds up the writer.
+The actors, and so their children, end with it. Only one chunk is in flight in each direction, so a
+reader that stops also blocks the writer.
 
-It is not the parent itself, because Ray takes over a driver's signals, and ends the process when
-the head is lost.
+The driver is separate from the parent because Ray takes over a driver's signals, and ends the
+process when the head node is lost.
 """
 
 import contextlib
@@ -123,7 +124,7 @@ class Relay:
 
 
 def _check_room(placement: Placement, nodes: list[Node]) -> None:
-    """Ray would wait for such a node for ever."""
+    """Raises if no node is large enough. Ray itself would wait for one for ever."""
     if not any(n.cpus >= placement.cpus and n.gpus >= placement.gpus for n in nodes):
         sizes = "; ".join(sorted({_needs(node) for node in nodes}))
         raise Unavailable(
@@ -143,7 +144,8 @@ def _gist(error: Exception) -> str:
 def run(channel: Channel) -> None:
     # Ray would put the working folder on its workers' import path.
     os.chdir("/")
-    # Ray prints every node's troubles. Those that concern the parent reach it as reports.
+    # Ray prints the errors of every node, so its output is discarded. Errors that concern the
+    # parent are sent to it as messages.
     nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 1)
     os.dup2(nowhere, 2)

@@ -1,4 +1,4 @@
-"""What a parent and its Ray driver tell each other. Members are numbered as they are started."""
+"""Messages between a parent and its Ray driver. A member is a child, numbered in start order."""
 
 import msgspec
 
