@@ -1,4 +1,7 @@
-"""Tools, calls and results in the shape that one template wants, learnt by trying it."""
+"""Renders tools, calls and results in the form that a chat template expects.
+
+That form is found by rendering example conversations.
+"""
 
 import hashlib
 import itertools
@@ -16,27 +19,32 @@ from tokenrig.chat_format.tool_prompt import calls_as_text, results_as_text
 from tokenrig.core.errors import InvalidInput
 from tokenrig.core.requests import Message, ToolCall
 
-# Where the text that came with calls goes: in their message, in a turn before it, or into the
-# finished prompt, for a template that has no place for it at all.
+# Where to put the text that accompanies tool calls: in the same message, in a turn before it, or
+# spliced into the rendered prompt, if the template has no place for it.
 _Words = Literal["beside", "before", "spliced"]
-# Half a character, which no text can hold. A pair, around a number, marks a call that gets words.
+# A lone surrogate, which no valid text contains. Two of them around a number mark a call before
+# which text is to be spliced.
 _SPLICE = "\udffe"
 _LONGEST_HEAD = 64
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 
 
 def _places_for_words(format: Format) -> tuple[_Words, ...]:
-    """Spliced words stand where the model wrote them, so the next prompt extends its reply."""
+    """Returns the places to try for the text that accompanies calls, best first.
+
+    Spliced text goes where the model wrote it, so the next prompt extends the model's reply.
+    """
     if format.aside:
         return ("spliced",)
-    # A call whose header is its id has the name too late, and one with no marker stands alone.
+    # Splicing can't work if a call's header is its id, since the name then comes too late, or if a
+    # call has no marker, since it must then stand alone.
     apart = format.calls[0].unmarked or format.calls[0].id
     return ("beside", "before" if apart else "spliced")
 
 
 class NativeHistory:
     def __init__(self, template: ChatTemplate, format: Format, style: CallStyle | None) -> None:
-        """Without a `style`, the template writes no calls, and they go into the text."""
+        """`style` is None if the template can't render calls. They are then written as text."""
         self._template = template
         self._format = format
         self._style = style
@@ -81,7 +89,7 @@ class NativeHistory:
         return "".join(pieces[::2])
 
     def _before_call(self, text: str, words: str) -> str:
-        """`text` ends where the call's name begins."""
+        """Inserts `words` before a call's opening marker. `text` ends where its name begins."""
         format = self._format
         syntax = format.calls[0]
         if format.aside:
@@ -121,7 +129,10 @@ class NativeHistory:
         return Exchange(replace(message, tool_calls=calls), results)
 
     def _id(self, call: ToolCall, number: int) -> str:
-        """The same in every request of a conversation, so that its prefix stays cached."""
+        """Returns a call's id for the template.
+
+        It is the same in every request of a conversation, so that the prefix stays cached.
+        """
         if pattern := self._format.calls[0].id:
             stem = pattern.format(name=call.name, filler=":")
             own = re.fullmatch(f"{re.escape(stem)}[0-9]+", call.id)
@@ -131,9 +142,10 @@ class NativeHistory:
         return call.id
 
     def _keeps(self, *, calls: int, words: str = "") -> bool:
-        """Whether all of a loop shows in the prompt, both while it runs and once it is over.
+        """Whether the template renders a whole tool exchange, both as the last turn and earlier.
 
-        Words that come after the results would close the turn that the model is to go on with.
+        `words` must come before the results. After them, they would close the turn that the model
+        has to continue.
         """
         made = [
             ToolCall(f"call_of_a_probe_{n}", CALL.name, f'{{"word": "probe value {n}"}}')

@@ -1,8 +1,10 @@
-"""Arguments that are not JSON: between tags, as Python's keywords, or in Gemma's spelling.
+"""Grammars for tool arguments that are not JSON: tags, Python keywords, or Gemma's syntax.
 
-Each key comes at most once, in any order, and the required ones all come.
+Keys may come in any order. Each appears at most once, and every required key must appear. The
+parser also accepts JSON values inside Python's and Gemma's syntax, so the grammar falls back to
+JSON for a value that it can't enforce otherwise.
 
-The parser reads JSON within both, so that stands in for any value that can't be enforced otherwise.
+The module also writes the terminals for raw strings, which are unescaped and end at a marker.
 """
 
 import re
@@ -24,20 +26,21 @@ from tokenrig.chat_format.grammar.schema import Node, RequestedSchema
 from tokenrig.chat_format.grammar.shapes import Shapes, UnsupportedKeyword
 from tokenrig.chat_format.tool_formats.syntax import Key, Kind, Tagged, markers_in
 
-# What every format can hold in a key.
+# The characters that every format allows in a key.
 _LETTER = r"""[^\s\x00-\x1f{}\[\](),:='"<>&\\]"""
 _KEY = re.compile(f"{_LETTER}(({_LETTER}| ){{0,62}}{_LETTER})?")
 _ANY_KEY = f"/{_KEY.pattern}/"
 MEMBERS = {"type", "properties", "required", "additionalProperties"}
-# llguidance tells which keys have come by the bits of one word.
+# llguidance tracks the keys seen so far in the bits of one 64-bit word.
 MOST_KEYS = 64
 _PYTHON = {True: '"True"', False: '"False"', None: '"None"'}
 
-# Beside a complement, llguidance unrolls repetitions, and past 100 may give up in mid-reply.
+# When a regex is combined with a complement (~), llguidance unrolls its counted repetitions. Above
+# 100 of them, it may fail in the middle of a reply.
 _MAX_UNROLLED = 64
 _ANY = "(?s:.*)"
 _PIECE = re.compile(r"(?s)\[\^?\]?(?:\\.|[^\]\\])*\]|\{[0-9,]+\}|\\[pPux]\{.*?\}|\\.|.")
-# JSON Schema's are ASCII.
+# In JSON Schema's patterns, these classes match only ASCII characters.
 _ESCAPES = {r"\d": "[0-9]", r"\D": "[^0-9]", r"\w": "[0-9A-Za-z_]", r"\W": "[^0-9A-Za-z_]"}
 
 _SINGLE_QUOTED = r"""/'([^'\\\x00-\x1f]|\\['"\\nrt])*'/"""
@@ -53,7 +56,7 @@ class Arguments(ABC):
         self._demand = requested
 
     def rule(self) -> str:
-        """What stands between the brackets, if the format has any."""
+        """Returns the rule for the arguments, without any brackets around them."""
         try:
             shapes = self._shapes.of(self._schema)
             if len(shapes) != 1:
@@ -67,10 +70,10 @@ class Arguments(ABC):
 
     @abstractmethod
     def _pairs(self, key: str, schema: Node, path: str) -> Iterator[str]:
-        """The ways to write a key, given as part of a terminal, with its value."""
+        """Yields the ways to write a key with its value. `key` is a fragment of a terminal."""
 
     def _key(self, key: str) -> str | None:
-        """None if the format has no way to write it."""
+        """Returns the key as the format writes it, or None if the format can't express it."""
         return key if _KEY.fullmatch(key) else None
 
     def _forgo(self, what: str) -> None:
@@ -104,7 +107,7 @@ class Arguments(ABC):
         return self._in_any_order(items[:MOST_KEYS], required, items[MOST_KEYS:] + extra)
 
     def _in_any_order(self, once: list[str], required: int, repeatable: list[str]) -> str:
-        """The first `required` of `once` must come."""
+        """Returns a rule for items in any order. The first `required` of `once` must appear."""
         lark, required = self._lark, min(required, len(once))
         if not once and not repeatable:
             return lark.rule()
@@ -134,9 +137,9 @@ def is_free(shape: Node) -> bool:
 
 
 def raw_string(shape: Node, end: str, pad: str = "") -> str:
-    """The text, `pad` and `end`, for a terminal that ends as soon as it can.
+    """Returns an expression for a raw string, then `pad` and `end`, for use in a lazy terminal.
 
-    Raises `UnsupportedKeyword` with a keyword that can't be enforced beside the others.
+    Raises `UnsupportedKeyword` for a keyword that can't be enforced together with the others.
     """
     marker = literal(end)
     if is_free(shape):
@@ -173,7 +176,11 @@ def _length(least: int, most: float | None) -> str:
 
 
 def _counted(least: int, most: int | None, end: str, pad: str) -> str:
-    """Any marker ends the terminal, so only the text's start needs an intersection."""
+    """Returns an expression for a raw string of `least` to `most` characters.
+
+    The first end marker ends the terminal, so an intersection is needed only at the start of the
+    text, to rule out a marker that comes too early.
+    """
     ending = f"{literal(pad)}? {literal(end)}" if pad else literal(end)
     if not least:
         return f"{_length(0, most)} {ending}"
@@ -187,7 +194,7 @@ def _counted(least: int, most: int | None, end: str, pad: str) -> str:
 
 
 def _whole(pattern: str) -> list[str]:
-    """The pieces of an expression that matches a whole text if `pattern` is found in it."""
+    """Rewrites a search pattern to match the whole text, and returns the new regex's pieces."""
     options: list[list[str]] = [[]]
     depth = 0
     for piece in _PIECE.findall(pattern):
@@ -207,7 +214,7 @@ def _whole(pattern: str) -> list[str]:
 
 
 def _unrolled(pieces: list[str]) -> int:
-    """An upper bound on how deep its counted repetitions go."""
+    """Returns an upper bound on the depth of the pattern's counted repetitions, once unrolled."""
     total = 0
     for before, piece in pairwise(pieces):
         if piece[0] == "{":
@@ -217,7 +224,7 @@ def _unrolled(pieces: list[str]) -> int:
 
 
 def _may_match(piece: str, character: str) -> bool:
-    """Errs towards yes."""
+    """Whether a piece of a regex can match `character`. When in doubt, returns True."""
     if piece[0] != "[":
         return piece in (".", _ANY, character) or bool(re.match(r"\\[^dwsnrt./\\+*?()|$-]", piece))
     return not re.fullmatch(r"\[(a-[f-z]|A-[F-Z]|[01]-9|\\[dws./-]|[\w .@/+])*-?\]", piece)
@@ -235,7 +242,7 @@ class _Literals(Arguments):
 
     @abstractmethod
     def _entries(self, key: str, schema: Node, path: str) -> Iterator[str]:
-        """As `_pairs`, for an object within the arguments."""
+        """Like `_pairs`, but for an object that is nested inside the arguments."""
 
     def _value(self, schema: Node) -> str:
         if (known := repr(schema)) not in self._rules:
@@ -289,7 +296,7 @@ class BareArguments(_Literals):
         self._quote = quote
 
     def rule(self) -> str:
-        """With its brackets."""
+        """Returns the rule for the arguments. In this format it includes the brackets."""
         return self._value(self._schema)
 
     def _pairs(self, key: str, schema: Node, path: str) -> Iterator[str]:
@@ -333,7 +340,8 @@ class TaggedArguments(Arguments):
             texts = either(self._text(shape, path) for shape in strings)
             yield f"{lark.terminal(spelt(body.key, key, raw=True), pad)} {lark.shortest(texts)}"
         if any("enum" not in shape for shape in strings) and not self._says_kind:
-            # The lexer takes every value for the string, and the parser then tells its type.
+            # The lexer matches every value as a string, and the parser decides its type afterwards.
+            # So constraints on the other types can't be enforced.
             if any(len(shape) > 1 or shape["type"] == "integer" for shape in others):
                 union = next((k for k in ("anyOf", "oneOf", "$ref") if k in schema), "type")
                 self._forgo(f"'{union}' at {path}, between a string and another type,")

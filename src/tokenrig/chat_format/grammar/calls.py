@@ -1,4 +1,4 @@
-"""Calls of the tools on offer, in any syntax."""
+"""Writes the grammar for calls to the request's tools, in any tool format."""
 
 from collections.abc import Mapping
 
@@ -16,7 +16,7 @@ class CallGrammar:
     def __init__(
         self, lark: Lark, tools: Mapping[str, tuple[Node, RequestedSchema]], *, many: bool
     ) -> None:
-        """`tools` gives each name's fitted schema, and the schema that it was made from."""
+        """`tools` maps each name to its schema after `fit`, and to the schema as requested."""
         self._lark = lark
         self._tools = tools
         self._many = many
@@ -27,7 +27,11 @@ class CallGrammar:
         return f"{opening} {self._one(syntax, syntax.head)} {self._rest(syntax)}"
 
     def after_trigger(self, syntax: Syntax) -> str:
-        """Without a closing marker, the run ends after one call: the next has its own trigger."""
+        """Returns the grammar for the calls that follow the syntax's trigger marker.
+
+        If the syntax has no closing marker, this covers one call, because the next call begins with
+        its own trigger.
+        """
         pattern = _spaced(syntax.open) + syntax.head
         if syntax.unmarked:
             first = self._lark.rule(either(self._named(syntax, name) for name in self._tools))
@@ -36,7 +40,10 @@ class CallGrammar:
         return f"{first} {self._rest(syntax) if syntax.close else ''}"
 
     def or_content(self, body: Envelope, content: Node) -> str:
-        """An unmarked call or `content`, as one schema: the lexer can't follow two at once."""
+        """Returns a rule that allows either a call with no marker, or JSON that fits `content`.
+
+        They are joined in one schema, because the lexer can't follow two schemas at once.
+        """
         options = [content | {"$id": "urn:content"}]
         for place, (name, (schema, _)) in enumerate(self._tools.items()):
             members = {"name": {"const": name}, body.key: schema | {"$id": f"urn:tool:{place}"}}
@@ -45,7 +52,7 @@ class CallGrammar:
         return self._lark.rule(json_value({"anyOf": options}))
 
     def late_name(self) -> str:
-        """What makes a call of an unmarked object whose arguments have come first."""
+        """Matches a tool's name after its arguments, which turns an unmarked object into a call."""
         return f'"," {BLANK} {_name_member(either(map(literal, self._tools)))}'
 
     def _rest(self, syntax: Syntax) -> str:
@@ -64,7 +71,11 @@ class CallGrammar:
         return lark.rule(either(options), self._tail(syntax))
 
     def _named(self, syntax: Syntax, name: str) -> str:
-        """Text stays text up to the end of a tool's name, where the parser commits too."""
+        """Returns the grammar for one call that has no marker.
+
+        The text is unconstrained until a tool's name is complete. That is also the point at which
+        the parser decides that it is a call.
+        """
         lark, body = self._lark, syntax.body
         if isinstance(body, Envelope):
             opening = lark.shortest(BLANK, f"{_LABEL}*", _name_member(literal(name)))

@@ -1,7 +1,7 @@
-"""Writes a grammar in Lark's syntax, with terminals for markers and for strings' formats.
+"""Writes a grammar in Lark's syntax, with terminals for markers and for string formats.
 
-llguidance's lexer takes the longest match and never goes back. So markup that varies is always
-one terminal together with the marker after it.
+llguidance's lexer takes the longest match and never backtracks. So variable markup always shares
+one terminal with the marker that follows it.
 """
 
 import json
@@ -26,7 +26,8 @@ _IN_URI = f"([A-Za-z0-9._~!$&'()*+,;=:@/?-]|%{_HEX}{{2}})"
 
 ANYTHING = "/(?s:.*)/"
 BLANK = r"/[ \t\r\n]*/"
-# One space or one indented line. Given more, a small model may write nothing else.
+# Allows one space, or one newline with indentation. If more is allowed, a small model may write
+# nothing but whitespace.
 _SPACE = r" |\n[ \t]{0,32}"
 SPACE = f"/({_SPACE})?/"
 
@@ -38,7 +39,8 @@ def _groups(least: int, most: int) -> str:
     return f"{run}?" if most and not least else run
 
 
-# llguidance's own allow leap seconds, the year 0, and February 29 in any year.
+# These replace llguidance's built-in formats, which allow leap seconds, the year 0, and February 29
+# in any year.
 MOMENTS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}"}
 FORMATS = MOMENTS | {
     "duration": f"P({_CALENDAR}({_CLOCK})?|{_CLOCK}|[0-9]+W)",
@@ -69,10 +71,14 @@ def lacking(part: str) -> str:
 
 
 def json_value(schema: Node) -> str:
-    """Each is compiled apart, so that the definitions of two schemas can't collide."""
+    """Returns a `%json` expression.
+
+    Each one is compiled separately, so that the definitions of two schemas can't collide.
+    """
     options = {"whitespace_pattern": _SPACE, "json_allow_general_unicode_escapes": True}
     if mixes_keys(schema):
-        # Spelt with its code points, a declared key would pass for another, and get any value.
+        # If Unicode escapes were allowed, a declared key written with them would count as an
+        # undeclared key, and could take any value.
         options["json_allowed_escapes"] = 'nrbtf\\"'
     schema = json.loads(json.dumps(schema))
     for node in nodes_in(schema):
@@ -82,7 +88,7 @@ def json_value(schema: Node) -> str:
 
 
 class Lark:
-    """Each method gives a name for its expression, and the same name for the same one."""
+    """Builds a grammar. Methods return their expression's name, and equal ones share a name."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []
@@ -93,7 +99,7 @@ class Lark:
         return self._named("T", "", " ".join(parts))
 
     def shortest(self, *parts: str) -> str:
-        """A terminal that ends as soon as it can, and so wins over all that would go on."""
+        """Defines a lazy terminal, which ends as early as it can, and wins over longer matches."""
         return self._named("r", "[lazy]", self.terminal(*parts))
 
     def rule(self, *parts: str) -> str:
@@ -118,12 +124,15 @@ class Lark:
 
 
 def spelt(pattern: Pattern, name: str = '""', *, raw: bool = False) -> str:
-    """`name` is what stands for the tool or the key, and `raw` whether the value is a string."""
+    """Returns the expression that matches a format's pattern.
+
+    `name` is the expression for the tool's name or the key. `raw` says that the value is a string.
+    """
     parts = []
     for place, piece in enumerate(pattern):
         match piece:
             case Name() if any(isinstance(p, Filler) for p in pattern[place + 1 : place + 2]):
-                # A filler must not run on from the name.
+                # The filler must begin with a character that ends the name.
                 ends = either(map(literal, piece.ends))
                 parts.append(f"{name} (({spelt(pattern[place + 1 :])}) & ({ends} {ANYTHING}))")
                 break

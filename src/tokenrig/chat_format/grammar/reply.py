@@ -34,16 +34,17 @@ class Rules:
     content: RequestedSchema | None
     must_call: bool
     many: bool
-    # The reasoning that the prompt has opened, and those that the reply may open.
+    # The reasoning block that the prompt has already opened, and the blocks that the reply may
+    # open.
     opened: Thought | None
     thoughts: tuple[Thought, ...]
-    # Whether the prompt has opened the visible text.
+    # Whether the prompt has already opened the section that holds the visible answer.
     answering: bool
     # If there are any, the content is exactly one of these, and there are no calls.
     choices: tuple[str, ...] = ()
 
     def relaxed(self) -> "Rules":
-        """With no more than the type of each schema that isn't strict."""
+        """Returns these rules with each non-strict schema reduced to its `type`."""
         tools = {name: requested.relaxed() for name, requested in self.tools.items()}
         return replace(self, tools=tools, content=self.content and self.content.relaxed())
 
@@ -51,7 +52,7 @@ class Rules:
 def rules_for(
     request: Generation, expected: Expected | None, prompt: str, *, reasons: bool
 ) -> Rules | None:
-    """None if the reply is unconstrained. `prompt` need only be the prompt's end."""
+    """Returns None if the reply is unconstrained. The end of the prompt is enough for `prompt`."""
     content, expected = _content(request), expected or Expected(_PLAIN, calls=False)
     format, end = expected.format, prompt.rstrip()
     marked = any(not syntax.unmarked for syntax in format.calls)
@@ -78,7 +79,10 @@ def rules_for(
 
 
 def reply_grammar(rules: Rules, check: Check, *, thorough: bool = False) -> str:
-    """Refuses a strict schema that it can't enforce. `thorough` is as in `fit`."""
+    """Writes the grammar, or raises if a strict schema can't be enforced.
+
+    `thorough` is passed to `fit`.
+    """
     lark = Lark()
     if rules.choices:
         return lark.text(_one_of(lark, rules))
@@ -114,7 +118,10 @@ def _one_of(lark: Lark, rules: Rules) -> str:
 
 
 def _reasoning(lark: Lark, rules: Rules, *, blank: bool = True) -> str:
-    """Before something that is required, so it has to end. `blank` allows white space alone."""
+    """Returns the grammar for reasoning that must end, because required output follows it.
+
+    With `blank`, leading whitespace is allowed even if there is no reasoning.
+    """
     gap = lark.terminal(_GAP)
     after = f"{_marker(lark, rules.format.next_section)} {gap}"
     if rules.opened is not None:
@@ -126,7 +133,10 @@ def _reasoning(lark: Lark, rules: Rules, *, blank: bool = True) -> str:
 
 
 def _free(lark: Lark, rules: Rules, calls: CallGrammar) -> str:
-    """Follows the parser: some markers count only where a section has no text yet."""
+    """Returns the grammar for a reply in which text and calls are both optional.
+
+    It mirrors the parser, which recognises some markers only before a section has any text.
+    """
     format, syntaxes = rules.format, readable_calls(rules.format)
     strict = any(requested.strict for requested in rules.tools.values())
     unmarked = [syntax for syntax in syntaxes if syntax.unmarked]
@@ -151,7 +161,7 @@ def _free(lark: Lark, rules: Rules, calls: CallGrammar) -> str:
             sections.append(call)
         else:
             ends.append(f"{call} {_marker(lark, format.closing)}")
-    # Recursion on the left costs an Earley parser nothing.
+    # These rules are left-recursive, which costs an Earley parser nothing.
     lark.define(fresh, dict.fromkeys(sections))
     lark.define(going, dict.fromkeys([fresh, *(at(syntax.trigger) for syntax in unmarked)]))
     return either(ends)

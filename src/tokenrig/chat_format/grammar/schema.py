@@ -9,10 +9,10 @@ from tokenrig.chat_format.argument_types import referred
 from tokenrig.core.errors import InvalidInput
 
 Node = dict[str, Any]
-# Whether the grammar's compiler takes a schema.
+# Returns whether the grammar compiler accepts a schema.
 Check = Callable[[Node], bool]
 
-# Of keywords that contradict each other, the earlier is kept.
+# If two keywords contradict each other, the one that is listed first here is kept.
 _KEPT = (
     *("type", "$ref", "properties", "prefixItems", "items", "additionalItems", "required"),
     *("additionalProperties", "anyOf", "oneOf", "allOf", "const", "enum", "patternProperties"),
@@ -33,9 +33,10 @@ _BEYOND: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("not", "if", "contains", "$dynamicRef", "$recursiveRef"), ()),
 }
 _DEEPEST = 250
-# Beside another keyword, these make the compiler intersect two schemas.
+# Next to any other keyword, these make the compiler intersect two schemas.
 _MERGING = {"$ref", "anyOf", "oneOf", "const", "enum", "patternProperties"}
-# How many characters of definitions a node is checked with: a fixed part, and one for its size.
+# A node is checked together with this many characters of definitions: a fixed number, plus some for
+# each character of the node.
 _BASE_CHARACTERS = 4096
 _ROOM_A_CHARACTER = 8
 
@@ -63,9 +64,10 @@ class RequestedSchema:
 
 
 def fit(requested: RequestedSchema, check: Check, *, thorough: bool = False) -> Node:
-    """Every `$ref` of the result is a key of its `$defs`, after "#/$defs/".
+    """Returns the schema without the keywords that the grammar compiler can't enforce.
 
-    With `thorough`, each part compiles by itself too, even one that no value need have.
+    Every `$ref` in the result is "#/$defs/" followed by a key of the result's `$defs`. With
+    `thorough`, each subschema also compiles on its own, even an optional one.
     """
     if thorough or not check(schema := _Walk(requested, None).whole()):
         schema = _Walk(requested, check).whole()
@@ -80,7 +82,7 @@ def fit(requested: RequestedSchema, check: Check, *, thorough: bool = False) -> 
 
 
 def mixes_keys(schema: Node) -> bool:
-    """Whether any object in it has both keys that it describes and others."""
+    """Whether any object in the schema allows both declared and undeclared keys."""
     return any(
         node.get("additionalProperties") is not False and any(map(node.get, _MAPS))
         for node in nodes_in(schema)
@@ -90,7 +92,7 @@ def mixes_keys(schema: Node) -> bool:
 class Excerpt(NamedTuple):
     definitions: Node
     size: int
-    # Whether no definition had to be replaced by one that allows any value.
+    # False if a definition did not fit, and was replaced by one that allows any value.
     whole: bool
 
 
@@ -107,7 +109,7 @@ class Definitions:
         self.named[name], self.sizes[name] = schema, len(repr(schema))
 
     def nearest(self, schema: Node, max_characters: int) -> Excerpt:
-        """Those that `schema` leads to, breadth first, as far as `max_characters` characters go."""
+        """Collects the definitions that `schema` uses, breadth first, up to `max_characters`."""
         found: Node = {}
         waiting, size, whole = deque(self._references(schema)), 0, True
         while waiting:
@@ -139,7 +141,11 @@ class _Walk:
         return {**root, "$defs": named} if named else root
 
     def _node(self, schema: object, path: str, entered: tuple[str, ...], depth: int) -> Node | bool:
-        """`entered` are the references that were followed without going into the value."""
+        """Returns a subschema with only the keywords that can be enforced.
+
+        `entered` holds the references followed since the last step into a nested value, so that a
+        cycle of references is detected.
+        """
         # zod writes an optional value as a choice between nothing and the value.
         if schema is False or (depth and schema == {"not": {}}):
             return False
@@ -169,7 +175,7 @@ class _Walk:
         return self._mended(node, path)
 
     def _follow(self, reference: Any, entered: tuple[str, ...], depth: int) -> str | None:
-        """Only within the schema. Nothing is fetched."""
+        """Resolves a reference to a definition's name, within the schema. Nothing is fetched."""
         target = referred(self._demand.schema, reference)
         if target is None or reference in entered:
             return None
@@ -180,7 +186,10 @@ class _Walk:
         return self._names[reference]
 
     def _tagged_union(self, options: list[Any]) -> bool:
-        """Whether one property tells them apart. The compiler doesn't look behind references."""
+        """Whether one property tells the options apart, so that `oneOf` equals `anyOf`.
+
+        The compiler can't always see this itself, because it doesn't follow references.
+        """
         tags = [self._tags(self._target(option)) for option in options]
         for key in tags[0] if tags else ():
             values = [value for tag in tags for value in tag.get(key, ())]
@@ -189,7 +198,7 @@ class _Walk:
         return False
 
     def _tags(self, option: Node) -> dict[str, list[str]]:
-        """The words that each required property of an object is limited to."""
+        """Maps each required property of an object to the strings that it is limited to."""
         named, required = option.get("properties"), option.get("required")
         tags = {}
         if (
@@ -210,10 +219,13 @@ class _Walk:
         return schema if isinstance(schema, dict) else {}
 
     def _mended(self, node: Node, path: str) -> Node:
-        """Its parts are sound by now, so the fault lies with a keyword of its own.
+        """Drops the node's keywords that the compiler rejects.
 
-        Checking each node with all that it refers to would take quadratic time. Definitions matter
-        only to a node that merges them with something else, and then the nearest matter most.
+        Its subschemas have been repaired already, so any fault is in one of its own keywords.
+
+        Checking each node with every definition that it refers to would take quadratic time.
+        Definitions matter only to a node that merges them with something else, and then the nearest
+        ones matter most.
         """
         if self._check is None:
             return node
@@ -253,7 +265,7 @@ def _intersects(node: Node) -> bool:
 
 
 def _close(node: Node) -> None:
-    """Forbids undeclared keys, of which a small model would invent one after another.
+    """Forbids undeclared keys, because a small model would invent them endlessly.
 
     Every value that is still allowed is valid for the original schema too.
     """

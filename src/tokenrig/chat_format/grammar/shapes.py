@@ -1,4 +1,4 @@
-"""Takes a fitted schema apart, for the formats that spell each type in their own way."""
+"""Splits a fitted schema by type, for tool formats that write each type in their own syntax."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ _KEYWORDS: dict[str, tuple[str, ...]] = {
     "array": ("items", "prefixItems", "additionalItems", "minItems", "maxItems"),
     "object": (*_OBJECT, "minProperties", "maxProperties"),
 }
-# References can make the alternatives of a small schema exponential.
+# Through references, a small schema can have exponentially many alternatives.
 _MAX_VISITS = 2048
 # Each argument is compiled with its own copy of the definitions that it needs. So that this can't
 # grow quadratically, all copies share a budget of characters: the schema's size, plus this.
@@ -22,7 +22,7 @@ _SPARE_CHARACTERS = 400_000
 
 
 class UnsupportedKeyword(Exception):
-    """A value must meet several schemas at once. The argument is the keyword that says so."""
+    """A schema keyword can't be enforced in this format. The argument is that keyword."""
 
 
 class Shapes:
@@ -32,12 +32,15 @@ class Shapes:
         self._visits = 0
 
     def of(self, schema: Node | bool) -> list[Node]:
-        """Its alternatives, each with one `type` and only that type's keywords, or `enum`."""
+        """Returns the schema's alternatives.
+
+        Each has one `type`, and only that type's keywords or `enum`.
+        """
         self._visits = 0
         return self._split(schema)
 
     def standalone(self, schema: Node) -> tuple[Node, bool]:
-        """With the definitions that it needs. The flag is false if there was no room for all."""
+        """Returns the schema with the definitions that it needs, and whether they all fitted."""
         if "$defs" in schema:
             return schema, True
         definitions, size, whole = self._definitions.nearest(schema, self._characters_left)

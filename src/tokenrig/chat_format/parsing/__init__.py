@@ -1,1 +1,1 @@
-"""From a model's text to content, reasoning and calls, alike wherever the text is split."""
+"""Parses a model's text into content, reasoning and tool calls, however the text is split."""

@@ -1,4 +1,4 @@
-"""Reads a sequence of tool calls, in any syntax."""
+"""Reads tool calls in any syntax, including JSON objects that hold a name and arguments."""
 
 import functools
 import json
@@ -75,7 +75,10 @@ def _key(source: TextStream, separator: str) -> Waits[str | None]:
 
 
 def _member(source: TextStream, emit: Sink, stops: tuple[str, ...]) -> Waits[None]:
-    """Some models write the arguments' JSON inside a string, and null for none."""
+    """Reads a member's value.
+
+    Some models put the arguments' JSON inside a string, or write null if there are none.
+    """
     yield from source.spaces()
     if quote := (yield from source.takes(*_QUOTES)):
         yield from read_string(source, quote, lambda piece: emit(_unescaped(piece)), JSON)
@@ -93,7 +96,7 @@ def _unescaped(piece: str) -> str:
 
 
 def _stray(source: TextStream, text: Sink, stops: tuple[str, ...]) -> Waits[bool]:
-    """A member that has no place in a call becomes text, unless the limit cut its key off."""
+    """Emits an unexpected member as text, unless the token limit cut its key off."""
     if (yield from read_or_leave(source, (",",))) is None:
         return False
     start = source.hold()
@@ -114,22 +117,25 @@ def _stray(source: TextStream, text: Sink, stops: tuple[str, ...]) -> Waits[bool
 
 
 class CallReader:
-    """A call commits at the character that completes its name. After that it stays a call."""
+    """Reads calls. A call commits once its name is complete: from then on it can't become text."""
 
     def __init__(self, source: TextStream, expected: Expected, out: EventBuilder) -> None:
         self._source = source
         self._parameters = {tool.name: tool.parameters for tool in expected.tools}
         self._names = Names(self._parameters)
-        # The arguments of these must be read just as the grammar that checked them does.
+        # The arguments of these tools must be parsed exactly as the grammar constrained them.
         self._exact = {tool.name for tool in expected.tools if tool.strict and expected.constrained}
         self._heads = tuple(s.head for s in expected.format.calls if isinstance(s.body, Tagged))
         self._out = out
         self._framing = expected.format.framing
-        # Closing markers that were not in their place. Stray text may have come before them.
+        # Closing markers that did not appear where expected. They may still come, after stray text.
         self.missing_closers: frozenset[str] = frozenset()
 
     def read(self, syntax: Syntax) -> Waits[bool]:
-        """The source must be held. False if the first call fails before it commits."""
+        """Reads consecutive calls. Returns False if the first one fails before it commits.
+
+        The caller must have called `source.hold()`.
+        """
         source = self._source
         if (yield from read_pattern(source, syntax.open)) is None:
             return False
@@ -165,12 +171,13 @@ class CallReader:
         return True
 
     def _envelopes(self, syntax: Syntax, stops: tuple[str, ...]) -> Waits[bool]:
-        """Where one object belongs, models also write a list of them, or several in a row."""
+        """Reads a call's JSON object. Models also write a list of objects, or several in a row."""
         source, out = self._source, self._out
         yield from source.spaces()
         listed = not syntax.first and (yield from source.takes("["))
         in_list = bool(listed) or "," in syntax.between
-        # What is no call is passed on once the list has proved to be one of calls.
+        # Items that are not calls are emitted as text, but only once the list is known to hold a
+        # call.
         others: list[str] = []
         item = source.place
         while not (yield from read_envelope(source, self._names, out, stops)):
@@ -201,7 +208,10 @@ class CallReader:
         return True
 
     def _other_item(self, syntax: Syntax) -> Waits[str]:
-        """The text of a list's next item, if that has a call's shape. The source must be held."""
+        """Returns the text of a list's next item if it is shaped like a call, and otherwise "".
+
+        The caller must have called `source.hold()`.
+        """
         source, body = self._source, syntax.body
         yield from source.spaces()
         first = source.place
@@ -217,7 +227,7 @@ class CallReader:
 
     def _close(self, closers: Pattern) -> Waits[None]:
         missing = yield from skip_closers(self._source, closers)
-        # Brackets and fences are ordinary text too.
+        # Brackets and code fences also occur in ordinary text, so they are not looked for later.
         self.missing_closers |= {marker for marker in missing if any(map(str.isalpha, marker))}
 
     def _named(self, syntax: Syntax, stops: tuple[str, ...]) -> Waits[bool]:

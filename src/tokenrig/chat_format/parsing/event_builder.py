@@ -19,12 +19,12 @@ class EventBuilder:
         self._stops = stops
         self._as_text = functools.partial(Text, choice)
         self._as_reasoning = functools.partial(Reasoning, choice)
-        # None while a call is read that is not passed on.
+        # None while reading a call that will not be emitted.
         self._as_arguments: _Make | None = None
         self._has_arguments = False
         self._ids: set[str] = set()
         self._events: list[Event] = []
-        # Neighbours of one kind become one event.
+        # Consecutive pieces of the same kind are merged into one event.
         self._make: _Make = self._as_text
         self._pieces: list[str] = []
         self.has_text = False
@@ -43,7 +43,7 @@ class EventBuilder:
             self._add(self._as_text, self._stops.feed(text))
 
     def end_text(self) -> None:
-        """A stop string doesn't reach across reasoning or a call."""
+        """Emits the text held back for stop strings, which never span reasoning or a call."""
         self._add(self._as_text, self._stops.flush())
 
     def reasoning(self, text: str) -> None:

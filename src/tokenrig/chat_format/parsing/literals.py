@@ -1,6 +1,6 @@
-"""A value in JSON, in Python's spelling or in Gemma's, turned into JSON as it comes.
+"""Converts a value in JSON, Python or Gemma syntax to JSON, as it streams in.
 
-Valid JSON passes unchanged. Nothing is completed, so a broken value stays broken.
+Valid JSON passes through unchanged. Nothing is repaired, so a broken value stays broken.
 """
 
 import json
@@ -27,11 +27,11 @@ def escaped(text: str) -> str:
 
 
 def read_value(source: TextStream, emit: Sink, stops: tuple[str, ...], style: Value) -> Waits[None]:
-    """Ends with the value, or before one of `stops` that is outside a string."""
+    """Reads to the end of the value, or up to one of `stops` that is outside a string."""
     quotes = (*_QUOTES, style.quote) if style.quote else (*_QUOTES, *_RAW_QUOTES)
     tokens = marker_set(*stops, *quotes, *_PUNCTUATION)
     word_ends = marker_set(*stops, *_PUNCTUATION, *" \t\r\n")
-    # What would close each open container, in JSON.
+    # The JSON closing bracket of each container that is still open.
     closers: list[str] = []
     # A comma waits for the next token, since JSON allows none before a closing bracket.
     comma, wants_key = "", False
@@ -70,7 +70,10 @@ def read_value(source: TextStream, emit: Sink, stops: tuple[str, ...], style: Va
 
 
 def read_string(source: TextStream, quote: str, emit: Sink, style: Value) -> Waits[bool]:
-    """From after its first quote. Each piece is escaped for JSON. False if it never closes."""
+    """Reads a string, starting after its opening quote.
+
+    Each piece is emitted with JSON's escapes. Returns False if the string never closes.
+    """
     raw, quote = quote in _RAW_QUOTES, quote.removeprefix("r")
     ends = marker_set(quote) if quote == style.quote else marker_set(quote, "\\")
     while found := (yield from source.until(ends, lambda text: emit(escaped(text)))):
@@ -85,14 +88,15 @@ def read_string(source: TextStream, quote: str, emit: Sink, style: Value) -> Wai
 
 
 def to_json(text: str) -> tuple[str, object] | None:
-    """A whole text as JSON, and its value, if it is one literal. Its numbers are floats."""
+    """If the text is one literal, returns its JSON and its value, in which numbers are floats."""
     source, pieces = TextStream(), list[str]()
     source.feed(text.strip())
     source.end(cut=False)
     next(read_value(source, pieces.append, (), JSON), None)
     try:
         written = "".join(pieces)
-        # `int` refuses NaN, as JSON does, but also a long row of digits.
+        # `int` rejects NaN, as JSON does. It also rejects very long integers, so those are parsed
+        # as floats.
         value = json.loads(written, parse_constant=int, parse_int=float)
     except (ValueError, RecursionError):
         return None
@@ -100,7 +104,7 @@ def to_json(text: str) -> tuple[str, object] | None:
 
 
 def _bare_key(source: TextStream, stops: tuple[str, ...], style: Value) -> Waits[str]:
-    """Gemma writes every key so, and one such as og:title ends only at its last colon."""
+    """Reads an unquoted key, as Gemma writes them. A key like og:title ends at its last colon."""
     pieces: list[str] = []
     yield from source.until(marker_set(*stops, *(":,}" if style.quote else ":,}=)")), pieces.append)
     while style.quote:
@@ -129,7 +133,7 @@ def _scalar(word: str) -> str:
 
 
 def _escape(source: TextStream, *, python: bool) -> Waits[str]:
-    """From after the backslash. One that escapes nothing is itself, as in Python."""
+    """Reads an escape after its backslash. An unknown escape keeps the backslash, as in Python."""
     letter = yield from source.peek()
     if not letter or letter in '"\\bfnrt' or (letter == "/" and not python):
         return "\\" + source.take(1)

@@ -24,13 +24,16 @@ Words = dict[type[Key | Kind | Filler], str]
 
 
 class Names:
-    """The names that may be called. Without any, all may."""
+    """The tool names that may be called. If there are none, any name is accepted."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self._names = sorted(names)
 
     def read(self, source: TextStream, ends: str) -> Waits[str | None]:
-        """Gives up at the first character that rules a call out. The end is left unread."""
+        """Reads a name, and leaves the character that ends it unread.
+
+        Returns None at the first character that rules out every name.
+        """
         name = ""
         while _IN_NAME(character := (yield from source.peek())):
             name += source.take(1)
@@ -59,7 +62,10 @@ def name_place(head: Pattern) -> int:
 
 
 def read_pattern(source: TextStream, pattern: Pattern) -> Waits[Words | None]:
-    """The words in it, or None if the text differs. It must hold no name."""
+    """Reads a pattern, and returns the words in its slots, or None if the text doesn't match.
+
+    The pattern must not contain a `Name`.
+    """
     words: Words = {}
     for place, piece in enumerate(pattern):
         if isinstance(piece, Key | Kind | Filler):
@@ -75,7 +81,10 @@ def read_pattern(source: TextStream, pattern: Pattern) -> Waits[Words | None]:
 
 
 def read_or_leave(source: TextStream, pattern: Pattern) -> Waits[Words | None]:
-    """Within a call. What differs is left unread, unless the text ends inside the markup."""
+    """Reads a pattern inside a call.
+
+    Text that doesn't match is left unread, unless the reply ends inside the markup.
+    """
     start = source.hold()
     words = yield from read_pattern(source, pattern)
     if words is None:
@@ -87,7 +96,7 @@ def read_or_leave(source: TextStream, pattern: Pattern) -> Waits[Words | None]:
 
 
 def skip_closers(source: TextStream, pattern: Pattern) -> Waits[list[str]]:
-    """Models leave some of them out. Gives those that did not come."""
+    """Skips closing markers, and returns those that are missing. Models often leave some out."""
     missing = []
     for marker in markers_in(pattern):
         if (yield from read_or_leave(source, (marker,))) is None:
@@ -101,14 +110,14 @@ def _word(source: TextStream, end: str, piece: Key | Kind | Filler) -> Waits[str
         character = yield from source.peek()
         if not character or character in ends or len(word) == _LONGEST_WORD:
             return None
-        # If the reply were cut off later, all that was read as this word would be dropped.
+        # Fail early: if the reply were cut off later, all the text read as this word would be lost.
         if not _may_hold(piece, character):
             return None
         word += source.take(1)
     if isinstance(piece, Filler):
         return word.rstrip() if re.fullmatch(piece.regex, word.rstrip()) else None
     if isinstance(piece, Kind):
-        # It is not passed on, so it must not swallow a value whose markup is broken.
+        # This word is never emitted, so it must not swallow a value whose markup is broken.
         return word if len(word) <= 8 else None
     if isinstance(piece, Key) and piece.escaped:
         return word.replace("&quot;", '"').replace("&amp;", "&")

@@ -34,7 +34,10 @@ class ReplyParser:
         self.stopped = False
 
     def feed(self, text: str) -> list[Event]:
-        """The events that are now certain. Text that may begin a marker or a stop string waits."""
+        """Returns the events that are now certain.
+
+        Text that may be the start of a marker or a stop string is held back.
+        """
         if self.stopped:
             return []
         events: list[Event]
@@ -49,9 +52,10 @@ class ReplyParser:
         return events
 
     def end(self, reason: FinishReason, stop_reason: str | None = None) -> list[Event]:
-        """What was held back, then `Finish`. Any reason but "stop" means that it was cut off.
+        """Returns the events that were held back, followed by `Finish`.
 
-        `stop_reason` is a stop string that the model's server matched itself.
+        Any `reason` but "stop" means that the reply was cut off. `stop_reason` is a stop string
+        that the model's server matched itself.
         """
         events: list[Event]
         if (markup := self._markup) is None:
@@ -155,11 +159,11 @@ class _MarkupReader:
 class _Openers(NamedTuple):
     calls: dict[str, list[Syntax]]
     thoughts: dict[str, Thought]
-    # The markers that count before a section has any text.
+    # The markers that are recognised before a section has any text.
     first: MarkerSet
-    # The markers that count after text.
+    # The markers that are recognised after text.
     later: MarkerSet
-    # `later`, and also its markers with the newlines that go before a call.
+    # The markers of `later`, both alone and with the newlines that precede a call.
     in_text: MarkerSet
 
 
@@ -174,9 +178,10 @@ def _openers(
     for syntax in readable_calls(format) if reads_calls else ():
         calls.setdefault(syntax.trigger, []).append(syntax)
         if syntax.trigger == "{" and offered and not (json or syntax.first):
-            # A reply that is a list of such calls.
+            # The whole reply may also be a JSON list of such calls.
             calls.setdefault("[", []).append(syntax)
-        # With no names to check, a JSON example in an answer would pass for a call.
+        # Without tool names to check against, a JSON example in an answer would be mistaken for a
+        # call.
         if not (syntax.first or (syntax.unmarked and not offered)):
             later.append(syntax.trigger)
             led += [gap + syntax.trigger for gap in ("\n", "\n\n") if syntax.lead]

@@ -1,4 +1,4 @@
-"""Arguments that each stand between tags, as raw text. The JSON around them is ours."""
+"""Reads tool arguments that are written as raw text between tags, and turns them into JSON."""
 
 import math
 import re
@@ -36,7 +36,7 @@ class CallEnds(NamedTuple):
 
 
 class TaggedReader:
-    """Reads the arguments of one call. Without `ends`, only its closing tag ends a value."""
+    """Reads the arguments of one call. If `ends` is None, only a closing tag can end a value."""
 
     def __init__(
         self,
@@ -56,21 +56,21 @@ class TaggedReader:
         self._triggers = tuple(next(markers_in(head)) for head in ends.heads) if ends else ()
         others = (self._opener, *ends.markers, *self._triggers) if ends else ()
         self._stops = (body.end, *others)
-        # The markers that take the newline before them as markup.
+        # A newline before one of these markers is markup, and not part of the value.
         led = (body.end,) * body.padded + others * (body.key[0] == "\n")
         self._needles = marker_set(*self._stops, *(f"\n{marker}" for marker in led))
-        # Up to this place, the markers that end a call have proved to be part of a value.
+        # Before this position, any marker that would end a call is known to be part of a value.
         self._data_until = 0
-        # What looking ahead has found, so that no text is searched twice.
+        # The results of looking ahead are cached, so that no text is searched twice.
         self._closer_at: float = -1
         self._keys_ahead: set[str] | None = None
-        # Of the value that is being read: whether it may be any text, and its place if it began
+        # The state of the current value: whether it may be a string, and its position if it began
         # on a line of its own.
         self._is_text = False
         self._own_line: int | None = None
 
     def read(self) -> Waits[None]:
-        """The JSON of a call that the limit cuts off is left open, so it can't pass for whole."""
+        """If the token limit cuts a call off, its JSON stays unclosed, to show that."""
         source, body, out = self._source, self._body, self._out
         if body.whole and (yield from read_or_leave(source, body.whole[:1])) is not None:
             yield from read_value(source, out.arguments, (*body.whole[1:], *self._stops), JSON)
@@ -79,7 +79,7 @@ class TaggedReader:
         separator = "{"
         while (words := (yield from read_or_leave(source, body.key))) is not None:
             if words[Key] in self._keys:
-                # The first value has been given out, and JSON has no place for a second.
+                # This key's first value has been emitted already, so the repeat becomes text.
                 out.text(f"{words[Key]}: ")
                 yield from self._begin_value(_STRING)
                 yield from self._to_end(out.text)
@@ -117,7 +117,7 @@ class TaggedReader:
             raw.end(whole=(yield from self._to_end(raw.add)) or not source.cut)
 
     def _to_end(self, sink: Sink) -> Waits[bool]:
-        """Hands on the rest of a value. False if the text ended first."""
+        """Passes the rest of a value to `sink`. Returns False if the text ends before the value."""
         source = self._source
         while found := (yield from source.until(self._needles, sink)):
             marker = found.removeprefix("\n")
@@ -144,8 +144,11 @@ class TaggedReader:
         return self._own_line is None and found not in (self._opener, *self._triggers)
 
     def _next_key(self, in_place: bool) -> Waits[bool]:
-        """Whether another argument begins here. A key is part of the value if it is unknown, or
-        if the call has it in another place."""
+        """Whether another argument begins here.
+
+        A key counts as part of the current value if it is unknown, or if it also appears elsewhere
+        in the call.
+        """
         source = self._source
         words = yield from read_pattern(source, self._body.key)
         if words is None or not (key := words[Key]) or key in self._keys:
@@ -162,8 +165,9 @@ class TaggedReader:
         return key not in self._keys_ahead
 
     def _keys_after_closers(self) -> Waits[set[str]]:
-        """The keys that follow a closing tag in the rest of the call. They can't be part of a
-        value.
+        """Returns the keys that follow a closing tag in the rest of the call.
+
+        These are certain to be keys, and not part of a value.
         """
         source, keys = self._source, set[str]()
         while (yield from self._to_closer_or_call()) == self._body.end:
@@ -187,7 +191,10 @@ class TaggedReader:
         return found is None and not source.cut
 
     def _to_closer_or_call(self) -> Waits[str | None]:
-        """Gives the closing tag, which is left unread, or the marker that began a call."""
+        """Skips to the next closing tag or call, and returns its marker.
+
+        A closing tag is left unread.
+        """
         source, ends = self._source, self._ends
         assert ends is not None
         markers = marker_set(self._body.end, *self._triggers)
@@ -210,13 +217,13 @@ class TaggedReader:
 
 
 class _Raw:
-    """A value is streamed as a string from the moment that it can be nothing else."""
+    """Buffers a raw value until it can only be a string, and streams it from then on."""
 
     def __init__(self, kinds: frozenset[str], emit: Sink) -> None:
         self._kinds = kinds
         self._emit = emit
         self._held: list[str] | None = []
-        # Whether only its end can tell.
+        # Whether the value's type can be decided only when it is complete.
         self._waits = "string" not in kinds
 
     def add(self, text: str) -> None:

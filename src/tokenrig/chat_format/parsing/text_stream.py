@@ -1,7 +1,7 @@
-"""Text that arrives in pieces, read as if it were all there.
+"""Lets a parser read streamed text as if all of it had already arrived.
 
-Every reader is a generator that yields while the text so far doesn't decide its answer. No answer
-can therefore depend on where the text was split.
+Every reader is a generator that yields whenever it needs more text to decide. So no result can
+depend on where the text was split.
 """
 
 import functools
@@ -17,10 +17,11 @@ _SPACES = re.compile(r"[ \t\r\n]*")
 
 
 class MarkerSet(NamedTuple):
-    """Markers to look for. The earliest wins, and of those the longest."""
+    """Markers to look for. The earliest match wins, and the longest breaks a tie."""
 
     whole: re.Pattern[str]
-    # Also matches, with an empty group, an end of the text that may yet become a marker.
+    # Like `whole`, but also matches the start of a marker at the end of the text. The group is then
+    # empty.
     growing: re.Pattern[str]
 
 
@@ -38,12 +39,12 @@ def marker_set(*markers: str) -> MarkerSet:
 
 
 class TextStream:
-    """Keeps only what is unread or held, and copies held text only to go back into it."""
+    """Keeps only the text that is unread or held. Held text is copied only when rewinding."""
 
     def __init__(self) -> None:
         self._text = ""
         self._at = 0
-        # Characters before `_text`. Places count from the reply's start.
+        # The number of characters before `_text`. Positions count from the start of the reply.
         self._base = 0
         self._held_from: int | None = None
         self._trail: list[str] = []
@@ -71,7 +72,10 @@ class TextStream:
         return self._ended and self._at == len(self._text)
 
     def hold(self) -> int:
-        """Until `release` or the next `hold`, any place from here on can be gone back to."""
+        """Returns the current position, and keeps the text from here on for `back_to`.
+
+        The text is kept until `release` or the next `hold`.
+        """
         self.release()
         self._held_from = self.place
         return self.place
@@ -94,7 +98,7 @@ class TextStream:
         return text
 
     def peek(self) -> Waits[str]:
-        """The next character, or nothing at the end."""
+        """Returns the next character without consuming it, or "" at the end."""
         while self._at == len(self._text) and not self._ended:
             yield
         return self._text[self._at : self._at + 1]
@@ -128,7 +132,7 @@ class TextStream:
         return self._ended and marker.startswith(rest) and bool(self.take(len(rest)))
 
     def until(self, markers: MarkerSet, sink: Sink) -> Waits[str | None]:
-        """Hands on the text before the next marker as it comes. The marker is left unread."""
+        """Streams the text before the next marker to `sink`. Returns the marker, left unread."""
         while True:
             found = markers[not self._ended].search(self._text, self._at)
             if text := self.take((found.start() if found else len(self._text)) - self._at):
@@ -141,4 +145,4 @@ class TextStream:
 
 
 def drop(text: str) -> None:
-    """The sink of what is only markup."""
+    """A sink that discards its text, for markup."""
