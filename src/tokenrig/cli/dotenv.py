@@ -18,7 +18,8 @@ def load_dotenv(environment: MutableMapping[str, str], path: Path = Path(".env")
     values = {}
     for binding in parse_stream(io.StringIO(read_text(path))):
         if binding.error or (binding.key and ("=" in binding.key or binding.value is None)):
-            # Skipping the line might leave a server without its key. Quoting it might show one.
+            # Skipping the line might start a server without its API key, and quoting the line in
+            # the error might reveal a key.
             text = binding.original.string
             line = binding.original.line + text[: -len(text.lstrip())].count("\n")
             raise InvalidInput(f"{path}, line {line}, is not NAME=value. Mend or remove it.")

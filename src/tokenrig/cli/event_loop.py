@@ -13,7 +13,7 @@ log = logging.getLogger("tokenrig")
 
 
 def run_until_stopped(work: Awaitable[None]) -> None:
-    """Ctrl-C comes out as KeyboardInterrupt. SIGTERM is an orderly end."""
+    """Runs `work`. After cleanup, Ctrl-C raises KeyboardInterrupt, and SIGTERM returns normally."""
     received: list[signal.Signals] = []
 
     def stop(task: asyncio.Task[None], number: signal.Signals) -> None:

@@ -1,4 +1,4 @@
-"""A server's log: lines of text or JSON on standard error, written so that it never waits."""
+"""The server's log: text or JSON lines on standard error, written without blocking the server."""
 
 import contextlib
 import datetime
@@ -17,8 +17,11 @@ _LAST_LINES_S = 2
 
 
 class _Text(logging.Formatter):
-    """Any message or traceback may quote a request. So each record is one line, with escapes for
-    whatever could begin another or command a terminal."""
+    """Formats each record as one line.
+
+    A message or traceback may quote a request, so characters that could start a new line or control
+    a terminal are escaped.
+    """
 
     def format(self, record: logging.LogRecord) -> str:
         text = super().format(record)
@@ -39,12 +42,12 @@ class _Json(logging.Formatter):
 
 
 class _Writer(logging.Handler):
-    """A pipe that nobody reads would otherwise stop the server. Lines are dropped instead."""
+    """Writes in a thread, and drops lines if it falls behind, so a full pipe can't block us."""
 
     def __init__(self) -> None:
         super().__init__()
         self._lines = queue.SimpleQueue[bytes]()
-        # Each of these is written by one side only.
+        # Each counter is changed by only one side, the loggers or the writing thread.
         self._queued = self._written = self._dropped = 0
         self._thread = threading.Thread(target=self._write, daemon=True)
         self._thread.start()
@@ -66,7 +69,7 @@ class _Writer(logging.Handler):
         self._thread.join(_LAST_LINES_S)
 
     def _write(self) -> None:
-        # Not through sys.stderr, whose lock a blocked thread would hold at exit.
+        # This bypasses sys.stderr, because a blocked thread would still hold its lock at exit.
         while line := self._lines.get():
             rest = line
             with contextlib.suppress(OSError):
@@ -80,7 +83,10 @@ class _Writer(logging.Handler):
 
 @contextlib.contextmanager
 def held_log() -> Iterator[list[logging.LogRecord]]:
-    """Keeps what is logged before the format is known. After a failure it is written as it is."""
+    """Buffers log records until the format is known.
+
+    After an error they are written as they are.
+    """
     root, holder = logging.getLogger(), logging.handlers.BufferingHandler(sys.maxsize)
     before, root.handlers = root.handlers, [holder]
     try:

@@ -1,4 +1,4 @@
-"""The `tokenrig` command: its subcommands, and how every one of them ends."""
+"""The `tokenrig` command: its subcommands, the check for repeated options, and exit codes."""
 
 import contextlib
 import errno
@@ -30,7 +30,7 @@ from tokenrig.core.version import __version__
 
 
 class NoRepeatsGroup(TyperGroup):
-    """As the class of the top command, it checks every command beneath it."""
+    """Refuses an option that is given twice. Set on the top command, it checks all subcommands."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         command: Any = self
@@ -48,7 +48,7 @@ class NoRepeatsGroup(TyperGroup):
 
 
 def _check_repeatable(option: TyperOption) -> None:
-    # A switch with no opposite means the same each time.
+    # Repeating a flag that has no negative form is harmless.
     if option.multiple or option.count or (option.is_flag and not option.secondary_opts):
         return
     names = " or ".join([*option.opts, *option.secondary_opts])
@@ -95,10 +95,11 @@ def _before_any_command(
 def main() -> None:
     for name in ("stdin", "stdout", "stderr"):
         if getattr(sys, name) is None:
-            # It takes the closed stream's number, which a socket would otherwise get.
+            # /dev/null takes the closed stream's file descriptor, which a socket might otherwise
+            # get.
             setattr(sys, name, Path(os.devnull).open("r+"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
-        # A model may write any character, whatever the locale can spell.
+        # A model may write characters that the locale's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _run()
@@ -125,7 +126,10 @@ def _run() -> None:
 
 
 def _drop_unwritable_output() -> None:
-    """Python would try it again at exit, and put its own exit code in place of ours."""
+    """Discards output that can't be flushed.
+
+    Otherwise Python would retry at exit, and replace our exit code with its own.
+    """
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()

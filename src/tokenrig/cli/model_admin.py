@@ -78,11 +78,11 @@ class AdminClient:
         self._name, self._engine = upstream.name, RemoteEngine(upstream)
 
     async def models(self) -> list[Model]:
-        """Asks OpenAI's route, which the inference key opens too."""
+        """Uses OpenAI's route for listing models, which also accepts the inference key."""
         return (await self._call("GET", MODELS, None, ModelList)).data
 
     async def load(self, body: LoadModel) -> Done:
-        """Errors and warnings name the command's options, where the server names its settings."""
+        """Loads a model. In errors and warnings, setting names are replaced by option names."""
         try:
             done = await self._post("load", body, LoadDone)
         except InvalidInput as error:
@@ -233,7 +233,7 @@ async def update_all(admin: Admin, names: Sequence[str]) -> None:
 
 
 async def _follow(admin: Admin, started: PullStarted) -> PullTask:
-    """An interruption cancels the pull, on a server too."""
+    """Shows a pull's progress until it ends. An interrupt cancels the pull, on a server too."""
     if started.warning is not None:
         show(one_line(started.warning), "-")
     task: PullTask | None = started.task
@@ -257,7 +257,10 @@ async def _follow(admin: Admin, started: PullStarted) -> PullTask:
 
 
 async def _anchored(admin: Admin, body: PullModel) -> PullModel:
-    """Makes a path absolute, since the server's working folder differs. A served name wins."""
+    """Makes a local path absolute, because the server has a different working folder.
+
+    A name that is already served is left unchanged.
+    """
     if not (admin.shares_files and is_local(body.model)):
         return body
     served = (model for model in await admin.models() if model.state != "failed")

@@ -15,7 +15,7 @@ from tokenrig.runtime.models_file import added_models
 
 
 def needed_models(config: Path | None) -> list[Needed]:
-    """Those that `tokenrig serve` would have here, and the added ones that they hide."""
+    """Returns the models that `tokenrig serve` would have here, and any shadowed added ones."""
     settings, _ = gather_settings(config, (), {})
     models = (*settings.models.values(), *added_models().values())
     return [Needed(m.source, m.weights, _engines(m)) for m in models if not spec_of(m).remote]
@@ -24,7 +24,7 @@ def needed_models(config: Path | None) -> list[Needed]:
 def _engines(model: ModelSettings) -> list[str]:
     with contextlib.suppress(InvalidInput):
         return [choice.engine for choice in candidates(model.source, model, here=False)]
-    # Then all of its conversions are kept, until its settings are mended.
+    # With no engine listed, all of the model's conversions are kept until its settings are fixed.
     return []
 
 

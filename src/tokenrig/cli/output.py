@@ -1,4 +1,4 @@
-"""Where a command's results go: a file, standard output, or a person's screen."""
+"""Writes a command's results to a file, standard output or the screen, and picks the format."""
 
 import contextlib
 import errno
@@ -32,12 +32,13 @@ def check_apart(json: str | None, html: str | None) -> None:
 
 
 def check_writable(option: str, destination: str | None) -> None:
-    """Changes nothing, so that work which never starts leaves an earlier file as it was."""
+    """Checks that a file can be written, without changing it, since the work may never start."""
     if destination is None or is_standard_output(destination):
         return
     path = Path(destination)
     try:
-        # Whoever reads a named pipe would take our closing it for the end.
+        # A named pipe is not opened, because its reader would take our closing it as the end of the
+        # data.
         if not path.is_fifo():
             existed = path.exists()
             path.open("ab").close()
@@ -56,10 +57,14 @@ def write_output(destination: str, text: str) -> None:
 
 
 def show(text: str, *beside: str | None) -> None:
-    """`beside` are where the command's documents go. One may have standard output to itself."""
+    """Prints text for a person to read.
+
+    `beside` are the destinations of the command's documents. If one of them is standard output, the
+    text goes to standard error instead.
+    """
     screen = sys.stderr if any(map(is_standard_output, beside)) else sys.stdout
     encoding = screen.encoding or "ascii"
-    # A closed or full standard error can't be complained of.
+    # If standard error is closed or full, there is nowhere to report that.
     with contextlib.suppress(OSError) if screen is sys.stderr else _explained("-"):
         print(text.encode(encoding, "backslashreplace").decode(encoding), file=screen, flush=True)
 
@@ -75,7 +80,7 @@ def _explained(destination: str) -> Iterator[None]:
     try:
         yield
     except BrokenPipeError:
-        # The reader has had enough, as `head` does. The command still ends as its work did.
+        # The reader stopped early, as `head` does. That doesn't change the command's exit code.
         pass
     except OSError as error:
         place = "standard output" if destination == "-" else destination
@@ -88,22 +93,22 @@ def _explained(destination: str) -> Iterator[None]:
 def _open(destination: str) -> contextlib.AbstractContextManager[BinaryIO]:
     if is_standard_output(destination):
         try:
-            # With a buffer of its own: an unbuffered stream may take only part of a write.
+            # This adds a buffer, because an unbuffered stream may accept only part of a write.
             return os.fdopen(sys.stdout.fileno(), "wb", closefd=False)
         except io.UnsupportedOperation:
             return contextlib.nullcontext(sys.stdout.buffer)
     path = Path(destination)
-    # A pipe or a device must stay what it is, and so must a log that /dev/stderr leads to.
+    # A pipe or a device must not be replaced, nor a log file that /dev/stderr points to.
     if path.parent in _DEVICES or (path.exists() and not path.is_file()):
         return path.open("ab")
     path = path.resolve()
-    # A file that one may write can stand in a folder that one may not.
+    # A writable file can be in a folder that is not writable.
     return _replacing(path) if os.access(path.parent, os.W_OK) else _overwriting(path)
 
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """What was there stays until the new file is whole."""
+    """Writes a temporary file, which replaces the old one only once it is complete."""
     draft = path.with_name(f".tokenrig-{secrets.token_hex(4)}.part")
     try:
         with draft.open("xb") as file:
@@ -126,14 +131,17 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def _overwriting(path: Path) -> Iterator[BinaryIO]:
-    """As `_replacing`, for a file beside which no other can be made."""
+    """Like `_replacing`, for a file in a folder where we can't create another."""
     with tempfile.TemporaryFile() as draft:
         yield draft
         _copy_over(draft, path)
 
 
 def _copy_over(whole: BinaryIO, path: Path) -> None:
-    """The file grows first, so that a full disk is met before any of its old bytes has changed."""
+    """Overwrites a file in place.
+
+    It is extended first, so that a full disk is detected before any of the old bytes change.
+    """
     old_size, new_size = path.stat().st_size, whole.seek(0, os.SEEK_END)
     try:
         with path.open("ab") as file:

@@ -31,7 +31,7 @@ def measure(given: dict[str, Any], json: str | None, html: str | None, *, echo: 
     watcher = choose_watcher(plan.secrets if echo else None, plan.settings.endpoint)
     with prepare_run(plan, watcher) as run, stopping_on(_SIGNALS, run.stop):
         result = run.execute()
-    # Each of these is done even if another fails. The last comes first.
+    # Each output is written even if another fails. The callbacks run in reverse order.
     with contextlib.ExitStack() as outputs:
         if html is not None:
             outputs.callback(_write_report, result, html)

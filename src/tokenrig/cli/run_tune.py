@@ -1,4 +1,4 @@
-"""Carries out a search for the command line: signals, output, the file and the exit code."""
+"""Runs `tokenrig tune`, and handles its signals, output, configuration file and exit code."""
 
 import asyncio
 import contextlib
@@ -71,7 +71,7 @@ def search(
         record = str(folder / f"{tuning.id}.json")
         log.info("Tuning %s for at most %g s. What is measured goes to %s", name, budget_s, record)
         findings = asyncio.run(_follow(tuning, record))
-    # Each of these is done even if another fails. The last comes first.
+    # Each output is written even if another fails. The callbacks run in reverse order.
     with contextlib.ExitStack() as outputs:
         if write is not None:
             outputs.callback(_write, write, subject, findings, json)
@@ -96,7 +96,7 @@ async def _follow(tuning: Tuning, record: str) -> Findings:
         log.info("%4.0f s  %s", findings.elapsed_s, progress_line(row, trial))
 
     def stop() -> None:
-        # A second cancellation would cut the ending of the servers short.
+        # A second cancellation would interrupt the shutdown of the servers.
         if len(came) == 1:
             loop.call_soon_threadsafe(running.cancel)
 

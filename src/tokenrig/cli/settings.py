@@ -1,4 +1,4 @@
-"""Settings, from a configuration file and what was typed over it."""
+"""Builds settings from a configuration file and the command-line options that override it."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,8 @@ from tokenrig.runtime.models_file import added_models
 log = logging.getLogger("tokenrig")
 
 _USUAL_FILE = Path("tokenrig.toml")
-# The engine setting and the weights of an added model are settled when it is added.
+# The options that also apply to added models, whose engine and weights are fixed when they are
+# added.
 _FOR_ADDED = (
     *("slots", "context", "cache_tokens", "threads"),
     *("tool_format", "speculation", "replicas"),
@@ -26,10 +27,10 @@ _FOR_ADDED = (
 def gather_settings(
     file: Path | None, typed: Sequence[str], options: Mapping[str, object]
 ) -> tuple[Settings, list[str]]:
-    """The settings, and the typed models' names in them.
+    """Returns the settings, and the names in them of the models given on the command line.
 
-    Options that were given apply to the typed models. If none was typed, each applies to the
-    configured models whose engine takes it.
+    Options apply to those models. If no model was given, each option applies to the configured
+    models whose engine takes it.
     """
     if file is None and _USUAL_FILE.is_file():
         file = _USUAL_FILE
@@ -48,7 +49,8 @@ def gather_settings(
         taken = given if names else _taken_by(models[name], given)
         unused = {key: value for key, value in unused.items() if key not in taken}
         models[name] = _with_options(table, taken)
-    # With nothing configured, added models are all that an option could be meant for.
+    # If no model is configured, an option can only be meant for the added models, so it needs no
+    # warning.
     for key in (key for key in unused if settings.models or key not in _FOR_ADDED):
         effect = "applies only to added models" if key in _FOR_ADDED else "does nothing"
         log.warning("%s %s: no configured model's engine takes it.", _option(key), effect)
@@ -62,7 +64,11 @@ def options_for_added(options: Mapping[str, object]) -> dict[str, object]:
 
 
 def _taken_by(model: ModelSettings, given: Mapping[str, object]) -> dict[str, object]:
-    """A remote stays one: its source is a name over there, which no other engine could load."""
+    """Returns the options that apply to a model.
+
+    A remote model keeps its engine, because its source is a name on the remote server, which no
+    other engine could load.
+    """
     if spec_of(model).remote:
         return {key: value for key, value in given.items() if key == "tool_format"}
     takes = ENGINE_SETTINGS.get(str(given.get("engine", model.engine)), given)

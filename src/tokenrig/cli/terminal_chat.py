@@ -20,7 +20,7 @@ def converse(
     prompt: str | None,
     **options: Unpack[ChatOptions],
 ) -> None:
-    """Answers `prompt`; without one, whatever is typed, until the input ends."""
+    """Answers `prompt`. Without one, answers each line that is typed, until the input ends."""
     history = [] if system is None else [_message("system", system)]
 
     def ask(text: str) -> None:
@@ -49,7 +49,7 @@ def _message(role: str, typed: str) -> dict[str, str]:
 
 
 def show(events: Iterable[Event]) -> dict[str, str]:
-    """Prints a reply as it comes, and returns its message. Into a pipe it goes unchanged."""
+    """Prints a reply as it streams, and returns it as a message. Piped output is not escaped."""
     pieces, thoughts, terminal, thinking = [], [], sys.stdout.isatty(), False
     try:
         for event in events:

@@ -19,7 +19,10 @@ def _flag(name: str, text: str) -> Any:
 
 @contextlib.contextmanager
 def _without_collections() -> Iterator[None]:
-    """Imports make no garbage. Looking for it would hold up the first request, and the exit."""
+    """Turns off garbage collection during imports, which create no garbage.
+
+    Collecting would only delay the first request and the exit.
+    """
     gc.disable()
     try:
         yield
@@ -148,6 +151,6 @@ def carry_out(given: dict[str, Any]) -> None:
 
 
 def set_parameters(command: Callable[..., None], parameters: Sequence[inspect.Parameter]) -> None:
-    """Typer reads both the signature and the annotations."""
+    """Replaces a command's parameters in its signature and its annotations. Typer reads both."""
     vars(command)["__signature__"] = inspect.Signature(parameters)
     command.__annotations__ = {each.name: each.annotation for each in parameters}

@@ -8,7 +8,7 @@ import typer
 
 from tokenrig.cli.commands.bench import bench, carry_out, set_parameters
 
-# They are still read, so that their refusal can say what to give instead.
+# These options are hidden but still parsed, so that the error can say what to use instead.
 _REFUSED = ("concurrency", "rate", "trace", "trace_speed", "requests", "requests_per_user")
 _HELP = {
     "slo": "What a level must meet, such as 'ttft_p95<500ms'. Required, and repeatable.",

@@ -69,5 +69,5 @@ def _client(url: str | None, key_variable: str | None, config: Path | None) -> "
         raise InvalidInput("With --url the server's own configuration counts. Drop --config.")
     address = parse_address(url)
     keyed = [] if key_variable is None else [key_header(address, key_variable, os.environ)]
-    # Somebody is waiting, and can ask again.
+    # No retries: the user is waiting, and can ask again.
     return Client(url=url, headers=dict(keyed), retries=0)

@@ -51,7 +51,7 @@ async def _demo(port: int | None) -> None:
     keys = read_keys(os.environ)
     own_key = not keys and look_at_store().is_closed
     if own_key:
-        # Users close the server, to the demo's own requests too.
+        # Once a user exists, the server requires a key, even for the demo's own requests.
         keys = {"TOKENRIG_API_KEY": secrets.token_urlsafe()}
     variable = next(iter(keys), None)
     try:
@@ -69,7 +69,7 @@ async def _demo(port: int | None) -> None:
     async with serving(listener, settings, [_MODEL], keys, adapter=compat_endpoints):
         print(f"\n> {_QUESTION}", flush=True)
         async with AsyncClient(url=url, api_key=keys[variable] if variable else None) as client:
-            # The server needs this loop meanwhile.
+            # The reply is printed in a thread, because the server runs on this event loop.
             events = client.stream(_MODEL, _QUESTION, temperature=0, max_tokens=100)
             await asyncio.to_thread(show, events)
         run_id = await _bench([url, *_LOAD, *keyed], keys)
@@ -87,7 +87,7 @@ async def _demo(port: int | None) -> None:
 
 
 async def _bench(arguments: list[str], keys: Mapping[str, str]) -> str:
-    """In a process of its own: a load tester inside the server would be measuring itself."""
+    """Runs `bench` in a separate process. Inside the server it would be measuring itself."""
     import asyncio
     import json
     import tempfile
@@ -110,7 +110,7 @@ async def _bench(arguments: list[str], keys: Mapping[str, str]) -> str:
 
 
 def _open_browser(url: str) -> None:
-    """Without a display, a text browser would take over the terminal."""
+    """Opens a browser only if there is a display. A text browser would take over the terminal."""
     import threading
     import webbrowser
 

@@ -141,7 +141,7 @@ def _consequence(store: "UserStore") -> str:
 
 
 def _new_password_hash() -> str:
-    """Never from an argument, which other users of the machine could read."""
+    """Reads and hashes a password. It is never an argument, which other users could see."""
     from tokenrig.console.users.credentials import hash_password
 
     try:
