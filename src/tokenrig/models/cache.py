@@ -1,4 +1,4 @@
-"""Files in our cache appear whole or not at all."""
+"""Names, locks and writes the entries of our cache. An entry appears complete or not at all."""
 
 import contextlib
 import hashlib
@@ -11,7 +11,7 @@ from pathlib import Path
 from tokenrig.config.machine import cache_folder
 from tokenrig.core.errors import Unavailable
 
-# Makes a context that is entered for as long as another process holds the lock.
+# Returns a context manager, which is held while we wait for another process to release a lock.
 Waiting = Callable[[], contextlib.AbstractContextManager[None]]
 
 
@@ -23,7 +23,7 @@ def entry(kind: str, label: str, key: object, suffix: str) -> Path:
 
 
 def is_entry(path: Path) -> bool:
-    """Whether `entry` could have named it. TOKENRIG_CACHE may be a folder with other things too."""
+    """Whether `entry` could have made this name. TOKENRIG_CACHE may also hold unrelated files."""
     return re.search(r"-[0-9a-f]{16}$", path.stem) is not None and not path.is_symlink()
 
 
@@ -68,9 +68,9 @@ def locked(lock: Path, waiting: Waiting | None, *, of_group: bool = False) -> It
 
 @contextlib.contextmanager
 def making(target: Path, waiting: Waiting | None = None) -> Iterator[Path]:
-    """Gives a scratch path, which becomes `target` if it was written and all went well.
+    """Yields a scratch path. If the block writes it and succeeds, it is renamed to `target`.
 
-    One process at a time holds it, so what a killed one left behind is simply written over.
+    A lock admits one process at a time, so whatever a killed process left is simply overwritten.
     """
     scratch = target.with_suffix(".partial")
     try:

@@ -1,4 +1,4 @@
-"""The files that we made for a source: its conversions, and the receipts of its downloads."""
+"""Creates, lists and deletes a source's conversions, and deletes its download records."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ _KINDS = (".gguf", ".openvino", ".packed")
 def ensure_conversion(
     target: Path, source: str, write: Callable[[Path], None], report: Report = None
 ) -> None:
-    """Has `write` make the file or folder at a scratch path, unless `target` is as it was made."""
+    """Calls `write` with a scratch path to create `target`, unless `target` is already intact."""
     conversions_in_use.hold(target.suffix, [target])
     if not integrity.is_intact_conversion(target):
         waiting = say_waiting(
@@ -42,7 +42,10 @@ def _note_conversion(target: Path, source: str) -> None:
 
 
 def conversions() -> dict[Path, str | None]:
-    """Maps each conversion to its source, if known. A file with no note beside it is not ours."""
+    """Maps each conversion to its source, if known.
+
+    A file with neither a .source nor a .check file beside it is not ours.
+    """
     found: dict[Path, str | None] = {}
     for path in sorted(cache_folder().absolute().glob("converted/*")):
         if path.suffix in _KINDS and cache.is_entry(path):
@@ -55,7 +58,7 @@ def conversions() -> dict[Path, str | None]:
 
 
 def remove_conversion(path: Path) -> None:
-    # The notes go last, so that a folder which is half deleted is still known to be ours.
+    # The .check and .source files go last, so that a half-deleted folder is still known to be ours.
     for file in (path, path.with_suffix(".check"), path.with_suffix(".source")):
         cache.remove(file)
 

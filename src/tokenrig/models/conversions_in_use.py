@@ -38,7 +38,7 @@ def record(settings: ModelSettings, files: ModelFiles) -> None:
     key = (anchored(settings.source), settings.engine, settings.weights)
     use = Use(*key, tuple(path.name for path in conversions_in(files)))
     place = cache.entry("uses", Path(use.source).name, key, ".json")
-    # The cache may be read-only, and a path may not be text.
+    # The cache may be read-only, and a path may not be valid UTF-8.
     with contextlib.suppress(Unavailable, UnicodeError), cache.making(place) as scratch:
         scratch.write_bytes(msgspec.json.encode(use))
 
@@ -54,14 +54,18 @@ def recorded() -> dict[Path, Use]:
 
 
 def hold(purpose: Hashable, conversions: Iterable[Path]) -> None:
-    """Keeps them from being pruned until this process ends, or holds others for this `purpose`."""
+    """Locks conversions against pruning.
+
+    The locks last until this process ends, or calls this again with the same `purpose`.
+    """
     files = []
     for conversion in conversions:
         # Where no lock can be made, nothing can be deleted either.
         with contextlib.suppress(OSError):
             files.append(file := _open_lock(conversion))
             fcntl.flock(file, fcntl.LOCK_SH)
-            # On a Ray node, the process that prepares the files then executes the worker.
+            # On a Ray node, the process that prepares the files then execs the worker, which must
+            # keep the lock.
             os.set_inheritable(file.fileno(), True)
     earlier, _held[purpose] = _held.get(purpose, []), files
     for file in earlier:
@@ -70,7 +74,7 @@ def hold(purpose: Hashable, conversions: Iterable[Path]) -> None:
 
 @atexit.register
 def _release_all() -> None:
-    """Python would warn of the open files."""
+    """Closes the lock files at exit. Otherwise Python would warn that they are still open."""
     for purpose in _held:
         hold(purpose, ())
 

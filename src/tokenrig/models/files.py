@@ -4,7 +4,8 @@ import msgspec
 
 
 class ModelFiles(msgspec.Struct, frozen=True):
-    # The GGUF file; of a split one, the first part. None for safetensors that stay as they are.
+    # The GGUF file, or the first part of a split one. None for safetensors that are not converted
+    # to GGUF.
     gguf: str | None
     # The folder of a safetensors model, with its own tokenizer and chat template.
     original: str | None = None

@@ -62,7 +62,8 @@ _LENGTH = struct.Struct("<Q")
 _LONGEST_LIST = 1024
 _DEFAULT_ALIGNMENT = 32
 
-# Far above any real model's figures. They bound the time and memory that a damaged count can cost.
+# These limits are far above any real model's values. They bound the time and memory that a corrupt
+# count can cost.
 _MAX_HEADER_BYTES = 2**27
 _MAX_ARRAY_LENGTH = 2**22
 _MAX_KEYS = 2**13
@@ -108,7 +109,7 @@ class Array:
 
 @dataclass(frozen=True)
 class GgufFile:
-    # Of a split model, the first part, which holds the metadata.
+    # For a split model, this is the first part, which holds the metadata.
     path: str
     paths: list[str]
     metadata: dict[str, Any]
@@ -116,7 +117,7 @@ class GgufFile:
 
 
 def read_gguf(path: str) -> GgufFile:
-    """Reads the model that `path` is, or is a part of. Every tensor lies within its file."""
+    """Reads a model, given its file or any part of it. Checks that each tensor fits its file."""
     parts = [_read_part(part) for part in gguf_parts(path)]
     first = parts[0]
     tensors: dict[str, Tensor] = {}

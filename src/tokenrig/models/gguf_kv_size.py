@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from tokenrig.models.gguf_file import GgufFile
 
-# For architectures whose files leave it out: one layer in so many sees past the sliding window.
-# With 0, none does.
+# Defaults for architectures whose files don't say: every Nth layer uses full attention, and the
+# others use the sliding window. With 0, no layer uses full attention.
 _WINDOW_PERIODS = {
     "lfm2": 0,
     "lfm2moe": 0,
@@ -88,7 +88,7 @@ def _attention_values(model: _Hyperparameters, layer: int, suffix: str) -> int:
         key = f"attention.{part}_length"
         return model.number(key + suffix, default=model.number(key, default=usual))
 
-    # Latent attention reads its values out of its keys.
+    # Multi-head latent attention derives its values from its keys, so only the keys are stored.
     latent = model.number("attention.key_length_mla")
     head_values = length("key") + (0 if latent else length("value"))
     return model.number("attention.head_count_kv", layer, default=heads) * head_values

@@ -90,14 +90,14 @@ _UNSUPPORTED_OPTIONS = (
     "normalizer.strip_accents",
 )
 
-# A file gives a token a role with the key tokenizer.ggml.ROLE_token_id.
+# A file assigns a role to a token with the key tokenizer.ggml.ROLE_token_id.
 _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 # Roles whose tokens a chat template can use, and what it calls them.
 _TEMPLATE_NAMES = {"bos": "bos", "eos": "eos", "padding": "pad", "unknown": "unk"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 # The format misspells "separator".
 _WORDPIECE_IDS = {"unknown": 100, "bos": 101, "seperator": 102}
-# A file has room for few end tokens, and many models have more, so these end a reply too.
+# A GGUF file can name only a few end tokens, and many models have more, so these end a reply too.
 _END_TEXTS = {
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<end_of_turn>"),
     *("<|endoftext|>", "<|end_of_text|>", "<eos>", "[EOS]", "<EOT>", "[EOT]"),
@@ -191,7 +191,7 @@ class _Tokens:
 
 
 def _choose_pre_tokenizer(keys: _Keys) -> _PreTokenizer | None:
-    """None stands for SentencePiece, which doesn't split text into words."""
+    """Returns None for SentencePiece, which doesn't split text into words."""
     model, name = keys.value("model", str, "none"), keys.value("pre", str, "default")
     if model in ("none", "no_vocab"):
         raise CannotRun(f"{keys.path} has no tokenizer. Serve the model that it was made from.")
@@ -239,8 +239,8 @@ def _read_tokens(
         # Where </s> is no control token, as in Qwen and Gemma, it is HTML's closing tag.
         elif text in _END_TEXTS or (text == "</s>" and types[token] in _SPECIAL):
             end_ids.add(token)
-    # Some converters call a control token normal. Others give a role to plain text, such as
-    # padding with "!", which must stay text. The brackets tell the two apart.
+    # Some converters mark a control token as normal. Others assign a role to plain text, such as
+    # "!" for padding, which must stay text. Only real control tokens are in brackets.
     for token in end_ids | set(roles.values()):
         if len(texts[token]) > 2 and texts[token][0] + texts[token][-1] in ("<>", "[]"):
             types[token] = _TokenType.CONTROL
@@ -291,7 +291,7 @@ def _byte_level(keys: _Keys, tokens: _Tokens, pre_tokenizer: _PreTokenizer) -> T
 
 
 def _unmark_word_start(text: str) -> str:
-    """The file marks the piece that starts a word, where WordPiece marks the others."""
+    """GGUF marks the piece that starts a word, whereas WordPiece marks the other pieces."""
     return text[1:] if text.startswith("▁") else f"##{text}"
 
 
@@ -362,7 +362,8 @@ def _merges_from_scores(keys: _Keys, tokens: _Tokens) -> list[tuple[str, str]]:
 
 
 def _added_tokens(keys: _Keys, tokens: _Tokens) -> list[AddedToken]:
-    # Phi-3's markers swallow the white space after them. Only the model's name tells of that.
+    # Phi-3's special tokens strip the whitespace after them. The file doesn't record that, so we go
+    # by the model's name.
     is_phi3 = "phi3" in str(keys.file.metadata.get("general.name")).lower().replace("-", "")
     return [
         AddedToken(
@@ -394,7 +395,7 @@ def _post_processor(keys: _Keys, tokens: _Tokens, add_bos: bool) -> processors.T
 def _tokenizer_config(keys: _Keys, tokens: _Tokens) -> dict[str, object]:
     config: dict[str, object] = {}
     for role, name in _TEMPLATE_NAMES.items():
-        # Whichever token is named here becomes special, so plain text must not be.
+        # Any token that is named here becomes special, so plain text tokens are left out.
         if role in tokens.roles and tokens.types[tokens.roles[role]] in _ADDED:
             config[f"{name}_token"] = tokens.texts[tokens.roles[role]]
     config["chat_template"] = [

@@ -1,7 +1,8 @@
-"""Downloads from Hugging Face, into its usual cache.
+"""Lists a Hugging Face repository, and downloads its files into the usual Hugging Face cache.
 
-The hub's own client starts again from nothing in each process, and over HTTP checks only the size.
-So we fill the blob ourselves, under that client's lock, and leave the snapshot's link to it.
+The hub's client can't resume a download in a new process, and over HTTP it checks only the size. So
+we download the blob ourselves, under that client's lock, and let the client link it into the
+snapshot.
 """
 
 import contextlib
@@ -24,7 +25,7 @@ from tokenrig.models.selection import is_weights
 # The hub's CDN sends no more than 50 GB in answer to one request.
 _LONGEST_RANGE = 32 * 2**30
 
-# It is given the bytes that are here, and the file's size if that is known.
+# A progress callback. It gets the bytes downloaded so far, and the file's size if that is known.
 Advance = Callable[[int, int | None], None]
 
 
@@ -43,7 +44,7 @@ def counting(advance: Advance) -> type[tqdm]:
 
 
 def download_blob(name: str, url: str, storage: Path, advance: Advance, report: Report) -> Path:
-    """The blob, which has its checksum. `storage` is the repository's folder in the cache."""
+    """Returns the path of the verified blob. `storage` is the repository's folder in the cache."""
     found = huggingface_hub.get_hf_file_metadata(
         url, timeout=constants.HF_HUB_ETAG_TIMEOUT, retry_on_errors=True
     )
@@ -105,10 +106,10 @@ class RevisionGone(ModelNotFound):
 
 
 class Repository:
-    """One revision of a repository. With no network, whatever the cache has of it."""
+    """One revision of a repository. Without a network, it has only the files in the cache."""
 
     def __init__(self, name: str, report: Report = None, revision: str | None = None) -> None:
-        """Without a `revision`, it is the newest."""
+        """Without a `revision`, the newest is used."""
         self._name = name
         self._report = report
         self._sizes: dict[str, int] = {}
@@ -134,7 +135,7 @@ class Repository:
             self.listing = list(self._sizes)
 
     def fetch(self, files: Sequence[str]) -> Path:
-        """The folder that now holds `files`. Those that were there but damaged are replaced."""
+        """Downloads any of `files` that are missing or damaged, and returns their folder."""
         shown = contextlib.nullcontext(self._report) if self._report else display(self._name)
         with shown as report:
             for number, file in enumerate(files):

@@ -1,4 +1,4 @@
-"""A model's own tokenizer.json."""
+"""The `Vocabulary` for a model's tokenizer.json, built on the tokenizers library."""
 
 import contextlib
 import re
@@ -18,7 +18,7 @@ from tokenrig.models.gguf_vocabulary import write_tokenizer
 from tokenrig.models.tokenizer_config import Description, read_description
 from tokenrig.models.vocabulary import AddedToken
 
-# A token that no text holds. What follows it is tokenized as if in the middle of a prompt.
+# A token that occurs in no real text. Text after it is tokenized as in the middle of a prompt.
 _ANCHOR = f"\ufdd0{secrets.token_hex(16)}\ufdd0"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -57,12 +57,13 @@ class HuggingFaceVocabulary:
         self.end_ids = description.end_ids | ({end.id} if end else set())
 
         self._byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
-        # WordPiece marks a word's later parts, and the oldest BPE its last.
+        # WordPiece marks every piece of a word but the first. The oldest BPE marks the last piece.
         self._continues: str | None = None
         if isinstance(self._tokenizer.decoder, tokenizers.decoders.WordPiece):
             self._continues = self._tokenizer.decoder.prefix
         self._space = getattr(self._tokenizer.decoder, "suffix", None) or "▁"
-        # SentencePiece's added words write spaces and bytes as its other tokens do.
+        # The tokens whose text needs no decoding. SentencePiece's non-special added tokens do need
+        # it, since they encode spaces and bytes like its other tokens.
         self._literal = {
             token.id: text
             for text, token in self.added.items()
@@ -101,8 +102,11 @@ class HuggingFaceVocabulary:
 
     @contextlib.contextmanager
     def _mode(self, *, plain: bool) -> Iterator[None]:
-        """Whether special tokens stay text is a switch on the tokenizer, and a second tokenizer
-        would double its memory. So threads encode together only while they want the same."""
+        """Sets whether special tokens are encoded as plain text, for the duration of the block.
+
+        That is a switch on the shared tokenizer, and a second tokenizer would double the memory. So
+        threads encode concurrently only while they need the same setting.
+        """
         tokenizer = self._tokenizer
         with self._turn:
             while tokenizer.encode_special_tokens != plain:

@@ -1,4 +1,4 @@
-"""Whether files are still what was written or downloaded, without reading them at every start."""
+"""Checks that downloads and conversions are intact, without reading them fully at each start."""
 
 import contextlib
 import hashlib
@@ -17,7 +17,7 @@ from tokenrig.models.progress import Progress, Report
 from tokenrig.models.selection import is_weights
 
 _SAMPLES, _SAMPLE_BYTES = 32, 4096
-# Reading this much is over in a moment, and not worth reporting.
+# A file up to this size is checked too quickly to need a progress report.
 _QUICK_BYTES = 2**28
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 
@@ -25,13 +25,13 @@ _SHA256 = re.compile(r"[0-9a-f]{64}")
 class _Fingerprint(msgspec.Struct, array_like=True):
     size: int
     modified_ns: int
-    # CRC-32, of a few places spread over the file and of all of it.
+    # Two CRC-32 values: of samples spread over the file, and of the whole file.
     sampled: int
     whole: int
 
 
 def record_conversion(scratch: Path, target: Path) -> None:
-    """Notes what the file or folder at `scratch`, which is to become `target`, holds."""
+    """Records the fingerprints of the file or folder at `scratch`, which will become `target`."""
     prints = {
         str(file.relative_to(scratch)): _Fingerprint(*_store_status(file), _checksum(file))
         for file in cache.files_of(scratch)
@@ -40,7 +40,7 @@ def record_conversion(scratch: Path, target: Path) -> None:
 
 
 def is_intact_conversion(target: Path) -> bool:
-    """A file is read whole only if it has been written to, or copied, since it was made."""
+    """Checks a conversion. A file is read in full only if it was modified or copied since."""
     record = target.with_suffix(".check")
     if not record.exists() and not os.access(target.parent, os.W_OK):
         # It can be neither checked nor made again.
@@ -53,7 +53,7 @@ def is_intact_conversion(target: Path) -> bool:
 
 
 def is_intact_download(path: Path, report: Report = None) -> bool:
-    """Of a file in a snapshot of the Hugging Face cache. This needs no network.
+    """Checks a file in a snapshot of the Hugging Face cache, without using the network.
 
     The file is a link to a blob, and a blob of weights is named by its SHA-256.
     """
@@ -81,7 +81,7 @@ def is_intact_download(path: Path, report: Report = None) -> bool:
 
 
 def record_download(path: Path) -> None:
-    """Notes that the file, as it is now, was found to have its checksum."""
+    """Records that the file, in its current state, has passed its checksum."""
     with contextlib.suppress(Unavailable), cache.making(record_of_download(path)) as scratch:
         scratch.write_bytes(msgspec.json.encode(_store_status(path)))
 
@@ -91,7 +91,10 @@ def record_of_download(path: Path) -> Path:
 
 
 def has_checksum(file: Path, etag: str, report: Report = None) -> bool:
-    """True also if the ETag is no SHA-256, as with a mirror that makes up its own."""
+    """Whether the file's SHA-256 is `etag`.
+
+    Also True if the ETag is not a SHA-256, as with a mirror that makes up its own.
+    """
     if not _SHA256.fullmatch(etag):
         return True
     digest, done, size = hashlib.sha256(), 0, file.stat().st_size
@@ -104,7 +107,10 @@ def has_checksum(file: Path, etag: str, report: Report = None) -> bool:
 
 
 def _is_readable(path: Path) -> bool:
-    """People edit a config.json or a template in the cache, and a checksum would undo that."""
+    """Checks only that a JSON file or a template is readable.
+
+    People edit these in the cache, and enforcing a checksum would undo their edits.
+    """
     if path.suffix not in (".json", ".jinja"):
         return True
     data = path.read_bytes()
@@ -130,7 +136,7 @@ def _matches(file: Path, known: _Fingerprint) -> bool:
 
 
 def _store_status(file: Path) -> tuple[int, int, int]:
-    """The size, the time of the last write, and the CRC-32 of a few places."""
+    """Returns the size, the modification time, and the CRC-32 of samples of the file."""
     status = file.stat()
     last = max(0, status.st_size - _SAMPLE_BYTES)
     with file.open("rb") as data:

@@ -1,4 +1,7 @@
-"""What an interrupted process leaves half-made. Locks tell it from work that is still going on."""
+"""Finds and removes the partial downloads and conversions that interrupted processes leave.
+
+A partial file whose lock is held is still being written.
+"""
 
 import contextlib
 import os
@@ -15,9 +18,9 @@ _PARTIAL = ".tokenrig.incomplete"
 
 class Leftover(NamedTuple):
     path: Path
-    # Whoever is writing to it holds this.
+    # The process that is writing the file holds this lock.
     lock: Path
-    # Of a download, which can be resumed: its repository.
+    # The repository, if this is a download. A download can be resumed.
     repository: str | None = None
 
 
@@ -26,13 +29,13 @@ def partial_of(blob: Path) -> Path:
 
 
 def lock_of(partial: Path) -> Path:
-    """The one that the hub's own client takes for this blob."""
+    """Returns the lock that the hub's own client takes for this blob."""
     storage = partial.parents[1]
     return storage.parent / ".locks" / storage.name / f"{partial.name.removesuffix(_PARTIAL)}.lock"
 
 
 def note_download(partial: Path, repository: str) -> None:
-    """So that it can be found without the hub's client, which knows where its cache is."""
+    """Records a partial download's path, so that finding it doesn't need the hub's client."""
     with contextlib.suppress(OSError):
         note = _note_of(partial)
         note.parent.mkdir(parents=True, exist_ok=True)
@@ -61,7 +64,7 @@ def downloads() -> list[Leftover]:
 
 @contextlib.contextmanager
 def abandoned(leftover: Leftover) -> Iterator[None]:
-    """Keeps others from taking the work up. Raises `TimeoutError` if one is at it now."""
+    """Locks a leftover so that nobody resumes it. Raises `TimeoutError` if it is in use."""
     from filelock import FileLock
 
     with FileLock(leftover.lock, timeout=0):

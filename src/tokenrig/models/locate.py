@@ -23,8 +23,8 @@ _OR_GGUF = "or run GGUF on the llamacpp engine."
 # The files that an engine wants. "gguf" and "openvino" mean that format, or else safetensors to
 # convert to it. The other two mean safetensors as they are, without or with the model's own code.
 Form = Literal["gguf", "safetensors", "safetensors and code", "openvino"]
-# Given a folder with all of a safetensors model's files but the weights, it raises to refuse the
-# model.
+# A callback that raises to refuse a safetensors model. It gets a folder with all of the model's
+# files except the weights.
 Check = Callable[[Path], None] | None
 
 
@@ -53,7 +53,7 @@ class Located(msgspec.Struct, frozen=True):
 
 
 def locate(source: str, form: Form = "gguf", report: Report = None, check: Check = None) -> Located:
-    """`check` is called only if there are weights to download, and before that."""
+    """Finds or downloads a model's files. `check` runs only before weights are downloaded."""
     path = _expanded(source)
     if path.is_file():
         if form != "gguf":
@@ -71,14 +71,14 @@ def locate(source: str, form: Form = "gguf", report: Report = None, check: Check
     if known := _received(name, selector, form, report):
         return known
     if form == "gguf" and (known := _received(name, selector, "safetensors", report)):
-        # `auto` must get on to the next engine without the network.
+        # Refusing here lets `auto` move on to the next engine without using the network.
         _check_convertible(name, Path(known.folder), known.descriptions)
     return _at_own_revision(source, form, report, check)
 
 
 @contextlib.contextmanager
 def updating(source: str, form: Form, report: Report, check: Check) -> Iterator[bool]:
-    """Downloads a repository's newest revision, and gives whether that is another than before.
+    """Downloads a repository's newest revision, and yields whether it differs from the old one.
 
     If the block fails, the model goes back to the revision that it had.
     """
@@ -94,13 +94,13 @@ def updating(source: str, form: Form, report: Report, check: Check) -> Iterator[
         else:
             remove_receipt(receipt, newest)
         raise
-    # With these, another engine would still be given the old revision.
+    # If these receipts were kept, another engine would still get the old revision.
     for path in set(outdated) - {receipt}:
         remove_receipt(path, before[path])
 
 
 def split_source(source: str) -> tuple[str, str | None]:
-    """The folder or repository, and what chooses a file in it."""
+    """Splits NAME:SELECTOR into the folder or repository, and the selector of a file in it."""
     if ":" not in source or _exists(source):
         return source, None
     name, _, selector = source.rpartition(":")
@@ -207,7 +207,10 @@ def _write(receipt: Path, located: Located) -> None:
 
 
 def _ref_of(receipt: Path, located: Located) -> Path:
-    """`hf cache prune` deletes the revisions that no ref names. `main` is left to others."""
+    """Returns the path of our own ref, which protects a revision from `hf cache prune`.
+
+    That command deletes revisions that no ref names. We leave the `main` ref to other programs.
+    """
     return Path(located.folder, "../../refs", f"tokenrig-{receipt.stem.rpartition('-')[2]}")
 
 
@@ -216,12 +219,12 @@ def _received(name: str, selector: str | None, form: Form, report: Report) -> Lo
     report = report or on_standard_error(name)
     if known is None or not all(is_intact_download(path, report) for path in known.paths):
         return None
-    # Whatever a receipt says, a draft is not taken for the model.
+    # A draft model is never accepted as the model itself, even if a receipt names it.
     return known if not known.is_gguf or selection.is_model(known.weights[0]) else None
 
 
 def _at_own_revision(source: str, form: Form, report: Report, check: Check) -> Located:
-    """Files that are damaged or missing come from the revision that the model has had so far."""
+    """Downloads missing or damaged files from the revision that the model already uses."""
     from tokenrig.models.hub import RevisionGone
 
     receipts = receipts_of(source)
@@ -243,7 +246,7 @@ def _from_hub(
     newest: bool = False,
     revision: str | None = None,
 ) -> Located:
-    """Unless it must be the `newest` revision, the hub's cache serves when the hub can't."""
+    """Downloads a model. If the hub is unreachable, its cache is used, unless `newest` is set."""
     from tokenrig.models.hub import Repository
 
     repository = Repository(name, report, revision)
@@ -252,7 +255,8 @@ def _from_hub(
     try:
         located = _choose(name, repository.listing, selector, form, repository.fetch, check)
     except InvalidInput as error:
-        # What the cache lacks says nothing about the repository.
+        # During an outage, report the outage: a file that the cache lacks may still be in the
+        # repository.
         raise repository.outage or error from None
     if repository.outage is None:
         _write(receipt_of(name, selector, form), located)

@@ -1,6 +1,6 @@
-"""Refuses files that are no language model, by what they say of themselves.
+"""Refuses files that are not language models, based on their own metadata.
 
-These rules hold for every engine, and need none of them to be installed.
+These rules apply to every engine, and need none of them to be installed.
 """
 
 import re
@@ -12,7 +12,7 @@ from tokenrig.core.textfile import read_json_object
 from tokenrig.models.gguf_file import GgufFile
 from tokenrig.models.selection import MODULES
 
-# The code of a refusal that installing another engine would not change.
+# The error code for a model that no other engine could run either.
 NO_LANGUAGE_MODEL = "no_language_model"
 SCORES = "a cross-encoder (reranker) or classifier, which gives scores and not vectors"
 
@@ -21,7 +21,7 @@ _NOT_TEXT = re.compile(
     r"For(CTC|XVector|(Image|Video|Audio)Classification|ObjectDetection|\w*Segmentation"
     r"|DepthEstimation|TextToSpeech)"
 )
-# The last is timm's.
+# Config keys of image and audio models. The last one is used by timm.
 _MEDIA_KEYS = frozenset({"image_size", "num_channels", "num_mel_bins", "pretrained_cfg"})
 _DRAFT = "a draft model, which only guesses tokens for another"
 # By general.type, and then by general.architecture.

@@ -15,7 +15,7 @@ from tokenrig.models.model_kind import check_gguf
 from tokenrig.models.progress import Report
 
 DEFAULT_WEIGHTS: Weights = "q8_0"
-# Raise it when the converter's output changes, so that older files are not reused.
+# Increase this when the converter's output changes, so that older files are not reused.
 _CONVERTER = 1
 
 
@@ -55,7 +55,7 @@ def prepare(source: str, weights: Weights | None = None, report: Report = None) 
 
 def _refuse_companion(path: str) -> None:
     file = None
-    # A file that we can't read is for its engine to judge.
+    # If we can't read the file, the engine decides whether it is valid.
     with contextlib.suppress(InvalidInput):
         file = read_gguf(path)
     if file is not None:

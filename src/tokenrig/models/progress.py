@@ -1,4 +1,4 @@
-"""How far the work of readying a model has come."""
+"""Reports and displays the progress of downloading, converting and otherwise preparing a model."""
 
 import contextlib
 import sys
@@ -30,7 +30,7 @@ class Progress(msgspec.Struct, frozen=True):
         return f"{self.stage.capitalize()} {name}{size}"
 
 
-# Where there is none, progress is shown on standard error.
+# A progress callback. If it is None, progress is shown on standard error.
 Report = Callable[[Progress], None] | None
 
 
@@ -48,7 +48,7 @@ def say_waiting(report: Report, stage: Stage) -> Waiting | None:
 
 
 def by_quarters(say: Callable[[str], None], name: str) -> Callable[[Progress], None]:
-    """For a log or a pipe: says a line for each quarter of a stage."""
+    """Returns a callback that writes one line for each quarter of a stage, for a log or a pipe."""
     seen: set[tuple[str, bool, int]] = set()
 
     def report(progress: Progress) -> None:

@@ -18,7 +18,7 @@ class Needed(NamedTuple):
 
     source: str
     weights: str | None
-    # Those that might run it, in the order in which they are tried.
+    # The engines that might run it, in the order in which they are tried.
     engines: Sequence[str]
 
 
@@ -71,9 +71,11 @@ def _unneeded(models: Collection[Needed]) -> list[Path]:
         if own := _uses_of(source, model, uses):
             kept.update(name for use in own for name in use.conversions)
         else:
-            # Until it is next loaded or pulled, any of its source's conversions may be the one.
+            # No use is recorded until the model is next loaded or pulled, so it may need any
+            # conversion of its source.
             kept.update(path.name for path, made_of in conversions.items() if made_of == source)
-    # A conversion that someone has named as a model is theirs now, and couldn't be made again.
+    # A conversion that is itself used as a model's source is kept, because it could not be made
+    # again.
     named = set()
     for source in (*(anchored(model.source) for model in models), *(use.source for use in uses)):
         with contextlib.suppress(ValueError):

@@ -1,4 +1,4 @@
-"""How fast each pair of a head's dimensions rotates, as transformers computes it."""
+"""Computes the frequencies of rotary position embeddings (RoPE), as transformers does."""
 
 import math
 
@@ -13,7 +13,7 @@ _FAST_TURNS = 32
 
 
 def frequencies(rope: Rope, size: int, context: int) -> tuple[NDArray[np.float32], float]:
-    """Radians a position, and what the sines and cosines are multiplied by."""
+    """Returns the frequencies in radians per position, and the scale for sines and cosines."""
     speeds = rope.rope_theta ** -(np.arange(0, size, 2) / size)
     original = rope.original_max_position_embeddings or context
     slowed, gain = np.full(size // 2, float(rope.rope_type == "linear")), 1.0

@@ -1,4 +1,4 @@
-"""The sampling that a model's makers advise, in generation_config.json or a GGUF file."""
+"""Reads a model's recommended sampling settings from generation_config.json or a GGUF file."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +11,8 @@ from tokenrig.core.textfile import read_json_object
 from tokenrig.models.files import ModelFiles
 from tokenrig.models.gguf_file import read_gguf
 
-# Lengths are left out on purpose: they are often those of the makers' own examples, such as 20.
+# Lengths are left out on purpose, because they often just come from the authors' examples, such as
+# 20.
 _SAMPLING = frozenset(Sampling.__struct_fields__) - {"max_tokens"}
 _GGUF_PREFIX = "general.sampling."
 _GGUF_NAMES = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
@@ -38,7 +39,7 @@ _ABSENT: dict[str, object] = {
 
 class Advice(NamedTuple):
     sampling: Sampling
-    # What can't be used, each as "name = value".
+    # The settings that can't be used, each as "name = value".
     skipped: tuple[str, ...]
 
 

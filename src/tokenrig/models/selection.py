@@ -37,8 +37,8 @@ _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _QUANTIZATION = r"(ud-)?([it]?q\d|b?fp?(16|32)|mxfp4)"
 # llama.cpp's converter begins the name of a draft model's file with one of these.
 _DRAFTS = ("mtp-", "eagle3-", "dflash-", "dspark-")
-# Elsewhere in a path they prove nothing: a whole model that includes its MTP head, or has a LoRA
-# merged into it, is often named so too.
+# These words suggest a companion file, but don't prove it. A full model that includes its MTP head,
+# or has a LoRA merged into it, often has them in its name too.
 _DOUBTFUL = re.compile(
     r"(?<![a-z0-9])(mtp|eagle3|dflash|dspark|draft|lora|adapter|vocab)(?![a-z])", re.IGNORECASE
 )
@@ -86,7 +86,7 @@ def choose_gguf(source: str, listing: Collection[str], selector: str | None) -> 
     else:
         preferred = (_matching(models, word) for word in _PREFERRED)
         fitting = next((found for found in preferred if found), models)
-        # Only quantizations of one model are chosen among unasked.
+        # We choose automatically only among quantizations of the same model.
         if len({_without_quantization(name) for name in models}) > 1:
             fitting = models
     if len(fitting) > 1:

@@ -11,7 +11,8 @@ from tokenrig.core.errors import InvalidInput
 from tokenrig.core.requests import Conversation, Generation, Prompt, RawText, TokenIds
 from tokenrig.models.vocabulary import Vocabulary
 
-# No real text averages this many characters a token, so a longer one is refused unread.
+# No real text averages this many characters per token, so a prompt that would need more is refused
+# without being tokenized.
 MOST_CHARACTERS_A_TOKEN = 128
 
 
@@ -35,7 +36,10 @@ class PromptTokenizer:
         self.prefixes_space = b"".join(map(self.piece, word)).startswith(b" ")
 
     def visible_piece(self, token: int, markup: bool = False) -> bytes:
-        """With `markup`, special tokens that are part of the format's markers show too."""
+        """Returns a token's bytes, or none for a special or end token.
+
+        With `markup`, tokens that are part of the format's markers are returned too.
+        """
         hidden = self._hidden_in_markup if markup else self._hidden
         return b"" if token in hidden else self.piece(token)
 
@@ -45,7 +49,7 @@ class PromptTokenizer:
     def read(
         self, request: Generation, prompt: Prompt, *, limit: int | None = None
     ) -> tuple[list[int], Expected | None]:
-        """The prompt's tokens, and what its reply may hold: None for plain text."""
+        """Returns the prompt's tokens, and what its reply may contain (None for plain text)."""
         tokens, text = self._encode(request, prompt, True, limit)
         chat = isinstance(prompt, Conversation)
         return tokens, self.chat_format.expected(request, text) if chat else None

@@ -1,4 +1,4 @@
-"""What the small files beside a safetensors model say about its prompts and end tokens."""
+"""Reads a safetensors model's chat templates, special tokens and end tokens from its configs."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,7 +46,7 @@ class Description:
     # tokenizer_config.json's list, by id. It can be longer than tokenizer.json's.
     added_tokens: list[ListedToken]
     end_ids: frozenset[int]
-    # The one named tool_use.
+    # The chat template named tool_use, if there is one.
     tool_template: str | None = None
 
 

@@ -25,10 +25,16 @@ class Vocabulary(Protocol):
     tool_template: str | None
 
     def encode(self, text: str, *, add_start: bool) -> list[int]:
-        """Special tokens in `text` are special. `add_start` adds what the model puts around it."""
+        """Tokenizes `text`, and recognises special tokens in it.
+
+        `add_start` adds the tokens that the model expects around a text, such as BOS.
+        """
 
     def encode_plain(self, text: str, *, first: bool) -> list[int]:
-        """Special tokens in `text` are text. Unless it is `first`, it follows a special token."""
+        """Tokenizes `text`, and treats special tokens in it as plain text.
+
+        Unless `first` is set, it is tokenized as if it followed a special token.
+        """
 
     def piece(self, token: int) -> bytes:
         """The token's bytes, which need not be whole characters. Empty for an unassigned id."""

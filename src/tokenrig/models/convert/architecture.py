@@ -17,7 +17,7 @@ Scale = Annotated[float, msgspec.Meta(gt=0, le=1e38)]
 
 @dataclass(frozen=True)
 class Family:
-    """A model type, and what transformers assumes where its config.json is silent."""
+    """A model type, with the defaults that transformers uses for keys missing from config.json."""
 
     title: str
     gguf_name: str
@@ -95,10 +95,11 @@ class Gemma:
 
     # None if no layer has a sliding window.
     window: int | None
-    # Of this many layers in a row, the last attends to everything and the others to the window.
+    # In each run of this many layers, the last uses full attention and the others use the sliding
+    # window.
     window_pattern: int
     window_rope_theta: float
-    # The factor for the queries that makes llama.cpp's attention scale the model's own.
+    # Queries are multiplied by this, so that llama.cpp's attention scale equals the model's own.
     query_scale: float
     logit_softcap: float | None
 
@@ -154,7 +155,7 @@ INSTEAD = "Use a GGUF version (owner/name-GGUF, or a .gguf file), or the transfo
 def read_architecture(
     folder: Path, model_types: Collection[str] = tuple(_FAMILIES)
 ) -> Architecture:
-    """Any model type but `model_types` is refused."""
+    """Reads config.json, and refuses a model whose type is not in `model_types`."""
     path = folder / "config.json"
     raw = read_json_object(path)
     if raw.get("model_type") is None:
@@ -211,7 +212,7 @@ def _experts(raw: dict[str, Any], path: Path) -> Experts:
 
 
 def _gemma(config: Config, raw: dict[str, Any], head_size: int, path: Path) -> tuple[Rope, Gemma]:
-    """The rope is that of the layers with no window."""
+    """Reads Gemma's options. The returned `Rope` is that of the full-attention layers."""
     own, layers = shaped(raw, _GemmaConfig, path), config.num_hidden_layers
     pattern = own.sliding_window_pattern
     if own.layer_types is not None:

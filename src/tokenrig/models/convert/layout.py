@@ -1,4 +1,4 @@
-"""Which stored tensor becomes which GGUF tensor. Every one must be there, and none left over."""
+"""Maps safetensors tensors to GGUF tensors, and checks that none is missing or left over."""
 
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,13 +14,13 @@ class Source:
 
     name: str
     shape: tuple[int, ...]
-    # In a stack of matrices, rows are counted on from one matrix to the next. None means all.
+    # In a stack of matrices, row numbers continue from one matrix to the next. None means all rows.
     rows: range | None = None
 
 
 @dataclass(frozen=True)
 class Placement:
-    # The GGUF tensor is these, one after another.
+    # The GGUF tensor is the concatenation of these.
     sources: tuple[Source, ...]
     target: str
     shape: tuple[int, ...]
@@ -64,7 +64,7 @@ def _placements(architecture: Architecture, stored: Container[str]) -> Iterator[
             target,
             shape,
             interleave=architecture.family.gguf_name == "llama" and is_rotated,
-            # Gemma stores each norm's weights less one.
+            # Gemma stores each norm's weights minus one.
             shift=1.0 if gemma and target.endswith("_norm.weight") else 0.0,
             scale=gemma.query_scale if gemma and ".attn_q_norm." in target else 1.0,
         )

@@ -1,4 +1,4 @@
-"""Writes the GGUF file, a slab of rows at a time."""
+"""Writes a GGUF file: hyperparameters, vocabulary, and tensors in chunks of rows (slabs)."""
 
 import dataclasses
 import json
@@ -62,7 +62,11 @@ def add_hyperparameters(writer: gguf.GGUFWriter, architecture: Architecture) -> 
 
 
 def rope_divisors(architecture: Architecture) -> NDArray[np.float32] | None:
-    """Llama 3's scaling: slow rotations are slowed by `factor`, fast ones not, others in part."""
+    """Returns the divisors for Llama 3's RoPE scaling.
+
+    Low frequencies are divided by `factor`, high ones are unchanged, and those in between are
+    interpolated.
+    """
     rope, size = architecture.rope, architecture.head_size
     if rope.rope_type != "llama3":
         return None
@@ -185,7 +189,7 @@ def _kind(placement: Placement, weights: Weights) -> Kind:
     kind = Kind[weights.upper()]
     if placement.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:
         return Kind.F16
-    # Four bits cost the most quality in the two vocabulary tables.
+    # The embedding and output matrices lose the most quality at four bits.
     if kind == Kind.Q4_0 and not placement.target.startswith("blk."):
         return Kind.Q8_0
     return kind
@@ -222,7 +226,7 @@ def _encoded(name: str, rows: NDArray[np.float32], kind: Kind) -> NDArray[Any]:
 
 
 def _quantize_q8_0(rows: NDArray[np.float32]) -> NDArray[Any]:
-    """The same bytes as `gguf.quantize` gives, sooner. A first run waits for this."""
+    """A faster `gguf.quantize` for q8_0, with the same output. A model's first run waits for it."""
     blocks = rows.reshape(-1, 32)
     # numpy is slow to reduce short rows, so neighbours are compared until one of 32 is left.
     peaks = np.abs(blocks).ravel()
@@ -231,7 +235,7 @@ def _quantize_q8_0(rows: NDArray[np.float32]) -> NDArray[Any]:
     scales = peaks / np.float32(127)
     inverses = np.divide(1, scales, out=np.zeros_like(scales), where=scales != 0)
     scaled = blocks * inverses[:, None]
-    # With the largest number below a half added, truncation rounds halves away from zero.
+    # Adding the largest float below 0.5 and then truncating rounds halves away from zero.
     scaled += np.copysign(np.nextafter(np.float32(0.5), np.float32(0)), scaled)
     encoded = np.empty(len(blocks), [("scale", "<f2"), ("values", "i1", 32)])
     encoded["scale"], encoded["values"] = scales, scaled.astype(np.int8)

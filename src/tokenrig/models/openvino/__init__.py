@@ -1,1 +1,1 @@
-"""OpenVINO's own format: writing it from safetensors, and reading what an export says."""
+"""Converts safetensors to OpenVINO's format, and reads models that were exported to it."""

@@ -1,8 +1,9 @@
-"""A Llama-family decoder as an OpenVINO graph.
+"""Builds a Llama-family decoder as an OpenVINO graph, with its weights quantized as constants.
 
-The pipeline rewrites it for paged attention, and the CPU plugin fuses its norms and rotations. Both
-match patterns, so the operations are the ones that an export from PyTorch has, in that order.
-Projections of one input are one product, as in Phi-3, since each product has a fixed cost.
+The pipeline rewrites the graph for paged attention, and the CPU plugin fuses its norms and rotary
+embeddings. Both work by pattern matching, so we use the same operations, in the same order, as an
+export from PyTorch. Projections of the same input are fused into one matmul, as in Phi-3, because
+each matmul has a fixed cost.
 """
 
 import math
@@ -28,7 +29,10 @@ _HEADS_FIRST = (0, 2, 1, 3)
 
 
 class Constants:
-    """The values lie in `spill`, a file, so that a model needs no memory to be converted."""
+    """Turns weights into graph constants.
+
+    They are kept in the file `spill`, so that a model need not fit in memory to be converted.
+    """
 
     def __init__(
         self,
@@ -56,7 +60,7 @@ class Constants:
         """The rows of all of `names`, as f32."""
         shape = sum(map(self.rows, names)), self._stored[names[0]].shape[1]
         slabs, weights = self._slabs(names), self._weights
-        # Four bits cost the most quality in the vocabulary's tables.
+        # The embedding and output matrices lose the most quality at four bits.
         if weights == "q4_0" and not vocabulary and shape[1] % _GROUP == 0:
             return ops.reshape(self._rounded(slabs, shape, 4, _GROUP), shape, False)
         if weights in ("q8_0", "q4_0"):
@@ -66,14 +70,14 @@ class Constants:
         if weights == "f32":
             return constant
         widened = ops.convert(constant, np.float32)
-        # Without this mark it is folded into f32 at load.
+        # Without this mark, OpenVINO folds the constant to f32 when it loads the model.
         widened.get_rt_info()["decompression_0"] = ""
         return widened
 
     def _rounded(
         self, slabs: Iterator[Rows], shape: tuple[int, int], bits: int, group: int
     ) -> Node:
-        """Each `group` values of a row share a scale and a zero point."""
+        """Quantizes a matrix. Each `group` values of a row share a scale and a zero point."""
         top, scales, zeros = 2**bits - 1, [], []
 
         def levels() -> Iterator[NDArray[np.uint8]]:
@@ -125,7 +129,7 @@ def _packed(levels: NDArray[Any], bits: int) -> NDArray[np.uint8]:
 def _narrowed(rows: Rows, weights: Weights, name: str) -> NDArray[Any]:
     if weights == "bf16":
         bits = rows.view(np.uint32)
-        # To the nearest, and ties to even.
+        # Round to nearest, with ties to even.
         return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
     if weights == "f16" and np.abs(rows).max() > np.finfo(np.float16).max:
         raise InvalidInput(f"{name} overflows f16. Use --weights bf16.")
@@ -177,7 +181,8 @@ class Decoder:
         query = self._rotated(split("q", heads))
         key = self._remembered(self._rotated(split("k", self._shape.kv_heads)), f"{layer}.key")
         value = self._remembered(split("v", self._shape.kv_heads), f"{layer}.value")
-        # Paged attention drops the mask and is causal by itself. The graph never runs without it.
+        # Paged attention ignores the mask and is causal by itself. The graph always runs with paged
+        # attention.
         mask = ops.unsqueeze(ops.convert(self._mask, np.float32), [1, 2])
         mixed = ops.scaled_dot_product_attention(query, key, value, mask, _scalar(size**-0.5, 0))
         joined = ops.reshape(ops.transpose(mixed, _HEADS_FIRST), [0, 0, heads * size], True)

@@ -1,7 +1,7 @@
-"""The only way in which OpenVINO is imported: with its telemetry kept out of the process.
+"""Imports OpenVINO without its telemetry. All other modules must import it through this one.
 
-`import openvino` loads its model converter, which reports the import to Google Analytics and
-writes an id under ~/intel. We need no converter, and the package goes on without one.
+`import openvino` loads its model converter, which reports the import to Google Analytics and writes
+an id under ~/intel. We don't need the converter, and the package works without it.
 """
 
 import importlib
@@ -25,5 +25,5 @@ Node = Any
 
 
 def cause_of(error: Exception) -> str:
-    """Its messages start with the lines of its source that they passed through."""
+    """Returns the last line of an OpenVINO error. The earlier ones are source locations."""
     return (str(error).strip().splitlines() or [repr(error)])[-1].rstrip(".")

@@ -1,4 +1,4 @@
-"""Makes a model ready for the openvino engine."""
+"""Prepares a model for the openvino engine, by converting safetensors or copying an export."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from tokenrig.models.locate import locate
 from tokenrig.models.progress import Report, on_standard_error
 from tokenrig.models.selection import GRAPH, GRAPH_WEIGHTS
 
-# Raise it when the writer's output changes, so that older folders are not reused.
+# Increase this when the writer's output changes, so that older folders are not reused.
 _WRITER = 2
 
 
@@ -32,7 +32,7 @@ class Export(NamedTuple):
 
 
 class _Config(msgspec.Struct):
-    # Architectures name their context in these ways.
+    # Different architectures use different keys for the context length.
     max_position_embeddings: Size | None = None
     n_positions: Size | None = None
     max_seq_len: Size | None = None
@@ -54,10 +54,10 @@ def read_export(folder: Path) -> Export:
     if context is None:
         raise InvalidInput(f"{path} lacks max_position_embeddings. Add the model's context there.")
     rope = config.rope_scaling or config.rope_parameters or {}
-    # LongRoPE has had three names, and always this key.
+    # LongRoPE has had three type names, but has always had this key.
     if "long_factor" not in rope:
         return Export(context)
-    # Its graph picks frequencies by the highest position in the batch, for all who are in it.
+    # The graph picks the frequencies for every sequence in a batch by the batch's highest position.
     steady = (
         config.original_max_position_embeddings
         or shaped(rope, _Config, path).original_max_position_embeddings
@@ -84,7 +84,7 @@ def prepare_graph(source: str, weights: Weights | None, report: Report = None) -
     weights = weights or "q8_0"
     kind = "exported" if exported else weights
     label = f"{Path(source).absolute().name}-{kind}"
-    # A copy holds its context, so one that is limited is another copy.
+    # The context length is stored in the copy, so a reduced context needs its own cache key.
     limit = (model.context,) if exported and model.notes else ()
     key = ("ir", _WRITER, kind, located.stamps, *limit)
     target = cache.entry("converted", label, key, ".openvino")

@@ -14,7 +14,7 @@ _FILE = "shape.json"
 class Shape(msgspec.Struct, frozen=True):
     vocabulary: Size
     context: Size
-    # The numbers that a token takes in the cache: keys and values, of all layers.
+    # How many values one token takes in the KV cache, over all layers.
     token_values: Size
 
     def write(self, folder: Path) -> None:

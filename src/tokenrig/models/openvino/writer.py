@@ -38,7 +38,7 @@ def convert(
 
 
 def adopt(folder: Path, context: int, target: Path) -> None:
-    """An export keeps its weights as they are."""
+    """Copies an exported model to `target`, with its weights unchanged."""
     try:
         model = ov.Core().read_model(folder / GRAPH)
     except RuntimeError as error:
@@ -56,8 +56,11 @@ def adopt(folder: Path, context: int, target: Path) -> None:
 
 
 def _save(model: Any, context: int, target: Path) -> None:
-    """The pipeline's frequency and presence penalties change sign for a negative logit, which
-    OpenAI's don't. So each row is raised until none is negative, which changes no probability."""
+    """Saves the model, with each row of logits shifted so that none is negative.
+
+    The pipeline's frequency and presence penalties change sign for a negative logit, and OpenAI's
+    don't. The shift avoids that, and changes no probability.
+    """
     result = model.get_results()[0]
     logits = result.input_value(0)
     raised = ops.add(logits, ops.negative(ops.reduce_min(logits, [-1], True))).output(0)
