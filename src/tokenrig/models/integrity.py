@@ -40,7 +40,10 @@ def record_conversion(scratch: Path, target: Path) -> None:
 
 
 def is_intact_conversion(target: Path) -> bool:
-    """Checks a conversion. A file is read in full only if it was modified or copied since."""
+    """Checks a conversion against the fingerprints that were recorded when it was made.
+
+    A file is read in full only if it has been modified or copied since then.
+    """
     record = target.with_suffix(".check")
     if not record.exists() and not os.access(target.parent, os.W_OK):
         # It can be neither checked nor made again.

@@ -1,6 +1,6 @@
 """The operations of the admin API, from a typed request to a typed reply, without HTTP.
 
-They have three callers: the routes in `admin_routes.py`, the adapters in `compat/`, and
+They have three callers: the routes in `model_routes.py`, the adapters in `compat/`, and
 `tokenrig models` when no server is running. The state that they change belongs to `ModelAdmin`.
 """
 

@@ -70,7 +70,11 @@ class TaggedReader:
         self._own_line: int | None = None
 
     def read(self) -> Waits[None]:
-        """If the token limit cuts a call off, its JSON stays unclosed, to show that."""
+        """Reads the arguments, and emits them as JSON.
+
+        If the token limit cuts the call off, the JSON is left unclosed, so that it can't be
+        mistaken for a complete call.
+        """
         source, body, out = self._source, self._body, self._out
         if body.whole and (yield from read_or_leave(source, body.whole[:1])) is not None:
             yield from read_value(source, out.arguments, (*body.whole[1:], *self._stops), JSON)
