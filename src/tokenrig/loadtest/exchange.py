@@ -1,4 +1,4 @@
-"""One request as the sender saw it: bytes, and when they came. Nothing in it is interpreted."""
+"""The raw record of one request: its bytes and their arrival times, not yet parsed."""
 
 import re
 from array import array
@@ -11,7 +11,7 @@ from tokenrig.protocol.secrets import Secrets, hide_in_reply
 
 MS = 1_000_000
 SECOND = 1_000_000_000
-# A response that goes well has an error of null from its first event on.
+# A successful stream of the Responses API has `"error": null` from its first event on.
 _ERROR = re.compile(rb'"error"(?!\s*:\s*null)')
 
 # The tester ran out of files, ports or memory, which says nothing of the server.
@@ -67,7 +67,7 @@ class Exchange(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     @property
     def accepted(self) -> bool:
-        """Whether the server took the request. A web page is what a wrong URL answers with."""
+        """Whether the server accepted the request. A web page means that the URL is wrong."""
         succeeded = self.status is not None and 200 <= self.status < 300
         return succeeded and "text/html" not in self.header("content-type").lower()
 
@@ -75,7 +75,8 @@ class Exchange(msgspec.Struct, frozen=True, array_like=True, gc=False):
         if not (secrets.unmistakable or secrets.others):
             return self
         body = hide_in_reply(secrets, self.body)
-        # In a reply that was accepted, words are hidden only from an error on.
+        # In an accepted reply, secrets that could be ordinary words are hidden only from the first
+        # error on.
         error = 0
         if self.accepted and secrets.others:
             error = found.start() if (found := _ERROR.search(body)) else -1
@@ -96,7 +97,8 @@ class Sent(msgspec.Struct, frozen=True, array_like=True, gc=False):
     number: int
     user: int
     turn: int
-    # When the run began, when the request was due in open loop, and when its sender took it up.
+    # When the run began, when the request was due (open loop only), and when its sender began to
+    # handle it.
     origin: int
     due: int | None
     asked: int
@@ -105,7 +107,7 @@ class Sent(msgspec.Struct, frozen=True, array_like=True, gc=False):
     exchange: Exchange
 
     def shifted(self, by: int) -> "Sent":
-        """As another clock saw it. The sender's times all move alike, so no duration changes."""
+        """A copy on another clock. The sender's times all move equally, so no duration changes."""
         replace, exchange = msgspec.structs.replace, self.exchange
         stamps = array("q", exchange.stamps)
         stamps[::2] = array("q", [time + by for time in stamps[::2]])

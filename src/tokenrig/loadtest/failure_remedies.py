@@ -1,4 +1,4 @@
-"""What to do about a failure."""
+"""The advice that is shown to the user when requests fail or the tester is overloaded."""
 
 from tokenrig.loadtest.recording.reply_reader import Failed
 from tokenrig.loadtest.result import Level
@@ -31,7 +31,7 @@ _FROM_THE_START = {
     "http_429": _LESS_LOAD,
 }
 _UNDER_LOAD = {"http_401": "The key or token may have expired.", "http_429": _LESS_LOAD}
-# Fields that a server names when it refuses them.
+# Advice for each field that a server may name when it refuses a request.
 _BY_FIELD = {
     "ignore_eos": "If the server doesn't know ignore_eos, leave --ignore-eos out.",
     **dict.fromkeys(
@@ -45,7 +45,10 @@ _BY_FIELD = {
 
 
 def explain(failure: Failed) -> str:
-    """For a run in which nothing worked. The failure's detail must be fit to show."""
+    """The cause and its remedy, for a run in which nothing succeeded.
+
+    The failure's detail must already be safe to show.
+    """
     remedy = _FROM_THE_START.get(failure.cause)
     if failure.cause.startswith("http_3"):
         remedy = "Give the URL that answers."
@@ -58,7 +61,7 @@ def explain(failure: Failed) -> str:
 
 
 def remedy_under_load(cause: str) -> str | None:
-    """For a failure among requests that worked."""
+    """The remedy for a failure in a run where other requests succeeded."""
     return _UNDER_LOAD.get(cause)
 
 

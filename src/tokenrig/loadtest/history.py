@@ -1,4 +1,7 @@
-"""The stored runs. A run whose tester has died is finished here, by whoever looks at it first."""
+"""Lists, reads, stops and removes stored runs.
+
+A run whose tester has died is recovered here, by the first process that reads it.
+"""
 
 import contextlib
 import math
@@ -24,17 +27,17 @@ _STOP_PATIENCE_S = 120
 
 
 def unstarted(result: Result, status: Status, error: str | None = None) -> Result:
-    """The end of a run that sent nothing."""
+    """The final result of a run that sent nothing."""
     return replace(result, status=status, error=error, ended_at=now())
 
 
 def ask_to_stop(home: Path, store: RunStore, result: Result) -> None:
-    """A queued run ends here and now, unless it has started meanwhile."""
+    """Asks a run to stop. A queued run ends immediately, unless it has started meanwhile."""
     if result.status == QUEUED:
         stopped = unstarted(result, "stopped")
         if store.end_queued(result.id, stopped.status, stopped.to_json()):
             return
-    # A file gets through even when the database is locked.
+    # A stop file is tried first, because it works even when the database is locked.
     if not RunFolder.ask_to_stop(home, result.id):
         store.ask_to_stop(result.id)
     RunFolder.wake_tester(home, result.id)
@@ -48,7 +51,7 @@ def remove(home: Path, store: RunStore, run_id: str, patience_s: float = math.in
 
 
 class History:
-    """Use it in a `with`."""
+    """Access to the stored runs. Use it as a context manager."""
 
     def __init__(self) -> None:
         self._home = home_folder()
@@ -74,13 +77,13 @@ class History:
         return [self._result(run) for run in self._store.find(limit=limit)]
 
     def summaries(self) -> list[Summary]:
-        """Of every run, newest first."""
+        """A summary of every run, newest first."""
         # Recovering a run writes to the store, so it waits until the scan has ended.
         found = [run if run.status == RUNNING else read_summary(run) for run in self._store.scan()]
         return [Summary.of(self._result(x)) if isinstance(x, StoredRun) else x for x in found]
 
     def result(self, typed: str) -> Result:
-        """`typed` is an id, enough of its start, or `last`."""
+        """`typed` is a run's id, a unique prefix of one, or `last`."""
         found = []
         if typed == LAST:
             found = self._store.find(limit=1)
@@ -95,7 +98,7 @@ class History:
     def records(
         self, result: Result, level: int | None = None, *, transcripts: bool = False
     ) -> Iterator[Record]:
-        """In the order of their starts, warm-up requests included."""
+        """The run's requests in the order in which they started, including warm-up requests."""
         if result.error == DAMAGED:
             raise TokenrigError(DAMAGED)
         reader = self._store.records(result.id, level, transcripts=transcripts)
@@ -108,7 +111,7 @@ class History:
         return reader
 
     def stop(self, result: Result) -> Result:
-        """Waits for the run to end."""
+        """Asks the run to stop, and waits until it has ended."""
         if result.has_ended:
             raise InvalidInput(f"Run {result.id} is not running: it is {result.status}.")
         ask_to_stop(self._home, self._store, result)
@@ -126,7 +129,7 @@ class History:
         if result.status == RUNNING:
             raise InvalidInput(f"Run {result.id} is running. Use 'tokenrig runs stop' first.")
         if result.status == QUEUED:
-            # It may be starting at this moment.
+            # The run may be starting at this moment, so it is stopped first.
             self.stop(result)
         remove(self._home, self._store, result.id)
 
@@ -139,7 +142,10 @@ class History:
 
 
 def _open_database(home: Path) -> Database:
-    """On a full or read-only disk too. If that fails, the usual way's error says most."""
+    """Opens the database, even on a full or read-only disk.
+
+    If the fallbacks fail too, the first error is raised, since it is the most informative.
+    """
     try:
         return Database(home)
     except StoreBusy:

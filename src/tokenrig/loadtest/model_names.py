@@ -23,7 +23,7 @@ _DECORATION = re.compile(
     """,
     re.VERBOSE,
 )
-# A date or a revision, which an alias leaves open.
+# A date or a revision in a model's name. An alias has none.
 _SNAPSHOT = re.compile(
     r"[-_.:@]((?:\d{4}-)?\d\d-\d\d|\d\d-\d{4}|\d{8}|\d{6}|\d{4}|0\d\d)(?![a-z\d])"
 )
@@ -32,7 +32,7 @@ _NAMES_SHOWN = 3
 
 @functools.lru_cache(256)
 def is_same_model(asked: str, named: str) -> bool:
-    """True of a dated or canonical name for an alias, and of the path of the model's file."""
+    """Whether two names mean one model, such as an alias and its dated name or its file's path."""
     (model, snapshot), (other, other_snapshot) = _parts(asked), _parts(named)
     return model == other and (snapshot == other_snapshot or not (snapshot and other_snapshot))
 
@@ -45,7 +45,7 @@ def _parts(name: str) -> tuple[str, str]:
 
 
 def declared_fallback(exchange: Exchange, named: str | None) -> Failed | None:
-    """For a reply whose server says that the model which was asked did not make it."""
+    """A failure if the server's headers say that a fallback model wrote the reply."""
     by_litellm = exchange.header("x-litellm-attempted-fallbacks") not in ("", "0")
     if not (by_litellm or exchange.header(FALLBACK_HEADER)):
         return None
@@ -54,7 +54,7 @@ def declared_fallback(exchange: Exchange, named: str | None) -> Failed | None:
 
 
 def other_models(result: Result) -> Counter[str]:
-    """How many of the run's successful replies named each model that was not asked."""
+    """For each model other than the requested one, how many successful replies named it."""
     return sum((Counter(level.other_models or {}) for level in result.levels), Counter())
 
 
@@ -64,7 +64,7 @@ def listed(models: Counter[str]) -> str:
 
 
 def measured_model(result: Result) -> str | None:
-    """The model as a heading names it: the one asked, unless the replies named another."""
+    """The model's name for a heading: the requested one, unless the replies named another."""
     asked, others = result.settings.model, other_models(result)
     return f"{listed(others)} (answering for {asked})" if others else asked
 
@@ -80,10 +80,11 @@ def same_models_answered(a: Result, b: Result) -> bool:
 
 
 def mixed_models(result: Result) -> str | None:
-    """Why the run fails, if some replies were the asked model's and some another's.
+    """The run's error, if some replies came from the requested model and some from another.
 
-    Another name in every reply proves nothing, because a deployment or an alias may be called
-    anything. A server that does use the asked name, though, means another model by another name.
+    If every reply has another name, that proves nothing, because a deployment or an alias may be
+    called anything. But once a server has used the requested name, another name means another
+    model.
     """
     others, total = other_models(result), sum(level.requests.ok for level in result.levels)
     if not 0 < others.total() < total:

@@ -1,4 +1,4 @@
-"""The route to the endpoint under test: its address, its proxy and the authorities to trust."""
+"""How to reach the endpoint under test: its address, its proxy and the CAs to trust."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[\sA-Za-z0-9+/=]+-----EN
 class Route(msgspec.Struct, frozen=True):
     address: ApiAddress
     proxy: Proxy | None = None
-    # Trusted besides the system's authorities. A path that is not UTF-8 needs to be bytes.
+    # CAs to trust besides the system's. The path is bytes because it may not be UTF-8.
     ca_file: bytes | None = None
     # More authorities, as PEM text.
     ca_text: str | None = None

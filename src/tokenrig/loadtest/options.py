@@ -60,13 +60,13 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     seed: int | None = None
     name: str | None = None
     processes: int | None = None
-    # With `by`, it is a search for the capacity.
+    # Setting `by` makes the run a capacity search.
     by: By | None = None
     max: float | None = None
     ray: str | None = None
 
     def given(self, *names: str) -> list[str]:
-        """The flags, of those named, that were given."""
+        """The flags of those options among `names` that were given."""
         values = ((name, getattr(self, name)) for name in names)
         unset = {field.name: field.default for field in msgspec.structs.fields(self)}
         return [flag(name) for name, value in values if value is not unset[name]]
@@ -107,7 +107,7 @@ def _plain(value: Any) -> Any:
         return value.total_seconds()
     if isinstance(value, list | tuple | range):
         return list(map(_plain, value))
-    # numpy's arrays and numbers.
+    # This converts numpy's arrays and numbers.
     return value.tolist() if hasattr(value, "tolist") else value
 
 

@@ -1,4 +1,7 @@
-"""What a run will do. A plan has passed every check that needs neither a server nor a dataset."""
+"""Checks the options, including their conflicts, and turns them into a plan for the run.
+
+A plan has passed every check that needs neither a server nor a dataset.
+"""
 
 import math
 import secrets
@@ -45,7 +48,7 @@ _NOT_FOR: dict[Endpoint, tuple[str, ...]] = {
     "chat": (),
     "completions": _OF_CHAT,
     "embeddings": (*_OF_CHAT, "max_tokens", "temperature", "ignore_eos"),
-    # Both always give their usage.
+    # These two APIs always report usage.
     "responses": ("no_usage",),
     "messages": ("no_usage", "reasoning_model"),
 }
@@ -106,11 +109,11 @@ class Plan:
     options: Options
     target: Target
     secrets: Secrets
-    # With nothing hidden yet.
+    # Secrets have not yet been removed from these settings.
     settings: Settings
     # Where a dataset or a trace is, if not in the working folder.
     files: Path | None = None
-    # Of a search, before its first level.
+    # The initial state of a capacity search, or None for a plain run.
     capacity: Capacity | None = None
 
 
@@ -140,7 +143,7 @@ def make_plan(options: Options, environment: Mapping[str, str], files: Path | No
         slo=tuple(slo.text for slo in read_slos(slos)),
         tokenizer=options.tokenizer,
         ray=options.ray,
-        # JSON readers lose digits above this, and the recorded seed must repeat the run.
+        # JSON readers lose digits above 2**53, and the recorded seed must reproduce the run.
         seed=secrets.randbits(48)
         if options.seed is None
         else _within("--seed", options.seed, 0, 2**53),

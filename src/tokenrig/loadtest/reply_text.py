@@ -1,4 +1,4 @@
-"""What a reply's text alone tells: whether it says anything, and how many tokens it can be."""
+"""Checks on a reply's text: whether it is empty, and how many tokens it can hold at most."""
 
 import re
 from collections.abc import Sequence
@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from tokenrig.store.records import Record
 
 INLINE_REASONING = {"<think>": "</think>", "<thought>": "</thought>"}
-# Tokens of a template's markers, which a reply may hold without showing them.
+# An allowance for the chat template's special tokens, which are counted but not shown.
 MARKER_TOKENS = 8
 
 _TAGS = "|".join(map(re.escape, [*INLINE_REASONING, *INLINE_REASONING.values()]))
 _NOTHING = re.compile(rf"(?:[\s\u200b\ufeff]|{_TAGS})*+")
 # A longer run of letters is more likely to be noise, which takes a token for a letter or two.
 _PLAIN_WORD = re.compile(rb" ?(?<![A-Za-z])[A-Za-z][a-z]{2,11}(?![A-Za-z])")
-# English takes about 1.3.
+# English averages about 1.3 tokens a word.
 _MOST_TOKENS_A_WORD = 2.5
 
 
 def is_empty(record: Record) -> bool:
-    """White space and bare reasoning tags say nothing, unless the limit cut the reply there."""
+    """White space and bare reasoning tags count as empty, unless the token limit cut the reply."""
     if not record.characters:
         return True
     at_limit = record.max_tokens and (record.output_tokens or 0) >= record.max_tokens
@@ -29,13 +29,16 @@ def is_empty(record: Record) -> bool:
 
 
 def most_tokens(pieces: Sequence[str]) -> float:
-    """Digits, symbols, other scripts and noise can be a token a byte, but plain words are not."""
+    """An upper bound on the number of tokens in the text.
+
+    Digits, symbols, other scripts and noise can take a token a byte, but plain words take fewer.
+    """
     rest, words = _PLAIN_WORD.subn(b"", "\n".join(pieces).encode())
     return _MOST_TOKENS_A_WORD * words + len(rest) - max(0, len(pieces) - 1)
 
 
 def has_unseen_tokens(record: Record) -> bool:
-    """Whether a stream's usage is more than its text can be, with no other count to go by."""
+    """Whether a stream's usage exceeds what its text can hold, with no other count to check."""
     if not record.chunk_count or record.reasoning_tokens or record.chunks.tokens:
         return False
     tokens = (record.output_tokens or 0) - MARKER_TOKENS

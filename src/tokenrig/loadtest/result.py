@@ -1,6 +1,6 @@
-"""The result document. Its names are a promise: add to them, and never rename one.
+"""The result document. Its field names are public: add to them, but never rename one.
 
-Documents are also stored, so a field that is added needs a default.
+Documents are also stored, so a new field needs a default.
 """
 
 from typing import Any, Literal
@@ -80,7 +80,7 @@ class Client(msgspec.Struct, frozen=True, kw_only=True):
     cpu_share: float | None
     peak_in_flight: int
     mean_in_flight: float | None
-    # In open loop: the rate that the schedule came to, and the rate of real starts.
+    # In open loop: the rate at which requests were scheduled, and the rate at which they were sent.
     scheduled_per_s: float | None
     sent_per_s: float | None
     # The longest that an ended request waited to be stored.
@@ -127,7 +127,8 @@ class Level(msgspec.Struct, frozen=True, kw_only=True):
     per_minute: PerPeriod | None
     slos: list[Verdict]
     client: Client
-    # Only if successful replies named a model other than the one asked: how many named each.
+    # How many successful replies named each model other than the requested one. It is present only
+    # if some did.
     other_models: dict[str, int] | msgspec.UnsetType = msgspec.UNSET
 
     @property
@@ -206,7 +207,8 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     # SLOs, and while the run is going.
     slo_met: bool | None = None
     warnings: list[str] = []
-    # Only if requests were changed so that the server accepts them: a clause for each change.
+    # A clause for each change that was made so that the server accepts the requests. It is present
+    # only if there were any.
     adjustments: list[str] | msgspec.UnsetType = msgspec.UNSET
     levels: list[Level] = []
     # Only a search has this key. Its settings list the loads that it has tried.

@@ -1,11 +1,11 @@
-"""What a user says, wherever it came from: a dataset, a trace, one text or random words."""
+"""The common form of prompts from any source: a dataset, a trace, one text or random words."""
 
 from typing import Any, Literal
 
 import msgspec
 
 Endpoint = Literal["chat", "completions", "embeddings", "responses", "messages"]
-# Those that take a conversation.
+# The endpoints that take a conversation.
 CONVERSING: tuple[Endpoint, ...] = ("chat", "responses", "messages")
 
 # The tokens that one of a trace's `hash_ids` stands for, unless the trace shows otherwise.
@@ -18,9 +18,9 @@ class Turn(msgspec.Struct, frozen=True, array_like=True):
     # In OpenAI's format. For completions and embeddings: user or system messages of plain text.
     messages: list[dict[str, Any]] = []
     max_tokens: int | None = None
-    # For a trace that holds lengths and no text: a prompt of this length is made up.
+    # For a trace that holds lengths and no text: a synthetic prompt of this length is sent.
     input_tokens: int | None = None
-    # Made-up prompts open alike for as long as their blocks are the same.
+    # Synthetic prompts share a prefix for as long as their block ids are the same.
     blocks: tuple[int, ...] = ()
     block_tokens: int = BLOCK_TOKENS
 

@@ -1,4 +1,4 @@
-"""The files of a run under way. Whoever holds the folder's lock is the run's only writer."""
+"""The files of a run in progress. Whoever holds the folder's lock is the run's only writer."""
 
 import contextlib
 import fcntl
@@ -12,18 +12,20 @@ import psutil
 from tokenrig.core.errors import TokenrigError
 from tokenrig.loadtest.recording.spool import segments
 
-# The final result, if the store would not take it; and where the tokenizer was found.
+# Notes are small files in the folder. These two hold the final result, in case the store can't take
+# it, and the tokenizer's location.
 RESULT_NOTE = "result.json"
 TOKENIZER_NOTE = "tokenizer"
 STOP_NOTE = "stop"
-# Why the run is interrupted, from whoever ends it or saw it die.
+# Why the run was interrupted, written by whichever process ends it or sees it die.
 CAUSE_NOTE = "cause"
 PROGRESS_NOTE = "progress.json"
 PID_NOTE = "pid"
 
 _SPOOLS = "spool"
 _LOCK = "lock"
-# Given up when the disk is full, so that the run's end can still be stored.
+# Disk space that is reserved and later released, so that the run's end can be stored even on a full
+# disk.
 _RESERVE_BYTES = 16 * 2**20
 _FORGOTTEN_S = 3600
 
@@ -31,7 +33,7 @@ _FORGOTTEN_S = 3600
 class RunFolder:
     def __init__(self, path: Path, *, lock: bool = True) -> None:
         self.path = path
-        # Opened only for reading, so that a read-only home can still tell whether its owner lives.
+        # Opened read-only, so that we can tell whether the owner is alive even in a read-only home.
         self._lock = os.fdopen(os.open(path / _LOCK, os.O_RDONLY | os.O_CREAT, 0o666), "rb")
         try:
             if lock:
@@ -53,7 +55,7 @@ class RunFolder:
 
     @classmethod
     def take_over(cls, home: Path, run_id: str) -> "RunFolder | None":
-        """None if its owner lives, or there is no such folder."""
+        """Locks an abandoned folder. None if its owner is alive, or there is no such folder."""
         try:
             return cls(home / _SPOOLS / run_id)
         except OSError:
@@ -61,7 +63,7 @@ class RunFolder:
 
     @classmethod
     def lent(cls, home: Path, run_id: str) -> "RunFolder":
-        """By the parent process, which holds the lock and which we can't outlive."""
+        """Opens a folder whose lock is held by the parent process, which we can't outlive."""
         return cls(home / _SPOOLS / run_id, lock=False)
 
     @staticmethod
@@ -74,7 +76,7 @@ class RunFolder:
 
     @staticmethod
     def ask_to_stop(home: Path, run_id: str) -> bool:
-        """Whether the note could be left."""
+        """Writes the stop note, and returns whether that worked."""
         with contextlib.suppress(OSError):
             (home / _SPOOLS / run_id / STOP_NOTE).touch()
             return True
@@ -86,7 +88,7 @@ class RunFolder:
         path = home / _SPOOLS / run_id
         with contextlib.suppress(psutil.Error, ValueError):
             tester = psutil.Process(int(_read(path / PID_NOTE) or ""))
-            # The number may be another process's by now, or come from another container.
+            # The PID may belong to another process by now, or come from another container.
             if str((path / _LOCK).resolve()) in (file.path for file in tester.open_files()):
                 suspended = tester.status() == psutil.STATUS_STOPPED
                 for process in (*tester.children(), tester) if suspended else ():
@@ -94,7 +96,7 @@ class RunFolder:
 
     @classmethod
     def sweep(cls, home: Path) -> None:
-        """Deletes what testers left that were killed before their first request."""
+        """Deletes the folders of testers that were killed before their first request."""
         for path in (home / _SPOOLS).glob("*"):
             with contextlib.suppress(OSError):
                 if time.time() - path.stat().st_mtime > _FORGOTTEN_S and not segments(path):
@@ -112,7 +114,7 @@ class RunFolder:
             (self.path / "reserve").unlink()
 
     def leave_note(self, name: str, text: str) -> None:
-        """For whoever takes over, who must manage without it."""
+        """Writes a note for other processes. This may fail silently, so it may be missing."""
         with contextlib.suppress(OSError):
             draft = self.path / f"{name}.draft"
             draft.write_bytes(os.fsencode(text))

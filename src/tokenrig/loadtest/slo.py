@@ -29,7 +29,7 @@ class Slo(msgspec.Struct, frozen=True):
 
 
 def read_slos(texts: Iterable[str]) -> list[Slo]:
-    """Adds a bound on errors if there is none, or a server that fails fast would pass."""
+    """Adds a bound on errors if there is none. Otherwise a server that fails fast would pass."""
     slos = [_read(text) for text in texts]
     if slos and not any(slo.metric == ERRORS for slo in slos):
         slos.append(_read(_DEFAULT_ERROR_SLO))

@@ -40,7 +40,8 @@ class Target:
         given = [*headers, *self._key(headers, key_variable, environment)]
         self.route = find_route(self.address, ca_file, environment)
         proxy = self.route.proxy
-        # Through a tunnel, the server would get what is meant for the proxy.
+        # Plain HTTP is forwarded by the proxy. HTTPS is tunnelled, so a header meant for the proxy
+        # would reach the server.
         self._forwarded = proxy is not None and self.address.scheme == "http"
         self.secret_values = [value for _, value in given]
         if proxy and proxy.authorization:
@@ -51,7 +52,7 @@ class Target:
             "Host": self.address.authority,
             "User-Agent": f"tokenrig/{__version__}",
             "Accept": "*/*",
-            # A compressor holds chunks back.
+            # Compression buffers chunks, which would distort their times.
             "Accept-Encoding": "identity",
             "Content-Type": "application/json",
         }
@@ -60,7 +61,7 @@ class Target:
         replaced = {name.lower() for name, _ in given}
         kept = [(name, value) for name, value in usual.items() if name.lower() not in replaced]
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in (*kept, *given))
-        # All of a request but its length and body.
+        # The request line and the headers, except Content-Length.
         self.post_head = self._head("POST", ROUTES[self.endpoint])
 
     def post_request(self, body: bytes) -> bytes:

@@ -18,7 +18,7 @@ class Tokenizer:
     def __init__(self, typed: str) -> None:
         path = _local_file(typed)
         encoding = None if path else _encoding_named(typed)
-        # Finds it again, from any working folder.
+        # A name or an absolute path that finds this tokenizer again from any working folder.
         self.source = encoding or str((path or _fetch(typed)).absolute())
         self.count = _from_encoding(encoding) if encoding else _from_file(self.source)
 
@@ -46,7 +46,7 @@ def _local_file(typed: str) -> Path | None:
 
 
 def _encoding_named(typed: str) -> str | None:
-    # Both have a gpt2, and they are the same.
+    # Hugging Face and tiktoken both have a gpt2, and they are the same.
     if "/" in typed or typed == "gpt2":
         return None
     import tiktoken

@@ -1,4 +1,9 @@
-"""Which load to try next, as a pure function of the levels so far: grow, narrow, confirm."""
+"""Chooses the next load of a capacity search, as a pure function of the levels so far.
+
+The search raises the load until a level fails, bisects between the highest pass and the lowest
+failure, and repeats the answer to confirm it. The "knee" is an estimate of the load at which the
+server or its quota is full, and is used as a guess where there is one.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,11 +13,12 @@ from tokenrig.loadtest.capacity.document import By, Probe
 
 FIRST_LOAD = 1
 LEAST_RATE = 0.01
-# Enough for a server that gives the same verdict twice, and the most for one that doesn't.
+# USUAL_LEVELS is enough if the server gives the same verdict whenever a load is repeated.
+# MOST_LEVELS ends the search if it doesn't.
 USUAL_LEVELS, MOST_LEVELS = 12, 24
-# The search ends when the lowest load that failed is within this of the highest that passed.
+# The search ends when the lowest failed load is within this factor of the highest passed load.
 RESOLUTION = 1.08
-# These leave room for rounding.
+# These factors leave room for the rounding of loads.
 _STEP, _UNDER_THE_KNEE = 1.07, 0.98
 _NEAR = 1.15
 _SMALL_LEAP, _LEAP, _BIG_LEAP = 2, 4, 8
@@ -26,7 +32,10 @@ class Bracket(NamedTuple):
 
 
 def bracket(probes: Sequence[Probe]) -> Bracket:
-    """A load's latest verdict stands, and no pass counts above a load that failed."""
+    """The highest load that passed, the lowest that failed, and whether the pass was repeated.
+
+    Only a load's latest verdict counts, and a pass above a failed load is ignored.
+    """
     latest = {probe.load: probe.passed for probe in probes if probe.passed is not None}
     failed = min((load for load, passed in latest.items() if not passed), default=None)
     passed = max((load for load in latest if failed is None or load < failed), default=None)
@@ -34,7 +43,7 @@ def bracket(probes: Sequence[Probe]) -> Bracket:
 
 
 def next_load(probes: Sequence[Probe], by: By, most: float) -> float | None:
-    """None when there is nothing more to learn."""
+    """The load to try next, or None when the search is over."""
     if len(probes) >= MOST_LEVELS:
         return None
     low, high, confirmed = bracket(probes)
@@ -72,7 +81,7 @@ def _rounded(load: float, by: By, most: float) -> float:
 
 
 def _aim(probes: Sequence[Probe], by: By) -> float | None:
-    """A rate right at the knee is a toss-up."""
+    """The load that the knee suggests. A rate aims just below, since at the knee it may fail."""
     knee = _knee(probes)
     return knee and knee * (_UNDER_THE_KNEE if by == "rate" else 1)
 
@@ -80,7 +89,8 @@ def _aim(probes: Sequence[Probe], by: By) -> float | None:
 def _lower(probes: Sequence[Probe], by: By, high: float) -> float | None:
     least = 1 if by == "concurrency" else LEAST_RATE
     if high <= least or any(p.alone and p.load == high and p.passed is False for p in probes):
-        # A cold server's first requests may be slow, so "none" takes a repeat too.
+        # A cold server's first requests may be slow, so the lowest load must fail twice before we
+        # conclude that no load passes.
         return high if _verdicts(probes, high)[-2:] != [False, False] else None
     aim = _aim(probes, by)
     return _rounded(aim if aim and aim < high / _STEP else high / _LEAP, by, high)
@@ -92,7 +102,8 @@ def _higher(probes: Sequence[Probe], by: By, low: float) -> float:
     if before := max((load for load in used if load < low), default=None):
         now, then = used[low] or 0, used[before] or 0
         if now > then:
-            # To where the nearest SLO would give way, were its figure to go on rising as it has.
+            # Extrapolate from the last two passes to the load at which the tightest SLO would be
+            # missed.
             reach = 1 + (1 - now) / (now - then) * (1 - before / low)
             least = _SMALL_LEAP if low >= _LEAP * before * _UNDER_THE_KNEE else _LEAP
             leap = min(max(least, reach), _BIG_LEAP)
@@ -106,21 +117,22 @@ def _between(probes: Sequence[Probe], by: By, low: float, high: float) -> float:
     middle = math.sqrt(low * high) + (0.5 if by == "concurrency" else 0)
     just_under = high / _STEP + (1 if by == "concurrency" else 0)
     if probes[-1].load == high and True in _verdicts(probes, high):
-        # It passed once, so the answer is likely close by.
+        # The load that just failed passed earlier, so the answer is probably close to it.
         return just_under
     aim = _aim(probes, by)
     if not aim or not low / _NEAR < aim < high * _NEAR:
         return middle
     aim = min(max(aim, _above(low, by, _STEP)), just_under)
-    # A guess may stray from the middle only so far that halving would still end in time.
+    # The guess may differ from the midpoint only so much that plain bisection could still finish
+    # within USUAL_LEVELS.
     halvings = USUAL_LEVELS - len(probes) - 2
-    # Whole users don't always halve evenly, which can cost one more.
+    # A whole number of users can't always be halved evenly, which can cost one more level.
     widest = _STEP ** (2 ** (halvings - (by == "concurrency")))
     return min(max(aim, high / widest), low * widest) if high / low < widest**2 else middle
 
 
 def _is_doubtful(probes: Sequence[Probe], high: float) -> bool:
-    """Whether it failed only once, and nothing since has, which is how a stray failure looks."""
+    """Whether the failure at `high` may be a fluke: it failed once, and later loads all passed."""
     if _verdicts(probes, high) != [False]:
         return False
     last = max(place for place, probe in enumerate(probes) if probe.passed is False)

@@ -1,11 +1,12 @@
-"""The `capacity` key of a result document. Its names are a promise, as the result's are."""
+"""The `capacity` key of a result document. Its field names are public and must not change."""
 
 from typing import Literal
 
 import msgspec
 
 By = Literal["concurrency", "rate"]
-# Why a level failed. `quota` is one that the endpoint didn't say the unit of.
+# Why a level failed. `quota` means that the endpoint didn't say whether it limits requests or
+# tokens.
 Cause = Literal["slo", "queue", "requests_quota", "tokens_quota", "quota", "tester"]
 
 
@@ -13,19 +14,21 @@ class Probe(msgspec.Struct, frozen=True, kw_only=True):
     """What the search made of the level with the same index."""
 
     load: int | float
-    # None if it shows neither: the run ended in it, or it was too short for a quota.
+    # None if the level is inconclusive: the run ended during it, or it was too short to test a
+    # quota.
     passed: bool | None
     cause: Cause | None = None
-    # The SLO that it missed by the most.
+    # The SLO that the level missed by the most.
     slo: str | None = None
     left_early: bool = False
-    # It passed only without each user's first request, which all come at once.
+    # The level passed only after leaving out each user's first request, since those are all sent at
+    # once.
     burst_excused: bool = False
     # Whether no request overlapped another, so that less load would not help.
     alone: bool = False
-    # The largest share of an SLO's bound on a time that it used.
+    # The largest ratio of a measured time to its SLO's bound.
     used: float | None = None
-    # The load at which its figures suggest that the server or the quota is full.
+    # The load at which the server or the quota would be full, estimated from this level.
     knee: float | None = None
 
 
@@ -42,15 +45,16 @@ class Capacity(msgspec.Struct, frozen=True, kw_only=True):
     rate: float | None = None
     by: By
     max: int | float
-    # The true capacity lies from the answer up to this.
+    # The true capacity lies between the answer and this load.
     lowest_failed: int | float | None = None
     # Whether the answer passed twice in a row, and whether the search came to its end.
     confirmed: bool = False
     finished: bool = False
-    # What kept the answer from being higher, and the SLO that gave way there.
+    # What kept the answer from being higher, and the SLO that was missed at the higher load.
     limit: Cause | Literal["max"] | None = None
     slo: str | None = None
-    # The index of the answer's level, and what succeeded in it. Tokens are those in and out.
+    # The index of the answer's level, and its rates of successful requests and of their tokens,
+    # both input and output.
     level: int | None = None
     requests_per_min: float | None = None
     tokens_per_min: float | None = None
@@ -63,5 +67,5 @@ class Capacity(msgspec.Struct, frozen=True, kw_only=True):
         return self.concurrency or self.rate
 
     def probe(self, level: int) -> Probe | None:
-        """None for the level in which the tester was killed."""
+        """The verdict on a level, or None if the tester was killed during that level."""
         return self.probes[level] if level < len(self.probes) else None

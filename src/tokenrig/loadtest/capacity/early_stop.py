@@ -1,4 +1,4 @@
-"""Follows one level as it goes, and says when it can no longer pass."""
+"""Watches a running level of a capacity search, and ends it once it can no longer pass."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -12,15 +12,17 @@ from tokenrig.loadtest.sender.messages import Pending
 from tokenrig.loadtest.slo import ERRORS, Slo, read_slos
 from tokenrig.store.records import CANCELLED, OK, Record
 
-# The share of requests that may be over the bound. For a mean it is no proof, but near enough.
+# For each statistic, the share of requests that may exceed the bound while the SLO is still met. No
+# share proves that a mean is missed, so that entry is a heuristic.
 ALLOWED = {"mean": 0.6, "p50": 0.5, "p90": 0.1, "p95": 0.05, "p99": 0.01, "p999": 0.001, "max": 0}
-# A closed loop's total is only projected, and a few slow requests prove little.
+# Safety margins: a closed loop's number of requests is only projected, and a few slow requests
+# prove little.
 _MARGIN, _FEW = 1.5, 2
 _FEWEST_QUEUED = 10
 
 
 class Span(NamedTuple):
-    """Of a request that got a token, in seconds."""
+    """The times, in seconds, of a request that received at least one token."""
 
     start: float
     ttft: float
@@ -29,19 +31,19 @@ class Span(NamedTuple):
 
 
 class EarlyStop:
-    """The recorder's thread calls `ended`, and the run's calls `should_leave`."""
+    """The recorder's thread calls `ended`, and the run's thread calls `should_leave`."""
 
     def __init__(self, settings: Settings) -> None:
-        """Its last load is the level's, and its duration too."""
+        """The last load in `settings`, and their duration, must be those of this level."""
         users, self._rate = settings.loads()[-1]
         self._duration_s = settings.duration_s or 0
         self._streamed = settings.stream
-        # How many requests open the level all at once.
+        # How many requests are sent all at once when the level starts.
         self.burst = users if users and users > 1 and not settings.ramp_s else 0
         self._over: dict[Slo, set[int]] = {
             slo: set() for slo in read_slos(settings.slo) if _can_be_counted(slo)
         }
-        # Why the level was left, with the SLO if one was lost.
+        # Why the level was ended early, and the SLO if one could no longer be met.
         self.left_for: tuple[Cause, str | None] | None = None
         self.quota: Quota | None = None
         self.refusals: Counter[Cause] = Counter()
@@ -88,7 +90,10 @@ class EarlyStop:
 
 
 def _can_be_counted(slo: Slo) -> bool:
-    """Gaps are pooled over requests, so only their maximum is one request's."""
+    """Whether counting the requests over the bound can show that the SLO is missed.
+
+    Gaps between chunks are pooled over all requests, so only their maximum belongs to one request.
+    """
     over_gaps = slo.metric != ERRORS and SLO_TIMES[slo.metric].over_gaps
     return slo.statistic == "max" if over_gaps else slo.statistic != "min"
 

@@ -1,4 +1,4 @@
-"""Per-minute quotas: how replies show one, and how much of it a load takes."""
+"""Per-minute quotas: recognizes one in replies, and computes how much of it a load uses."""
 
 import math
 import re
@@ -15,12 +15,13 @@ _HEADERS = ("x-ratelimit-limit-{}", "anthropic-ratelimit-{}-limit")
 _PER_MINUTE = re.compile(r"per.min|/min|\b[rt]pm\b|rate.?limit", re.I)
 _OF_TOKENS = re.compile(r"\btpm\b|tokens?.(per|rate)|tokens/", re.I)
 _OF_REQUESTS = re.compile(r"\brpm\b|(requests?|calls?).(per|rate)|requests/", re.I)
-# A 429 that asks for this long a wait is taken for a quota. A full queue asks for a shorter one.
+# A 429 that asks for a wait at least this long is treated as a quota. A server with a full queue
+# asks for a shorter wait.
 _QUOTA_PAUSE_S = 5
 
 
 class Demand(NamedTuple):
-    """What a load asks for, if nothing is refused."""
+    """The request rate and size that a load produces if nothing is refused."""
 
     requests_per_s: float
     tokens_per_request: float
@@ -39,7 +40,7 @@ def stated(record: Record) -> Quota | None:
 
 
 def refusal(record: Record) -> Cause | None:
-    """The quota that a 429 blames. None for any other reply, and for a 429 of a busy server."""
+    """Which quota caused a 429. None for any other reply, and for a 429 from a busy server."""
     if record.http_status != 429:
         return None
     said = record.detail or ""

@@ -1,4 +1,8 @@
-"""A run that chooses each of its levels from those before."""
+"""The capacity search: a run that chooses each level's load from the earlier levels.
+
+This also decides how long each level lasts and how long to rest between levels, and turns the
+levels' verdicts into the answer and its warnings.
+"""
 
 import math
 import time
@@ -18,28 +22,29 @@ from tokenrig.loadtest.result import Level, Settings, Status, Verdict
 from tokenrig.loadtest.runner.run import Run
 from tokenrig.loadtest.slo import Slo, read_slos
 
-# In the times of a request: enough to get past the opening burst, or to see a queue grow.
+# A level's shortest length, in multiples of one request's latency. It is enough to get past the
+# opening burst of users, or to see a queue grow at a fixed rate.
 _ROUNDS_OF_USERS, _ROUNDS_AT_A_RATE = 3, 5
 _FEWEST_AT_A_RATE = 12
-# The rate that this many random arrivals come to is usually within 5% of the one asked for.
+# With this many random arrivals, the actual rate is usually within 5% of the requested rate.
 _FEWEST_AT_RANDOM = 400
 _MOST_STRETCH = 3
 _PAST_THE_WINDOW = 1.1
 _FAR_FROM_THE_QUOTA = 0.5
 
 _LONGEST_REST_S = 1.0
-# Requests that ended so may still be going on at the server.
+# The server may still be working on requests that ended in these ways.
 _ABANDONED = ("timeout", "stalled")
 
 
 def requests_to_show(slo: Slo) -> int:
-    """With fewer, a single request is more than the share that it allows."""
+    """The fewest requests that can test an SLO. With fewer, one bad request already breaks it."""
     allowed = ALLOWED.get(slo.statistic, 0) if slo.statistic else slo.bound / 100
     return math.ceil(1 / allowed) if allowed and slo.metric != "chunk_gap" else 1
 
 
 def expected(settings: Settings, load: float, like: Level | None) -> Demand | None:
-    """`like` is an earlier level, whose requests are taken to be typical."""
+    """The demand at `load`, assuming that requests resemble those of the earlier level `like`."""
     if like is None or (known := demand(settings, like)) is None:
         return None
     scale = load / (like.concurrency or like.rate or 1)
@@ -94,7 +99,7 @@ def conclude(search: Capacity, probes: Sequence[Probe]) -> Capacity:
 def described(capacity: Capacity, settings: Settings, levels: Sequence[Level]) -> Capacity:
     level = None if capacity.level is None else levels[capacity.level]
     if level and (asked := demand(settings, level)):
-        # An open loop's own figure includes the wait for its last replies.
+        # An open loop's measured rate includes the wait for its last replies, so it is too low.
         served = asked.requests_per_s * level.requests.ok / level.requests.total
         per_min = 60 * (served if level.rate else level.requests_per_s or 0)
         tokens = per_min * asked.tokens_per_request
@@ -158,7 +163,8 @@ class Search(Run):
         duration_s = level_duration_s(
             self._settings, load, like, repeat=load == capacity.load, for_quota=self._for_quota
         )
-        # A server that goes on with abandoned requests answers a new one only after them.
+        # A server that keeps working on abandoned requests answers a new one only after them, so a
+        # warm-up request waits until they are done.
         warmup = max(self._settings.warmup, bool(levels) and _left_work_behind(levels[-1]))
         settings = replace(self._settings, **loads, duration_s=duration_s, warmup=int(warmup))
         self._early_stop = EarlyStop(settings)
@@ -182,7 +188,8 @@ class Search(Run):
         if self._stages.lost_load or not (self._stages.may_go_on or probe.left_early):
             probe = Probe(load=probe.load, passed=None)
         elif limits == Quota() and capacity.quota is None:
-            # The levels so far shared one minute's quota, so none says what a minute holds.
+            # The levels so far shared one minute's quota, so none of them shows how much a minute
+            # allows. Their verdicts are dropped.
             probes = [Probe(load=p.load, passed=None, left_early=p.left_early) for p in probes]
             knee = self._accepted_load(level)
             probe = Probe(load=probe.load, passed=None, left_early=probe.left_early, knee=knee)
@@ -210,7 +217,8 @@ class Search(Run):
 
     def _ending(self) -> tuple[Status, str | None]:
         status, error = super()._ending()
-        # Levels that were left before any reply had ended have answered the question.
+        # If every level was ended early before any reply finished, the search still has its answer:
+        # the server is too slow.
         answered = any(level.requests.ok for level in self._result.levels)
         too_slow = self._capacity.finished and self._chief_failure is None and not answered
         return ("completed", None) if status == "failed" and too_slow else (status, error)
@@ -230,7 +238,10 @@ def _left_work_behind(level: Level) -> bool:
 
 
 def _with_loss(level: Level, early_stop: EarlyStop) -> Level:
-    """The requests that lost an SLO may be the cancelled ones, which enter no figure."""
+    """Marks the SLO that ended the level early as missed.
+
+    The requests that broke it may have been cancelled, and cancelled requests enter no metric.
+    """
     _, lost = early_stop.left_for or (None, None)
     slos = [Verdict(v.slo, None, False) if v.met and v.slo == lost else v for v in level.slos]
     return replace(level, slos=slos)

@@ -1,4 +1,4 @@
-"""A search in words, the same on a terminal, on a page and in a message."""
+"""Describes a capacity search in words, for the terminal, web pages and notifications."""
 
 from collections.abc import Iterator
 

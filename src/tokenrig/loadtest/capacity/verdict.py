@@ -1,4 +1,4 @@
-"""Whether a level passed, why not, and what it suggests of where the limit lies."""
+"""Judges a level of a capacity search: whether it passed, why not, and where the limit may be."""
 
 from collections.abc import Sequence
 
@@ -17,9 +17,11 @@ from tokenrig.loadtest.result import Level, Settings, Verdict
 from tokenrig.loadtest.slo import ERRORS, Slo, read_slos
 
 _FEWEST = 8
-# Waits grow by this many seconds a second when the rate is as far above what is served.
+# Waits grow by this many seconds each second when the request rate exceeds the server's throughput
+# by the same fraction.
 _LEAST_SLOPE = 0.03
-# Standard errors of a quarter's mean, by which the medians of two quarters seldom differ by chance.
+# The medians of two quarters of a level seldom differ by chance by this many standard errors of a
+# quarter's mean.
 _SURE = 5
 _MOST_OF_A_PREFILL = 0.8
 
@@ -76,7 +78,7 @@ def assess(
     early_stop: EarlyStop,
     limits: Quota | None,
 ) -> Probe:
-    """`after_burst` is given if it holds enough requests to judge times by."""
+    """`after_burst` holds the requests after the opening burst, if they are enough to judge by."""
     slos, load = read_slos(settings.slo), level.concurrency or level.rate or 0
     verdicts = [
         judge(slo, settings, after_burst) if after_burst and slo.metric != ERRORS else verdict
@@ -89,7 +91,7 @@ def assess(
     if early_stop.left_for:
         cause, slo = early_stop.left_for
     elif missed:
-        # With no success, times are undefined, and errors are the reason.
+        # If no request succeeded, times are undefined, so the SLO on errors is blamed.
         cause, slo = "slo", max(missed, key=lambda pair: _used(*pair))[0].text
     elif level.rate and _queue_grew(settings, samples):
         cause = "queue"
@@ -99,7 +101,7 @@ def assess(
         blamed = early_stop.refusals.most_common(1)[0][0]
         cause = taken[1] if taken and blamed == "quota" else blamed
     elif not cause and taken and taken[0] > _OVER_THE_QUOTA + errors.bound / 100:
-        # A quota that refills as it is spent lets this through for a while, but not for long.
+        # A quota that refills continuously tolerates this load for a while, but not for long.
         cause = taken[1]
     elif _was_the_tester(level, missed if cause == "slo" else []):
         cause = "tester"
@@ -126,7 +128,7 @@ def _queue_grew(settings: Settings, samples: Samples) -> bool:
     steady = ok["start_s"] >= ok["start_s"].min(initial=numpy.inf) + (settings.ramp_s or 0)
     if not steady.any():
         return False
-    # Random arrivals raise a queue about this much by chance, and it falls again.
+    # With random arrivals, waits rise about this much by chance, and then fall again.
     by_chance_s = 0 if settings.arrival == "constant" else ok["latency_ms"].min() / 1000
     delays = numpy.nan_to_num(ok["start_delay_ms"])
     return any(
@@ -136,7 +138,11 @@ def _queue_grew(settings: Settings, samples: Samples) -> bool:
 
 
 def _was_the_tester(level: Level, missed: Sequence[tuple[Slo, Verdict]]) -> bool:
-    """A late tester makes times longer, so a pass stands. So does a miss by more than its lag."""
+    """Whether the tester, and not the server, limited the level.
+
+    A lagging tester only makes times longer. So a pass remains valid, and so does a miss that is
+    larger than the lag.
+    """
     client = level.client
     if not client.limited:
         return False

@@ -1,4 +1,4 @@
-"""What the names of columns and keys mean. In each list, an earlier name wins over a later one."""
+"""Recognizes columns and keys by name. In each list, an earlier name wins over a later one."""
 
 import functools
 import re
@@ -8,12 +8,12 @@ from collections.abc import Iterable
 import msgspec
 
 CONVERSATIONS = ("conversations", "conversation")
-# These also serve as the title above a table.
+# These are also common as the title above a table.
 PLURALS = ("prompts", "questions", "inputs")
 TEXTS = ("prompt", "userprompt", "prompttext", "instruction", "question", "query", "text", "input")
 _OTHER_TEXTS = ("inputtext", "textinput", "content")
 PROMPTS = ("messages", *CONVERSATIONS, "turns", *TEXTS, *_OTHER_TEXTS, *PLURALS)
-# The passage that a prompt is about.
+# Columns with a passage of text that the prompt is about.
 CONTEXTS = ("context", "contexts")
 SYSTEM = ("system", "systemprompt", "systemmessage")
 LIMITS = ("maxcompletiontokens", "maxtokens", "maxoutputtokens", "maxnewtokens")
@@ -38,12 +38,12 @@ _UNITS: dict[str, float | None] = {
     "days": 1 / 86_400,
     **dict.fromkeys(("", "utc")),
 }
-# How many of the column's units make a second, where its name says.
+# For each name of a time column, its units per second, or None if the name gives no unit.
 TIMES = {moment + unit: per_s for moment in _MOMENTS for unit, per_s in _UNITS.items()}
-# A column of these names may hold something other than arrivals.
+# A column with one of these names may hold something other than arrival times.
 VAGUE_TIMES = {moment + unit for moment in ("time", "t", "offset") for unit in _UNITS} - {"ts"}
 
-# Request fields, by what a table's cell has to be turned into.
+# Request fields, each with the type that a table's cell must be converted to.
 FIELDS: dict[str, type] = {
     **dict.fromkeys(("temperature", "top_p", "min_p", "repetition_penalty"), float),
     **dict.fromkeys(("frequency_penalty", "presence_penalty"), float),
@@ -55,14 +55,15 @@ FIELDS: dict[str, type] = {
     **dict.fromkeys(("tool_choice", "function_call", "stop", "reasoning_effort"), str),
     **dict.fromkeys(("encoding_format", "suffix", "prompt_cache_key"), str),
 }
-# Labels, which nobody expects to be sent.
+# Columns of metadata ("labels"), which nobody expects to be sent.
 _LABELS = {
     *("", "id", "idx", "index", "unnamed0", "indexlevel0", "customid", "questionid", "promptid"),
     *("requestid", "method", "url", "name", "title", "category", "source", "language", "label"),
     *("tags", "notes", "comment", "metadata", "totaltokens", "logtype"),
     *("chatid", "parentchatid", "type", "turn"),
 }
-# These stop no run either, but a warning lists them, since their names are less sure a sign.
+# These are probably labels too. They don't stop a run, but a warning lists them, since their names
+# are less conclusive.
 _LIKELY_LABELS = {
     *("key", "no", "categories", "lang", "labels", "tag", "note", "comments", "remarks", "meta"),
     *("kind", "class", "classes", "allclasses", "group", "cluster", "task", "subject", "topic"),
@@ -78,7 +79,8 @@ LABELS_IF_TERSE = {
     *("provider", "endpoint", "route", "host"),
 }
 _LABEL_ENDINGS = ("id", "ids", "label", "type", "category", "name", "language", "hash")
-# Only whole names count, since a `student_answer` or a `tool_output` is what the prompt is about.
+# Reference answers. Only whole names match, since a `student_answer` or a `tool_output` may be what
+# the prompt is about.
 _PLAIN_ANSWERS = {"output", "answer", "response", "completion", "reference"}
 _ANSWERS = {
     *_PLAIN_ANSWERS,
@@ -91,8 +93,9 @@ _ANSWERS = {
     *("referenceoutput", "referenceresponse", "referencesolution", "canonicalsolution"),
 }
 _UNREMARKABLE = _LABELS | _PLAIN_ANSWERS
-# What well-known datasets keep for grading or as labels, by a column that marks each of them:
-# HumanEval, MBPP, IFEval, WildChat, TruthfulQA and BillSum. Elsewhere these names may be input.
+# Columns that well-known datasets keep for grading or as labels. Each key is a column that
+# identifies a dataset: HumanEval, MBPP, IFEval, WildChat, TruthfulQA and BillSum. In other
+# datasets, the same names may be input.
 _NOT_INPUT_BESIDE = {
     "entrypoint": ("test",),
     "testlist": (
@@ -109,7 +112,7 @@ EXPECTED = "prompt, text, question, input, instruction, messages, conversations,
 
 @functools.lru_cache(maxsize=1024)
 def plain(name: str) -> str:
-    """Makes `Max Tokens`, `maxTokens` and `max_tokens` the same."""
+    """Normalizes a name, so that `Max Tokens`, `maxTokens` and `max_tokens` are the same."""
     return re.sub(r"[\W_]", "", name.casefold())
 
 
@@ -134,10 +137,11 @@ def is_answer(name: str) -> bool:
 class Layout(msgspec.Struct, frozen=True):
     """A row's keys, as the file spells them, sorted by meaning. Rows mostly share one."""
 
-    # From the plain name to the file's spelling, and back.
+    # `keys` maps normalized names to the file's spellings, and `names` is the reverse.
     keys: dict[str, str]
     names: dict[str, str]
-    # Those that --columns names. With any, all of `prompts` are sent, and not just the first.
+    # The keys that --columns names. If there are any, all of `prompts` are sent, and not just the
+    # first.
     chosen: list[str]
     prompts: list[str]
     contexts: list[str]
@@ -145,11 +149,11 @@ class Layout(msgspec.Struct, frozen=True):
     output_lengths: list[str]
     input_lengths: list[str]
     times: list[str]
-    # From the file's spelling to the API's.
+    # Request fields, from the file's spelling to the API's.
     fields: dict[str, str]
-    # Those that are neither read, nor surely labels or reference answers.
+    # Keys that are not read, and are not certain to be labels or reference answers.
     unknown: list[str]
-    # Those that no request ever holds, and of them, those that may be meant as input.
+    # Keys that are never sent, and those of them that the user may have meant as input.
     unread: list[str]
     maybe_input: list[str]
     repeated: list[str]
@@ -157,7 +161,7 @@ class Layout(msgspec.Struct, frozen=True):
     @staticmethod
     @functools.lru_cache(maxsize=256)
     def of(spellings: tuple[str, ...], columns: tuple[str, ...] = ()) -> "Layout":
-        """`columns` are the plain names that --columns gives."""
+        """`columns` are the normalized names that --columns gives."""
         names = {key: plain(key) for key in spellings}
         keys = {name: key for key, name in names.items()}
         counts = Counter(names[key] for key in spellings)

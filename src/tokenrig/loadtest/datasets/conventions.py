@@ -1,6 +1,6 @@
-"""What no single row shows: the order of day and month, the unit of time, the size of a block.
+"""Infers what no single row shows: the date order, the unit of time and the block size.
 
-They are found in a pass of their own before the rows are read, which ends as soon as it can.
+These are found in a separate pass before the rows are read. That pass ends as soon as it can.
 """
 
 import math
@@ -26,7 +26,8 @@ from tokenrig.loadtest.datasets.time_columns import TimeColumns
 from tokenrig.loadtest.rows import BLOCK_TOKENS
 
 DAY_S = 24 * 3600
-# A spreadsheet counts days from 1900, or on old Macs from 1904. These are 2009 to 2050.
+# Excel stores a date as a count of days since 1900, or since 1904 on old Macs. This range covers
+# 2009 to 2050.
 SPREADSHEET_DAYS = range(40_000, 55_000)
 _BAILIAN_BLOCK_TOKENS = 16
 _SAMPLE_ROWS = 1000
@@ -36,17 +37,17 @@ _BURSTGPT = ("requesttokens", "responsetokens", "logtype")
 
 class Conventions(msgspec.Struct, frozen=True):
     date_order: Order = "dmy"
-    # How many of a column's units make a second, where its name doesn't say.
+    # The time column's units per second, used if its name gives no unit.
     per_s: float = 1
     block_tokens: int = BLOCK_TOKENS
-    # The plain name of the column that holds the arrivals.
+    # The normalized name of the column that holds the arrival times.
     time_name: str = ""
 
 
 def find_conventions(
     records: Iterable[Any], timed: bool, numerals: Numerals, notes: Notes
 ) -> Conventions:
-    """It also teaches `numerals` the decimal mark, if the times leave that in doubt at first."""
+    """As a side effect, `numerals` learns the decimal mark if the first times are ambiguous."""
     blocks, columns = _Blocks(numerals), TimeColumns(numerals)
     dates = defaultdict[str, _Dates](_Dates)
     numbers = defaultdict[str, _Numbers](lambda: _Numbers(numerals))
@@ -70,7 +71,7 @@ def find_conventions(
 
 
 def ids_fit(count: int, length: float, block_tokens: int) -> bool:
-    """Some traces have an id to spare."""
+    """Whether `count` block ids are plausible for `length` tokens. Some traces have one extra."""
     return count <= math.ceil(length / block_tokens) + 1
 
 
@@ -94,7 +95,10 @@ class _Blocks:
             self._most_ids, self._length = count, length
 
     def tokens(self) -> int:
-        """The row with the most ids shows the size best. Its last block is half full on average."""
+        """The block size, estimated from the row with the most ids.
+
+        That row's last block is taken to be half full, as it is on average.
+        """
         usual = _BAILIAN_BLOCK_TOKENS if self.bailian else BLOCK_TOKENS
         if ids_fit(self._most_ids, self._length, usual):
             return usual
@@ -110,7 +114,7 @@ class _Dates:
         self._key = ""
 
     def see(self, column: str, record: dict[str, Any], layout: Layout) -> bool:
-        """Whether later rows may still tell more."""
+        """Examines a row, and returns whether more rows are needed."""
         day = layout.keys.get("date")
         for key in (column, day):
             if not (key and isinstance(record[key], str)) or (
@@ -118,7 +122,8 @@ class _Dates:
             ):
                 continue
             if text := unordered_date(record[key]):
-                # A date that fits no order that is left is refused later, by its line.
+                # A date that fits none of the remaining orders is refused later, with its line
+                # number.
                 if text not in self._dates and (left := self._possible & possible_orders(text)):
                     self._key, self._possible, self._dates[text] = key, left, None
                 return len(self._possible) > 1 and len(self._dates) < _MOST_DATES
@@ -148,7 +153,7 @@ class _Numbers:
         self._last, self._gaps = math.nan, -1
 
     def see(self, key: str, record: dict[str, Any], layout: Layout) -> bool:
-        """Whether later rows may still tell more."""
+        """Examines a row, and returns whether more rows are needed."""
         try:
             number = self._numerals.parse(key, record[key])
         except Flaw:
@@ -199,7 +204,10 @@ class _Numbers:
         return 1000
 
     def _check_seconds(self, notes: Notes) -> None:
-        """Milliseconds that are taken for seconds make a load too thin or too long to be meant."""
+        """Refuses times that, read as seconds, are too sparse or too long to be what was meant.
+
+        They are probably milliseconds. Other times only get a warning.
+        """
         span = self._most - self._least
         gap = span / max(1, self._gaps)
         if gap > 60 or (gap > 10 and span > 3600) or span > 2 * DAY_S:
@@ -212,14 +220,17 @@ class _Numbers:
         )
 
     def _counts_days(self) -> bool:
-        """Read as seconds, days would be replayed 86,400 times too fast."""
+        """Whether the numbers are Excel's day counts.
+
+        Read as seconds, they would be replayed 86,400 times too fast.
+        """
         span = self._most - self._least
         if self._like_days and not self._fractions and self._gaps < 1:
             return False
         if self._like_days and self._name.startswith("date"):
             return True
         if self._like_days:
-            # A day needs five decimals to show its seconds.
+            # Excel's day counts need five decimals to resolve seconds.
             if span <= 2 and self._long_fractions and self._numerals.in_table:
                 return True
         elif self._least > 0 and self._most < 1 and self._long_fractions:

@@ -1,4 +1,4 @@
-"""Lists of messages, as one request or as a turn for each thing the user says."""
+"""Turns a list of messages into one request, or into a turn for each user message."""
 
 from typing import Any
 
@@ -25,7 +25,11 @@ def is_message(value: Any) -> bool:
 
 
 def with_named_conversation(record: dict[str, Any], chosen: tuple[str, ...]) -> dict[str, Any]:
-    """UltraChat's rows have an `id`, and under `data` what the two sides say in turn."""
+    """Renames `data` to `conversation` if it holds one.
+
+    UltraChat's rows have an `id`, and under `data` a list of texts in which the user and the
+    assistant alternate.
+    """
     said = record.get("data")
     if chosen or not (isinstance(said, list) and said) or Layout.of(tuple(record)).prompts:
         return record
@@ -68,7 +72,10 @@ def _message(item: Any, number: int) -> Message:
 
 
 def as_one_turn(messages: list[Message], notes: Notes, *, prefill: bool) -> list[list[Message]]:
-    """With `prefill`, a last assistant message is the start of the reply, not a reference."""
+    """Makes one request, leaving out final assistant messages as reference answers.
+
+    With `prefill` they are kept, because they are the start of the reply.
+    """
     end = len(messages)
     while end and messages[end - 1]["role"] == "assistant" and not prefill:
         end -= 1

@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets and people write them."""
+"""Reads CSV and TSV as Excel and people write them: finds the header, then splits the rows."""
 
 import csv
 import re
@@ -32,9 +32,9 @@ class Header(msgspec.Struct, frozen=True):
     line: int
     names: tuple[str, ...]
     delimiter: str
-    # Written as `a, b`, so a quote may open after a space.
+    # The header is written as `a, b`, so a quoted cell may begin after a space.
     spaced: bool
-    # The plain names that --columns gives.
+    # The normalized names that --columns gives.
     chosen: tuple[str, ...]
 
     @property
@@ -43,7 +43,7 @@ class Header(msgspec.Struct, frozen=True):
 
     @property
     def certain(self) -> bool:
-        """A title may well read `Prompts`, or `Date,2024-05-01`."""
+        """Whether this is surely a header, and not a title like `Prompts` or `Date,2024-05-01`."""
         layout = self.layout
         if layout.chosen or any(layout.names[key] not in PLURALS for key in layout.prompts):
             return True
@@ -84,7 +84,7 @@ def declared_delimiter(line: str) -> str | None:
 
 
 def _better_below(header: Header, opening: Sequence[str], delimiters: str) -> Header | None:
-    """A title may itself be a column's name, such as `Question`."""
+    """The next line if it is a better header, since a title such as `Question` looks like one."""
     lines = enumerate(opening[header.line :], header.line + 1)
     filled = next((found for found in lines if found[1].strip(DELIMITERS + " \n")), None)
     below = filled and _header(*filled, delimiters, header.chosen)
@@ -100,7 +100,10 @@ def _familiar(header: Header) -> int:
 
 
 def _is_data(header: Header, opening: Sequence[str]) -> bool:
-    """Under a header that we don't know, a cell may happen to read `question` or `text`."""
+    """Whether this line is really a row under a header that we don't recognize.
+
+    A cell of such a row may happen to read `question` or `text`.
+    """
     layout = header.layout
     familiar = len(header.names) - len(layout.unknown)
     if header.line == 1 or "prompt" in layout.keys or familiar > 1:
@@ -124,7 +127,7 @@ def _header(number: int, line: str, delimiters: str, chosen: tuple[str, ...]) ->
 def table_records(
     lines: Iterator[tuple[int, str]], header: Header, tabs: bool, notes: Notes
 ) -> Iterator[Record]:
-    """With `tabs` it is TSV, in which some programs quote cells and others never do."""
+    """`tabs` means that the file is TSV, in which some programs quote cells and others never do."""
     for number, line in lines:
         if number == header.line:
             break
@@ -160,7 +163,7 @@ def table_records(
 
 
 def _was_cut(cells: list[str], named: int, header: Header) -> bool:
-    """Spare empty cells are harmless, unless a comma in a sentence pushed them there."""
+    """Whether an unquoted delimiter split a cell. Extra empty cells are otherwise harmless."""
     # The last column may be pandas' index, which has no name.
     if len(cells) == len(header.names) == named + 1 > 2 and cells[-1].isdecimal():
         return False
@@ -169,7 +172,7 @@ def _was_cut(cells: list[str], named: int, header: Header) -> bool:
 
 
 class _Lines:
-    """Keeps the lines of the row being read, in case a quote proves not to have opened a cell."""
+    """Keeps the current row's lines, to read them again if a quote turns out to be plain text."""
 
     def __init__(self, lines: Iterator[tuple[int, str]]) -> None:
         self._lines = lines
@@ -184,13 +187,13 @@ class _Lines:
         return self.taken[-1][1]
 
     def keep_first(self) -> str:
-        """The other lines will be read again."""
+        """Returns the row's first line, and puts the others back to be read again."""
         self._returned += reversed(self.taken[1:])
         del self.taken[1:]
         return self.taken[0][1].removesuffix("\n")
 
     def end_row(self) -> int:
-        """The number of its first line."""
+        """Forgets the row's lines, and returns the number of the first."""
         number = self.taken[0][0]
         self.taken.clear()
         return number
@@ -210,7 +213,8 @@ def _split(
             return
         except csv.Error as error:
             filled = [line for _, line in lines.taken if line.strip()]
-            # A quoted cell of several lines that is cut short goes on with a line that is no row.
+            # In TSV, a stray quote is plain text if its line and the next are both whole rows. In a
+            # truncated cell of several lines, the next line would not be a row.
             if not (tabs and all(line.count("\t") == len(header.names) - 1 for line in filled[:2])):
                 problem = too_large() if "limit" in str(error) else _UNPAIRED
                 raise Flaw(problem, f"line {lines.end_row()}") from None
@@ -230,13 +234,13 @@ def _split(
 
 
 def _shape(line: str) -> tuple[str, ...]:
-    """Lines of the same shape are rows, not parts of one cell that happens to hold tabs."""
+    """The kind of each cell. Lines of one shape are rows, not parts of a cell that holds tabs."""
     cells = (cell.strip(' "\n') for cell in line.split("\t"))
     return tuple("number" if cell.replace(".", "").isdigit() else cell and "text" for cell in cells)
 
 
 def _whole(lines: _Lines, tabs: bool) -> Iterator[tuple[int, list[str]]]:
-    """With one column there is nothing to separate, so commas are part of the text."""
+    """Reads a table of one column. It has nothing to separate, so commas are part of the text."""
     for line in lines:
         text = _unquoted(line, lines, tabs) if line.startswith('"') else line.removesuffix("\n")
         number = lines.end_row()

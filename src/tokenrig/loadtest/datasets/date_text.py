@@ -1,4 +1,4 @@
-"""Dates and times of day, however they are spelled."""
+"""Parses dates and times of day in their many spellings."""
 
 import functools
 import re
@@ -12,7 +12,7 @@ ORDERS: tuple[Order, ...] = ("dmy", "mdy", "ymd")
 _EPOCH = datetime(1970, 1, 1)
 _LONGEST = 100
 _UNORDERED = re.compile(r"(?<![\d:./-])(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{4}|\d\d)(?![\d/-]|\.\d)")
-# The lengths leave out times since 1970, which have 10, 13, 16 or 19 digits.
+# The lengths are chosen not to match Unix timestamps, which have 10, 13, 16 or 19 digits.
 _COMPACT = re.compile(r"((?:19|20)\d{6})[-_ T]?(\d{4})(?:(\d\d)(?:[.,](\d+)|(\d{3}|\d{6}))?)?")
 _CLOCK = re.compile(r"(?<!\d)(\d\d?):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?(?![\d:]|[.,]\d)")
 _MONTH = r"[^\W\d_]{3,9}"
@@ -20,31 +20,34 @@ _DAY = (
     rf"(?:{_MONTH},? )?(?:\d{{8}}|\d{{4}}[-/._ 年](?:\d\d?|{_MONTH})[-/._ 月]\d\d?日?"
     rf"|(?:\d\d?[-/. ]+(?:\d\d?|{_MONTH})|{_MONTH}[-/. ]+\d\d?)[-/., ]+(?:\d{{4}}|\d\d))"
 )
-# File names, some databases and some countries put other marks than colons in a clock. After a
-# dash, two or four digits may be a zone, so only three, six or nine are a fraction.
+# File names, some databases and some countries write times with separators other than colons. After
+# a dash, two or four digits may be a time zone, so only three, six or nine are a fraction.
 _OTHER_CLOCK = re.compile(
     rf"(?P<day>{_DAY})[-_T, ]+(?P<hour>\d\d?)(?P<mark>[-._])(?P<minute>\d\d)"
     r"(?:(?P=mark)(?P<second>\d\d)(?:[.,](?P<part>\d+)|[-_](?P<thousandths>(?:\d{3}){1,3}))?)?"
     r"(?P<words>(?: ?[A-Za-z][A-Za-z.]*){0,2})(?:(?P<zone> ?[+-]\d\d)[-:._]?(?P<rest>\d\d))?"
 )
 _BARE_CLOCK = re.compile(r"([01]?\d|2[0-3])([-._])([0-5]\d)\2([0-5]\d(?:[.,]\d+)?(?: ?[AP]M)?)")
-# Python would take the 05 of 14-05 for a zone, and the 09 of 14:05.09 for part of a second.
+# `fromisoformat` would read the 05 of 14-05 as a time zone, and the 09 of 14:05.09 as a fraction of
+# a second.
 _NOT_QUITE_ISO = re.compile(r"\d{4}-?\d\d-?\d\d\D\d\d(?:[-.,]|:?\d\d[.,]|\d\d-\d\d$)")
-# dateutil reads GMT+1 as POSIX does, as an hour behind, and knows no zone's name in brackets.
+# These are removed because dateutil reads GMT+1 as an hour behind UTC, as POSIX does, and can't
+# read a zone's name in brackets.
 _ZONE_WORDS = re.compile(r"(?:GMT|UTC)(?=[+-])|[(\[].*[)\]]$")
 _DOTTED_HALF = re.compile(r"\b([ap])\. ?m\b\.?", re.IGNORECASE)
 _EAST_ASIAN = str.maketrans("年月日", "-- ")
-# Two days with nothing in common. What a text leaves out is taken from them, and so differs.
+# dateutil fills in missing parts from a default date. Parsing with two defaults that have nothing
+# in common shows which parts were missing.
 _DEFAULTS = (_EPOCH, datetime(1972, 3, 3))
 _LONGER_THAN_A_TRACE = timedelta(days=300)
-# The days are how Python and pandas write a length of time.
+# A duration. Python and pandas write long ones with a number of days in front.
 _ELAPSED = re.compile(r"(?:(\d{1,4}) days?,? )?(\d{1,9}):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
-# Since 1970, seconds have 10 digits, milliseconds 13, and so on.
+# Unix timestamps have 10 digits in seconds, 13 in milliseconds, and so on.
 _EPOCH_UNITS = (1, 10**3, 10**6, 10**9)
 
 
 def read_moment(text: str, order: Order) -> tuple[str, float] | None:
-    """The kind of time, and the seconds from that kind's origin. None for what is not a time."""
+    """Returns the kind of time and the seconds since that kind's origin, or None if not a time."""
     if len(text) > _LONGEST:
         return None
     text = _with_colons(text)
@@ -74,7 +77,7 @@ def elapsed_seconds(text: str) -> float | None:
 
 
 def since_1970_unit(number: float) -> int | None:
-    """How many of the number's units make a second."""
+    """The units per second of a Unix timestamp, judged by its size."""
     return next((unit for unit in _EPOCH_UNITS if 0.1 <= number / unit / 1e9 < 10), None)
 
 
@@ -91,7 +94,7 @@ def _with_colons(text: str) -> str:
 
 
 def bare_clock(text: str) -> str | None:
-    """Turns 14.05.09 into 14:05:09. With nothing beside it, it may as well be a date."""
+    """Turns 14.05.09 into 14:05:09. Without more context, the same text could also be a date."""
     match = _BARE_CLOCK.fullmatch(text.strip())
     return ":".join(match.group(1, 3, 4)) if match else None
 
@@ -110,18 +113,18 @@ def lacks_seconds(text: str) -> bool:
 
 
 def unordered_date(text: str) -> str | None:
-    """A date such as 01/02/2024, whose meaning depends on the country."""
+    """Finds a date such as 01/02/2024, whose meaning depends on the country."""
     match = _UNORDERED.search(_with_colons(text)[:_LONGEST])
     return match[0] if match else None
 
 
 def possible_orders(text: str) -> set[Order]:
-    """For what `unordered_date` gave."""
+    """The orders in which a date that `unordered_date` returned is valid."""
     return {order for order in ORDERS if _date(text, order)}
 
 
 def choose_order(dates: Iterable[str], possible: set[Order]) -> Order | None:
-    """None if the orders that fit all the dates would put different gaps between them."""
+    """Picks an order that fits all the dates, or None if the choice would change their gaps."""
     texts = list(dates)
     # Wherever dates are written with dots, the day comes first.
     if "dmy" in possible and all("." in text for text in texts):
@@ -131,7 +134,7 @@ def choose_order(dates: Iterable[str], possible: set[Order]) -> Order | None:
         days = [day for text in texts if (day := _date(text, order))]
         first = min(days)
         gaps[order] = tuple(day - first for day in days)
-    # Taking a year of two digits for the day, or the reverse, puts a year between two days.
+    # Mistaking a two-digit year for the day, or the reverse, puts consecutive days a year apart.
     likely = {order: each for order, each in gaps.items() if max(each) < _LONGER_THAN_A_TRACE}
     gaps = likely or gaps
     return next(iter(gaps)) if len(set(gaps.values())) == 1 else None
@@ -152,7 +155,7 @@ def _read_hour(day: str, hour: str, order: Order) -> tuple[str, float] | None:
 
     text = f"{day.translate(_EAST_ASIAN)} {hour}"
     text = _DOTTED_HALF.sub(r"\1m", _ZONE_WORDS.sub("", text))
-    # dateutil would choose for each date anew, taking 13/01 one way and 01/13 the other.
+    # dateutil would choose the order anew for each date, reading 13/01 one way and 01/13 the other.
     if unordered := unordered_date(text):
         if not (meant := _date(unordered, order)):
             return None
@@ -160,7 +163,10 @@ def _read_hour(day: str, hour: str, order: Order) -> tuple[str, float] | None:
     names: list[str] = []
 
     def zone(name: str | None, offset: int | None) -> timezone | None:
-        """Names such as CST stand for several zones, but within one zone the gaps are right."""
+        """Notes a name such as CST without resolving it, since several zones share it.
+
+        Within one zone, the gaps between times are right anyway.
+        """
         if offset is None and name:
             names.append(name)
         return None if offset is None else timezone(timedelta(seconds=offset))
@@ -169,7 +175,8 @@ def _read_hour(day: str, hour: str, order: Order) -> tuple[str, float] | None:
         moment, other = (parse(text, default=default, tzinfos=zone) for default in _DEFAULTS)
     except (ValueError, ArithmeticError):
         return None
-    # dateutil was given a whole hour or none, so anything more was made of some other number.
+    # dateutil was given a whole hour or no time, so it must have misread some other number to find
+    # anything more.
     stray = moment.minute or moment.second or moment.microsecond
     if stray or (not hour and (moment.hour or moment.tzinfo)) or not (read := _since_1970(moment)):
         return None
@@ -181,7 +188,7 @@ def _read_hour(day: str, hour: str, order: Order) -> tuple[str, float] | None:
 
 
 def _since_1970(moment: datetime) -> tuple[str, float] | None:
-    """None for an offset that no zone has, which is some other number after a dash."""
+    """None if no time zone has this offset, which is then some other number after a dash."""
     if moment.tzinfo:
         offset = moment.tzinfo.utcoffset(moment) or timedelta()
         if offset % timedelta(minutes=15) or abs(offset) > timedelta(hours=14):

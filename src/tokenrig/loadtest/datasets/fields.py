@@ -1,4 +1,4 @@
-"""Request fields, which a table holds as text."""
+"""Converts request fields from a table's text to the types that the API expects."""
 
 import contextlib
 from typing import Any
@@ -12,7 +12,7 @@ _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0
 
 
 def field_value(key: str, field: str, value: Any, numerals: Numerals) -> Any:
-    """None for a field that is not to be sent."""
+    """The converted value, or None if the field should not be sent."""
     kind = FIELDS[field]
     if kind is str:
         return _text_or_json(key, value) if isinstance(value, str) else value
@@ -40,7 +40,7 @@ def _text_or_json(key: str, text: str) -> Any:
 
 
 def unpacked(key: str, value: Any, kind: type) -> Any:
-    """A list or an object, which a cell holds as text."""
+    """Returns a list or an object, parsing it first if the cell holds it as text."""
     what = "list" if kind is list else "object"
     if isinstance(value, str):
         try:

@@ -1,4 +1,4 @@
-"""What reading a file turns up: records, flaws that refuse it, and things worth a warning."""
+"""What the dataset readers share: records, errors, warnings and the limits on a row's size."""
 
 import os
 from collections import Counter
@@ -16,7 +16,7 @@ Record = tuple[str, Any]
 
 
 class Flaw(Exception):
-    """The cause and the remedy. The reader adds the file's name, and the row's place if need be."""
+    """An error in a dataset, with its remedy. The reader adds the file's name and the location."""
 
     def __init__(self, problem: str, place: str | None = None) -> None:
         super().__init__(problem)
@@ -40,7 +40,7 @@ class Notes:
     """Gathers warnings, so that each is given once however many rows it concerns."""
 
     def __init__(self) -> None:
-        # Where the reading is. `file` is empty unless the dataset is a folder.
+        # The current reading position. `file` is empty unless the dataset is a folder.
         self.file = self.place = ""
         self._first: dict[str, str] = {}
         self._counts: Counter[str] = Counter()

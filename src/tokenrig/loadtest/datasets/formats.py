@@ -1,4 +1,4 @@
-"""Chooses how to read a file: by its name, unless its content plainly says otherwise."""
+"""Chooses how to read a file: by its name, unless its content clearly shows another format."""
 
 import re
 from collections.abc import Iterator
@@ -65,7 +65,7 @@ def records(
     if header and (suffix in _TABLE_SUFFIXES or timed or _plainly_heads(header, opening)):
         if suffix == ".txt":
             notes.of_file(f"it was read as a table, with its header on line {header.line}")
-        # A table of one column shows no delimiter.
+        # A table of one column has no delimiter, so only the file's name can show that it is TSV.
         tabs = header.delimiter == "\t" if len(header.names) > 1 else suffix == ".tsv"
         return table_records(text_source.numbered(lines), header, tabs, notes), header.delimiter
     if suffix in _TABLE_SUFFIXES:
@@ -98,7 +98,10 @@ def _comes_first(header: Header, opening: list[str]) -> bool:
 
 
 def _plainly_heads(header: Header, opening: list[str]) -> bool:
-    """Excel saves tables as .txt too, but a prompt may well read `Question, anyone?`."""
+    """Whether the line is clearly a header, in a file that is not named as a table.
+
+    Excel saves tables as .txt too, but a prompt may also read `Question, anyone?`.
+    """
     known = sum(map(is_read, header.names))
     if header.layout.chosen or (header.delimiter == "\t" and known > 1):
         return True

@@ -1,4 +1,4 @@
-"""JSON lines, arrays and indented objects, and the objects in which programs save a table."""
+"""Reads JSON incrementally: lines, arrays, indented objects, and tables saved as objects."""
 
 import json
 import marshal
@@ -36,7 +36,7 @@ _CHAT_OR_PROMPTS = (
 
 
 def _without_comments(pieces: Iterator[str]) -> Iterator[str]:
-    """Blanks lines that are comments or Markdown's fences. No line of JSON can start like these."""
+    """Blanks comment lines and Markdown code fences. No line of JSON can start as they do."""
     starts_line = True
     for piece in pieces:
         yield "\n" if starts_line and _COMMENT.match(piece) else piece
@@ -44,7 +44,7 @@ def _without_comments(pieces: Iterator[str]) -> Iterator[str]:
 
 
 class TooLong(Flaw):
-    """The scanner is still at the value's start, so its parts can be read one by one."""
+    """A value is too large. The scanner is still at its start, so it can be read part by part."""
 
 
 class Scanner:
@@ -56,7 +56,7 @@ class Scanner:
         self._last_start = (0, 1)
 
     def peek(self) -> str:
-        """The next character that is no space or comma; empty at the end."""
+        """The next character that is not white space or a comma, or an empty string at the end."""
         while True:
             gap = _GAP.match(self._text, self._at)
             self._move(gap.end() if gap else self._at)
@@ -64,11 +64,11 @@ class Scanner:
                 return self._text[self._at : self._at + 1]
 
     def items(self) -> Iterator[None]:
-        """Stops before each item of the array that comes next, for the caller to read it."""
+        """Yields before each item of the next array, which the caller must then read."""
         return self._parts("]", "array")
 
     def members(self) -> Iterator[str]:
-        """Gives each key of the object that comes next, for the caller to read its value."""
+        """Yields each key of the next object. The caller must then read its value."""
         for _ in self._parts("}", "object"):
             key = self.value()
             if not isinstance(key, str) or self.peek() != ":":
@@ -92,14 +92,14 @@ class Scanner:
         self._at, self.line = self._last_start
 
     def value(self) -> Any:
-        # A number that the end of a piece cuts in two would be read as two.
+        # A number that is split across two pieces would be read as two numbers.
         if len(self._text) - self._at < _LONGEST_NUMBER:
             self._fill()
         while True:
             try:
                 value, end = DECODER.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
-                # No token spans lines, so an error before the last line isn't for want of text.
+                # No JSON token spans lines, so more text can fix only an error in the last line.
                 if self._text.find("\n", error.pos) < 0:
                     if len(self._text) - self._at > most_row_bytes():
                         raise TooLong(too_large(), f"line {self.line}") from None
@@ -135,7 +135,7 @@ class Scanner:
         self._at = to
 
     def _fill(self) -> bool:
-        """Doubles what is held, so that a long row isn't parsed over and over."""
+        """Doubles the buffer, so that a long row isn't parsed over and over."""
         parts = [self._text[self._at :]]
         wanted = max(_BLOCK, len(parts[0]))
         for piece in self._pieces:
@@ -170,7 +170,8 @@ def json_records(pieces: Iterator[str], chosen: tuple[str, ...], notes: Notes) -
             )
             lists_of_text += bool(texts)
             if with_named_conversation(value, chosen) is not value:
-                # An object that is the whole file may have an id for its list of prompts.
+                # If the object is the whole file, it may be a list of prompts with an id, and not a
+                # conversation.
                 if texts and count == 1 and not scanner.peek():
                     raise Flaw(_CHAT_OR_PROMPTS, place)
                 yield place, value
@@ -254,7 +255,7 @@ def _object(scanner: Scanner, chosen: tuple[str, ...], notes: Notes) -> Iterator
 
 
 class _Columns:
-    """No row is whole until the last column has come, so the cells wait on disk."""
+    """Buffers a table stored by columns on disk, since no row is whole until the last column."""
 
     def __init__(self, spool: IO[bytes]) -> None:
         self._spool = spool

@@ -1,4 +1,4 @@
-"""Lists and objects in a cell: JSON, or what Python and numpy print, which pandas saves."""
+"""Parses lists and objects in a cell: JSON, or the Python and numpy reprs that pandas saves."""
 
 import ast
 import json
@@ -20,7 +20,7 @@ _WORDS = {"None": "null", "nan": "null", "True": "true", "False": "false"}
 
 
 def _constant(name: str) -> None:
-    """Python writes a missing value as NaN, which JSON doesn't have."""
+    """Reads NaN, which Python writes for a missing value, as None. JSON itself has no NaN."""
     if name != "NaN":
         raise ValueError(name)
 
@@ -29,7 +29,7 @@ DECODER = json.JSONDecoder(parse_constant=_constant)
 
 
 def read_literal(text: str) -> Any:
-    """Raises `ValueError` for any other text."""
+    """Raises `ValueError` if the text is neither JSON nor such a repr."""
     try:
         try:
             return DECODER.decode(text.strip())
@@ -40,7 +40,10 @@ def read_literal(text: str) -> Any:
 
 
 def _as_json(text: str) -> str:
-    """numpy puts no commas between items, so `ast.literal_eval` would read ['a' 'b'] as ['ab']."""
+    """Converts a Python or numpy repr to JSON.
+
+    numpy puts no commas between items, so `ast.literal_eval` would read ['a' 'b'] as ['ab'].
+    """
     parts: list[str] = []
     at = 0
     while token := _TOKEN.match(text, at):

@@ -1,4 +1,4 @@
-"""Numbers, however a spreadsheet wrote them."""
+"""Parses numbers as spreadsheets write them, with any decimal mark and thousands separator."""
 
 import re
 from typing import Any
@@ -9,7 +9,7 @@ _MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
 _SPACED = re.compile(r"(?<=\d)[ \xa0\u202f'’](?=\d{3}(?!\d))")
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
 _FULL_WIDTH = str.maketrans("０１２３４５６７８９．，－", "0123456789.,-")
-# By decimal mark.
+# The pattern of a number for each decimal mark.
 _FORMS = {
     mark: re.compile(
         rf"[+-]?(?=[{mark}]?\d)(?:\d*|[1-9]\d{{0,2}}(?:[{group}]\d{{3}})+)"
@@ -24,7 +24,7 @@ def is_missing(value: Any) -> bool:
 
 
 class Numerals:
-    """Learns a file's decimal mark from the numbers that leave no doubt."""
+    """Parses numbers, and learns a file's decimal mark from those that are unambiguous."""
 
     def __init__(self) -> None:
         self._delimiter: str | None = None
@@ -35,12 +35,12 @@ class Numerals:
         return self._delimiter is not None
 
     def start_file(self, delimiter: str | None) -> None:
-        """What was learnt holds for as long as files are saved alike."""
+        """The decimal mark carries over to the next file if it has the same delimiter."""
         if delimiter != self._delimiter:
             self._delimiter, self._mark = delimiter, None
 
     def parse(self, key: str, value: Any, *, whole: bool = False) -> float | None:
-        """None for what is not a number."""
+        """Returns None if the value is not a number."""
         if isinstance(value, str):
             value = self._from_text(key, value.strip(), whole)
         sound = type(value) in (int, float) and abs(value) < 2**63
@@ -75,7 +75,7 @@ class Numerals:
         return float(text.replace("," if mark == "." else ".", "").replace(",", "."))
 
     def _usual_mark(self, key: str, text: str, separator: str, whole: bool) -> str:
-        # Spreadsheets turn to semicolons where the decimal mark is a comma.
+        # Excel separates cells with semicolons in countries where the decimal mark is a comma.
         if self._delimiter != ";" and separator == ("," if whole else "."):
             return "."
         thousands, fraction = text.replace(separator, ""), text.replace(",", ".")

@@ -1,4 +1,4 @@
-"""Parquet, with its values turned into what JSON would have held."""
+"""Reads Parquet, and converts its values to JSON's types."""
 
 import datetime
 import decimal
@@ -46,7 +46,7 @@ def parquet_records(file: BinaryIO, chosen: tuple[str, ...]) -> Iterator[Record]
 
 
 def _is_wanted(field: Any, chosen: tuple[str, ...]) -> bool:
-    """Images and vectors are costly to load. Other text is needed to check that none is lost."""
+    """Skips costly images and vectors. Unused text is loaded, to check that no input is lost."""
     if is_read(field.name) or plain(field.name) in chosen:
         return True
     return not chosen and "string" in str(field.type) and "binary" not in str(field.type)

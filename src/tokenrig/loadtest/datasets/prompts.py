@@ -1,4 +1,4 @@
-"""Finds what a record has to say, in whichever shape, and fits it to the endpoint."""
+"""Extracts a record's prompt or conversation, in any shape, and adapts it to the endpoint."""
 
 import contextlib
 import json
@@ -34,9 +34,10 @@ class Prompts:
     def turns(
         self, record: dict[str, Any], layout: Layout, fields: dict[str, Any]
     ) -> tuple[list[list[Message]], list[str]]:
-        """The turns, and the columns of prompts that are not in them.
+        """Returns the turns, and the prompt columns that were not used in them.
 
-        There are no turns if the record says nothing. A prompt that is not text goes to `fields`.
+        There are no turns if the record has no prompt. A prompt that is not text is added to
+        `fields`.
         """
         keys, unsent = _parts(record, layout)
         if not keys:
@@ -58,7 +59,7 @@ class Prompts:
         if turns:
             _add_system(record, layout.systems, turns[0])
         turns = turns if self._endpoint in CONVERSING else self._as_text(turns, fields)
-        # The system message is among them, in case the prompt has left no place for it.
+        # A system column counts as unused too, if the prompt left no place for it.
         return turns, [*unsent, *(k for k in layout.systems if not _opens(turns, record[k]))]
 
     def _conversation(
@@ -110,7 +111,10 @@ class Prompts:
 
 
 def _is_mt_bench(name: str, value: Any, layout: Layout) -> bool:
-    """On Hugging Face its `prompt` lists the turns. Elsewhere a list may be separate prompts."""
+    """Detects MT-Bench, whose `prompt` on Hugging Face is a list of turns.
+
+    In other datasets, such a list may be separate prompts.
+    """
     if name != "prompt" or "promptid" not in layout.keys:
         return False
     if isinstance(value, str):
@@ -119,14 +123,14 @@ def _is_mt_bench(name: str, value: Any, layout: Layout) -> bool:
 
 
 def _from_the_user(turn: Any) -> Any:
-    """MT-Bench's turns are text, and Arena-Hard's are messages with no role."""
+    """Makes a user message of a turn, which is text in MT-Bench and has no role in Arena-Hard."""
     if isinstance(turn, dict) and set(turn) == {"content"}:
         return {"role": "user", **turn}
     return {"role": "user", "content": turn} if isinstance(turn, str) else turn
 
 
 def _parts(record: dict[str, Any], layout: Layout) -> tuple[list[str], list[str]]:
-    """The columns that make the prompt, in their order, and those that were passed over."""
+    """The columns that make up the prompt, in order, and those that were not used."""
     keys = [key for key in layout.prompts if not is_blank(record[key])]
     if layout.chosen:
         return keys, []
@@ -134,10 +138,12 @@ def _parts(record: dict[str, Any], layout: Layout) -> tuple[list[str], list[str]
     context = [key for key in layout.contexts if not is_blank(record[key])]
     value = _messages_if_any(record[keys[0]]) if keys else ""
     if layout.prompts and isinstance(value, str) and not any(plain(k) in _LISTS for k in used):
-        # Some prompts have been put together already. Numbers are a length, or token ids.
+        # Skip a passage that the prompt already contains. Numbers are a length or token ids, not a
+        # passage.
         passage = [k for k in context if _is_text(record[k]) and _as_text(record[k]) not in value]
         if used and layout.names[used[0]] == "instruction":
-            # Alpaca calls the material for an instruction `input`, and Dolly calls it `context`.
+            # Alpaca calls the text that an instruction applies to `input`, and Dolly calls it
+            # `context`.
             used += [*passage, *(key for key in keys if layout.names[key] == "input")]
         else:
             # LongBench and SQuAD ask their question after the passage.
@@ -169,7 +175,7 @@ def _is_conversation(value: Any) -> bool:
 
 
 def _messages_if_any(value: Any) -> Any:
-    """A table holds a list of messages as text, under whatever name."""
+    """Parses a list of messages that a cell holds as text, whatever the column's name."""
     if isinstance(value, str) and _LIKE_MESSAGES.match(value):
         with contextlib.suppress(ValueError):
             if _is_conversation(messages := read_literal(value)):

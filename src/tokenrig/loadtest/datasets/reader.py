@@ -1,4 +1,4 @@
-"""Reads a dataset or a trace, in any format, as rows."""
+"""Reads a dataset or a trace as rows, from one file in any format or from a folder of files."""
 
 import contextlib
 import os
@@ -31,7 +31,8 @@ from tokenrig.loadtest.rows import Endpoint, Row
 from tokenrig.loadtest.workload.translation import TRANSLATIONS
 from tokenrig.protocol.body import nests_deeper
 
-# What people, editors, Hugging Face and Spark keep beside the data. Each is a whole name.
+# Files that people, editors, Hugging Face and Spark keep beside the data. The pattern must match a
+# whole name.
 _NOT_DATA = re.compile(
     r"(?:\.|~\$).*|(?:readme|licen[cs]e|notice)(?:\.(?:txt|md|rst))?|_[^.]*"
     r"|(?:dataset_(?:infos?|dict)|state)\.json",
@@ -44,7 +45,7 @@ _Files = dict[str, Callable[[], BinaryIO]]
 
 
 def files_in(folder: Path, notes: Notes) -> list[Path]:
-    """Relative to the folder, in the order of their names, with part-2 before part-10."""
+    """The data files, relative to the folder and sorted by name, with part-2 before part-10."""
     found: list[Path] = []
     passed_over: list[str] = []
     for parent, folders, names in os.walk(folder, onerror=_raise):
@@ -101,7 +102,7 @@ def read_rows(
     columns: tuple[str, ...] = (),
     shown_as: Path | None = None,
 ) -> Iterator[Row]:
-    """Any row may raise `InvalidInput`. Warnings go to `note` after the last, with their counts."""
+    """Any row may raise `InvalidInput`. Warnings go to `note` after the last row, with counts."""
     notes, numerals = Notes(), Numerals()
     chosen = tuple(map(plain, columns))
     count, any_record = 0, False
@@ -123,7 +124,7 @@ def read_rows(
         if encoding is not None:
             text_source.check_encoding(encoding)
         with _files(path, notes) as files:
-            # What the format has to remark is counted only in the second pass.
+            # The first pass discards the format's warnings, so that they aren't counted twice.
             with contextlib.closing(each_record(files, Notes())) as first_pass:
                 conventions = find_conventions(first_pass, timed, numerals, notes)
             shaper = RowShaper(
@@ -173,12 +174,12 @@ def _open(path: Path) -> BinaryIO:
 
 
 def _storable(message: str) -> str:
-    """A file's name need not be UTF-8, and these messages are stored and sent."""
+    """Escapes a file name that is not UTF-8, since these messages are stored and sent."""
     return message.encode(errors="backslashreplace").decode()
 
 
 def _check_translatable(row: Row, endpoint: Endpoint) -> None:
-    """Here a flaw has a line, and stops the run before any load."""
+    """Tries the translation now, so that an error has a line number and comes before any load."""
     if translate := TRANSLATIONS.get(endpoint):
         translate([message for turn in row.turns for message in turn.messages], row.fields)
 

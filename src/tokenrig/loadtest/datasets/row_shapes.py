@@ -1,4 +1,8 @@
-"""From a record of any format to a row."""
+"""Turns a record of any format into a `Row`.
+
+This also unwraps the request bodies of batch files, and refuses a record whose text would silently
+be left out of the request.
+"""
 
 import json
 import re
@@ -29,16 +33,16 @@ _PATHS = {"chat/completions": "chat", "completions": "completions", "embeddings"
 _PROMPTS = ("messages", "prompt", "input")
 _TAKEN_APART = {*_PROMPTS, *LIMITS, "system", "model", "stream", "streamoptions"}
 
-# A longer `title` or `comment` is more likely what the prompt is about.
+# A `title` or `comment` longer than this is probably input for the prompt, not a label.
 _LONGEST_LABEL = 200
-# The phrases in a list or an object of labels may come to this much together.
+# The most characters that the phrases in a list or an object of labels may have in total.
 _LONGEST_LABELS = 1000
 _TERSE = re.compile(r"(?!.{201})[!-~]*(?: [!-~]+)?|.{0,8}")
 # A `source` says where the row is from, unless it is a sentence to translate.
 _ORIGIN = re.compile(r"[!-~]+(?: [!-~]+){0,3}(?<![.!?])|(?:https?://\S++[\s;,]*+)++")
 # The options of a question are part of it, even if they are numbers.
 _OPTIONS = ("choices", "options")
-# Each is a pass over the prompt.
+# Each search scans the whole prompt, so their number is limited.
 _MOST_SEARCHES = 100
 # Numbers, lists of numbers, dates and truth values, which a table holds as text.
 _NOT_TEXT = re.compile(
@@ -55,7 +59,7 @@ _SET_BY_THE_RUN = ("model", "stream", "streamoptions")
 def unwrapped(
     record: dict[str, Any], layout: Layout, endpoint: Endpoint
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The row as a flat record, and those fields of its body that are sent as they are."""
+    """Flattens a batch file's row. Also returns the body's fields that are sent unchanged."""
     key = layout.keys["body"]
     body = unpacked(key, record[key], dict)
     if url := record.get(layout.keys.get("url", "url")):
@@ -86,7 +90,10 @@ def _check_url(url: str, endpoint: Endpoint) -> None:
 
 
 def check_left_out(record: dict[str, Any], layout: Layout, unsent: list[str], sent: Any) -> None:
-    """`unsent` are the columns that went into no request, and `sent` is what did."""
+    """Raises a `Flaw` if text that may be input would not be sent.
+
+    `unsent` are the columns that went into no request, and `sent` is the content that did.
+    """
     lost = {key: texts for key in unsent if (texts := _texts(layout.names[key], record[key]))}
     if 0 < sum(map(len, lost.values())) <= _MOST_SEARCHES:
         # UltraChat's `prompt` repeats the first of its messages.
@@ -106,7 +113,7 @@ def check_left_out(record: dict[str, Any], layout: Layout, unsent: list[str], se
 
 
 def is_wordy(value: Any) -> bool:
-    """Whether it has more text than a word or two at a time, and so deserves a warning."""
+    """Whether any of its strings is longer than a word or two, and so deserves a warning."""
     return not all(map(_TERSE.fullmatch, _strings(value)))
 
 
@@ -126,7 +133,8 @@ def _texts(name: str, value: Any) -> list[str]:
         return [json.dumps(value)] if value and numbers else list(filter(None, _strings(value)))
     if is_label(name) and _fits_a_label(name, value):
         return []
-    # A table has no other way to hold a number, but a list has, so its strings are all text.
+    # A table can hold a number only as text, so such cells are skipped. A list can hold real
+    # numbers, so all of its strings count as text.
     cells = value.values() if isinstance(value, dict) else [value]
     kept = [cell for cell in cells if not (is_missing(cell) or _is_other_value(cell))]
     return list(filter(None, map(str.strip, _strings(kept))))
@@ -197,7 +205,7 @@ class RowShaper:
         self._ignored: dict[str, None] = {}
 
     def row(self, value: Any) -> Row | None:
-        """None for a row that is skipped."""
+        """Returns None if the row is skipped."""
         record = value if isinstance(value, dict) else self._as_record(value)
         record = with_named_conversation(record, self._columns)
         layout = self._layout(record, self._columns)
@@ -323,7 +331,7 @@ class RowShaper:
         count = self._numerals.whole(key, record[key])
         if len(given) > 1:
             self._notes.of_row(f"{key!r} was used, and not {listed(given[1:])}")
-        # A trace records a failed request as one of no tokens. It arrived all the same.
+        # Traces record a failed request with zero tokens. It still arrived, so it is replayed.
         if count == 0 and layout.names[key] not in LIMITS:
             self._notes.of_row(f"{key!r} of 0 was raised to 1")
             return 1

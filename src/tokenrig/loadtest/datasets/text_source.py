@@ -1,4 +1,4 @@
-"""From a path to lines of text."""
+"""Opens a file, decompresses and decodes it, and yields its lines."""
 
 import codecs
 import contextlib
@@ -42,7 +42,7 @@ _NUL = "there is a NUL byte. Remove it or, if the file is UTF-16, pass --encodin
 
 @contextlib.contextmanager
 def rereadable(path: Path) -> Iterator[Callable[[], BinaryIO]]:
-    """Gives a way to open the file any number of times, one after another, even if it is a pipe."""
+    """Yields a function that opens the file, one time after another, even if it is a pipe."""
     with path.open("rb") as file, contextlib.ExitStack() as stack:
         kept: IO[bytes] = file
         if not file.seekable():
@@ -54,7 +54,7 @@ def rereadable(path: Path) -> Iterator[Callable[[], BinaryIO]]:
 
 @contextlib.contextmanager
 def unpacked(file: BinaryIO) -> Iterator[BinaryIO]:
-    """The file's bytes, unzipped. It closes the file."""
+    """Yields the file, decompressed if it is gzip, and closes it afterwards."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(file)
         if head(file).startswith(b"\x1f\x8b"):
@@ -81,7 +81,7 @@ def check_encoding(encoding: str) -> None:
 
 
 def pieces(file: BinaryIO, encoding: str | None) -> Iterator[str]:
-    """Lines, with every kind of line end as LF. One too long for a row comes in several pieces."""
+    """Yields lines with their endings as LF. A line too long for a row comes in several pieces."""
     codec = _codec(head(file), encoding)
     number, most = 1, most_row_bytes()
     with io.TextIOWrapper(file, codec) as text:
@@ -89,7 +89,7 @@ def pieces(file: BinaryIO, encoding: str | None) -> Iterator[str]:
             while piece := text.readline(most + 2):
                 if "\0" in piece:
                     raise Flaw(_NUL, f"line {number}")
-                # Files joined with `cat` have a mark at the start of each.
+                # Files joined with `cat` have a byte-order mark at the start of each part.
                 yield piece.lstrip("\ufeff")
                 number += piece[-1] == "\n"
         except UnicodeDecodeError as error:
@@ -119,7 +119,7 @@ def _codec(start: bytes, encoding: str | None) -> str:
             return codec
     codec = codecs.lookup(encoding or "utf-8").name.removesuffix("-sig")
     wide = codec.startswith(("utf-16-", "utf-32-"))
-    # A stray NUL further down is better reported by its line.
+    # Only the start is checked, since a stray NUL further on is better reported with its line.
     if not wide and start.count(0, 0, 64) > 1:
         order = "be" if start[::2].count(0) > start[1::2].count(0) else "le"
         raise Flaw(
@@ -130,7 +130,7 @@ def _codec(start: bytes, encoding: str | None) -> str:
 
 
 def reads_as_utf8(start: bytes) -> bool:
-    """Text in a code page is almost never valid UTF-8 by chance, unless it is all ASCII."""
+    """Whether the text is UTF-8 and not just ASCII. Other encodings seldom pass by chance."""
     try:
         text = codecs.getincrementaldecoder("utf-8")().decode(start)
     except UnicodeDecodeError:

@@ -1,7 +1,7 @@
-"""Which column holds the arrivals, when several are named like times.
+"""Chooses the column of arrival times, when several columns are named like times.
 
-`timestamp` and `arrival_time` are taken at their word. But a log's `time` is often how long the
-request took, and its `offset` a place in a queue, so these are compared with the other columns.
+`timestamp` and `arrival_time` are trusted. But a log's `time` is often how long the request took,
+and its `offset` a position in a queue, so these are compared with the other columns.
 """
 
 from collections import defaultdict
@@ -21,7 +21,7 @@ from tokenrig.loadtest.datasets.numerals import Numerals, is_missing
 
 _Kind = Literal["numbers", "clocks", "days", "dates"]
 _SAMPLE_ROWS = 1000
-# So many durations do not rise from first to last by chance.
+# This many durations would not be in rising order by chance.
 _RISING_ROWS = 10
 
 
@@ -39,7 +39,7 @@ class TimeColumns:
         self._cells: defaultdict[str, list[Any]] = defaultdict(list)
 
     def see(self, record: dict[str, Any], layout: Layout) -> bool:
-        """Whether later rows may still tell more."""
+        """Examines a row, and returns whether more rows are needed."""
         first = self._layout = self._layout or layout
         if len(first.times) < 2 or first.names[first.times[0]] not in VAGUE_TIMES:
             return False
@@ -50,7 +50,7 @@ class TimeColumns:
         return True
 
     def choose(self, orders: dict[str, Order]) -> str:
-        """The column's plain name. `orders` has each column's order of day and month."""
+        """The chosen column's normalized name. `orders` has each column's date order."""
         if not self._layout:
             return ""
         names, (key, *others) = self._layout.names, self._layout.times
@@ -66,7 +66,7 @@ class TimeColumns:
         return names[key]
 
     def _read(self, key: str, orders: dict[str, Order]) -> _Column:
-        """What can't be read is refused later, if this column is chosen."""
+        """Skips unreadable cells. They are refused later, if this column is chosen."""
         assert self._layout
         name = self._layout.names[key]
         kinds: set[_Kind] = set()
@@ -75,7 +75,7 @@ class TimeColumns:
             if not is_missing(cell) and (read := self._cell(name, cell, orders.get(name, "dmy"))):
                 kinds.add(read[0])
                 times[row] = read[1]
-        # One row at midnight does not make a column of days.
+        # A single time at midnight does not mean that the column holds only days.
         return _Column(name, "dates" if "dates" in kinds else min(kinds, default="numbers"), times)
 
     def _cell(self, name: str, cell: Any, order: Order) -> tuple[_Kind, float] | None:
@@ -101,12 +101,12 @@ class TimeColumns:
 
 
 def _arrivals(first: _Column, other: _Column) -> _Column | None:
-    """Which of the two to trust, if either. `first` has the better name."""
+    """The column that holds the arrivals, or None if unclear. `first` has the likelier name."""
     values, other_values = list(first.times.values()), set(other.times.values())
     if not other_values or (first.kind == "dates" and other.kind != "dates"):
         return first
     if other.name == "date":
-        # It may complete a time of day.
+        # A `date` column may only supply the day for a time of day in the other column.
         if other.kind == "dates" and first.kind == "clocks":
             return other
         whole_days = other.kind != "dates" and not any(value % 1 for value in other_values)
@@ -127,11 +127,11 @@ def _arrivals(first: _Column, other: _Column) -> _Column | None:
 
 
 def _agree(times: dict[int, float], others: dict[int, float]) -> bool:
-    """One of the two may be cut to whole seconds."""
+    """Whether the columns differ by a constant. One of them may be truncated to whole seconds."""
     shifts = [seconds - others[row] for row, seconds in times.items() if row in others]
     return not shifts or max(shifts) - min(shifts) < 1
 
 
 def _are_parts_of_a_day(numbers: list[float]) -> bool:
-    """That is how a spreadsheet keeps a time of day."""
+    """Whether these are fractions of a day, which is how Excel stores a time of day."""
     return all(0 <= n < 1 for n in numbers) and any(round(n, 4) != n for n in numbers)

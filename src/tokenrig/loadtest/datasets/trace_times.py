@@ -1,4 +1,4 @@
-"""The times of a trace, as seconds."""
+"""Converts a trace's times to seconds, from numbers, dates or Excel's day counts."""
 
 import re
 from datetime import date, timedelta
@@ -25,7 +25,7 @@ _SHORT_COMPACT = re.compile(r"[12]\d(0[1-9]|1[0-2])[0-3]\d[0-2]\d[0-5]\d[0-5]\d"
 
 
 class Clock:
-    """Holds a file to one kind of time, since two kinds have no common origin."""
+    """Reads each row's time. All must be of one kind, since two kinds have no common origin."""
 
     def __init__(self, conventions: Conventions, numerals: Numerals, notes: Notes) -> None:
         self._conventions = conventions
@@ -76,7 +76,7 @@ class Clock:
             return self._from_text(key, str(number), record, layout)
         if per_s in (None, 1) and number >= 10**9:
             per_s = since_1970_unit(number)
-            # As milliseconds, 240131140509 would be in 1977.
+            # 240131140509 is probably a compact date. As Unix milliseconds, it would be in 1977.
             if per_s is None or _SHORT_COMPACT.fullmatch(str(number)):
                 raise _unreadable(key, value)
         per_s = per_s or self._unnamed_unit(key, layout)
@@ -121,7 +121,10 @@ class Clock:
         return kind, seconds
 
     def _day(self, key: str, record: dict[str, Any], layout: Layout) -> str | None:
-        """What the column `date` holds, if the time of day is in another."""
+        """The `date` column as text, if the time of day is in another column.
+
+        An Excel day count is converted to a date.
+        """
         column = layout.keys.get("date")
         if column is None or column == key or is_missing(record[column]):
             return None

@@ -1,1 +1,1 @@
-"""From the spool to the store."""
+"""Parses and measures finished requests, and moves them from the spool to the store."""

@@ -11,8 +11,10 @@ _LOWEST_FLOOR_BYTES = 64 * 2**20
 
 
 def floor_for(free: int, total: int) -> int:
-    """The space to leave free. A disk that is short of it at the start may still serve a small
-    run, which then takes up to half of what is left, but never the very last of it.
+    """How many bytes must be left free.
+
+    A disk that is already short of space can still serve a small run. That run may use up to half
+    of the free space, but never the very last of it.
     """
     return max(min(_USUAL_FLOOR_BYTES, free // 2), min(_LOWEST_FLOOR_BYTES, total // 4))
 

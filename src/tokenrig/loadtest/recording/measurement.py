@@ -1,8 +1,9 @@
-"""From one exchange to its record.
+"""Computes one request's record from its exchange: its times, token counts and TPOT.
 
-A server counts tokens that no chunk shows: reasoning that is hidden or summarized, special tokens,
-and the end of the sequence. Those made before the first chunk are left out of the count, and those
-made after the last are timed by the event that followed them.
+TPOT (time per output token) needs care, because a server counts tokens that no chunk shows: hidden
+or summarized reasoning, special tokens, and the end of the sequence. Those generated before the
+first chunk are left out of the count, and those generated after the last are timed by the event
+that followed them.
 """
 
 import contextlib
@@ -23,9 +24,9 @@ from tokenrig.loadtest.result import Settings, TokenSource
 from tokenrig.protocol.secrets import one_line
 from tokenrig.store.records import OK, Chunks, Record, Transcript
 
-# One token is seldom longer, so chunks of such words can't be counted by their words.
+# A token is seldom longer than this. If words average more, counting words would miss many tokens.
 _LONG_WORD_BYTES = 16
-# Two tokenizers seldom differ by more on the same text.
+# Two tokenizers' counts for the same text seldom differ by more than this factor.
 _TOKENIZERS_DIFFER = 1.5
 
 _REQUEST_IDS = ("x-request-id", "request-id", "apim-request-id", "x-amzn-requestid")
@@ -36,11 +37,14 @@ _STREAM_END_BYTES = 2**12
 
 
 def tpot_ms(reply: Reply, chunks: Chunks, reported: int | None) -> float | None:
-    """`reported` is the reply's output tokens. None if no time is known to have covered any."""
+    """The time per output token, or None if no interval is known to have covered any tokens.
+
+    `reported` is the reply's number of output tokens.
+    """
     if not (reply.times and reported):
         return None
     if len(reply.times) > 1 and reply.times[0] == reply.times[-1] and not reply.blanks:
-        # Exports show a reply that came all at once by this zero, which enters no figure.
+        # The reply came all at once. Exports show that as a zero, which the metrics leave out.
         return 0.0
     pieces = chunks.pieces()
     least = _least_tokens(reply, chunks, pieces)
@@ -50,10 +54,11 @@ def tpot_ms(reply: Reply, chunks: Chunks, reported: int | None) -> float | None:
     start, tokens = part
     times, blanks = reply.times[start:], reply.blanks
     least, pieces = least[start:], pieces[start:]
-    # Chunks that came with the first one were made before it arrived.
+    # Chunks that arrived together with the first one were generated before the timing starts.
     together = bisect_right(times, times[0])
     counted = chunks.tokens[start:]
-    # More tokens than the text could hold were made out of sight, perhaps before the first chunk.
+    # If there are more tokens than the text could hold, some were hidden, and may have been
+    # generated before the first chunk.
     fits = _can_hold(counted, pieces, tokens - len(blanks))
     if not (fits or counted) and len("".join(pieces).encode()) > _LONG_WORD_BYTES * sum(least):
         return None
@@ -64,7 +69,7 @@ def tpot_ms(reply: Reply, chunks: Chunks, reported: int | None) -> float | None:
             opening += _opening_share(tokens - len(blanks) - sum(least), pieces, least, together)
     before, by_last = bisect_right(blanks, times[0]), bisect_left(blanks, times[-1])
 
-    # An empty chunk stands for a token only while the count has tokens that nothing else explains.
+    # An empty chunk counts as a token only while the total has tokens that nothing else explains.
     unexplained = max(0, tokens - opening - sum(least[together:]))
     between = min(unexplained, max(0, by_last - before))
     shown = min(sum(least[together:]) + between, tokens - opening)
@@ -75,17 +80,18 @@ def tpot_ms(reply: Reply, chunks: Chunks, reported: int | None) -> float | None:
     early = 0 if start or tokens < reported else min(before, max(0, unexplained - between - after))
     end = max(times[-1], reply.finished or 0, *blanks[-1:])
     accounted = unexplained <= after + early + 1
-    # After a lone chunk, each of the others must have had an empty chunk of its own.
+    # If only one chunk had text, each remaining token must have had an empty chunk of its own.
     in_sight = fits if estimates else after and accounted
     if in_sight and end > times[0]:
         later = tokens - opening - early
         estimates += [(end - times[0]) / later] if later > 0 else []
-    # Each can only be too long: the first may miss tokens, and the second may hold a late finish.
+    # Both estimates can only be too high: the first may miss tokens, and the second may include a
+    # late finish event.
     return min(estimates) / MS if estimates else None
 
 
 def _least_tokens(reply: Reply, chunks: Chunks, pieces: list[str]) -> list[int]:
-    """For each chunk. Without a tokenizer, a word is known to be one token at least."""
+    """The fewest tokens that each chunk can hold. Without a tokenizer, each word counts as one."""
     if chunks.tokens:
         return [count or 1 for count in chunks.tokens]
     if not reply.usage.output_tokens:
@@ -104,7 +110,10 @@ def _can_hold(counted: list[int], pieces: list[str], tokens: int) -> bool:
 
 
 def _opening_share(surplus: int, pieces: list[str], least: list[int], together: int) -> int:
-    """Of the tokens beyond one a word, as in Chinese or code, those in the first chunks."""
+    """Estimates how many of the `surplus` tokens were in the first `together` chunks.
+
+    The surplus is the tokens beyond one for each word, as in Chinese or code.
+    """
     if surplus <= 1 or together == len(pieces):
         return 0
     room = most_tokens(pieces) - sum(least)
@@ -115,34 +124,36 @@ def _opening_share(surplus: int, pieces: list[str], least: list[int], together: 
 def _timed_part(
     reply: Reply, chunks: Chunks, least: list[int], reported: int
 ) -> tuple[int, int] | None:
-    """The first chunk to time, and the tokens from there on. A summary's chunks are left out."""
+    """The first chunk to time, and the tokens from there on. Reasoning summaries are left out."""
     reasoning, start = reply.usage.reasoning_tokens, _answer_start(chunks)
     if not reasoning:
         seen = reported - len(reply.blanks)
         if start and not (
             reply.reasoning_withheld or _can_hold(chunks.tokens, chunks.pieces(), seen)
         ):
-            # The reasoning that is shown can only be a summary, whose pace is not the model's.
+            # The visible reasoning must be a summary, which does not arrive at the model's speed.
             return (start, sum(least[start:])) if least[start:] else None
         if not reply.reasoning_withheld or reported <= sum(least) + MARKER_TOKENS:
             return 0, reported
-        # The server's count holds an unknown amount of reasoning, so only a tokenizer can tell.
+        # The server's count includes an unknown amount of reasoning, so only a tokenizer can count
+        # the answer.
         return (start, sum(least[start:])) if chunks.tokens[start:] else None
     has_answer = start < len(least)
-    # A server with more reasoning tokens than output tokens counts the two apart.
+    # If there are more reasoning tokens than output tokens, the server counts them separately.
     apart = reasoning > reported or (reasoning == reported and has_answer)
     answer = reported if apart else reported - reasoning
     if start and reasoning <= sum(least[:start]) + MARKER_TOKENS:
         return 0, reasoning + answer
     if len(least) - start > 1 or not start:
         return start, answer
-    # There is no answer to time, but the reasoning may have come whole, several tokens a chunk.
+    # The answer is too short to time. The reasoning can be timed if all of it was streamed, with
+    # several tokens in each chunk.
     most = _most_tokens(chunks.tokens[:start], chunks.pieces()[:start])
     return (0, reasoning + answer) if reasoning <= most and not reply.reasoning_withheld else None
 
 
 def _answer_start(chunks: Chunks) -> int:
-    """The place of the first chunk after the reasoning with which the reply opens."""
+    """The index of the first chunk after the reasoning with which the reply opens."""
     if chunks.reasonings:
         return next((i for i, each in enumerate(chunks.reasonings) if not each), len(chunks.texts))
     text = "".join(chunks.texts)
@@ -156,7 +167,7 @@ def _answer_start(chunks: Chunks) -> int:
 
 
 def _running_count(reply: Reply, place: int, tokens: int) -> int | None:
-    """How many of the timed tokens had been made by that chunk, if its own usage tells."""
+    """How many of the timed tokens were generated up to this chunk, if it reports its own usage."""
     running, reported = reply.chunks[place].usage, reply.usage.output_tokens
     if not (running and running.output_tokens and reported):
         return None
@@ -174,7 +185,7 @@ class Yardstick:
         self._endpoint = settings.endpoint
         self._embeddings = settings.endpoint == "embeddings"
         self._count = count_tokens
-        # Most chunks are one common token.
+        # Most chunks are a single common token, so caching their counts pays off.
         self._count_piece = count_tokens and functools.lru_cache(2**14)(count_tokens)
 
     def measure(self, sent: Sent) -> Record:
@@ -237,7 +248,7 @@ class Yardstick:
             chunks.tokens.extend([1] * len(chunks.texts))
 
     def _tpot_ms(self, reply: Reply, chunks: Chunks, tokens: int | None) -> float | None:
-        """Choices are made side by side, so each is timed alone. Longer ones weigh more."""
+        """Choices are generated in parallel, so each is timed alone and weighted by its tokens."""
         choices = reply.choices()
         if choices == [reply]:
             return tpot_ms(reply, chunks, tokens)
@@ -254,7 +265,8 @@ class Yardstick:
         if named is None or named == self._model:
             return None
         asked = self._model
-        # --extra or a dataset's row may have asked for another. A hidden key can break the JSON.
+        # --extra or a dataset's row may have asked for another model. Hiding a secret in the body
+        # can have broken its JSON.
         with contextlib.suppress(msgspec.DecodeError):
             asked = msgspec.json.decode(body, type=_Asked).model or asked
         named = one_line(named)
@@ -282,7 +294,7 @@ class Yardstick:
         try:
             fields = msgspec.json.decode(body)
         except msgspec.DecodeError:
-            # A hidden key can fall on an escape.
+            # Hiding a secret can have broken an escape sequence in the JSON.
             return None
         prompt = fields.get("messages") or fields.get("prompt") or fields.get("input")
         prompt = [fields.get("system"), fields.get("instructions"), prompt]
@@ -302,7 +314,7 @@ def _chunks(reply: Reply, started: int, other_model: str | None) -> Chunks:
 
 
 def _parts(prompt: Any) -> Iterator[str | int]:
-    """Its texts, and its token ids."""
+    """Yields the prompt's texts and token ids."""
     if isinstance(prompt, str | int):
         yield prompt
     elif isinstance(prompt, dict):

@@ -1,4 +1,8 @@
-"""Moves requests from the spool to the store, each exactly once."""
+"""Moves requests from the spool to the store, each exactly once.
+
+This also has the background thread that does so during a stage, the running totals for progress
+displays, and the retries while the database is unavailable.
+"""
 
 import contextlib
 import logging
@@ -42,14 +46,14 @@ MAX_BACKLOG_BYTES = 2**30
 
 
 class Outage:
-    """The waits of one outage add up, however many steps meet it."""
+    """Waits for an unavailable database. One time limit covers all the waits of one outage."""
 
     def __init__(self, patience_s: float = 0) -> None:
         self._patience_s = patience_s
         self._began: float | None = None
 
     def outlast(self, step: Callable[[], None]) -> None:
-        """`step` may be done twice."""
+        """Retries `step` until the database is back, so `step` must be safe to repeat."""
         while True:
             try:
                 step()
@@ -60,7 +64,7 @@ class Outage:
                 return
 
     def wait(self, error: StoreUnavailable) -> None:
-        """A moment, or raises the error if it has lasted too long."""
+        """Sleeps briefly, or raises the error if the outage has lasted too long."""
         if self._began is None:
             self._began = time.monotonic()
             if self._patience_s:
@@ -76,7 +80,7 @@ class Outage:
 
 
 class Tally:
-    """A stage so far, for those who watch it."""
+    """The running totals of a stage, for progress displays."""
 
     def __init__(self, listener: Callable[[Record], None] | None = None) -> None:
         self._listener = listener
@@ -101,7 +105,7 @@ class Tally:
 
 
 class Recorder:
-    """One thread at a time may use it."""
+    """Measures and stores the spool's requests. Only one thread at a time may use it."""
 
     def __init__(
         self,
@@ -118,11 +122,12 @@ class Recorder:
         self._stored = msgspec.json.decode(cursor, type=Cursor)
         self.saved_at = time.monotonic()
         self._outage = outage or Outage()
-        # Past the cursor, but perhaps in the store: the answer to their commit was lost.
+        # Requests past the cursor that may be in the store, because their commit was never
+        # confirmed.
         self._in_doubt: set[RequestKey] = set()
 
     def catch_up(self, called_off: Callable[[], bool] = lambda: False) -> None:
-        """What is not stored, because of an error or of `called_off`, stays in the spool."""
+        """Stores new requests. After an error or `called_off`, the rest stay in the spool."""
         cursor = dict(self._stored)
         batch: list[Record] = []
         size = earliest = 0
@@ -139,7 +144,7 @@ class Recorder:
             self._save(batch, cursor, earliest)
 
     def records(self, level: int | None, *, transcripts: bool = False) -> Iterator[Record]:
-        """Those that the store could not take come last."""
+        """Yields the stored records, and then those that are still only in the spool."""
         for record in self._in_store(level, transcripts):
             if not (self._in_doubt and RequestKey.of(record) in self._in_doubt):
                 yield record
@@ -179,7 +184,10 @@ class Recorder:
 
 
 class Background:
-    """Use it in a `with`. A thread can't get its priority back, so each stage has a new one."""
+    """A context manager that runs the recorder in a thread of idle priority.
+
+    A thread can't raise its priority again, so each stage gets a new one.
+    """
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -195,7 +203,11 @@ class Background:
         self._end()
 
     def check(self) -> None:
-        """Raises what the thread did. Rather than fill the disk, it competes with the senders."""
+        """Raises the thread's error, if it had one.
+
+        If the backlog threatens to fill the disk, this restarts the thread at normal priority, even
+        though it then competes with the senders.
+        """
         if self._error is not None:
             error, self._error = self._error, None
             raise error
@@ -212,13 +224,15 @@ class Background:
     def _end(self) -> None:
         self._ending.set()
         if sys.platform == "linux" and self._thread.native_id and self._thread.is_alive():
-            # Only the privileged may. It saves a wait on a machine that other work keeps busy.
+            # Raising the priority needs privileges. Where it works, it shortens the join on a busy
+            # machine.
             with contextlib.suppress(OSError):
                 os.sched_setscheduler(self._thread.native_id, os.SCHED_OTHER, os.sched_param(0))
         self._thread.join()
 
     def _record(self) -> None:
-        # With `nice`, a sender that wakes would still wait for the end of this thread's slice.
+        # `nice` is not enough: a sender that wakes would still wait for the end of this thread's
+        # time slice.
         if self._humble and sys.platform == "linux":
             with contextlib.suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))

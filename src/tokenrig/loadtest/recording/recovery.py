@@ -30,14 +30,15 @@ from tokenrig.store.database import StoreError
 from tokenrig.store.records import CANCELLED, Chunks, Record
 from tokenrig.store.runs import RUNNING, RunStore, StoredRun
 
-# A run with no folder here is another machine's, or came with a copy of the database.
+# A run with no folder here belongs to another machine, or came with a copy of the database. It
+# counts as dead after this long without a heartbeat.
 _SILENCE_S = 300
 _CAUSE = "The tester ended before the run did: it was killed, or its disk was full."
 _UNWATCHED = "Requests in flight at the end are missing, as is the tester's lag in the last level."
 
 
 def recover(home: Path, store: RunStore, run: StoredRun) -> Result:
-    """The run as it stands, if its tester lives."""
+    """Finishes the run if its tester has died. Otherwise returns its current result."""
     try:
         return _recover(home, store, run)
     except msgspec.DecodeError:
@@ -46,20 +47,21 @@ def recover(home: Path, store: RunStore, run: StoredRun) -> Result:
 
 def _recover(home: Path, store: RunStore, run: StoredRun) -> Result:
     folder = RunFolder.take_over(home, run.id)
-    # While the database was away, no tester could show that it lives.
+    # While the database was unavailable, no tester could write its heartbeat.
     silent_s = time.time() - max(run.alive_at, store.database.away_at)
     if not RunFolder.exists(home, run.id) and silent_s > _SILENCE_S:
         try:
             folder = RunFolder.create(home, run.id)
         except TokenrigError:
-            # The home is full or read-only, so the end can be worked out but not stored.
+            # The home folder is full or read-only, so the final result can be computed but not
+            # stored.
             records = functools.partial(store.records, run.id)
             result = _with_last_levels(Result.from_json(run.document), records)
             return finalized(result, "interrupted", _CAUSE, ended_at=None)
     if folder is None:
         return Result.from_json(run.document)
     with contextlib.closing(folder):
-        # It may have ended between the caller's look and the lock.
+        # The run may have ended after the caller read it and before we took the lock.
         (run,) = store.find(run.id) or [run]
         if run.status != RUNNING:
             folder.delete()
@@ -70,7 +72,7 @@ def _recover(home: Path, store: RunStore, run: StoredRun) -> Result:
 def records_with_spool(
     home: Path, store: RunStore, run: StoredRun, level: int | None
 ) -> Generator[Record, None, None]:
-    """Of a run that has ended, but that the store could not take whole."""
+    """The records of a run that has ended, including those that could not be stored."""
     if not RunFolder.exists(home, run.id):
         yield from store.records(run.id, level, transcripts=True)
         return
@@ -92,7 +94,7 @@ def _recorder(folder: RunFolder, store: RunStore, run: StoredRun) -> Recorder:
 
 
 def finish(folder: RunFolder, store: RunStore, run: StoredRun) -> Result:
-    """For whoever holds the folder of a run whose tester has gone."""
+    """Stores the rest of a run whose tester has gone. The caller must hold the folder's lock."""
     folder.release_space()
     try:
         result = Result.from_json(folder.read_note(RESULT_NOTE) or "")
@@ -134,10 +136,11 @@ def _with_last_levels(result: Result, records: Callable[[int], Iterable[Record]]
 def _with_true_rates(
     result: Result, index: int, samples: Samples, records: Iterable[Record]
 ) -> Result:
-    """Takes the level's rates from the time in which every request is known.
+    """Recomputes the level's rates over the period for which every request has a record.
 
-    Those in flight at the kill left no record, though the server had worked on them. They began
-    within about the longest latency of the end, so the level is read as if it had stopped then.
+    Requests in flight when the tester was killed left no record, though the server had worked on
+    them. They began within about the longest latency of the end, so the level is measured as if it
+    had stopped that much earlier.
     """
     starts, elapsed_s = samples.every["start_s"], samples.every["elapsed_ms"] / 1000
     until_s = float((starts + elapsed_s).max() - samples.ok["latency_ms"].max() / 1000)

@@ -1,4 +1,4 @@
-"""Reads the bytes of an exchange: what the reply said and when, and whether it is a failure."""
+"""Parses an exchange's bytes: what the reply said, when it said it, and whether it failed."""
 
 import copy
 import re
@@ -40,12 +40,12 @@ _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 
 class Failed(msgspec.Struct, frozen=True):
     cause: str
-    # May be the server's own words.
+    # This may be the server's own text.
     detail: str
 
 
 def refusal(exchange: Exchange) -> Failed | None:
-    """Why the request got no reply to read, if it didn't."""
+    """Why the request got no readable reply, or None if it got one."""
     status, fault = exchange.status, exchange.fault
     if status is None:
         assert fault is not None
@@ -71,7 +71,7 @@ def reader_for(endpoint: Endpoint) -> ChunkReader:
 
 
 class Reply:
-    """One exchange's reply, parsed. A reply that failed still has the chunks that came before."""
+    """One exchange's parsed reply. A failed reply keeps the chunks that came before the failure."""
 
     def __init__(self, exchange: Exchange, endpoint: Endpoint = "chat") -> None:
         embeddings = endpoint == "embeddings"
@@ -80,7 +80,7 @@ class Reply:
         # One entry in each for every chunk with text, reasoning or a tool call.
         self.times: list[int] = []
         self.chunks: list[Chunk] = []
-        # When each empty delta came, and the event with the `finish_reason`.
+        # The arrival times of the empty deltas, and of the event with the `finish_reason`.
         self.blanks: list[int] = []
         self.finished: int | None = None
         self.reasoning_withheld = False
@@ -111,9 +111,9 @@ class Reply:
                     blank = found[index] = copy.copy(self)
                     blank.times, blank.chunks, blank.blanks, blank.finished = [], [], [], None
                     blank._has_several_choices = False
-                # A running count is of all the choices together.
+                # A running token count covers all choices together, so it is dropped.
                 found[index]._add(time, msgspec.structs.replace(part, usage=None))
-        # Servers count only the sum. A choice with more chunks has made more of it.
+        # Servers report only the total, so it is divided in proportion to each choice's chunks.
         steps = sum(len(choice.times) + len(choice.blanks) for choice in found.values())
         for choice in found.values():
             share = (len(choice.times) + len(choice.blanks)) / max(1, steps)
@@ -136,7 +136,8 @@ class Reply:
         for time, data in self._events():
             if data == DONE:
                 if reader.last_event:
-                    # A gateway's own, which says nothing of the reply.
+                    # This API has its own last event. A gateway added the [DONE], which says
+                    # nothing about the reply.
                     continue
                 # Whatever happens to the connection after this, the reply was whole.
                 self.ended = time
@@ -181,7 +182,7 @@ class Reply:
             for event in decoder.feed(data):
                 if event := event.strip():
                     yield time, event
-        # What is left over counts only if it is whole: otherwise the stream was cut.
+        # An unterminated last event counts only if it parses. Otherwise the stream was cut off.
         for event in map(bytes.strip, decoder.finish()):
             if _is_whole(event, self._endpoint):
                 yield last, event
@@ -208,7 +209,7 @@ def call_text(chunk: Chunk) -> str:
 
 
 def _is_one_document(exchange: Exchange) -> bool:
-    """Goes by the body, because servers mislabel both streams and whole replies."""
+    """Looks at the body, because servers send wrong content types for streams and whole replies."""
     return bool(_OPENS_AS_JSON.match(exchange.body)) and not _JSON_LINES.search(exchange.body)
 
 

@@ -1,4 +1,7 @@
-"""Keeps a run's result in the store as it grows. A store that fails loses no figure."""
+"""Saves a run's result as it grows, and checks whether the run must stop.
+
+If the store fails, the measurements stay in the run's folder, so none is lost.
+"""
 
 import math
 import os
@@ -51,7 +54,7 @@ class ResultWriter:
 
     @property
     def is_writing(self) -> bool:
-        """Whether the store has been taking what it is given."""
+        """Whether recent writes to the store have succeeded."""
         return self.error is None and time.monotonic() >= self._busy_until
 
     def was_asked_to_stop(self) -> bool:
@@ -68,7 +71,7 @@ class ResultWriter:
                 self._show_life()
                 return self._store.was_asked_to_stop(self._run_id)
             except StoreError:
-                # Each try may take seconds, in which the senders are not heard.
+                # Each attempt may block for seconds, during which the senders' reports go unread.
                 self._away_until = time.monotonic() + _LOOK_AGAIN_S
         return False
 
@@ -79,7 +82,10 @@ class ResultWriter:
         self._try(lambda: self._set(result))
 
     def finish(self, result: Result) -> str | None:
-        """Gives a warning if the rest is left to whoever looks at the run next."""
+        """Stores the final result.
+
+        If that fails, it returns a warning, and the next process to read the run stores the rest.
+        """
         self._folder.release_space()
         self._folder.leave_note(RESULT_NOTE, result.to_json())
         try:
@@ -94,7 +100,10 @@ class ResultWriter:
         self._store.set_result(result.id, result.status, result.to_json())
 
     def _show_life(self) -> None:
-        """Nothing is recorded while a run waits out a quota, and other machines see no folder."""
+        """Writes a heartbeat if nothing has been stored lately, as while a run waits for a quota.
+
+        Other machines can't see the run's folder, so this is how they know that it is alive.
+        """
         if time.monotonic() - max(self.recorder.saved_at, self._shown_at) > _SIGN_OF_LIFE_S:
             self._shown_at = time.monotonic()
             self._store.show_life(self._run_id)
@@ -105,13 +114,14 @@ class ResultWriter:
         try:
             self._outage.outlast(write)
         except StoreUnavailable as error:
-            # A level's figures are read from the store, so the run can't go on.
+            # A level's metrics are computed from the store, so the run can't go on.
             self._folder.leave_note(CAUSE_NOTE, f"The database was away for over {_OUTAGE_S} s.")
             raise StoreUnavailable(
                 f"Run {self._run_id} waits in {self._folder.path} until it can be stored. {error}"
             ) from None
         except StoreBusy:
-            # The spool holds everything meanwhile, so one wait is enough for a while.
+            # The spool holds everything meanwhile, so we don't wait for the busy store again for a
+            # while.
             self._busy_until = time.monotonic() + _LEAVE_ALONE_S
         except StoreError as error:
             self.error = self.error or error.message

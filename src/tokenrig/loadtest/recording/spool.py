@@ -1,7 +1,7 @@
-"""Holds exchanges on disk until there is time to store them.
+"""The spool: files that hold finished exchanges until there is time to store them.
 
-Each sender writes a series of files, so that those which have been stored can be deleted. A request
-is handed to the kernel as it ends, and so outlives any crash of ours.
+Each sender writes a series of files, so that those which have been stored can be deleted. Writes
+are unbuffered, so a request that has been written survives any crash of our processes.
 """
 
 import contextlib
@@ -45,7 +45,7 @@ class SpoolWriter:
     def add(self, sent: Sent) -> None:
         if self._size >= SEGMENT_BYTES:
             self.close()
-        # One buffer serves for all, since fresh memory costs more than the copy into it.
+        # The buffer is reused, since allocating memory costs more than copying into it.
         file, buffer = self.open(), self._buffer
         _encode_into(sent, buffer, _LENGTH.size)
         _LENGTH.pack_into(buffer, 0, len(buffer) - _LENGTH.size)
@@ -60,7 +60,8 @@ class SpoolWriter:
         try:
             yield
         except OSError as error:
-            # Nothing more goes into this file: it couldn't be told from the remains.
+            # The file may end in a partial record, after which nothing could be read. So the next
+            # record starts a new file.
             self.close()
             raise TokenrigError(
                 f"Cannot keep the replies in {self._folder}: {error.strerror}. "
@@ -74,14 +75,14 @@ class SpoolWriter:
 
 
 def segments(folder: Path) -> list[tuple[int, int, Path]]:
-    """The sender, the place in its series, and the file."""
+    """Lists the spool's files, each with its sender and its number in that sender's series."""
     named = ((path.stem.partition("-"), path) for path in folder.glob(f"*-*{_SUFFIX}"))
     return sorted((int(sender), int(place), path) for (sender, _, place), path in named)
 
 
 def read_spool(folder: Path, cursor: Cursor) -> Iterator[Sent]:
-    """What has been written whole since `cursor`, which is moved past each one that is given."""
-    # Listing comes first: a file whose successor is listed has all that it will ever have.
+    """Yields the complete records after `cursor`, and advances `cursor` past each one."""
+    # Files are listed before any is read, so a file whose successor is listed is complete.
     for sender, segment, path in segments(folder):
         at_segment, offset = cursor.get(sender, (0, 0))
         if segment < at_segment:
@@ -105,6 +106,6 @@ def read_spool(folder: Path, cursor: Cursor) -> Iterator[Sent]:
 def discard_before(folder: Path, cursor: Cursor) -> None:
     for sender, segment, path in segments(folder):
         if segment < cursor.get(sender, (0, 0))[0]:
-            # In a read-only home it stays, and the cursor still says that it has been stored.
+            # In a read-only home the file stays, but the cursor still marks it as stored.
             with contextlib.suppress(OSError):
                 path.unlink()

@@ -1,1 +1,1 @@
-"""The run's own process, which prepares a load test and leads its senders."""
+"""The run's own process, which prepares a load test and coordinates its senders."""

@@ -1,4 +1,4 @@
-"""Reads a server's list of models."""
+"""Finds which model to test when --model is not given."""
 
 import msgspec
 
@@ -19,7 +19,7 @@ class _Listing(msgspec.Struct):
 
 
 def deployment(address: ApiAddress) -> str | None:
-    """An Azure URL names its model, and has no list under it."""
+    """The deployment in an Azure URL. Such a URL names its model, and has no list of models."""
     _, found, name = address.base.rpartition("/openai/deployments/")
     return name if found and name else None
 

@@ -1,4 +1,4 @@
-"""Everything that a run needs before its first request."""
+"""Prepares a run: starts its senders, loads its prompts, finds its model and stores it."""
 
 import contextlib
 import dataclasses
@@ -39,9 +39,9 @@ def new_run_id() -> str:
 
 @contextlib.contextmanager
 def prepare_run(plan: Plan, watcher: Watcher, claimed_id: str | None = None) -> Iterator[Run]:
-    """Checks all that can be checked, and finds the model. Nothing is stored if that is refused.
+    """Makes every check that it can, and finds the model. If a check fails, nothing is stored.
 
-    A run that was claimed from the queue is in the store already, and its folder is the parent's.
+    A run that was claimed from the queue is already stored, and the parent process owns its folder.
     """
     run_id = claimed_id or new_run_id()
     with contextlib.ExitStack() as stack, contextlib.ExitStack() as unless_stored:
@@ -98,20 +98,20 @@ def prepare_run(plan: Plan, watcher: Watcher, claimed_id: str | None = None) -> 
 
 
 def _search() -> type[Run]:
-    # It needs numpy, for which other runs' first request doesn't wait.
+    # The search imports numpy, which should not delay the first request of other runs.
     from tokenrig.loadtest.capacity.search import Search
 
     return Search
 
 
 def _muster(plan: Plan) -> tuple[WorkerPool, Plan]:
-    """The plan that it gives has the number of senders, which may depend on the cluster."""
+    """Starts the senders. The returned plan has their number, which may depend on the cluster."""
     if plan.settings.ray is None:
         _check_file_limit(plan)
         return LocalWorkerPool(plan.settings.processes), plan
     from tokenrig.loadtest.runner.ray_worker_pool import RayWorkerPool
 
-    # Each sender takes a socket and a spool's file here.
+    # Each sender needs a socket and a spool file in this process.
     raise_open_file_limit(_OPEN_LOOP_FILES)
     worker_pool = RayWorkerPool(plan.settings.ray, plan.options.processes)
     settings = replace(plan.settings, processes=len(worker_pool.alive), nodes=worker_pool.nodes)
@@ -135,7 +135,7 @@ def _check_file_limit(plan: Plan) -> None:
 
 
 def _open_files(plan: Plan) -> int:
-    """For one sender, even if it is the last that is left."""
+    """How many open files one sender needs, even if it has to carry the whole load."""
     users = plan.settings.concurrency
     if not users:
         return _OPEN_LOOP_FILES

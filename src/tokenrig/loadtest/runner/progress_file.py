@@ -1,4 +1,4 @@
-"""How far a run has come, left in its folder for other processes to show."""
+"""Writes a run's progress to a file in its folder, for other processes to show."""
 
 import contextlib
 import time
@@ -18,13 +18,13 @@ _EVERY_S = 0.4
 class ProgressFile(msgspec.Struct, frozen=True, kw_only=True):
     # `waiting` is for a Retry-After or a quota, and `storing` follows each warm-up and level.
     stage: Literal["preparing", "waiting", "warmup", "measuring", "storing"] = "preparing"
-    # From 0; and its load in words, such as "8 users".
+    # The level's index, from 0, and its load in words, such as "8 users".
     level: int = 0
     label: str = ""
     # The stage's length, where it is known.
     requests: int | None = None
     duration_s: float | None = None
-    # Of this stage. The last three count what has been stored, which may lag.
+    # These describe the current stage. The last three count stored requests, so they may lag.
     elapsed_s: float = 0
     started: int = 0
     in_flight: int = 0
@@ -41,7 +41,7 @@ class ProgressFile(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Posting(Watcher):
-    """Posts bulletins, and passes everything on to another watcher."""
+    """Writes the progress file, and forwards every event to another watcher."""
 
     def __init__(self, folder: RunFolder, watcher: Watcher) -> None:
         self._folder, self._watcher = folder, watcher

@@ -1,8 +1,8 @@
-"""Learns how the server wants a run's requests spelt, before any of them is measured.
+"""Sends small probe requests to learn which form of request the server accepts.
 
-Where all of a run's requests are spelt alike, its first ones show whether there is anything to
-learn, and a server that accepts them is sent nothing else. Where a dataset's rows differ, a late
-row could be refused in the middle of a level, so each kind is tried beforehand.
+If all of a run's requests have the same form, its first ones show whether probing is needed, so a
+server that accepts them gets no probes. If a dataset's rows differ, a late row could be refused in
+the middle of a level, so each kind of row is probed beforehand.
 """
 
 import time
@@ -45,7 +45,7 @@ _TEXT_FIELDS = (
     *("content", "text", "system", "instructions", "prompt", "input", "suffix", "output"),
     *("description", "reasoning_content", "reasoning"),
 )
-# These would make the reply longer, or rely on what a probe no longer has.
+# These fields would make the reply longer, or refer to content that a probe leaves out.
 _LEFT_OUT = ("n", "best_of", "min_tokens", "tool_choice", "documents")
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
 _CHANGE_NAMES = frozenset(change.name for change in CHANGES)
@@ -58,11 +58,12 @@ _MOST_WAITS = 3
 
 
 def probes_for(bodies: Bodies, rows: Iterable[Row]) -> list[Draft]:
-    """One for each set of changes that the rows' requests are open to."""
+    """Makes one probe for each distinct set of changes that the rows' requests might need."""
     outlines: set[Hashable] = set()
     probes: dict[tuple[str, ...], Draft] = {}
     for row in rows:
-        # Making a request takes far longer than seeing that its row is like an earlier one.
+        # Building a request takes far longer than checking whether its row resembles an earlier
+        # one.
         if (outline := _outline(row)) in outlines:
             continue
         outlines.add(outline)
@@ -75,13 +76,13 @@ def probes_for(bodies: Bodies, rows: Iterable[Row]) -> list[Draft]:
 
 
 def possible_changes(route: str, draft: Draft, *, reasoning: bool = True) -> tuple[str, ...]:
-    """Only a model that may be `reasoning` can need an effort beside tools."""
+    """The changes that a server might require. Only a `reasoning` model can need NO_EFFORT."""
     names = _CHANGE_NAMES if reasoning else _CHANGE_NAMES - {NO_EFFORT}
     return tuple(ProviderQuirks(needed=names).describe(route, draft.negotiable))
 
 
 def _outline(row: Row) -> Hashable:
-    """The names in a row, with little of its values."""
+    """A key that is equal for rows of the same structure. It ignores most of their values."""
     names: set[Hashable] = {(name, value in (0, 1)) for name, value in row.fields.items()}
     systems = 0
     for turn in row.turns:
@@ -95,7 +96,7 @@ def _outline(row: Row) -> Hashable:
 
 
 def _histories(row: Row) -> Iterator[list[Fields]]:
-    """The messages of its first turn and of its last, which holds those of all the others."""
+    """The messages of the row's first turn, and of its last, which include all the others."""
     history: list[Fields] = []
     for number, turn in enumerate(row.turns):
         if number:
@@ -168,7 +169,7 @@ class Prober:
         self._route, self.quirks = self._bodies.route, self._bodies.quirks
         self._has_probed = False
         self._budget: TokenBudget | None = None
-        # From a probe's first refusal to the one that no spelling got past.
+        # Maps a probe's first refusal to the final refusal, which no change to the request avoided.
         self._dead_ends: dict[Failed, Failed] = {}
         # A sender that died while it sent a probe.
         self.lost: Lost | None = None
@@ -188,7 +189,7 @@ class Prober:
         return len({possible_changes(route, p, reasoning=reasoning) for p in self._probes}) > 1
 
     def adjustments(self) -> list[str]:
-        """What is changed in the requests, but for what `--reasoning-model` itself asks for."""
+        """Describes the changes to the requests, except those that `--reasoning-model` asks for."""
         asked = ProviderQuirks(
             needed=frozenset([OLDER_LIMIT] if self._settings.reasoning_model else [])
         )
@@ -201,7 +202,7 @@ class Prober:
         return list(dict.fromkeys(clauses))
 
     def learn(self, tokens_left: int | None) -> int:
-        """Sends the probes, once in a run. Gives the tokens that they cost."""
+        """Sends the probes, at most once in a run, and returns the tokens that they cost."""
         if self._has_probed:
             return 0
         self._has_probed = True
@@ -215,11 +216,11 @@ class Prober:
         return budget.spent if budget else 0
 
     def dead_end(self, refusal: Failed) -> Failed | None:
-        """Why a load that met this refusal can't be served, if the probes have shown that."""
+        """The final refusal, if the probes showed that no change gets past this one."""
         return self._dead_ends.get(refusal)
 
     def _learn_from(self, probe: Draft) -> bool:
-        """Says whether the server is in a state to answer more probes."""
+        """Retries one probe with changes. Returns whether the server can answer more probes."""
         known = self.quirks
         for _ in range(_MOST_ROUNDS):
             negotiation = Negotiation(known, self._route, probe.negotiable)
@@ -234,8 +235,8 @@ class Prober:
                     return exchange.accepted or exchange.status in (400, 422)
                 refusals.setdefault(error.message, (reply.failure, negotiation.as_sent()))
                 if not negotiation.retry_after(error):
-                    # The changes that the server named are kept, so that a load which is tried
-                    # all the same meets the refusal that matters.
+                    # The changes that the server asked for are kept. If the load is sent anyway, it
+                    # then meets the refusal that matters.
                     first, _ = next(iter(refusals.values()))
                     self._dead_ends[first], self.quirks = refusals[negotiation.error.message]
                     return True
@@ -287,13 +288,14 @@ class Prober:
 
 
 def _rows(settings: Settings, folder: Path) -> Iterator[Row]:
-    """Those that the run can reach, with the turns that it plays."""
+    """The rows that the run can reach, each cut to the turns that will be sent."""
     if not (settings.dataset or settings.trace):
         yield Row((Turn(),))
         return
     dataset_cache = DatasetCacheFolder(folder).open()
     reach = len(dataset_cache.times_s)
-    # Senders take rows in strides, so one that runs ahead of the others reaches further.
+    # With several senders, the rows are interleaved, and a sender that runs ahead of the others
+    # reaches further. So the limit is known only for a single sender.
     if settings.processes == 1 and (settings.requests or settings.requests_per_user):
         each = (settings.requests_per_user or 0) * sum(settings.concurrency or ())
         levels = len(settings.loads())

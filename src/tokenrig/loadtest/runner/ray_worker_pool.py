@@ -1,4 +1,7 @@
-"""Senders on the nodes of a Ray cluster, which share neither files nor a clock with the run."""
+"""Senders on the nodes of a Ray cluster, which share neither files nor a clock with the run.
+
+The pool sends them the dataset, measures their clocks' offsets, and spools their requests.
+"""
 
 import math
 import time
@@ -18,15 +21,16 @@ from tokenrig.process.ray_placement import Placement
 
 _ROUNDS = 8
 
-# For the order to cross Ray, on top of the slowest sender's round trip.
+# The time allowed for the start order to cross Ray, on top of the slowest sender's round trip.
 _NOTICE = 200 * MS
 
 
 class Skew:
-    """An answer was made during its round trip, so the quickest trip's middle is the best guess."""
+    """Estimates a remote clock's offset, assuming it was read halfway through the fastest trip."""
 
     def __init__(self) -> None:
-        # What to add to our time to get theirs, and the trip, half of which bounds its error.
+        # `ahead` is what to add to our time to get theirs. Its error is at most half of
+        # `round_trip`.
         self.ahead = 0
         self.round_trip: float = math.inf
         self._rounds = 0
@@ -64,7 +68,8 @@ class RayWorkerPool(WorkerPool):
                 )
             places = [nodes[sender % len(nodes)].id for sender in range(size or len(nodes))]
             self.nodes = len(set(places))
-            # No CPU is reserved, so that a cluster which is full of models can test them.
+            # No CPU is reserved, so that senders can start on a cluster whose CPUs are all taken by
+            # models.
             self._members = [
                 self._bridge.start(ENTRY, dict, Placement(address, node=node)) for node in places
             ]
@@ -102,7 +107,8 @@ class RayWorkerPool(WorkerPool):
         for report in reports:
             match report:
                 case messages.Ready():
-                    # Clocks drift, so they are read again for each stage, while all is quiet.
+                    # Clocks drift, so they are measured again before each stage, while there is no
+                    # load.
                     self._skews[sender] = Skew()
                     self._ask_time(sender)
                 case messages.Time() if report.asked == self._asked.get(sender):
@@ -140,5 +146,5 @@ class RayWorkerPool(WorkerPool):
         return self._members[sender].vitals.effort
 
     def _end(self, sender: int) -> None:
-        # It takes effect if the process thaws, which must not add its load to a later level.
+        # This takes effect if the frozen process resumes, so it can't add load to a later level.
         self._bridge.terminate(self._members[sender])

@@ -1,4 +1,4 @@
-"""A whole run: its levels in turn, and the result."""
+"""Runs a load test's levels in turn, and builds its result."""
 
 import contextlib
 from collections.abc import Iterator
@@ -20,7 +20,8 @@ from tokenrig.loadtest.runner.worker_pool import WorkerPool
 if TYPE_CHECKING:
     from tokenrig.loadtest.metrics.samples import Samples
 
-# A level that the cap cut to less of its length has not shown that it meets its SLOs.
+# A level that --max-total-tokens cut to less than this share of its length has not shown that it
+# meets its SLOs.
 _ENOUGH_FOR_SLOS = 0.8
 
 
@@ -52,11 +53,11 @@ class Run:
         self._adjustment_warning: str | None = None
         self._stop_asked = self._stopped = False
         self._chief_failure: Failed | None = None
-        # From the last level's first start to its last.
+        # The time from the first request's start to the last request's start, in the latest level.
         self._sending_s = 0.0
 
     def stop(self) -> None:
-        """From any thread, or a signal handler. `execute` then returns what was measured."""
+        """Safe in any thread or in a signal handler. `execute` then returns what was measured."""
         self._stop_asked = True
 
     def execute(self) -> Result:
@@ -77,7 +78,7 @@ class Run:
                 self._level(level)
 
     def _adjusted(self) -> None:
-        """Stores how the requests are changed for this server, before they are sent so."""
+        """Records how requests are changed for this server, before any such request is sent."""
         clauses, result = self._prober.adjustments(), self._result
         if not clauses or clauses == result.adjustments:
             return
@@ -89,7 +90,7 @@ class Run:
         self._result_writer.save(self._result)
 
     def _review(self, index: int, samples: "Samples") -> None:
-        """A search judges each level here, before it is stored."""
+        """A hook in which a capacity search judges each level before it is stored."""
 
     def _may_go_on(self) -> bool:
         return not (self._result.error or self._result_writer.error) and self._stages.may_go_on
@@ -131,7 +132,7 @@ class Run:
             self._chief_failure = Failed(cause, samples.outcomes.examples[cause])
         if len(self._result.levels) > level:
             if result_writer.is_writing:
-                # Whatever goes wrong, the digest can be made again, and the run can't.
+                # Any error is ignored, because the digest can be rebuilt later and the run can't.
                 with contextlib.suppress(Exception):
                     digests.keep(self._result, level, reading)
             self._watcher.level_ended(self._result.levels[level])
@@ -162,9 +163,9 @@ class Run:
         missing = ", ".join(self._result.unmeasured_loads())
         if not self._stages.out_of_tokens:
             return f"The run ended early, with nothing measured at {missing}." if missing else None
-        # The cap is a fair way to set the length of a lone level, once its whole load is on.
+        # The token cap may set the length of a single level, once that has reached its full load.
         sent, users = last.requests.total, last.concurrency
-        # A rate's load builds up at least until the first reply has ended.
+        # At a fixed rate, the load builds up at least until the first reply has ended.
         loaded = sent >= users if users else sent > last.client.peak_in_flight
         # In open loop, the time that the last replies took was not spent under the load.
         loaded_s = (last.duration_s or 0) if users else self._sending_s

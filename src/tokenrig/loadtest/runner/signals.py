@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and its kin into an orderly stop."""
+"""Turns Ctrl-C and similar signals into an orderly stop."""
 
 import contextlib
 import signal
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 @contextlib.contextmanager
 def stopping_on(numbers: Sequence[signal.Signals], stop: Callable[[], None]) -> Iterator[list[int]]:
-    """Gives the signals that came. A second Ctrl-C does what it usually does."""
+    """Yields a list that collects the signals received. A second Ctrl-C has its usual effect."""
     came: list[int] = []
     usual = {number: signal.getsignal(number) for number in numbers}
     # Under nohup, a hang-up stays ignored.

@@ -1,4 +1,7 @@
-"""Leads the senders through a run's stages, and keeps what one stage owes to the last."""
+"""Coordinates the senders in each stage (a level or its warm-up).
+
+It also keeps the state that carries over between stages, such as the tokens spent.
+"""
 
 import time
 from array import array
@@ -40,13 +43,13 @@ class Stages:
         self._early_stop: EarlyStop | None = None
         self._first_place = self._paused_until = 0
         self.rows_reached = self.tokens_spent = 0
-        # Why the run can't go on: the cap, the server's refusal, or a fault of our own.
+        # Why the run can't go on: the token cap, the server's refusal, or a fault of our own.
         self.out_of_tokens = False
         self.refusal: Failed | None = None
         self.error: str | None = None
         # A warning for each sender that the run went on without.
         self.losses: list[str] = []
-        # Of the last stage.
+        # These describe the latest stage.
         self.lost_load = False
         self.lags_ms = array("d")
         self.cpu_share: float | None = None
@@ -60,7 +63,7 @@ class Stages:
         return self._early_stop is not None and self._early_stop.left_for is not None
 
     def adopt(self, settings: Settings, most_levels: int, early_stop: EarlyStop) -> None:
-        """For a search, each of whose levels has its own load and length."""
+        """Replaces the settings, since each level of a search has its own load and length."""
         self.settings, self._most_levels, self._early_stop = settings, most_levels, early_stop
 
     def rest_until(self, moment_s: float) -> None:
@@ -103,7 +106,10 @@ class Stages:
     def _start_again(
         self, refusal: Failed, endings: list[messages.Done], stage: Stage
     ) -> list[messages.Done] | None:
-        """After a stage whose first requests were all refused. None if it is to be run again."""
+        """Probes the server after a stage's first requests were all refused.
+
+        Returns None if the stage should run again.
+        """
         self._has_restarted = True
         self.tokens_spent += sum(done.tokens_spent for done in endings)
         self._paused_until = max(done.paused_until for done in endings)
@@ -120,7 +126,7 @@ class Stages:
             time.sleep(min(LISTEN_S, left / SECOND))
 
     def _order(self, level: int, warmup: bool) -> dict[int, int | None]:
-        """Gives the senders that take part, and the most tokens that each may spend."""
+        """Tells senders to prepare. Returns those that take part, each with its token budget."""
         settings = self.settings
         users, rate = settings.loads()[level]
         if warmup and not rate:
@@ -168,7 +174,10 @@ class Stages:
         background: Background,
         early_stop: EarlyStop | None,
     ) -> list[messages.Done] | None:
-        """None if the load must be dealt again, for a lost sender or in another spelling."""
+        """Runs a stage and returns the senders' final reports.
+
+        None means that it must start again, because a sender was lost or the requests were changed.
+        """
         endings: dict[int, messages.Done] = {}
         pulses: dict[int, messages.Pulse] = {}
         doubts: dict[int, Failed] = {}
@@ -202,7 +211,8 @@ class Stages:
                         self._note_loss(report, stage, with_load=at_work and start is not None)
                         if at_work:
                             misdealt = misdealt or start is None
-                            # Cut off but alive, it may spend all that it was allowed.
+                            # A sender that is disconnected but alive may still spend its whole
+                            # budget.
                             spent = 0 if start is None else senders[sender] or 0
                             endings[sender] = messages.Done(tokens_spent=spent)
             self.error = self.error or self._worker_pool.error

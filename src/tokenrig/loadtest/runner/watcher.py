@@ -1,4 +1,4 @@
-"""What a run tells whoever shows it as it goes."""
+"""The callbacks through which a run reports its progress."""
 
 from typing import NamedTuple
 
@@ -20,21 +20,21 @@ class Progress(NamedTuple):
     elapsed_s: float
     started: int
     in_flight: int
-    # Of what has been stored, which may lag.
+    # This counts stored requests, so it may lag.
     tally: Tally
 
 
 class Watcher:
-    """This one shows nothing."""
+    """The base class, which ignores every event."""
 
-    # Whether it wants one user's replies.
+    # Whether `echo` should be called with one user's replies as they stream.
     echoes = False
 
     def run_began(self, run_id: str) -> None:
         pass
 
     def waiting(self, seconds: float) -> None:
-        """For the end of a `Retry-After` or of a quota's minute, before a stage."""
+        """Called before a stage that must wait for a `Retry-After` or for a quota to refill."""
 
     def stage_began(self, stage: Stage) -> None:
         pass
@@ -52,4 +52,4 @@ class Watcher:
         pass
 
     def level_judged(self, verdict: str) -> None:
-        """In a search, after the level has ended."""
+        """Called in a capacity search, after `level_ended`."""

@@ -1,4 +1,4 @@
-"""The run's end of its sender processes."""
+"""Starts the sender processes, exchanges messages with them, and notices dead or frozen ones."""
 
 import abc
 import contextlib
@@ -21,10 +21,10 @@ from tokenrig.process.channel import FrameReader, frame
 from tokenrig.process.spawn import describe_exit, spawn
 
 ENTRY = "tokenrig.loadtest.sender.process:run"
-# For the order to reach every sender, so that none begins its schedule late.
+# The time allowed for the start order to reach every sender, so that none begins late.
 _NOTICE = 10 * MS
-# Senders are waited for in slices, and a slice counts for no more than its length. So the time
-# that the whole group spends suspended, as by Ctrl-Z, is not held against them.
+# We wait for senders in short slices, and count each as no longer than this. So time for which the
+# whole process group is suspended, as by Ctrl-Z, does not make them look frozen.
 _SLICE_S = 0.25
 _EXIT_PATIENCE_S = 5
 _OTHER_FILES = 64
@@ -37,16 +37,16 @@ class Lost(msgspec.Struct, frozen=True):
 
 
 class WorkerPool(abc.ABC):
-    """Senders go by number. Every time that is told or heard is on this process's clock."""
+    """Senders are identified by number. All times given or returned are on this process's clock."""
 
     # Whether a run goes on when a sender is lost.
     is_redundant = False
-    # For how long a sender may neither be heard nor run, before it is given up.
+    # A sender that sends nothing and does not run for this long is treated as frozen.
     patience_s = 10.0
 
     def __init__(self) -> None:
         self.alive: list[int] = []
-        # Why the run can't go on, if the fault is at this end.
+        # Why the run can't go on, if the fault is in this process.
         self.error: str | None = None
         self._selector = selectors.DefaultSelector()
         self._connections: list[socket.socket] = []
@@ -55,15 +55,15 @@ class WorkerPool(abc.ABC):
 
     @abc.abstractmethod
     def set_up(self, setup: Setup, folder: Path) -> None:
-        """`setup` is the first sender's. What they send ends up in the spool in `folder`."""
+        """`setup` is that of sender 0. The senders' requests end up in the spool in `folder`."""
 
     @abc.abstractmethod
     def go(self, senders: Iterable[int]) -> int:
-        """Starts senders that are ready, all at the moment that it gives."""
+        """Starts the ready senders all at one moment, and returns that moment."""
 
     def tell(self, sender: int, order: Order) -> None:
         left = memoryview(frame(order))
-        # If it has died or frozen, `listen` says so.
+        # If the sender has died or frozen, `listen` will report it.
         with contextlib.suppress(ConnectionError):
             while left and not self._is_frozen(sender):
                 try:
@@ -72,7 +72,7 @@ class WorkerPool(abc.ABC):
                     self._note_silence(sender, _SLICE_S)
 
     def listen(self, seconds: float) -> list[tuple[int, Report | Lost]]:
-        """Returns as soon as there is anything to hear."""
+        """Waits up to `seconds` for reports, and returns as soon as there are any."""
         heard: list[tuple[int, Report | Lost]] = []
         deadline = time.monotonic() + seconds
         while True:
@@ -107,7 +107,8 @@ class WorkerPool(abc.ABC):
         with contextlib.suppress(ConnectionError):
             data = self._connections[sender].recv(2**18)
         if data:
-            # One that was given up in the middle of an order can't be told another.
+            # A frozen sender stays frozen: an order to it may be half written, so it can't take
+            # another.
             if not self._is_frozen(sender):
                 self._silent_s[sender] = 0
             reports = reader.feed(data)
@@ -115,10 +116,14 @@ class WorkerPool(abc.ABC):
         return [self._lose(sender, self._ending(sender))]
 
     def _note_silence(self, sender: int, seconds: float) -> None:
-        """A sender that is starting, or making long prompts, is silent too, but it runs."""
+        """Adds to the time for which a sender has been silent, unless its process is running.
+
+        A sender that is starting, or building long prompts, is silent but not frozen.
+        """
         before = self._silent_s[sender]
         self._silent_s[sender] += seconds
-        # Its effort is read every two seconds of silence, so never while its heart beats.
+        # The process is checked after every two seconds of silence, so never while heartbeats
+        # arrive.
         if before < self.patience_s and before // 2 < (before + seconds) // 2:
             effort = self._effort(sender)
             if effort != self._efforts.get(sender):
@@ -145,19 +150,19 @@ class WorkerPool(abc.ABC):
 
     @abc.abstractmethod
     def _effort(self, sender: int) -> float | None:
-        """A figure that changes whenever its process has run."""
+        """A number that changes whenever the sender's process has run."""
 
     @abc.abstractmethod
     def _end(self, sender: int) -> None: ...
 
 
 class LocalWorkerPool(WorkerPool):
-    """They start at once, and load their code while the run gets ready."""
+    """Senders on this machine. They start at once, and import their code while the run prepares."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
         self._processes = []
-        # Each sender takes a socket and a pipe here.
+        # Each sender needs a socket and a pipe in this process.
         raise_open_file_limit(2 * size + _OTHER_FILES)
         try:
             for _ in range(size):
@@ -187,7 +192,7 @@ class LocalWorkerPool(WorkerPool):
         while self._processes:
             process = self._processes.pop()
             process.kill()
-            # One that is stuck in the kernel dies only when it comes out.
+            # A process that is stuck in the kernel dies only when it returns from there.
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.communicate(timeout=_EXIT_PATIENCE_S)
         super().close()

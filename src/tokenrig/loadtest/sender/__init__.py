@@ -1,1 +1,1 @@
-"""Runs in the sender processes: puts load on the server, and stamps what comes back."""
+"""The code of the sender processes, which send the load and timestamp the replies."""

@@ -1,4 +1,8 @@
-"""The sender: writes prepared bytes, and stamps each read. It never looks inside a chunk."""
+"""An HTTP connection that writes prepared bytes and timestamps each read.
+
+Chunks are not parsed here. This also limits the open files and the memory that one sender's
+connections use together.
+"""
 
 import asyncio
 import re
@@ -20,13 +24,14 @@ from tokenrig.loadtest.sender.kernel_timestamps import TimestampingReader
 _SPARE_FILES = 48
 
 MAX_REPLY_BYTES = 256 * 2**20
-# Of a reply that is cut off for its size. Whole, it would burden the recorder and the disk next.
+# How much is kept of a reply that is cut off for its size. Keeping all of it would overload the
+# recorder and the disk.
 _KEPT_BYTES = 2**20
 _STAMP_BYTES = 16
 # How long a stream may stay open after its last event.
 _LINGER_S = 1.0
 _LAST_EVENT = re.compile(rb'[\r\n]data: ?(\[DONE\]|\{\s*"type": ?"message_stop"\s*\})\s')
-# The last event of Responses repeats the whole reply, so its type is far from the end.
+# The last event of the Responses API repeats the whole reply, so its type is far from the end.
 _LAST_RESPONSE = re.compile(rb'"type": ?"response\.(completed|incomplete|failed)"')
 _LONGEST_EVENT_BYTES = 2**20
 _TAIL_BYTES = 1024
@@ -37,16 +42,16 @@ class Holder(Protocol):
     def held_bytes(self) -> int: ...
 
     def cut_off(self, fault: Fault) -> None:
-        """Ends its request, and gives back what it held."""
+        """Ends the connection's request, and frees the memory that it held."""
 
 
 class Resources:
     def __init__(self, reply_bytes: int = sys.maxsize) -> None:
         self.file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self.reply_bytes = reply_bytes
-        # Each connection adds what it reads, and takes it off when its reply ends.
+        # Each connection adds the bytes that it reads, and subtracts them when its reply ends.
         self.held_bytes = 0
-        # Those that are open, or being opened.
+        # The connections that are open or being opened.
         self.connections: set[Holder] = set()
 
     @property
@@ -55,7 +60,7 @@ class Resources:
         return self.file_limit == resource.RLIM_INFINITY or len(self.connections) < most
 
     def make_room(self) -> None:
-        # Not at once, since the caller may be going through the connections that have data.
+        # This is deferred, since the caller may be iterating over the connections that have data.
         asyncio.get_running_loop().call_soon(self._cut_off_the_largest)
 
     def _cut_off_the_largest(self) -> None:
@@ -87,12 +92,13 @@ class _Response:
         self.headers: dict[bytes, bytes] = {}
         self.body = bytearray()
         self.stamps = array("q")
-        # Of all that was read, with its stamps.
+        # The bytes read so far, plus those of their timestamps.
         self.size = 0
-        # Whether the last look found the stream's last event, and whether HTTP has ended it.
+        # Whether the last check found the stream's final event, and whether the HTTP message ended.
         self.done = self.complete = False
         self.keep_alive = False
-        # The one callback that runs for every chunk never enters Python.
+        # This is the only callback that runs for every chunk, so it is a C method and not Python
+        # code.
         self.on_body = self.body.extend
         self.parser = httptools.HttpResponseParser(self)
 
@@ -136,7 +142,7 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, timeouts: Timeouts, resources: Resources | None = None) -> None:
         self.is_open = False
-        # Set by whoever opened it, and reported with its first request.
+        # Set by the code that opened the connection, and reported with its first request.
         self.connect_ns: int | None = None
         self._timeouts = timeouts
         self._resources = resources or Resources()
@@ -149,7 +155,7 @@ class Connection(asyncio.Protocol):
         self._stamper = stamper
 
     def send(self, request: bytes) -> asyncio.Future[None]:
-        """The future is done when the exchange has ended, well or badly."""
+        """The returned future is done when the exchange has ended, whether or not it succeeded."""
         self._done: asyncio.Future[None] = self._loop.create_future()
         self._response = _Response()
         self._watch(min(self._timeouts.total_s, self._timeouts.idle_s))
@@ -160,7 +166,7 @@ class Connection(asyncio.Protocol):
         return self._done
 
     def take_exchange(self) -> Exchange:
-        """Once for each `send`. A request still in flight is cancelled."""
+        """Call this once for each `send`. A request that is still in flight is cancelled."""
         if self._response is not None:
             self.close()
         exchange = self._exchange
@@ -197,11 +203,12 @@ class Connection(asyncio.Protocol):
     def receive(self, data: bytes, now: int) -> None:
         response = self._response
         if response is None:
-            # Such as a 408 before an idle connection is dropped.
+            # Data came with no request in flight, such as a 408 before an idle connection is
+            # dropped.
             self.close()
             return
         if now < response.heard:
-            # By a clock that was set, or a packet that overtook another.
+            # Time went backwards, because the clock was set or a packet overtook another.
             now = monotonic_ns()
         response.heard, fault = now, None
         try:
@@ -233,7 +240,7 @@ class Connection(asyncio.Protocol):
         self._end(monotonic_ns(), fault)
 
     def _watch(self, wait_s: float) -> None:
-        # A timer that looks now and then costs far less than one that is reset at each read.
+        # A periodic check costs far less than a timer that is reset at each read.
         self._timer = self._loop.call_later(min(max(wait_s, 0.001), _LINGER_S), self._check)
 
     def _check(self) -> None:

@@ -1,4 +1,4 @@
-"""Opens connections, and decides which may carry another request."""
+"""Opens connections, directly or through a proxy's tunnel, and pools those that can be reused."""
 
 import asyncio
 import errno
@@ -22,7 +22,8 @@ _LONGEST_ANSWER = 2**16
 _STATUS = re.compile(rb"HTTP/1\.[01] (\d{3})")
 
 _CONNECT_S = 20.0
-# Opening more at once would overflow a listen queue, and time our own queue as the server's.
+# Opening more at once would overflow the server's listen queue, and the delay that we caused would
+# be measured as the server's.
 _MAX_CONCURRENT_CONNECTS = 32
 _KEEP_ALIVE_CHECK_S = 0.025
 _OUR_OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
@@ -80,7 +81,7 @@ class Dialer:
     """
 
     def __init__(self, route: Route, timeouts: Timeouts, reply_bytes: int = sys.maxsize) -> None:
-        """`reply_bytes` is for all its connections' replies in flight together."""
+        """`reply_bytes` limits the total size of the replies in flight on all its connections."""
         self._resources = Resources(reply_bytes)
         self._route = route
         self._address = route.address
@@ -89,7 +90,7 @@ class Dialer:
         self._timeouts = timeouts
         self._connect_timeout_s = min(_CONNECT_S, timeouts.total_s)
         self._tls = route.tls_context()
-        # TLS is read by the event loop, which has only the time of the read to give.
+        # TLS connections are read by the event loop, which can't give the kernel's timestamps.
         self._timestamping = (
             TimestampingReader() if sys.platform == "linux" and not self._tls else None
         )
@@ -129,7 +130,7 @@ class Dialer:
         return connection
 
     async def open_ahead(self, count: int, opened: MutableSequence[Connection]) -> None:
-        """Adds to `opened`, and gives up at the first failure, which a request will then meet."""
+        """Adds connections to `opened`, up to the first failure, which a request will report."""
         places = iter(range(count))
 
         async def fill() -> None:
@@ -141,12 +142,13 @@ class Dialer:
         await asyncio.gather(*(fill() for _ in range(_MAX_CONCURRENT_CONNECTS)))
 
     def keep(self, connection: Connection, exchange: Exchange) -> bool:
-        """Whether the caller may use the connection again. If not, it is no longer the caller's."""
+        """Whether the caller may reuse the connection. If not, the caller must leave it alone."""
         if self._keeps_alive or not exchange.accepted or not connection.is_open:
             return connection.is_open
         if self._keeps_alive is None and self._watched is None:
             self._watched = connection
-            # In two halves: after a blocked loop, a timer fires before a waiting close is read.
+            # The wait has two steps. After the loop was blocked, a single timer would fire before a
+            # pending close had been read.
             later = asyncio.get_running_loop().call_later
             later(
                 _KEEP_ALIVE_CHECK_S, later, _KEEP_ALIVE_CHECK_S, self._note_keep_alive, connection
@@ -207,7 +209,10 @@ class Pool:
         self._opening: set[asyncio.Task[None]] = set()
 
     async def fill(self, count: int, *, keep_up: bool) -> None:
-        """With `keep_up`, those that are taken are replaced, so that no request waits for one."""
+        """Opens connections in advance.
+
+        With `keep_up`, those that are taken are replaced, so that no request waits for one.
+        """
         self._spare = count if keep_up else 0
         await self._dialer.open_ahead(count, self._fresh)
 
@@ -230,8 +235,9 @@ class Pool:
             connection.close()
 
     def _take_idle(self) -> Connection | None:
-        # The last used is the least likely to be closed for idleness as we write. Fresh ones go
-        # in the order of opening, which is how a server with few threads takes them up.
+        # The most recently used connection is the least likely to be closed as idle while we write.
+        # Unused ones are taken oldest first, which is the order in which a server with few threads
+        # serves them.
         while self._used or self._fresh:
             connection = self._used.pop() if self._used else self._fresh.popleft()
             if connection.is_open:

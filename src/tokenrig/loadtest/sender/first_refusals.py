@@ -1,4 +1,4 @@
-"""A run's first requests, whose refusal may show that the server wants another spelling."""
+"""Watches a run's first requests for refusals that a change to their form could fix."""
 
 import asyncio
 import contextlib
@@ -15,14 +15,14 @@ from tokenrig.protocol.upstream.failures import TOO_LONG, quotes_request, read_e
 from tokenrig.protocol.upstream.refusal_fixes import LIMIT_OUT_OF_RANGE
 
 _SHORT_REPLY_BYTES = 2**14
-# With fewer refusals the fault may lie in single requests, so their users go on to the next.
+# With fewer refusals than this, individual requests may be at fault, so users keep sending.
 _ENOUGH_REFUSALS = 3
-# A request that is answered this much later than a refused one is being worked on.
+# A request that is still unanswered this long after a refusal is assumed to have been accepted.
 _LONGEST_HOLD = 10 * SECOND
 
 
 def spelling_refusal(exchange: Exchange, reply: Reply, secrets: Secrets) -> TokenrigError | None:
-    """The server's refusal, if the same request in other words might be accepted."""
+    """The server's refusal, if the same request in another form might be accepted."""
     if reply.failure is None or reply.times:
         return None
     if exchange.status in (400, 422):
@@ -43,10 +43,10 @@ def _error_event(body: bytes) -> bytes:
 
 
 class FirstRequests:
-    """Keeps refused requests out of the record until it is known whether the stage starts again.
+    """Holds back refused requests from the spool until it is known whether the stage restarts.
 
-    Refusals come faster than answers, so it waits for the requests that were sent beside the first
-    refused ones. If all were refused it says so, and the run decides for all of its senders.
+    Refusals come faster than answers, so it waits for the requests that were sent along with the
+    first refused ones. If all were refused it reports that, and the run decides for all senders.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class FirstRequests:
         self._released = asyncio.Event()
 
     async def pause(self, *, scheduled: bool) -> None:
-        """Before a request. It waits while the run may be about to start the stage again.
+        """Called before each request. It waits while the run may be about to restart the stage.
 
         An open loop keeps to its schedule for as long as the stage may still go on.
         """
@@ -78,7 +78,7 @@ class FirstRequests:
             self._awaited.add(number)
 
     def ended(self, sent: Sent) -> bool:
-        """Says whether it was refused for what may be its spelling."""
+        """Takes a finished request, and returns whether it may have been refused for its form."""
         if not self._active:
             self._keep(sent)
             return False
@@ -96,7 +96,7 @@ class FirstRequests:
         return failure is not None
 
     def settle(self) -> None:
-        """Goes by what has been seen so far, since the next request may be long in coming."""
+        """Decides from the requests seen so far, since the next may not come for a long time."""
         if self._told or not self._held:
             return
         if not self._refusals or monotonic_ns() - self._held[0].exchange.ended > _LONGEST_HOLD:
@@ -106,13 +106,13 @@ class FirstRequests:
             self._tell(Refused(self._refusals[0]))
 
     async def finish(self) -> None:
-        """After the last request. It waits for the run's decision, if that is still to come."""
+        """Called after the last request, to wait for the run's decision if one is pending."""
         self.settle()
         if self._told:
             await self._released.wait()
 
     def release(self) -> None:
-        """The stage goes on, and what has been held is part of it."""
+        """Lets the stage go on, and records the requests that were held back."""
         if not self._active or self._discarded:
             return
         self._active = False

@@ -1,7 +1,7 @@
-"""Reads connections with the time at which the kernel received their bytes. Linux has that.
+"""Reads connections along with the time at which the kernel received their bytes (Linux only).
 
-A stamp then stays true while the sender is busy with other streams, and it may read them in
-batches. It can't separate chunks that wait to be read together: they get the time of the last.
+These timestamps stay accurate while the sender is busy with other streams, so it can read in
+batches. Chunks of one stream that are read together all get the time of the last.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ from typing import Any, Protocol
 
 from tokenrig.loadtest.exchange import MS, SECOND
 
-# Python has no name for it.
+# Python's socket module does not define this option.
 _SO_TIMESTAMPNS = 35
 _TIME = struct.Struct("ll")
 _ROOM_FOR_TIME = 64
@@ -32,9 +32,10 @@ class Receiver(Protocol):
 
 
 def is_worth_resting(reads_per_s: float, streams: int, requests_per_s: float) -> bool:
-    """Waking for each chunk costs as much as reading it, so a busy sender rests between reads.
+    """Whether to read in batches with a short sleep between them.
 
-    It doesn't if that would merge a stream's chunks, or add much to the time of a request.
+    Waking for each chunk costs as much as reading it, so a busy sender sleeps. It doesn't if that
+    would merge a stream's chunks, or add much to a request's time.
     """
     busy = reads_per_s >= 5000
     return busy and reads_per_s <= 200 * streams and requests_per_s <= 5 * streams
@@ -53,7 +54,10 @@ class TimestampingReader:
         self._loop.add_reader(self._epoll.fileno(), self._read)
 
     def take_over(self, transport: asyncio.Transport, receiver: Receiver) -> Callable[[], None]:
-        """The transport still writes, and owns the socket. Call what is returned as it closes."""
+        """Takes over reading. The transport still writes, and still owns the socket.
+
+        Call the returned function when the transport closes.
+        """
         number = transport.get_extra_info("socket").fileno()
         borrowed = _Borrowed(fileno=number)
         with contextlib.suppress(OSError):
@@ -63,7 +67,8 @@ class TimestampingReader:
         reader = self._readers[number] = borrowed.recvmsg, receiver
 
         def give_up() -> None:
-            # A transport that failed to write has closed its socket, whose number is free again.
+            # A transport that failed to write has closed its socket, so another connection may have
+            # the same descriptor by now.
             if self._readers.get(number) is reader:
                 del self._readers[number]
                 with contextlib.suppress(OSError):
@@ -80,9 +85,9 @@ class TimestampingReader:
 
     def _read(self) -> None:
         readers, unpack = self._readers, _TIME.unpack
-        # All that are ready, so that the loop's lag is also how long a chunk may have waited.
+        # Read every ready socket, so that the loop's lag also bounds how long a chunk waited.
         ready = self._epoll.poll(0, len(readers) + 1)
-        # The kernel stamps by the wall clock, which may be set at any time.
+        # The kernel's timestamps use the wall clock, which may be set at any time.
         wall_ahead = time_ns() - (began := monotonic_ns())
         second, its_start = None, 0
         for number, _ in ready:

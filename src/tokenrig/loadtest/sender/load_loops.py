@@ -1,4 +1,8 @@
-"""When requests are sent: by a fixed number of users, or on a schedule of arrivals."""
+"""Decides when requests are sent, and builds the load of each stage.
+
+A closed loop has a fixed number of users, who each wait for a reply before sending again. An open
+loop follows a schedule of arrivals, which comes from a rate or from a trace.
+"""
 
 import asyncio
 import contextlib
@@ -22,14 +26,15 @@ from tokenrig.loadtest.workload.conversation import Conversation, Script, Supply
 from tokenrig.loadtest.workload.dataset_cache import DatasetCache
 from tokenrig.loadtest.workload.synthetic import SyntheticPrompts
 
-# How many requests to make ahead for each user.
+# How many requests to build in advance for each user.
 _AHEAD_PER_USER = 4
 
 _AHEAD = 2048
-# Connections are kept ready for as many requests as come in about the time of opening one.
+# Spare connections are kept for as many requests as arrive in this time, which is about how long
+# opening one takes.
 _OPENING_S = 0.1
 _MOST_SPARE = 512
-# When late, it lets replies be read after starting this many.
+# A loop that is behind schedule yields after starting this many requests, so that replies are read.
 _AT_ONCE = 64
 _LONG_BYTES = 2**13
 # A tester that has fallen behind gives up this long after the level should have ended.
@@ -37,7 +42,7 @@ _GRACE = SECOND
 
 
 class Length(NamedTuple):
-    """One sender's. With none set, it goes on for as long as it has something to send."""
+    """One sender's share of a stage's length. With no limit, it goes on until nothing is left."""
 
     requests: int | None = None
     requests_per_user: int | None = None
@@ -112,11 +117,11 @@ class ClosedLoop:
                 until = exchange.ended + round(asked_s * SECOND)
                 sender.paused_until = max(sender.paused_until, until)
             pause_s = max(asked_s, self._thinking.seconds())
-            # Its body is large, and the next reply may be long in coming.
+            # Free the large body now, since the next reply may take a long time.
             del exchange
 
     async def _wait(self, seconds: float) -> bool:
-        """Whether there may be more to send afterwards. Nobody waits past the level's end."""
+        """Pauses a user, and returns whether it may send again. No wait outlasts the level."""
         if monotonic() + seconds >= self._deadline:
             return False
         with contextlib.suppress(TimeoutError):
@@ -153,7 +158,7 @@ class OpenLoop:
                 talk, due = self._supply.take(), start + round(time_s * SECOND)
                 if place % _AT_ONCE == 0:
                     await asyncio.sleep(0)
-                # In steps, so that a run with no tokens left doesn't wait out a long gap.
+                # Sleep in steps, so that a run with no tokens left doesn't wait out a long gap.
                 while _has_tokens(sender) and (now := monotonic_ns()) < due:
                     await sleep_until(min(due, now + SECOND))
                 if not _has_tokens(sender) or monotonic_ns() > deadline + _GRACE:
@@ -161,7 +166,7 @@ class OpenLoop:
                 turns = int(min(talk.turns, self._left))
                 self._left -= turns
                 users.create_task(self._user(sender, talk, turns, due, deadline))
-                # A long one goes before the next is made, which may take a while too.
+                # Let a long request be sent before the next is built, which may take a while too.
                 if len(talk.body) > _LONG_BYTES:
                     await asyncio.sleep(0)
 
@@ -183,9 +188,9 @@ def _has_tokens(sender: Sender) -> bool:
 def arrivals(
     rate: float, arrival: Arrival, burstiness: float | None, ramp_s: float | None, seed: str
 ) -> Iterator[float]:
-    """The first is at once. In a ramp, the rate rises evenly from nothing."""
+    """Yields arrival times in seconds, from 0. In a ramp, the rate rises linearly from zero."""
     if arrival == "constant":
-        # Adding up gaps would gather rounding, and put one request too many into a duration.
+        # Summing gaps would accumulate rounding errors, and fit one request too many into a level.
         times = (place / rate for place in count())
     else:
         chance, shape = random.Random(seed), burstiness or 1
@@ -203,7 +208,8 @@ def make_load(
     setup: Setup, stage: Prepare, open_dataset_cache: Callable[[], DatasetCache]
 ) -> ClosedLoop | OpenLoop:
     settings, share = msgspec.json.decode(stage.settings, type=Settings), stage.share
-    # A trace's own prompts would warm the cache for its replay.
+    # A warm-up doesn't replay the trace, whose prompts would then be cached before they are
+    # measured.
     replay = settings.trace is not None and not stage.warmup
     dataset_cache = open_dataset_cache() if replay or settings.dataset else None
     synthetic = SyntheticPrompts(setup.words, settings.seed, stage.most_levels)
@@ -226,5 +232,6 @@ def make_load(
         times = (time / (settings.trace_speed or 1) for time in dataset_cache.times_s)
     else:
         return ClosedLoop(share, length, supply, thinking, ramp_s, settings.timeout_s)
-    # Every sender works out the whole schedule, so that together they keep its shape.
+    # Every sender computes the whole schedule and takes its share, so that the combined arrivals
+    # have the right distribution.
     return OpenLoop(islice(times, share.sender, None, share.senders), length, supply, thinking)

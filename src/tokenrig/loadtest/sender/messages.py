@@ -1,4 +1,4 @@
-"""What a run and its senders say to each other."""
+"""The messages between a run and its senders: orders go to a sender, and reports come back."""
 
 from collections.abc import Iterator
 from itertools import count
@@ -45,15 +45,16 @@ class Setup(_Message, frozen=True):
     post_head: bytes
     secrets: Secrets
     timeouts_s: tuple[float, float]
-    # The run's. A sender on a cluster has none: it is sent the deck, and ships its requests.
+    # The run's folder. A sender on a cluster has none: it is sent the dataset cache, and sends its
+    # requests back.
     folder: bytes | None
     words: list[str]
-    # When the run began, on its own monotonic clock. A sender only hands it back.
+    # When the run began, on the run's monotonic clock. A sender only copies it into its records.
     origin: int
     echo: bool
     endpoint: Endpoint = "chat"
     open_files: int = 0
-    # They share its memory.
+    # These senders share the machine's memory.
     senders_on_machine: int = 1
 
     def for_sender(self, sender: int) -> "Setup":
@@ -90,18 +91,18 @@ class Prepare(_Message, frozen=True):
     level: int
     warmup: bool
     share: Share
-    # Where the made-up prompts and a dataset's rows take up from earlier stages.
+    # Where to continue in the synthetic prompts and in the dataset's rows, after earlier stages.
     first_place: int
     first_row: int
     tokens_left: int | None
     # Whether the server has accepted a request of this run.
     trusted: bool
-    # How many levels the run may have. Each takes its made-up prompts from a series of its own.
+    # How many levels the run may have. Each level has its own series of synthetic prompts.
     most_levels: int = 1
     tell_pending: bool = False
-    # Without one, requests are spelt by what is known of the provider beforehand.
+    # If None, requests follow what is known of the provider in advance.
     quirks: ProviderQuirks | None = None
-    # Whether the stage starts again in another spelling if its first requests are refused.
+    # Whether the stage restarts with changed requests if its first ones are refused.
     may_restart: bool = False
 
 
@@ -155,7 +156,7 @@ class Pending(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     number: int
     age_ms: float
-    # Whether it still waits for its first token.
+    # Whether the request is still waiting for its first token.
     silent: bool
 
 

@@ -1,4 +1,8 @@
-"""A sender process: it carries out the run's orders, and does nothing else."""
+"""The main loop of a sender process, which carries out the run's orders.
+
+It also writes finished requests to the spool a few at a time, sends reports to the run, and
+measures its own event loop's lag and CPU use.
+"""
 
 import asyncio
 import contextlib
@@ -31,24 +35,27 @@ from tokenrig.process.channel import Channel, FrameReader, frame
 from tokenrig.protocol.secrets import Secrets
 
 _PAUSE_S = 0.002
-# Each time, it writes this many, or this part of those that wait.
+# After each pause, the outbox writes `_FEWEST` requests or 1/`_SHARE` of those waiting, whichever
+# is more.
 _FEWEST = 4
 _SHARE = 64
-# The most that a kill may lose, besides the requests in flight.
+# A request waits at most this long to be written. That bounds what is lost if the process is
+# killed, besides the requests in flight.
 _LONGEST_WAIT = SECOND // 2
 
-# Every write costs the node a call through Ray, so requests are gathered for a moment.
+# On a cluster, every write costs a call through Ray, so requests are batched for this long.
 _GATHER_S = 0.05
 MAX_BACKLOG_BYTES = 2**28
 
-# A tick takes a core from the server under test for a moment, so they are few.
+# The interval for measuring lag. It is long because each tick briefly takes a core from the server
+# under test.
 _TICK = 20 * MS
 _SHORTEST_CPU_SAMPLE_S = 0.5
 _MOST_UNCOLLECTED = 200_000
 
 _PULSE_S = 0.5
 _HEARTBEAT_S = 1
-# Of the machine's memory, for the replies in flight in all of its senders.
+# The share of the machine's memory that all of its senders may use for replies in flight.
 _MEMORY_SHARE = 1 / 4
 
 
@@ -63,7 +70,7 @@ class Outbox:
         self._filled.set()
 
     async def keep_writing(self) -> None:
-        """Ends only with the spool's error."""
+        """Runs until it is cancelled, or until writing to the spool fails."""
         waiting = self._waiting
         while await self._filled.wait():
             await asyncio.sleep(_PAUSE_S)
@@ -76,7 +83,11 @@ class Outbox:
                 self._filled.clear()
 
     def flush(self) -> None:
-        """After an error the spool starts a new file, so it goes on while that gets anywhere."""
+        """Writes all that is waiting, and then raises any error.
+
+        The spool starts a new file after an error, so this retries for as long as it makes
+        progress.
+        """
         failure, left = None, None
         while self._waiting:
             try:
@@ -96,7 +107,7 @@ class Outbox:
 
 
 class Uplink:
-    """Writes are buffered, so that a run which is held up doesn't hold up the sender."""
+    """Sends reports to the run. Writes are buffered, so a stalled run doesn't block the sender."""
 
     def __init__(self, outgoing: asyncio.StreamWriter) -> None:
         self._outgoing = outgoing
@@ -112,7 +123,7 @@ class Uplink:
         self._gathered.append(frame(messages.Shipped(sent)))
 
     def tell(self, report: messages.Report) -> None:
-        """It arrives after every request that was added before it."""
+        """Sends a report, which arrives after every request that was added before it."""
         self._gathered.append(frame(report))
         self._flush()
 
@@ -123,10 +134,13 @@ class Uplink:
 
 
 class Vitals:
-    """Use it around the sending. The garbage collector, whose pauses would be timed, is off."""
+    """A context manager that measures the event loop's lag and CPU use while load is sent.
+
+    It turns off the garbage collector, whose pauses would distort the measured times.
+    """
 
     def __init__(self) -> None:
-        # How late the loop was for each tick: what a chunk that came then would have waited.
+        # How late the loop was for each tick. A chunk arriving then would have waited as long.
         self.lags_ms = array("d")
         self.cpu_share: float | None = None
 
@@ -148,14 +162,14 @@ class Vitals:
 
     def _tick(self) -> None:
         now = self._note_lag()
-        # Failed connections leave cycles behind, which a long level must not gather for ever.
+        # Failed connections leave reference cycles, which must not pile up during a long level.
         if gc.get_count()[0] > _MOST_UNCOLLECTED:
             gc.collect(0)
         self._timer = self._loop.call_later(max(self._due - now, MS) / SECOND, self._tick)
 
     def _note_lag(self) -> int:
         now = time.monotonic_ns()
-        # A long stall counts once for each tick that it swallowed. Timers may be 1 ms early.
+        # A long stall counts once for each tick that it delayed. Timers may fire 1 ms early.
         while self._due <= now + MS:
             self.lags_ms.append(max(0, now - self._due) / MS)
             self._due += _TICK
@@ -169,7 +183,7 @@ _OVERLOADED = (
 
 
 def run(channel: Channel) -> None:
-    # What has been imported is never garbage, and collections needn't look through it.
+    # Imported objects never become garbage, so collections needn't scan them.
     gc.freeze()
     uvloop.run(_obey(channel))
 

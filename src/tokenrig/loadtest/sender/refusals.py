@@ -11,7 +11,8 @@ from tokenrig.loadtest.rows import Endpoint
 from tokenrig.loadtest.sender.messages import Accepted, Doubt
 from tokenrig.protocol.retry_after import parse_retry_after
 
-# Without a pause, a timed level would spin on a server that has gone, or that names no wait.
+# Without a pause, a timed level would spin if the server is down, or sends a 429 with no
+# Retry-After.
 _USUAL_PAUSE_S = 0.1
 _NOT_NOW = (408, 409, 425, 429)
 _BAD_REQUEST = (400, 413, 422)
@@ -19,7 +20,7 @@ _BAD_REQUEST = (400, 413, 422)
 # one, three or twenty-five failures, by their kind.
 _PROOF, _MAY_BE_ONE_REQUEST, _MAY_BE_OVERLOAD = 75, 25, 3
 _NO_CONNECTION = ("connect", "tls", "proxy")
-# Errors that no retry mends, which some servers send with status 200 or 500.
+# Errors that no retry fixes, which some servers send with status 200 or 500.
 _LASTING_ERROR = re.compile(
     r"model.{0,200}(not found|not exist)|(unknown|invalid|no such) model|api.key|unauthori", re.I
 )
@@ -37,11 +38,11 @@ def pause_after(exchange: Exchange) -> float:
 
 
 class RefusalCheck:
-    """Tells a wrong URL, key or model from an overloaded server.
+    """Distinguishes a wrong URL, key or model from an overloaded server.
 
     It sends a `Doubt` if requests are refused for a lasting reason before any was accepted.
-    Refusals come faster than answers, so it first waits for the requests still under way. The
-    runner decides whether to stop, since another sender may have been accepted.
+    Refusals come faster than answers, so it first waits for the requests still in flight. The
+    runner decides whether to stop, since another sender's request may have been accepted.
     """
 
     def __init__(
@@ -57,7 +58,7 @@ class RefusalCheck:
         self._cleared = asyncio.Event()
 
     async def hold(self) -> None:
-        """Waits while the run is in doubt, which is for ever if no request is ever accepted."""
+        """After a lasting refusal, waits until some request is accepted, which may never happen."""
         if self._suspect is not None:
             await self._cleared.wait()
 
@@ -66,7 +67,8 @@ class RefusalCheck:
         self._cleared.set()
 
     def began(self, number: int) -> None:
-        # An open loop goes on sending, and the verdict can't wait for that.
+        # An open loop keeps sending, so requests that begin after the suspect failure aren't
+        # awaited.
         if not self._passed and self._suspect is None:
             self._awaited.add(number)
 
@@ -100,7 +102,7 @@ def _weight(failure: Failed, status: int | None) -> int:
 
 
 def _disguised_refusal(exchange: Exchange, endpoint: Endpoint) -> Failed | None:
-    """A short answer under status 200 that is no reply at all, or says that none will come."""
+    """Detects a short reply with status 200 that is empty or holds a lasting error."""
     if exchange.fault or len(exchange.body) > _SHORT_REPLY_BYTES:
         return None
     reply = Reply(exchange, "embeddings" if b'"embedding"' in exchange.body else endpoint)

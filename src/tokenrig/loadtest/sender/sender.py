@@ -1,4 +1,7 @@
-"""Sends one request on whatever connection is free. When to send is the caller's business."""
+"""Sends one request on any free connection. The caller decides when.
+
+This also reports the requests in flight, and echoes one reply at a time for live display.
+"""
 
 import asyncio
 import re
@@ -14,22 +17,23 @@ from tokenrig.loadtest.sender.refusals import RefusalCheck
 from tokenrig.loadtest.sender.token_budget import TokenBudget
 from tokenrig.loadtest.workload.conversation import Conversation
 
-# Headers, comments and a chunk with only a role come at once, even to a request that is queued.
+# Matches the first real token. Headers, comments and a chunk with only a role don't count, since
+# even a queued request gets them at once.
 _TOKEN = re.compile(
     rb'"(?:content|text|thinking|reasoning\w*)"\s*:\s*(?:"[^"]|\[\s*[^\]\s])'
     rb'|"tool_calls"\s*:\s*\[|"type"\s*:\s*"tool_use"'
 )
-# A response opens by repeating the request's tools and instructions, twice.
+# A stream of the Responses API opens by repeating the request's tools and instructions, twice.
 _TOKEN_OF_RESPONSE = re.compile(rb'"delta"\s*:\s*"[^"]|"call_id"\s*:\s*"')
 _LONGEST_OPENING_BYTES = 2**16
 _LONGEST_SILENCE_BYTES = 2048
 
-# Looking now and then leaves the reads themselves as they are.
+# The echoed reply is polled at this interval, so that echoing adds no work to each read.
 _LOOK_S = 0.04
 
 
 def pending(in_flight: dict[int, tuple[int, Connection]]) -> list[Pending]:
-    """Takes each request's start and connection, by its number."""
+    """`in_flight` maps each request's number to its start time and its connection."""
     now = monotonic_ns()
     return [
         Pending(number, (now - start) / MS, _is_silent(connection))
@@ -71,7 +75,7 @@ class Echoer:
 
 
 class Sender:
-    """Every request that is written reaches its opening, even if its task is cancelled."""
+    """Every request that is written is passed to `opening`, even if its task is cancelled."""
 
     def __init__(
         self,
@@ -96,7 +100,7 @@ class Sender:
         return Pulse(self.started, len(self._in_flight), waiting)
 
     async def send(self, talk: Conversation, user: int, due: int | None = None) -> Exchange | None:
-        """None if there are no tokens left for it. In open loop, it has the time when it is due."""
+        """Returns None if the token budget is used up. `due` is an open loop's scheduled time."""
         await self.opening.pause(scheduled=due is not None)
         body, budget, asked = talk.body, self.budget, monotonic_ns()
         charged = budget.charge(body, talk.max_tokens) if budget else 0
@@ -121,7 +125,7 @@ class Sender:
         if isinstance(connection, Fault):
             now = monotonic_ns()
             return record(Exchange(now, now, fault=connection))
-        # An open loop's users come and go, so whichever reply begins next is shown.
+        # An open loop has no lasting users, so whichever reply begins next is echoed.
         echoer = self._echoer if user == 0 or due is not None else None
         self._in_flight[number] = due or monotonic_ns(), connection
         try:

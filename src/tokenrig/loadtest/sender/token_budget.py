@@ -5,9 +5,10 @@ import re
 
 from tokenrig.loadtest.exchange import Exchange
 
-# Until the server has counted a prompt. English takes over 4 bytes a token, and Chinese 3.
+# The estimate until the server has counted a prompt. English takes over 4 bytes a token, and
+# Chinese 3.
 _TOKENS_A_BYTE = 1 / 3
-# Usage comes last. Parsing the whole reply would hold the sender up.
+# Usage comes last, so only the end is searched. Parsing the whole reply would delay the sender.
 _TAIL_BYTES = 4096
 _COUNT = re.compile(rb'"(prompt|completion|total)_tokens"\s*:\s*(\d{1,15})')
 
@@ -16,7 +17,7 @@ _FINAL = re.compile(rb'"stop_reason"\s*:\s*"|"total_tokens"')
 
 
 class TokenBudget:
-    """A request is charged the most that it may cost, and is put right by the server's count."""
+    """Charges each request the most that it may cost, then corrects that by the server's count."""
 
     def __init__(self, tokens: int) -> None:
         self.spent = 0
@@ -25,7 +26,7 @@ class TokenBudget:
         self._densest: float | None = None
 
     def charge(self, body: bytes, max_tokens: int | None) -> int | None:
-        """None if the request doesn't fit."""
+        """Returns the tokens charged, or None if the request doesn't fit in the budget."""
         cost = math.ceil(len(body) * (self._densest or _TOKENS_A_BYTE)) + (max_tokens or 0)
         if self.spent + cost > self._tokens:
             self.ran_out = True
@@ -36,7 +37,7 @@ class TokenBudget:
     def settle(
         self, charged: int, body: bytes, exchange: Exchange, *, refused: bool = False
     ) -> None:
-        """`refused` tells of a refusal that came under status 200."""
+        """Corrects a charge. Set `refused` for a refusal that came with status 200."""
         never_written = exchange.started == exchange.ended
         if refused or never_written or (exchange.status or 0) >= 300:
             self.spent -= charged
@@ -47,12 +48,16 @@ class TokenBudget:
         if prompt := counts.get(b"prompt"):
             self._densest = max(self._densest or 0, prompt / len(body))
             used = max(prompt + counts.get(b"completion", 0), counts.get(b"total", 0))
-            # A reply that was cut may have gone on past its last count.
+            # The server may have generated more after a cut-off reply's last count, so nothing is
+            # refunded.
             self.spent += max(used - charged, 0) if exchange.fault else used - charged
 
 
 def _in_other_words(body: bytes) -> dict[bytes, int]:
-    """Of Responses and Messages. The latter may count the prompt only in its first event."""
+    """Reads the token usage of the Responses and Messages APIs.
+
+    The Messages API may count the prompt only in its first event.
+    """
     tail = body[-_TAIL_BYTES:]
     if not _FINAL.search(tail):
         return {}

@@ -1,1 +1,1 @@
-"""What is sent, and when."""
+"""What is sent: prompts, conversations and request bodies."""

@@ -1,4 +1,4 @@
-"""The JSON of a request. Only what was asked for is sent: strict servers refuse the rest."""
+"""Builds request bodies with only the fields asked for, since strict servers refuse others."""
 
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ def known_quirks(settings: Settings, address: ApiAddress) -> ProviderQuirks:
 
 
 class Draft(NamedTuple):
-    """A request before it is spelt for its server."""
+    """A request before it is adapted to its server's quirks."""
 
     # A provider's quirks may change these: our own additions, and what a dataset's row holds.
     negotiable: Fields
@@ -37,7 +37,7 @@ class Draft(NamedTuple):
 
 
 class Bodies:
-    """A row's own fields give way to options that were given, and those to `--extra`."""
+    """Options that were given override a row's own fields, and `--extra` overrides both."""
 
     def __init__(
         self, settings: Settings, address: ApiAddress, quirks: ProviderQuirks | None = None
@@ -70,7 +70,7 @@ class Bodies:
     def make(
         self, row: Row, turn: Turn, messages: list[dict[str, Any]]
     ) -> tuple[bytes, int | None]:
-        """Also gives the most output tokens that it asks for, in all its choices."""
+        """Returns the body, and the most output tokens that it asks for over all its choices."""
         draft = self.draft(row, turn, messages)
         fields = draft.joined(self.quirks.spell(self.route, draft.negotiable))
         limit = fields.get(self._limits[0]) or fields.get(self._limits[-1])
@@ -91,7 +91,8 @@ class Bodies:
         merged = _merged(own, self._fixed)
         fixed = {name: merged[name] for name in self._fixed}
         negotiable = {n: value for n, value in without(fixed, own).items() if value is not None}
-        # Some models need an effort beside tools, so the quirks must see whether there are either.
+        # Some models need a reasoning effort along with tools, so the quirks must see whether the
+        # fixed fields have either.
         if fixed.get("tools"):
             negotiable["tools"] = [{}]
         if "reasoning_effort" in fixed:

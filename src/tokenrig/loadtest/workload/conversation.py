@@ -1,4 +1,4 @@
-"""What the users of a stage say: each row as it is played, turn by turn."""
+"""Turns a stage's rows into conversations, and builds each one's requests turn by turn."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ class Script:
         self._prefix = synthetic.prefix(level, self._shared) if self._shared else None
 
     def row(self, index: int) -> Row:
-        """Every turn that it gives has its text."""
+        """Returns a row, with a prompt filled in for every turn that lacks one."""
         most = self._settings.turns
         if self._dataset_cache is None:
             row = Row((Turn(),) * (most or 1))
@@ -74,7 +74,7 @@ def _said(role: str, text: str) -> dict[str, Any]:
 
 
 class Conversation:
-    """`body` is always its next request."""
+    """A conversation in progress. `body` is always its next request."""
 
     def __init__(self, index: int, row: Row, bodies: Bodies) -> None:
         self.index = index
@@ -85,14 +85,14 @@ class Conversation:
             self._row, self._bodies, self._messages = row, bodies, row.turns[0].messages
 
     def go_on(self, exchange: Exchange) -> bool:
-        """Takes in the reply, unless it was the last, or is one that can't be answered."""
+        """Adds the reply and builds the next request. Returns False if the conversation is over."""
         if self.turn + 1 == self.turns:
             return False
         reply = Reply(exchange, self._bodies.endpoint)
         if reply.failure:
             return False
         reply = reply.choices()[0]
-        # Nobody is there to run a tool.
+        # The load tester can't run tools, so a tool call ends the conversation.
         if any(chunk.tool_calls for chunk in reply.chunks):
             return False
         self.turn += 1
@@ -104,7 +104,7 @@ class Conversation:
 
 
 class Supply:
-    """Those not made ahead are made when they are taken."""
+    """A queue of conversations. Those not prepared in advance are built when they are taken."""
 
     def __init__(self, script: Script, bodies: Bodies, indexes: Iterator[int]) -> None:
         self._coming = (Conversation(index, script.row(index), bodies) for index in indexes)

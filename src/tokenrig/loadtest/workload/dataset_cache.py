@@ -1,4 +1,4 @@
-"""A dataset or a trace, checked once and laid out on disk for the senders to draw from."""
+"""Writes a checked dataset or trace to disk once, in a form that senders can read by index."""
 
 import contextlib
 import hashlib
@@ -18,7 +18,8 @@ from tokenrig.protocol.secrets import in_fields
 _ROWS, _PLACES, _TIMES = "rows", "places", "times"
 _FILES = (_ROWS, _PLACES, _TIMES)
 _PIECE_BYTES = 2**16
-# Every request is searched for each. With more than this, they are ids and not keys.
+# Every request is searched for each secret. If rows hold more than this many, they are probably ids
+# and not API keys.
 _MOST_SECRETS = 64
 
 
@@ -26,17 +27,18 @@ class Contents(msgspec.Struct):
     rows: int = 0
     digest: str = ""
     longest_conversation: int = 0
-    # Turns in all; those with a limit of their own; and those that leave the prompt to the run.
+    # Counts of turns: all of them, those with their own output limit, those that leave the prompt
+    # to the run, and those with a length for a synthetic prompt.
     turns: int = 0
     with_limit: int = 0
     without_prompt: int = 0
     made_up: int = 0
-    # Keys among the rows' fields.
+    # API keys that were found among the rows' fields.
     secrets: set[str] = set()
 
 
 def write_dataset_cache(folder: Path, rows: Iterable[Row]) -> Contents:
-    """A trace's rows are put in the order of their times, which then start at zero."""
+    """Sorts a trace's rows by time, and shifts the times to start at zero."""
     contents, digest = Contents(), hashlib.sha256()
     ends, times = array("q", [0]), array("d")
     with (folder / _ROWS).open("wb") as file:
@@ -54,7 +56,7 @@ def write_dataset_cache(folder: Path, rows: Iterable[Row]) -> Contents:
 
 
 def pieces_of_dataset_cache(folder: Path) -> Iterator[tuple[str, bytes]]:
-    """For a `DatasetCacheCopy`. There are none if the run has no deck."""
+    """Yields the files in pieces for a `DatasetCacheCopy`, or nothing if the run has no dataset."""
     for name in _FILES if (folder / _ROWS).exists() else ():
         with (folder / name).open("rb") as file:
             while data := file.read(_PIECE_BYTES):
@@ -73,7 +75,7 @@ class DatasetCacheFolder:
 
 
 class DatasetCacheCopy:
-    """On another machine. Its files have no names, so they go with the process, however it ends."""
+    """A copy on another machine. Its files are unnamed, so they vanish however the process ends."""
 
     def __init__(self) -> None:
         self._files: dict[str, IO[bytes]] = {}
@@ -105,13 +107,16 @@ class DatasetCache:
         self._decode = msgspec.msgpack.Decoder(Row).decode
 
     def row(self, index: int) -> Row:
-        """After the last comes the first again."""
+        """The index wraps around after the last row."""
         place = 2 * (index % len(self.times_s))
         return self._decode(self._rows[self._places[place] : self._places[place + 1]])
 
 
 def _identity(row: Row) -> bytes:
-    """Stored runs are compared by their digests, so the usual size of a block is no part of one."""
+    """The bytes that a row adds to the digest.
+
+    The default block size is left out, so that digests stay comparable with those of stored runs.
+    """
     turns = [
         (turn.messages, turn.max_tokens, turn.input_tokens, turn.blocks)
         if turn.block_tokens == BLOCK_TOKENS

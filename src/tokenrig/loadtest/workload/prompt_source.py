@@ -23,7 +23,7 @@ class PromptSource:
     secrets: Secrets
     tokenizer: Tokenizer | None
     words: Sequence[str]
-    # In the dataset or the trace.
+    # The number of rows in the dataset or the trace.
     rows: int | None
     warnings: list[str]
 
@@ -79,7 +79,7 @@ def _read(path: Path, plan: Plan, folder: Path, warnings: list[str]) -> Contents
 
 
 def _unused(options: Options, contents: Contents, source: str) -> Iterator[str]:
-    """Refuses options that the file leaves no use for, and warns of those that it overrules."""
+    """Refuses options that have no effect with this file, and warns of those that it overrides."""
     prompts = options.given("prompt", "input_tokens", "prefix_tokens")
     if prompts and not contents.without_prompt:
         raise InvalidInput(f"Every row of {source} has its own prompt. Leave {prompts[0]} out.")

@@ -1,4 +1,4 @@
-"""Prompts that no cache has seen, of a known length."""
+"""Generates random prompts of a known length, which no prefix cache has seen."""
 
 import math
 import random
@@ -8,7 +8,7 @@ from itertools import count
 from tokenrig.loadtest.rows import BLOCK_TOKENS
 
 DEFAULT_INPUT_TOKENS = 128
-# Fewer words than this can't give every request an opening of its own.
+# With fewer words than this, requests can't all begin differently.
 MIN_OWN_TOKENS = 4
 
 _TEXT = """
@@ -67,9 +67,9 @@ WORDS = tuple(_TEXT.split())
 
 
 class SyntheticPrompts:
-    """Random words, whose first few spell a serial number, so that no two texts open alike.
+    """Random words. The first few encode a serial number, so that no two texts begin alike.
 
-    A text depends only on the seed, its level and its place there: never on timing.
+    A text depends only on the seed, its level and its index in the level, and never on timing.
     """
 
     def __init__(self, words: Sequence[str], seed: int, levels: int) -> None:
@@ -78,8 +78,8 @@ class SyntheticPrompts:
         self._words = chance.sample(words, len(words))
         openings = len(words) ** MIN_OWN_TOKENS
         self._offset = chance.randrange(openings)
-        # With a step that shares no factor with the number of words, any that many serials in a
-        # row differ in their first word, that many squared in their first two, and so on.
+        # The step is coprime with the number of words, N. So any N consecutive serial numbers
+        # differ in their first word, any N squared in their first two, and so on.
         self._step = _next_coprime(chance.randrange(openings), len(words))
         self._stride = _next_coprime(levels, len(words))
 
@@ -90,7 +90,7 @@ class SyntheticPrompts:
         return self._text((place + 1) * self._stride + level, least, most)
 
     def blocks(self, ids: Sequence[int], length: int, tokens: int = BLOCK_TOKENS) -> list[str]:
-        """The same id gives the same words, for as many as `length` has room for."""
+        """The texts of the blocks that fit in `length`. An id always gives the same words."""
         sizes = (min(tokens, left) for left in range(length, 0, -tokens))
         return [self._text(-1 - id_, size, size) for id_, size in zip(ids, sizes, strict=False)]
 

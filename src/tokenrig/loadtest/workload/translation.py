@@ -28,7 +28,7 @@ def no_place(what: str) -> Flaw:
 
 
 def portable(fields: Fields, *also_refused: str) -> Fields:
-    """A copy. Fields that are not known here go as they are, for the server to judge."""
+    """Copies the fields, refusing chat-only ones. Unknown ones are left to the server."""
     kept = {name: value for name, value in fields.items() if (name, value) != ("n", 1)}
     for name in (*_OF_CHAT_ONLY, *also_refused):
         if name in kept:
@@ -38,7 +38,7 @@ def portable(fields: Fields, *also_refused: str) -> Fields:
 
 def role_of(message: Fields) -> str:
     for name, value in message.items():
-        # A tool's name only repeats that of its call.
+        # A tool result's `name` only repeats that of its call, so it can be dropped.
         known = name in ("role", "content", "tool_calls", "tool_call_id")
         if value and not (known or (name, message["role"]) == ("name", "tool")):
             raise no_place(f"a message with {shown(name)}")
@@ -48,7 +48,7 @@ def role_of(message: Fields) -> str:
 
 
 def content_parts(content: Any) -> Iterator[str | Fields]:
-    """Each text, and each image as an object with a `url`."""
+    """Yields each text as a string, and each image as an object with a `url`."""
     for part in content if isinstance(content, list) else [content] if content else []:
         match part:
             case str(text) | {"type": "text", "text": str(text)}:
@@ -64,7 +64,7 @@ def content_parts(content: Any) -> Iterator[str | Fields]:
 
 
 def calls(message: Fields) -> Iterator[tuple[str, str, str]]:
-    """The id, name and arguments of each."""
+    """Yields the id, name and arguments of each tool call."""
     for call in _listed(message.get("tool_calls") or []):
         match call:
             case {"id": str(key), "function": {"name": str(name), "arguments": str(arguments)}}:
@@ -99,7 +99,7 @@ def chosen_function(choice: Any) -> str:
 
 
 def inside(fields: Fields, name: str, **more: Any) -> None:
-    """Adds to the object of that name."""
+    """Adds `more` to the object `fields[name]`, creating that if necessary."""
     there = fields.get(name)
     fields[name] = (there if isinstance(there, dict) else {}) | more
 
@@ -193,7 +193,7 @@ def _choice(choice: Any) -> Fields:
 def as_response(messages: list[Fields], given: Fields) -> Fields:
     fields = portable(given)
     if "tools" in fields:
-        # Unlike a chat's, these are strict unless they say otherwise.
+        # Unlike in chat completions, tools here are strict by default.
         usual = {"type": "function", "strict": False, "parameters": None}
         fields["tools"] = [usual | function for function in functions(fields["tools"])]
     if not isinstance(choice := fields.get("tool_choice", ""), str):
@@ -208,7 +208,7 @@ def as_response(messages: list[Fields], given: Fields) -> Fields:
     if "reasoning_effort" in fields:
         inside(fields, "reasoning", effort=fields.pop("reasoning_effort"))
     items = [item for message in messages for item in _items(message)]
-    # Otherwise OpenAI keeps every reply of the test.
+    # Without `store: false`, OpenAI would keep every reply of the test.
     return {"input": items, **fields, "store": False}
 
 
@@ -246,7 +246,7 @@ def _part(part: str | Fields) -> Fields:
     return {"type": "input_image", "image_url": part["url"], "detail": part.get("detail", "auto")}
 
 
-# Each takes messages and a row's fields, and raises a Flaw for what it can't carry over.
+# Each function takes messages and a row's fields, and raises `Flaw` for what it can't translate.
 TRANSLATIONS: dict[Endpoint, Callable[[list[Fields], Fields], Fields]] = {
     "responses": as_response,
     "messages": as_message,
