@@ -10,8 +10,7 @@ C_COMPILER := $(shell for name in $(firstword $(CC)) cc gcc clang; do \
   $$name -E src/tokenrig/backends/native/kernels/thread_pool.c >/dev/null 2>&1 && echo $$name; done)
 # The tests start hundreds of processes, which must not each compile the modules that they import.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --dist loadfile --no-loadscope-reorder
-# One more than two cores, because many tests spend their time waiting for a timeout or a pace.
-WORKERS ?= 3
+WORKERS ?= 2
 # The build of conda-forge's llama.cpp that the conformance suite is run against.
 LLAMA_SERVER_PACKAGE := llama.cpp=9222=cpu_*
 LLAMA_SERVER := $(abspath $(VENV))/llama-server/bin/llama-server

@@ -184,7 +184,7 @@ def test_a_pull_says_that_it_waits_for_another_process(tmp_path):
             packing.close()
             assert pull.wait(30) == 0
         assert said == "Waiting for another process that is packing tiny.gguf"
-        assert said in server.log
+        server.wait_for_log(said)
 
 
 def test_prune_spares_a_running_servers_model_and_a_configured_one(tmp_path):

@@ -6,7 +6,7 @@ from tests.loadtest.recording.test_measurement import exchange
 from tests.support.scripted_server import DONE, event
 from tokenrig.loadtest.exchange import Sent
 from tokenrig.loadtest.model_names import is_same_model
-from tokenrig.loadtest.recording.measurement import Yardstick
+from tokenrig.loadtest.recording.measurement import RequestMeasurer
 from tokenrig.loadtest.result import Settings
 
 
@@ -52,7 +52,7 @@ def test_a_relative_is_another_model(asked, named):
 def other_model(body, endpoint, asked="m"):
     reply = exchange((10, body))
     sent = Sent(0, False, 0, 0, 0, 0, None, 0, None, json.dumps({"model": asked}).encode(), reply)
-    record = Yardstick(Settings(url="", model="m", endpoint=endpoint), None).measure(sent)
+    record = RequestMeasurer(Settings(url="", model="m", endpoint=endpoint), None).measure(sent)
     assert record.outcome == "ok"
     return record.chunks.other_model
 

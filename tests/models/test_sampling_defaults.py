@@ -4,7 +4,7 @@ import pytest
 
 from tokenrig.core.requests import Sampling
 from tokenrig.models.files import ModelFiles
-from tokenrig.models.sampling_defaults import read_advice
+from tokenrig.models.sampling_defaults import read_recommended_sampling
 
 
 @pytest.mark.parametrize(
@@ -28,4 +28,7 @@ def test_sampling_is_taken_from_generation_config_and_lengths_never(
 ):
     if given is not None:
         (tmp_path / "generation_config.json").write_text(json.dumps(given))
-    assert read_advice(ModelFiles(None, str(tmp_path))) == (Sampling(**sampling), skipped)
+    assert read_recommended_sampling(ModelFiles(None, str(tmp_path))) == (
+        Sampling(**sampling),
+        skipped,
+    )

@@ -80,7 +80,7 @@ def test_a_request_through_a_proxy_needs_the_server_to_have_a_key(keyless, keyed
 def test_no_proxy_is_believed_unless_it_is_listed(keyed):
     keyed.ask("/v1/models", headers={"x-forwarded-for": "192.0.2.1", "x-request-id": "claims"})
     wait_until(lambda: "request_id=claims " in keyed.log)
-    assert "request_id=claims client=127.0.0.1 " in keyed.log
+    keyed.wait_for_log("request_id=claims client=127.0.0.1 ")
 
 
 def test_a_listed_origin_may_call_from_a_browser(keyless, keyed):

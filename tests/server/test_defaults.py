@@ -39,13 +39,13 @@ def test_a_request_gets_the_sampling_that_the_model_advises(server, model):
     assert len(plain) == 16
     assert plain == reply(server, model, **NEUTRAL | usable) != reply(server, model, **NEUTRAL)
     assert server.ask(f"/v1/models/{model}").json()["defaults"] == usable
-    assert f"{model}: sampling defaults from the model's files: temperature = 0.6" in server.log
+    server.wait_for_log(f"{model}: sampling defaults from the model's files: temperature = 0.6")
 
 
 def test_what_an_engine_lacks_is_logged(server):
     reply(server, "openvino")
     skipped = "repetition_penalty = 1.5, typical_p = 0.5"
-    assert f"openvino can't use these from the model's files: {skipped}" in server.log
+    server.wait_for_log(f"openvino can't use these from the model's files: {skipped}")
 
 
 def test_configured_defaults_lie_over_the_models(server):

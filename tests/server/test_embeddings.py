@@ -179,8 +179,8 @@ def test_settings_of_the_other_task_are_noted(server):
     with pytest.raises(openai.BadRequestError, match="embedding model"):
         server.client().completions.create(model="tiny", prompt="a")
     server.client().completions.create(model="writer", prompt="a", max_tokens=1)
-    assert "tiny: without effect on an embedding model: cache_tokens" in server.log
-    assert "writes text (see task): pooling" in server.log
+    server.wait_for_log("tiny: without effect on an embedding model: cache_tokens")
+    server.wait_for_log("writes text (see task): pooling")
 
 
 def test_a_small_request_passes_a_huge_one_which_ends_when_its_client_leaves(server):

@@ -88,7 +88,7 @@ def test_required_calls_are_valid_against_their_schemas(engine, request):
         assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
         (call,) = choice.message.tool_calls
         jsonschema.validate(json.loads(call.function.arguments), SCHEMAS[call.function.name])
-    assert "tool format hermes, taught in the prompt" in server.log
+    server.wait_for_log("tool format hermes, taught in the prompt")
 
 
 def test_a_loop_through_the_streaming_helper_and_parse(server):

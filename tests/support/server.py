@@ -117,6 +117,12 @@ class Server:
     def log(self):
         return self._log.read_text()
 
+    def wait_for_log(self, text):
+        """A thread of its own writes the log, so a line may come after the reply."""
+        with contextlib.suppress(AssertionError):
+            wait_until(lambda: text in self.log, 20)
+        assert text in self.log
+
     @property
     def worker(self):
         (worker,) = self.workers

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tokenrig.chat_format import detection, message_order
 from tokenrig.chat_format.expected_reply import Expected, callable_tools, expect
 from tokenrig.chat_format.template import CallStyle, ChatTemplate, literals_in, tool_variables
-from tokenrig.chat_format.template_tools import NativeHistory
+from tokenrig.chat_format.template_tools import TemplateToolHistory
 from tokenrig.chat_format.tool_declarations import completed
 from tokenrig.chat_format.tool_formats import VERSIONS, any_version
 from tokenrig.chat_format.tool_formats.syntax import Envelope, Format, Syntax
@@ -276,10 +276,10 @@ class ChatFormat:
         return None
 
     @functools.cached_property
-    def _history(self) -> NativeHistory:
+    def _history(self) -> TemplateToolHistory:
         assert self._tool_template is not None
         assert self._native_tools is not None
-        return NativeHistory(self._tool_template, self.format, self._native_tools.style)
+        return TemplateToolHistory(self._tool_template, self.format, self._native_tools.style)
 
     @functools.cached_property
     def _reasoning_switch(self) -> ReasoningSwitch | None:

@@ -42,7 +42,7 @@ def _places_for_words(format: Format) -> tuple[_Words, ...]:
     return ("beside", "before" if apart else "spliced")
 
 
-class NativeHistory:
+class TemplateToolHistory:
     def __init__(self, template: ChatTemplate, format: Format, style: CallStyle | None) -> None:
         """`style` is None if the template can't render calls. They are then written as text."""
         self._template = template

@@ -24,7 +24,7 @@ def is_standard_output(destination: str | None) -> bool:
     return destination in _STANDARD_OUTPUT
 
 
-def check_apart(json: str | None, html: str | None) -> None:
+def check_distinct_outputs(json: str | None, html: str | None) -> None:
     if json is None or html is None:
         return
     if all(map(is_standard_output, (json, html))) or Path(json).resolve() == Path(html).resolve():

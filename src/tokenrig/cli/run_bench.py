@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from tokenrig.cli.output import check_apart, check_writable, show, write_output
+from tokenrig.cli.output import check_distinct_outputs, check_writable, show, write_output
 from tokenrig.cli.render.progress import choose_watcher
 from tokenrig.cli.render.result import render
 from tokenrig.core.errors import InvalidInput, TokenrigError
@@ -23,7 +23,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 def measure(given: dict[str, Any], json: str | None, html: str | None, *, echo: bool) -> None:
     plan = make_plan(read_options(given), os.environ)
-    check_apart(json, html)
+    check_distinct_outputs(json, html)
     if echo and plan.settings.endpoint == "embeddings":
         raise InvalidInput("--show does not apply to embeddings. Leave it out.")
     check_writable("--json", json)

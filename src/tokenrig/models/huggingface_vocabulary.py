@@ -15,7 +15,7 @@ from tokenrig.core.errors import InvalidInput
 from tokenrig.core.textfile import read_text
 from tokenrig.models.gguf_file import GgufFile
 from tokenrig.models.gguf_vocabulary import write_tokenizer
-from tokenrig.models.tokenizer_config import Description, read_description
+from tokenrig.models.tokenizer_config import TokenizerDescription, read_description
 from tokenrig.models.vocabulary import AddedToken
 
 # A token that occurs in no real text. Text after it is tokenized as in the middle of a prompt.
@@ -127,7 +127,7 @@ class HuggingFaceVocabulary:
         (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_start)
         return list(encoding.ids)
 
-    def _add_missing_tokens(self, description: Description) -> None:
+    def _add_missing_tokens(self, description: TokenizerDescription) -> None:
         """Adds, as transformers does, the tokens that only tokenizer_config.json lists."""
         known = {token.content for token in self._tokenizer.get_added_tokens_decoder().values()}
         for token in description.added_tokens:

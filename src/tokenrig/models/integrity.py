@@ -33,7 +33,7 @@ class _Fingerprint(msgspec.Struct, array_like=True):
 def record_conversion(scratch: Path, target: Path) -> None:
     """Records the fingerprints of the file or folder at `scratch`, which will become `target`."""
     prints = {
-        str(file.relative_to(scratch)): _Fingerprint(*_store_status(file), _checksum(file))
+        str(file.relative_to(scratch)): _Fingerprint(*_quick_fingerprint(file), _checksum(file))
         for file in cache.files_of(scratch)
     }
     target.with_suffix(".check").write_bytes(msgspec.json.encode(prints))
@@ -67,7 +67,7 @@ def is_intact_download(path: Path, report: Report = None) -> bool:
     if not path.is_symlink():
         # Someone has put a file of their own there, or the file system has no links.
         return True
-    record, now = record_of_download(path), _store_status(path)
+    record, now = record_of_download(path), _quick_fingerprint(path)
     with contextlib.suppress(OSError, msgspec.DecodeError):
         size, modified, sampled = msgspec.json.decode(
             record.read_bytes(), type=tuple[int, int, int]
@@ -86,7 +86,7 @@ def is_intact_download(path: Path, report: Report = None) -> bool:
 def record_download(path: Path) -> None:
     """Records that the file, in its current state, has passed its checksum."""
     with contextlib.suppress(Unavailable), cache.making(record_of_download(path)) as scratch:
-        scratch.write_bytes(msgspec.json.encode(_store_status(path)))
+        scratch.write_bytes(msgspec.json.encode(_quick_fingerprint(path)))
 
 
 def record_of_download(path: Path) -> Path:
@@ -132,13 +132,13 @@ def _is_readable(path: Path) -> bool:
 
 
 def _matches(file: Path, known: _Fingerprint) -> bool:
-    size, modified_ns, sampled = _store_status(file)
+    size, modified_ns, sampled = _quick_fingerprint(file)
     if (size, sampled) != (known.size, known.sampled):
         return False
     return modified_ns == known.modified_ns or _checksum(file) == known.whole
 
 
-def _store_status(file: Path) -> tuple[int, int, int]:
+def _quick_fingerprint(file: Path) -> tuple[int, int, int]:
     """Returns the size, the modification time, and the CRC-32 of samples of the file."""
     status = file.stat()
     last = max(0, status.st_size - _SAMPLE_BYTES)

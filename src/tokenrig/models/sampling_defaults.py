@@ -37,16 +37,16 @@ _ABSENT: dict[str, object] = {
 }
 
 
-class Advice(NamedTuple):
+class RecommendedSampling(NamedTuple):
     sampling: Sampling
     # The settings that can't be used, each as "name = value".
     skipped: tuple[str, ...]
 
 
-def read_advice(files: ModelFiles) -> Advice:
+def read_recommended_sampling(files: ModelFiles) -> RecommendedSampling:
     if files.original is not None:
         path = Path(files.original, "generation_config.json")
-        return _advice(read_json_object(path) if path.exists() else {})
+        return _recommended(read_json_object(path) if path.exists() else {})
     assert files.gguf is not None
     given = {}
     for key, value in read_gguf(files.gguf).metadata.items():
@@ -54,10 +54,10 @@ def read_advice(files: ModelFiles) -> Advice:
             # As a float32, 0.6 reads 0.6000000238.
             short = float(f"{value:.6g}") if isinstance(value, float) else value
             given[_GGUF_NAMES.get(name, name)] = short
-    return _advice(given)
+    return _recommended(given)
 
 
-def _advice(given: Mapping[str, Any]) -> Advice:
+def _recommended(given: Mapping[str, Any]) -> RecommendedSampling:
     values = {name: value for name, value in given.items() if value is not None}
     if values.get("do_sample") is False:
         # transformers is then greedy, whatever else the file says.
@@ -69,7 +69,7 @@ def _advice(given: Mapping[str, Any]) -> Advice:
             sampling = one.over(sampling)
         elif name in _SAMPLING or value != _ABSENT.get(name, value):
             skipped.append(f"{name} = {value!r:.60}")
-    return Advice(sampling, tuple(skipped))
+    return RecommendedSampling(sampling, tuple(skipped))
 
 
 def _as_sampling(name: str, value: object) -> Sampling | None:

@@ -39,7 +39,7 @@ class _EndTokens(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Description:
+class TokenizerDescription:
     chat_template: str | None
     named_tokens: dict[str, str]
     other_special_tokens: list[str]
@@ -50,7 +50,7 @@ class Description:
     tool_template: str | None = None
 
 
-def read_description(folder: Path) -> Description:
+def read_description(folder: Path) -> TokenizerDescription:
     named: dict[str, str] = {}
     others: list[str] = []
     added: dict[int, ListedToken] = {}
@@ -81,7 +81,7 @@ def read_description(folder: Path) -> Description:
         ids = _read(folder / name, _EndTokens)[1].eos_token_id
         end_ids.update([ids] if isinstance(ids, int) else ids or ())
 
-    return Description(
+    return TokenizerDescription(
         chat_template=template or None,
         named_tokens=named,
         other_special_tokens=others,

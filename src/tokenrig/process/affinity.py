@@ -10,7 +10,7 @@ from pathlib import Path
 CORES = frozenset(os.sched_getaffinity(0) if sys.platform == "linux" else ())
 
 
-def keep_off(core: int | None, pid: int = 0) -> None:
+def exclude_core(core: int | None, pid: int = 0) -> None:
     """Lets the calling thread, or a new process, run anywhere but on `core`."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError):

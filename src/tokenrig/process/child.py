@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
 from tokenrig.process import memory
-from tokenrig.process.affinity import keep_off
+from tokenrig.process.affinity import exclude_core
 from tokenrig.process.channel import FrameReader, frame
 from tokenrig.process.ray.bridge import Bridge
 from tokenrig.process.ray_placement import Node, Placement
@@ -24,7 +24,7 @@ class LocalProcess:
         self.pid = self._process.pid
         # Otherwise the child would inherit this thread's affinity, which may exclude another
         # child's core.
-        keep_off(None, self.pid)
+        exclude_core(None, self.pid)
 
     def resident_bytes(self) -> int:
         return memory.resident_bytes(self.pid)

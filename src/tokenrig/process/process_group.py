@@ -12,13 +12,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 import psutil
 
-from tokenrig.process.affinity import keep_off
+from tokenrig.process.affinity import exclude_core
 from tokenrig.process.spawn import describe_exit
 
 # A watchdog shell that leads the group. Its standard input closes when we exit, even by SIGKILL,
 # and it then kills the group. It also keeps the group's id from being reused while we may still
 # signal it.
-_RESULT_WRITER = (
+_WATCHDOG = (
     "/bin/sh",
     "-c",
     "trap '' TERM HUP INT; read _; kill -TERM 0; sleep 1; kill -KILL 0",
@@ -34,8 +34,8 @@ class ProcessGroup:
     def __init__(
         self, command: Sequence[str], environment: Mapping[str, str], on_line: Callable[[str], None]
     ) -> None:
-        self._result_writer = subprocess.Popen(
-            _RESULT_WRITER,
+        self._watchdog = subprocess.Popen(
+            _WATCHDOG,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -49,13 +49,13 @@ class ProcessGroup:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 env=environment,
-                process_group=self._result_writer.pid,
+                process_group=self._watchdog.pid,
             )
         except BaseException:
-            self._result_writer.kill()
-            self._result_writer.communicate()
+            self._watchdog.kill()
+            self._watchdog.communicate()
             raise
-        keep_off(None, self._process.pid)
+        exclude_core(None, self._process.pid)
         self._root = psutil.Process(self._process.pid)
         self._exited = asyncio.Event()
         self._closing: asyncio.Future[None] | None = None
@@ -109,7 +109,7 @@ class ProcessGroup:
         found = set(self._tree())
         for pid in psutil.pids():
             with contextlib.suppress(OSError, psutil.Error):
-                if pid != self._result_writer.pid and os.getpgid(pid) == self._result_writer.pid:
+                if pid != self._watchdog.pid and os.getpgid(pid) == self._watchdog.pid:
                     found.add(psutil.Process(pid))
         return found
 
@@ -118,15 +118,15 @@ class ProcessGroup:
         if grace_s:
             self._signal(signal.SIGTERM, members, grace_s)
         self._signal(signal.SIGKILL, members | self._members(), _KILL_PATIENCE_S)
-        self._result_writer.communicate()
+        self._watchdog.communicate()
         self._reader.join(0.2)
 
     def _signal(self, number: int, members: set[psutil.Process], patience_s: float) -> None:
         with contextlib.suppress(OSError):
-            os.killpg(self._result_writer.pid, number)
+            os.killpg(self._watchdog.pid, number)
         for process in filter(_is_alive, members):
             with contextlib.suppress(OSError, psutil.Error):
-                if os.getpgid(process.pid) != self._result_writer.pid:
+                if os.getpgid(process.pid) != self._watchdog.pid:
                     process.send_signal(number)
         deadline = time.monotonic() + patience_s
         while any(map(_is_alive, members)) and time.monotonic() < deadline:

@@ -16,7 +16,7 @@ import msgspec
 from starlette.types import Message, Receive, Scope, Send
 
 from tokenrig.core.errors import Unavailable, error_with_status
-from tokenrig.process.affinity import keep_off
+from tokenrig.process.affinity import exclude_core
 from tokenrig.process.channel import FrameReader, frame
 from tokenrig.process.spawn import describe_exit, spawn
 from tokenrig.server.console_messages import Arrival, Logged, Setup, Started
@@ -46,7 +46,7 @@ class ConsoleChild:
         self.ended_at: float | None = None
         self._process, self._channel = spawn(_ENTRY, os.environ, own_session=True)
         # It would inherit this thread's narrowed cores, and hand them on to load tests.
-        keep_off(None, self._process.pid)
+        exclude_core(None, self._process.pid)
         self._channel.setblocking(False)
         self._settled, self._handing = asyncio.Event(), asyncio.Lock()
         self._closing = False

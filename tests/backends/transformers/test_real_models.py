@@ -74,11 +74,11 @@ def test_distilgpt2_falls_to_transformers_and_equals_generate():
         alone, *together = complete(prompts[0]), *pool.map(complete, prompts)
         messages = [{"role": "system", "content": "A poem"}, {"role": "user", "content": "The sea"}]
         chat = client.chat.completions.create(messages=messages, **options)
-        assert "not for native" in server.log
-        assert "not for llamacpp" in server.log
-        assert "transformers on the" in server.log
-        assert "32 slot(s)" in server.log
-        assert "no chat template" in server.log
+        server.wait_for_log("not for native")
+        server.wait_for_log("not for llamacpp")
+        server.wait_for_log("transformers on the")
+        server.wait_for_log("32 slot(s)")
+        server.wait_for_log("no chat template")
     assert together == list(map(expected, prompts))
     assert alone == together[0]
     assert chat.choices[0].message.content == expected("A poem\n\nThe sea")

@@ -60,7 +60,7 @@ def test_a_death_in_service(tmp_path):
         resource.prlimit(server.worker.pid, resource.RLIMIT_CORE, (0, 0))
         os.kill(server.worker.pid, signal.SIGILL)
         wait_until(lambda: "SIGILL" in server.log)
-        assert "Compile llama.cpp on this machine" in server.log
+        server.wait_for_log("Compile llama.cpp on this machine")
 
 
 def test_the_signal_is_found_in_a_report_from_ray_too():

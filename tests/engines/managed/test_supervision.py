@@ -252,7 +252,7 @@ def test_a_server_keeps_the_last_lines_from_clients_and_leaves_nothing_when_kill
         reply = server.ask("/v1/completions", {"model": "m", "prompt": "hi"}).json()
         failed = server.ask("/v1/completions", {"model": "m", "prompt": "die"})
         assert (failed.status, b"loading" in failed.body) == (503, False)
-        assert "loading with" in server.log
+        server.wait_for_log("loading with")
         assert server.ask("/v1/completions", {"model": "m", "prompt": "hi"}).status == 200
         assert reply["choices"][0]["text"] == "one two three"
         assert stand_in.last["environment"]["VLLM_API_KEY"] not in server.log

@@ -11,7 +11,7 @@ from tests.support.scripted_server import DONE, delta, event, usage
 from tokenrig.loadtest.exchange import MS, Exchange, Fault, Sent
 from tokenrig.loadtest.metrics.level import ClientLoad, summarize
 from tokenrig.loadtest.metrics.samples import Samples
-from tokenrig.loadtest.recording.measurement import Yardstick
+from tokenrig.loadtest.recording.measurement import RequestMeasurer
 from tokenrig.loadtest.result import Counts, Settings
 from tokenrig.store.records import Chunks
 
@@ -32,7 +32,7 @@ def exchange(*reads, status=200, fault=None, start=0, end=None):
 def record_of(each, count_tokens=None, **settings):
     body = b'{"messages":[{"content":"one two"},{"content":[{"text":"three"}]}]}'
     sent = Sent(0, False, 0, 0, 0, 0, None, each.started, None, body, each)
-    return Yardstick(Settings(url="", model="m", **settings), count_tokens).measure(sent)
+    return RequestMeasurer(Settings(url="", model="m", **settings), count_tokens).measure(sent)
 
 
 def sum_up(*exchanges, count_tokens=None, **settings):

@@ -8,8 +8,8 @@ from tests.support.scripted_server import DONE, delta
 from tests.support.server import wait_until
 from tokenrig.loadtest.exchange import Exchange, Sent
 from tokenrig.loadtest.recording import recorder as recorder_module
-from tokenrig.loadtest.recording.measurement import Yardstick
-from tokenrig.loadtest.recording.recorder import Background, Recorder
+from tokenrig.loadtest.recording.measurement import RequestMeasurer
+from tokenrig.loadtest.recording.recorder import Recorder, RecorderThread
 from tokenrig.loadtest.recording.spool import SpoolWriter
 from tokenrig.loadtest.result import Settings
 from tokenrig.store.database import Database, StoreError
@@ -33,7 +33,7 @@ def store(home, tmp_path):
 
 
 def recorder_for(store, folder):
-    yardstick = Yardstick(Settings(url="", model="m"), None)
+    yardstick = RequestMeasurer(Settings(url="", model="m"), None)
     return Recorder(store, "run", folder, yardstick, store.find()[0].cursor)
 
 
@@ -68,7 +68,7 @@ def test_recording_yields_to_all_other_work_until_the_backlog_is_too_large(
     recorder.catch_up = lambda _: classes.append(os.sched_getscheduler(0))
     backlog = []
     monkeypatch.setattr(recorder_module, "segments", lambda _: backlog)
-    with Background(recorder) as running:
+    with RecorderThread(recorder) as running:
         running.check()
         wait_until(lambda: os.SCHED_IDLE in classes)
         backlog += range(recorder_module.MAX_BACKLOG_BYTES // recorder_module.SEGMENT_BYTES + 1)

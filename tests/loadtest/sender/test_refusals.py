@@ -4,7 +4,7 @@ from email.utils import formatdate
 import pytest
 
 from tokenrig.loadtest.exchange import Exchange, Fault
-from tokenrig.loadtest.sender.messages import Doubt
+from tokenrig.loadtest.sender.messages import LastingRefusal
 from tokenrig.loadtest.sender.refusals import RefusalCheck, pause_after
 
 
@@ -61,7 +61,7 @@ def test_a_run_is_doubted_only_if_nothing_under_way_is_accepted(answers, hopeles
         trial.began(number)
     for number, answer in enumerate(answers):
         trial.ended(number, reply(answer) if isinstance(answer, int) else answer)
-    assert sum(isinstance(message, Doubt) for message in told) == hopeless
+    assert sum(isinstance(message, LastingRefusal) for message in told) == hopeless
 
 
 def test_the_doubt_does_not_wait_for_requests_sent_after_the_refusal():

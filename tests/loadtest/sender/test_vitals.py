@@ -4,11 +4,11 @@ import time
 
 import uvloop
 
-from tokenrig.loadtest.sender.process import Vitals
+from tokenrig.loadtest.sender.process import LoopMonitor
 
 
 def test_a_blocked_loop_counts_for_all_the_time_it_was_blocked():
-    vitals = Vitals()
+    vitals = LoopMonitor()
 
     async def block():
         with vitals:

@@ -32,7 +32,7 @@ from tokenrig.core.errors import InvalidInput
 from tokenrig.core.requests import Generation, RawText, Tool
 from tokenrig.loadtest.datasets.reader import read_rows
 from tokenrig.loadtest.exchange import Sent
-from tokenrig.loadtest.recording.measurement import Yardstick
+from tokenrig.loadtest.recording.measurement import RequestMeasurer
 from tokenrig.loadtest.rows import Endpoint
 from tokenrig.protocol.secrets import Secrets
 from tokenrig.protocol.upstream.reader import ReplyReader
@@ -65,7 +65,9 @@ def streams(chance: random.Random) -> Cases:
         return b"".join(b"data: %b\n\n" % encoded(event) for event in events)
 
     def read(endpoint: str, data: bytes) -> None:
-        yardstick = Yardstick(SimpleNamespace(stream=True, endpoint=endpoint, model="m"), None)
+        yardstick = RequestMeasurer(
+            SimpleNamespace(stream=True, endpoint=endpoint, model="m"), None
+        )
         told = set()
         for reads in ([data], in_pieces(data, chance)):
             record = yardstick.measure(

@@ -41,8 +41,8 @@ def _groups(least: int, most: int) -> str:
 
 # These replace llguidance's built-in formats, which allow leap seconds, the year 0, and February 29
 # in any year.
-MOMENTS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}"}
-FORMATS = MOMENTS | {
+DATE_TIME_FORMATS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}"}
+FORMATS = DATE_TIME_FORMATS | {
     "duration": f"P({_CALENDAR}({_CLOCK})?|{_CLOCK}|[0-9]+W)",
     "email": rf"[A-Za-z0-9_%+'-]+(\.[A-Za-z0-9_%+'-]+)*@({_LABEL}\.){{1,4}}[A-Za-z]{{2,24}}",
     "hostname": rf"{_LABEL}(\.{_LABEL}){{0,3}}",
@@ -82,8 +82,8 @@ def json_value(schema: Node) -> str:
         options["json_allowed_escapes"] = 'nrbtf\\"'
     schema = json.loads(json.dumps(schema))
     for node in nodes_in(schema):
-        if str(node.get("format")) in MOMENTS and "pattern" not in node:
-            node["pattern"] = f"^({MOMENTS[node.pop('format')]})$"
+        if str(node.get("format")) in DATE_TIME_FORMATS and "pattern" not in node:
+            node["pattern"] = f"^({DATE_TIME_FORMATS[node.pop('format')]})$"
     return "%json " + json.dumps({**schema, "x-guidance": options})
 
 

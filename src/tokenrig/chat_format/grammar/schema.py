@@ -25,7 +25,7 @@ _COMBINED = ("anyOf", "oneOf", "allOf")
 _LISTS = ("prefixItems", "items", *_COMBINED)
 # Keywords that no grammar enforces, with the values at which they constrain nothing. Any other
 # unknown keyword is an annotation.
-_BEYOND: dict[str, tuple[object, ...]] = {
+_UNENFORCEABLE: dict[str, tuple[object, ...]] = {
     "uniqueItems": (False,),
     "propertyNames": (True, {}, {"type": "string"}),
     **dict.fromkeys(("unevaluatedItems", "unevaluatedProperties"), (True, {})),
@@ -168,7 +168,7 @@ class _Walk:
                 node[key] = self._node(value, at, (), depth)
             elif key == "$ref" and (name := self._follow(value, entered, depth)):
                 node[key] = f"#/$defs/{name}"
-            elif key == "$ref" or (key in _BEYOND and value not in _BEYOND[key]):
+            elif key == "$ref" or (key in _UNENFORCEABLE and value not in _UNENFORCEABLE[key]):
                 self._demand.forgo(f"'{key}' at {path}")
             elif key in _KEPT:
                 node[key] = value

@@ -139,10 +139,10 @@ def bench(
     show: Annotated[bool, _flag("--show", "Echo one user's replies as they stream.")] = False,
 ) -> None:
     """Load-test an OpenAI-compatible endpoint, and keep the run."""
-    carry_out(dict(locals()))
+    run_from_options(dict(locals()))
 
 
-def carry_out(given: dict[str, Any]) -> None:
+def run_from_options(given: dict[str, Any]) -> None:
     json, html, show = given.pop("json"), given.pop("html"), given.pop("show")
     with _without_collections():
         from tokenrig.cli.run_bench import measure

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, get_args
 
 import typer
 
-from tokenrig.cli.commands.bench import bench, carry_out, set_parameters
+from tokenrig.cli.commands.bench import bench, run_from_options, set_parameters
 
 # These options are hidden but still parsed, so that the error can say what to use instead.
 _REFUSED = ("concurrency", "rate", "trace", "trace_speed", "requests", "requests_per_user")
@@ -30,7 +30,7 @@ def capacity(
     **given: Any,
 ) -> None:
     """Find the highest load at which an endpoint meets SLOs, and keep the run."""
-    carry_out({**given, "by": by, "max": max})
+    run_from_options({**given, "by": by, "max": max})
 
 
 def _adapted(parameter: inspect.Parameter) -> inspect.Parameter:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from tokenrig.cli.output import (
-    check_apart,
+    check_distinct_outputs,
     check_writable,
     is_standard_output,
     opened,
@@ -94,7 +94,7 @@ def compare(
     allowed = _read_tolerance("5%" if tolerance is None else tolerance)
     if tolerance is not None and not fail_on_regression:
         raise InvalidInput("--tolerance does nothing by itself. Add --fail-on-regression.")
-    check_apart(json, html)
+    check_distinct_outputs(json, html)
     check_writable("--json", json)
     check_writable("--html", html)
     with _history() as history:

@@ -24,7 +24,7 @@ from tokenrig.engines.stream import BufferedStream, Head
 from tokenrig.inference import messages
 from tokenrig.inference.messages import Answer, Broken, Claim, Failed, Loaded, Progress, Report
 from tokenrig.models.locate import anchored
-from tokenrig.process.affinity import CORES, keep_off
+from tokenrig.process.affinity import CORES, exclude_core
 from tokenrig.process.channel import FrameReader
 from tokenrig.process.child import Child
 from tokenrig.process.ray_placement import Node, Placement
@@ -273,7 +273,7 @@ class LocalEngine:
         """
         if self._bound:
             crowded = self._silent_checks is not None and self._threads == self._most_threads
-            keep_off(min(CORES) if crowded else None)
+            exclude_core(min(CORES) if crowded else None)
 
     async def _watch_exit(self) -> None:
         how = await self._child.ended()

@@ -24,7 +24,7 @@ from tokenrig.inference.kv_cache import PrefixCache
 from tokenrig.inference.messages import Answer, Cancel, Failed, Load, Loaded, Progress, Threads
 from tokenrig.inference.pooling import EmbeddingBatcher, EmbeddingInputs
 from tokenrig.inference.scheduler import Scheduler
-from tokenrig.models.sampling_defaults import read_advice
+from tokenrig.models.sampling_defaults import read_recommended_sampling
 from tokenrig.models.tokenizer import PromptTokenizer
 from tokenrig.models.vocabulary import Vocabulary
 from tokenrig.process.affinity import Bindings
@@ -132,7 +132,7 @@ def open_tokenizer(
     elif settings.chat_template is not None:
         template = read_text(Path(settings.chat_template))
     tokenizer = PromptTokenizer(vocabulary, template, size, settings.tool_format)
-    advised, skipped = read_advice(load.files)
+    advised, skipped = read_recommended_sampling(load.files)
     info = dataclasses.replace(info, advised_sampling=advised, skipped_sampling=skipped)
     if template is None:
         info = dataclasses.replace(info, lacks_template=True)

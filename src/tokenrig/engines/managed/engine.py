@@ -35,7 +35,7 @@ from tokenrig.engines.managed.special_tokens import without_separators
 from tokenrig.engines.managed.supervisor import Supervisor
 from tokenrig.engines.managed.vllm import Vllm
 from tokenrig.engines.prepare import prepare_in_child
-from tokenrig.models.sampling_defaults import read_advice
+from tokenrig.models.sampling_defaults import read_recommended_sampling
 from tokenrig.models.tokenizer import MOST_CHARACTERS_A_TOKEN, check_ids, empty_prompt, too_long
 from tokenrig.protocol.upstream.bodies import Fields
 from tokenrig.protocol.upstream.failures import bad_reply
@@ -118,7 +118,7 @@ class ManagedEngine:
         )
         # Memory that is set aside is not resident until it is used.
         await launch.claim(max(plan.memory, self.resident_bytes()), on_gpu=plan.on_gpu)
-        advised, skipped = await asyncio.to_thread(read_advice, program.files)
+        advised, skipped = await asyncio.to_thread(read_recommended_sampling, program.files)
         self._admission = AdmissionQueue(self._slots, program_info.cache_tokens)
         self.info = EngineInfo(
             program.name,

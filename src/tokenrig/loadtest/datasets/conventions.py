@@ -20,7 +20,7 @@ from tokenrig.loadtest.datasets.date_text import (
     unordered_date,
 )
 from tokenrig.loadtest.datasets.fields import unpacked
-from tokenrig.loadtest.datasets.findings import Flaw, Notes
+from tokenrig.loadtest.datasets.findings import DatasetError, DatasetWarnings
 from tokenrig.loadtest.datasets.numerals import Numerals, is_missing
 from tokenrig.loadtest.datasets.time_columns import TimeColumns
 from tokenrig.loadtest.rows import BLOCK_TOKENS
@@ -45,7 +45,7 @@ class Conventions(msgspec.Struct, frozen=True):
 
 
 def find_conventions(
-    records: Iterable[Any], timed: bool, numerals: Numerals, notes: Notes
+    records: Iterable[Any], timed: bool, numerals: Numerals, notes: DatasetWarnings
 ) -> Conventions:
     """As a side effect, `numerals` learns the decimal mark if the first times are ambiguous."""
     blocks, columns = _Blocks(numerals), TimeColumns(numerals)
@@ -136,7 +136,7 @@ class _Dates:
         order = choose_order(self._dates, self._possible) if self._dates else "dmy"
         if order is None:
             first, second, *_ = self._dates
-            raise Flaw(
+            raise DatasetError(
                 f"{self._key!r} holds {first} and {second}, and no row shows whether the day or "
                 "the month comes first. Write dates like 2024-01-31 14:05:09.250."
             )
@@ -156,7 +156,7 @@ class _Numbers:
         """Examines a row, and returns whether more rows are needed."""
         try:
             number = self._numerals.parse(key, record[key])
-        except Flaw:
+        except DatasetError:
             return True
         if number is None or TIMES[layout.names[key]]:
             return False
@@ -178,7 +178,7 @@ class _Numbers:
         inside = SPREADSHEET_DAYS.start <= self._least and self._most < SPREADSHEET_DAYS.stop
         return inside and self._most - self._least <= 366
 
-    def per_s(self, blocks: _Blocks, notes: Notes) -> float:
+    def per_s(self, blocks: _Blocks, notes: DatasetWarnings) -> float:
         key = self._key
         if not key or self._least >= 10**9 or blocks.bailian or self._burstgpt:
             return 1
@@ -193,7 +193,7 @@ class _Numbers:
         if not blocks.seen or self._name != "timestamp":
             return 1
         if self._fractions:
-            raise Flaw(
+            raise DatasetError(
                 f"{key!r} has decimals, and beside hash_ids it is milliseconds in some traces and "
                 "seconds in others. Name it timestamp_ms or timestamp_s."
             )
@@ -203,7 +203,7 @@ class _Numbers:
         )
         return 1000
 
-    def _check_seconds(self, notes: Notes) -> None:
+    def _check_seconds(self, notes: DatasetWarnings) -> None:
         """Refuses times that, read as seconds, are too sparse or too long to be what was meant.
 
         They are probably milliseconds. Other times only get a warning.
@@ -211,7 +211,7 @@ class _Numbers:
         span = self._most - self._least
         gap = span / max(1, self._gaps)
         if gap > 60 or (gap > 10 and span > 3600) or span > 2 * DAY_S:
-            raise Flaw(
+            raise DatasetError(
                 f"{self._key!r} runs from {self._least} to {self._most}, which may be seconds or, "
                 "as in Mooncake's traces, milliseconds. Name it timestamp_s or timestamp_ms."
             )
@@ -240,7 +240,7 @@ class _Numbers:
                 return False
         else:
             return False
-        raise Flaw(
+        raise DatasetError(
             f"{self._key!r} runs from {self._least} to {self._most}, which may be seconds or a "
             "spreadsheet's count of days. Name it timestamp_s or timestamp_days."
         )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tokenrig.loadtest.datasets.columns import Layout
-from tokenrig.loadtest.datasets.findings import Flaw, Notes, listed, shown
+from tokenrig.loadtest.datasets.findings import DatasetError, DatasetWarnings, listed, shown
 
 Message = dict[str, Any]
 
@@ -47,7 +47,7 @@ def as_messages(items: list[Any]) -> list[Message]:
 
 def _message(item: Any, number: int) -> Message:
     if not isinstance(item, dict):
-        raise Flaw(
+        raise DatasetError(
             f"message {number} is {shown(item)}. Make it an object with a role and content, "
             "or list what the user says under 'turns'."
         )
@@ -58,20 +58,24 @@ def _message(item: Any, number: int) -> Message:
     speaker, content = item.get("role"), item.get("content")
     role = _ROLES.get(speaker.strip().lower()) if isinstance(speaker, str) else None
     if "role" not in item or ("content" not in item and role != "assistant"):
-        raise Flaw(
+        raise DatasetError(
             f"message {number} has the keys {listed(item)}. "
             "Give it role and content, or from and value."
         )
     if role is None:
-        raise Flaw(
+        raise DatasetError(
             f"message {number} is from {shown(speaker)}. Use system, user, assistant or tool."
         )
     if not isinstance(content, str | list | None):
-        raise Flaw(f"message {number} holds {shown(content)}. Make it text or a list of parts.")
+        raise DatasetError(
+            f"message {number} holds {shown(content)}. Make it text or a list of parts."
+        )
     return item if role == speaker else {**item, "role": role}
 
 
-def as_one_turn(messages: list[Message], notes: Notes, *, prefill: bool) -> list[list[Message]]:
+def as_one_turn(
+    messages: list[Message], notes: DatasetWarnings, *, prefill: bool
+) -> list[list[Message]]:
     """Makes one request, leaving out final assistant messages as reference answers.
 
     With `prefill` they are kept, because they are the start of the reply.
@@ -87,7 +91,7 @@ def as_one_turn(messages: list[Message], notes: Notes, *, prefill: bool) -> list
     return [kept]
 
 
-def by_user_turn(messages: list[Message], notes: Notes) -> list[list[Message]]:
+def by_user_turn(messages: list[Message], notes: DatasetWarnings) -> list[list[Message]]:
     """The file's replies are left out, because the server's own take their place."""
     turns: list[list[Message]] = []
     waiting: list[Message] = []

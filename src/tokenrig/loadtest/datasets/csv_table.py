@@ -8,8 +8,8 @@ import msgspec
 
 from tokenrig.loadtest.datasets.columns import EXPECTED, PLURALS, Layout
 from tokenrig.loadtest.datasets.findings import (
-    Flaw,
-    Notes,
+    DatasetError,
+    DatasetWarnings,
     Record,
     listed,
     most_row_bytes,
@@ -69,9 +69,9 @@ def find_header(opening: Sequence[str], chosen: tuple[str, ...]) -> Header | Non
     return likely
 
 
-def no_header(opening: Sequence[str]) -> Flaw:
+def no_header(opening: Sequence[str]) -> DatasetError:
     first = next(line for line in opening if line.strip()).strip()
-    return Flaw(
+    return DatasetError(
         f"no header names a column to read (the file opens with {shown(first)}). Name a column "
         f"{EXPECTED} (in a trace, timestamp), choose one with --columns, "
         "or name the file .txt for one prompt a line."
@@ -125,7 +125,7 @@ def _header(number: int, line: str, delimiters: str, chosen: tuple[str, ...]) ->
 
 
 def table_records(
-    lines: Iterator[tuple[int, str]], header: Header, tabs: bool, notes: Notes
+    lines: Iterator[tuple[int, str]], header: Header, tabs: bool, notes: DatasetWarnings
 ) -> Iterator[Record]:
     """`tabs` means that the file is TSV, in which some programs quote cells and others never do."""
     for number, line in lines:
@@ -135,7 +135,9 @@ def table_records(
             notes.of_row("text above the header was taken for a title", f"line {number}")
     names = list(header.names)
     if repeated := header.layout.repeated:
-        raise Flaw(f"there are two columns {listed(repeated)}. Remove one.", f"line {header.line}")
+        raise DatasetError(
+            f"there are two columns {listed(repeated)}. Remove one.", f"line {header.line}"
+        )
     rest = _Lines(lines)
     rows = _split(rest, header, tabs, notes) if len(names) > 1 else _whole(rest, tabs)
     while not names[-1]:
@@ -154,7 +156,7 @@ def table_records(
         if len(cells) < len(names):
             notes.of_row("a row has fewer cells than the header, and was read as it is", place)
         elif len(cells) > len(names) and _was_cut(cells, len(names), header):
-            raise Flaw(
+            raise DatasetError(
                 f"the row has {len(cells)} cells and the header {len(names)}. "
                 f"Put any cell that holds {header.delimiter!r} in double quotes.",
                 place,
@@ -200,7 +202,7 @@ class _Lines:
 
 
 def _split(
-    lines: _Lines, header: Header, tabs: bool, notes: Notes
+    lines: _Lines, header: Header, tabs: bool, notes: DatasetWarnings
 ) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), most_row_bytes()))
     reader = csv.reader(
@@ -217,7 +219,7 @@ def _split(
             # truncated cell of several lines, the next line would not be a row.
             if not (tabs and all(line.count("\t") == len(header.names) - 1 for line in filled[:2])):
                 problem = too_large() if "limit" in str(error) else _UNPAIRED
-                raise Flaw(problem, f"line {lines.end_row()}") from None
+                raise DatasetError(problem, f"line {lines.end_row()}") from None
             cells = lines.keep_first().split("\t")
         if tabs and len(lines.taken) > 1:
             shapes = {_shape(line) for _, line in lines.taken if line != "\n"}
@@ -264,4 +266,6 @@ def _unquoted(first: str, lines: _Lines, tabs: bool) -> str:
             break
     if tabs:
         return lines.keep_first()
-    raise Flaw(too_large() if size > most_row_bytes() else _UNPAIRED, f"line {lines.end_row()}")
+    raise DatasetError(
+        too_large() if size > most_row_bytes() else _UNPAIRED, f"line {lines.end_row()}"
+    )

@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 from tokenrig.loadtest.datasets.columns import FIELDS
-from tokenrig.loadtest.datasets.findings import Flaw, shown
+from tokenrig.loadtest.datasets.findings import DatasetError, shown
 from tokenrig.loadtest.datasets.literals import read_literal
 from tokenrig.loadtest.datasets.numerals import Numerals, is_missing
 
@@ -24,7 +24,7 @@ def field_value(key: str, field: str, value: Any, numerals: Numerals) -> Any:
         return numerals.whole(key, value)
     if kind is bool:
         if isinstance(value, str) and value.strip().lower() not in _TRUTHS:
-            raise Flaw(f"{key!r} is {shown(value)}. Make it true or false.")
+            raise DatasetError(f"{key!r} is {shown(value)}. Make it true or false.")
         return _TRUTHS[value.strip().lower()] if isinstance(value, str) else value
     # Some servers refuse an empty list of tools.
     return unpacked(key, value, kind) or None
@@ -46,10 +46,10 @@ def unpacked(key: str, value: Any, kind: type) -> Any:
         try:
             value = read_literal(value)
         except ValueError:
-            raise Flaw(
+            raise DatasetError(
                 f"{key!r} is not valid JSON: {shown(value)}. "
                 f"Write a JSON {what}, with double quotes."
             ) from None
     if not isinstance(value, kind):
-        raise Flaw(f"{key!r} is {shown(value)}. Make it a JSON {what}.")
+        raise DatasetError(f"{key!r} is {shown(value)}. Make it a JSON {what}.")
     return value

@@ -15,7 +15,7 @@ TOO_DEEP = f"the row is nested more than {MAX_DEPTH} deep. Flatten or remove it.
 Record = tuple[str, Any]
 
 
-class Flaw(Exception):
+class DatasetError(Exception):
     """An error in a dataset, with its remedy. The reader adds the file's name and the location."""
 
     def __init__(self, problem: str, place: str | None = None) -> None:
@@ -36,7 +36,7 @@ def too_large() -> str:
     return f"the row is over {most} MiB. Shorten or remove it, or raise {ROW_VARIABLE}."
 
 
-class Notes:
+class DatasetWarnings:
     """Gathers warnings, so that each is given once however many rows it concerns."""
 
     def __init__(self) -> None:

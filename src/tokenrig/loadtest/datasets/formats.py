@@ -15,7 +15,7 @@ from tokenrig.loadtest.datasets.csv_table import (
     no_header,
     table_records,
 )
-from tokenrig.loadtest.datasets.findings import Flaw, Notes, Record
+from tokenrig.loadtest.datasets.findings import DatasetError, DatasetWarnings, Record
 from tokenrig.loadtest.datasets.json_records import json_records
 from tokenrig.loadtest.datasets.parquet import parquet_records
 
@@ -38,7 +38,7 @@ def records(
     encoding: str | None,
     timed: bool,
     chosen: tuple[str, ...],
-    notes: Notes,
+    notes: DatasetWarnings,
 ) -> tuple[Iterator[Record], str | None]:
     """The file's records and, for a table, its delimiter."""
     suffix = suffix_of(path)
@@ -60,7 +60,9 @@ def records(
             notes.of_file("it was read as JSON, not as one prompt a line")
         return json_records(lines, chosen, notes), None
     if suffix == ".parquet":
-        raise Flaw("it is not a Parquet file. Name it for what it holds, such as .csv or .txt.")
+        raise DatasetError(
+            "it is not a Parquet file. Name it for what it holds, such as .csv or .txt."
+        )
     header = find_header(opening, chosen)
     if header and (suffix in _TABLE_SUFFIXES or timed or _plainly_heads(header, opening)):
         if suffix == ".txt":

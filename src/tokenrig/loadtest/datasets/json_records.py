@@ -13,8 +13,8 @@ from tokenrig.loadtest.datasets.columns import CONTEXTS, SYSTEM, Layout, is_read
 from tokenrig.loadtest.datasets.conversations import is_message, with_named_conversation
 from tokenrig.loadtest.datasets.findings import (
     TOO_DEEP,
-    Flaw,
-    Notes,
+    DatasetError,
+    DatasetWarnings,
     Record,
     listed,
     most_row_bytes,
@@ -43,7 +43,7 @@ def _without_comments(pieces: Iterator[str]) -> Iterator[str]:
         starts_line = piece.endswith("\n")
 
 
-class TooLong(Flaw):
+class TooLong(DatasetError):
     """A value is too large. The scanner is still at its start, so it can be read part by part."""
 
 
@@ -73,7 +73,7 @@ class Scanner:
             key = self.value()
             if not isinstance(key, str) or self.peek() != ":":
                 problem = "it is not valid JSON (expecting a name in double quotes and ':')."
-                raise Flaw(f"{problem} Mend it.", f"line {self.line}")
+                raise DatasetError(f"{problem} Mend it.", f"line {self.line}")
             self._at += 1
             self.peek()
             yield key
@@ -83,7 +83,9 @@ class Scanner:
         self._at += 1
         while (opening := self.peek()) != closing:
             if not opening:
-                raise Flaw(f"the {what} that starts here never ends. Is the file cut short?", start)
+                raise DatasetError(
+                    f"the {what} that starts here never ends. Is the file cut short?", start
+                )
             yield
         self._at += 1
 
@@ -107,15 +109,15 @@ class Scanner:
                         continue
                 raise self._broken(error) from None
             except RecursionError:
-                raise Flaw(TOO_DEEP, f"line {self.line}") from None
+                raise DatasetError(TOO_DEEP, f"line {self.line}") from None
             except ValueError:
                 problem = "a number is infinite or too long. Replace it."
-                raise Flaw(problem, f"line {self.line}") from None
+                raise DatasetError(problem, f"line {self.line}") from None
             self._last_start = (self._at, self.line)
             self._move(end)
             return value
 
-    def _broken(self, error: json.JSONDecodeError) -> Flaw:
+    def _broken(self, error: json.JSONDecodeError) -> DatasetError:
         line = self.line + self._text.count("\n", self._at, error.pos)
         spot = f"column {error.colno}" if line == self.line else f"line {line}"
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
@@ -124,7 +126,7 @@ class Scanner:
         elif self._text.startswith(("}", "]"), error.pos):
             trailing = self._text[self._at : error.pos].rstrip().endswith(",")
             cause = "A comma comes before the closing bracket" if trailing else cause
-        return Flaw(
+        return DatasetError(
             f"the row is not valid JSON ({cause[0].lower()}{cause[1:]} at {spot}). "
             "Mend or remove it.",
             f"line {self.line}",
@@ -148,7 +150,9 @@ class Scanner:
         return len(parts) > 1
 
 
-def json_records(pieces: Iterator[str], chosen: tuple[str, ...], notes: Notes) -> Iterator[Record]:
+def json_records(
+    pieces: Iterator[str], chosen: tuple[str, ...], notes: DatasetWarnings
+) -> Iterator[Record]:
     scanner = Scanner(pieces)
     count = lists_of_text = 0
     while opening := scanner.peek():
@@ -173,11 +177,11 @@ def json_records(pieces: Iterator[str], chosen: tuple[str, ...], notes: Notes) -
                 # If the object is the whole file, it may be a list of prompts with an id, and not a
                 # conversation.
                 if texts and count == 1 and not scanner.peek():
-                    raise Flaw(_CHAT_OR_PROMPTS, place)
+                    raise DatasetError(_CHAT_OR_PROMPTS, place)
                 yield place, value
                 continue
             if lists_of_text > 1:
-                raise Flaw(_CHAT_OR_PROMPTS, place)
+                raise DatasetError(_CHAT_OR_PROMPTS, place)
             scanner.back()
         yield from _object(scanner, chosen, notes)
 
@@ -205,7 +209,7 @@ def _is_numbered_row(key: str, value: Any, chosen: tuple[str, ...]) -> bool:
     return numbered and (not isinstance(value, dict) or _names_columns(value, chosen))
 
 
-def _object(scanner: Scanner, chosen: tuple[str, ...], notes: Notes) -> Iterator[Record]:
+def _object(scanner: Scanner, chosen: tuple[str, ...], notes: DatasetWarnings) -> Iterator[Record]:
     """Reads {"data": [...]}, and pandas' `to_json()` by columns (its default), index or split."""
     start = f"line {scanner.line}"
     names, others = None, list[str]()
@@ -245,12 +249,14 @@ def _object(scanner: Scanner, chosen: tuple[str, ...], notes: Notes) -> Iterator
                 scanner.value()
                 others.append(key)
         if where is None and (others or not columns.names):
-            raise Flaw(too_large(), start)
+            raise DatasetError(too_large(), start)
         if where is None:
             yield from columns.rows()
         elif others := others + columns.names:
             if not chosen and (text := [k for k in others if plain(k) in (*SYSTEM, *CONTEXTS)]):
-                raise Flaw(f"{listed(text)} is beside the rows. Put it in each of them.", start)
+                raise DatasetError(
+                    f"{listed(text)} is beside the rows. Put it in each of them.", start
+                )
             notes.of_file(f"the rows {where} were read, and not {listed(others)}")
 
 
@@ -272,11 +278,11 @@ class _Columns:
     def rows(self) -> Iterator[Record]:
         uneven = "the columns do not list the same rows. Save the table as an array of objects."
         if len(set(map(len, self._bounds))) > 1 or len(self.names) > _MOST_COLUMNS:
-            raise Flaw(uneven, "")
+            raise DatasetError(uneven, "")
         for number in range(1, len(self._bounds[0])):
             labels, values = zip(*(self._cell(each, number) for each in self._bounds), strict=True)
             if len(set(labels)) > 1:
-                raise Flaw(uneven, f"row {number}")
+                raise DatasetError(uneven, f"row {number}")
             yield f"row {number}", dict(zip(self.names, values, strict=True))
 
     def _cell(self, bounds: "array[int]", number: int) -> Any:
@@ -299,7 +305,7 @@ def _array(scanner: Scanner) -> Iterator[Record]:
     if messages:
         yield start, messages
     elif count and scanner.peek():
-        raise Flaw(
+        raise DatasetError(
             "more follows an array of rows. Make it one array, "
             'or write each conversation as {"turns": [...]}.',
             f"line {scanner.line}",

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from tokenrig.loadtest.datasets.findings import Flaw, shown
+from tokenrig.loadtest.datasets.findings import DatasetError, shown
 
 _MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
 _SPACED = re.compile(r"(?<=\d)[ \xa0\u202f'’](?=\d{3}(?!\d))")
@@ -49,13 +49,17 @@ class Numerals:
     def real(self, key: str, value: Any) -> float:
         number = self.parse(key, value)
         if number is None:
-            raise Flaw(f"{key!r} is {shown(value)}. Make it a number, or rename the column.")
+            raise DatasetError(
+                f"{key!r} is {shown(value)}. Make it a number, or rename the column."
+            )
         return number
 
     def whole(self, key: str, value: Any) -> int:
         number = self.parse(key, value, whole=True)
         if number is None or number != int(number):
-            raise Flaw(f"{key!r} is {shown(value)}. Make it a whole number, or rename the column.")
+            raise DatasetError(
+                f"{key!r} is {shown(value)}. Make it a whole number, or rename the column."
+            )
         return int(number)
 
     def _from_text(self, key: str, text: str, whole: bool) -> float | None:
@@ -79,7 +83,7 @@ class Numerals:
         if self._delimiter != ";" and separator == ("," if whole else "."):
             return "."
         thousands, fraction = text.replace(separator, ""), text.replace(",", ".")
-        raise Flaw(
+        raise DatasetError(
             f"{key!r} is {text}, where {separator!r} may mark thousands or decimals. "
             f"Write {thousands} or {f'{float(fraction):g}' if whole else fraction + '0'}."
         )

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 from tokenrig.core.install_hints import install_line
 from tokenrig.loadtest.datasets.columns import is_read, plain
-from tokenrig.loadtest.datasets.findings import Flaw, Record
+from tokenrig.loadtest.datasets.findings import DatasetError, Record
 
 _BATCH_ROWS = 1024
 
@@ -18,7 +18,7 @@ def parquet_records(file: BinaryIO, chosen: tuple[str, ...]) -> Iterator[Record]
         import pyarrow
         import pyarrow.parquet
     except ImportError:
-        raise Flaw(
+        raise DatasetError(
             f"reading Parquet needs pyarrow, which is not installed. {install_line('parquet')}"
         ) from None
     number = 0
@@ -38,11 +38,13 @@ def parquet_records(file: BinaryIO, chosen: tuple[str, ...]) -> Iterator[Record]
                         row[name] = _cleaned(value) if name in wanted else None
                 except UnicodeDecodeError:
                     problem = f"{name!r} holds bytes. Store text, and images as data: URLs."
-                    raise Flaw(problem, f"row {number}") from None
+                    raise DatasetError(problem, f"row {number}") from None
                 yield f"row {number}", row
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         cause = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
-        raise Flaw(f"it cannot be read as Parquet ({cause}). Save or download it again.") from None
+        raise DatasetError(
+            f"it cannot be read as Parquet ({cause}). Save or download it again."
+        ) from None
 
 
 def _is_wanted(field: Any, chosen: tuple[str, ...]) -> bool:

@@ -15,7 +15,7 @@ from tokenrig.loadtest.datasets.conversations import (
     is_message,
 )
 from tokenrig.loadtest.datasets.fields import unpacked
-from tokenrig.loadtest.datasets.findings import Flaw, Notes, shown
+from tokenrig.loadtest.datasets.findings import DatasetError, DatasetWarnings, shown
 from tokenrig.loadtest.datasets.literals import read_literal
 from tokenrig.loadtest.rows import CONVERSING, Endpoint
 
@@ -26,7 +26,7 @@ _LIKE_TEXTS = re.compile(r"""\[["'].*["']\]""", re.DOTALL)
 
 
 class Prompts:
-    def __init__(self, endpoint: Endpoint, by_turn: bool, notes: Notes) -> None:
+    def __init__(self, endpoint: Endpoint, by_turn: bool, notes: DatasetWarnings) -> None:
         self._endpoint = endpoint
         self._by_turn = by_turn
         self._notes = notes
@@ -78,13 +78,13 @@ class Prompts:
 
     def _not_text(self, key: str, value: Any, fields: dict[str, Any]) -> list[list[Message]]:
         if not isinstance(value, list):
-            raise Flaw(f"{key!r} is {shown(value)}. Make it text, in double quotes.")
+            raise DatasetError(f"{key!r} is {shown(value)}. Make it text, in double quotes.")
         if is_message(value[0]):
             return self._conversation("messages", value, fields)
         if all(isinstance(part, dict) and "type" in part for part in value):
             return [[{"role": "user", "content": value}]]
         if self._endpoint in CONVERSING or not all(type(v) in (str, int, list) for v in value):
-            raise Flaw(
+            raise DatasetError(
                 f"{key!r} is a list, which {self._endpoint} can't take. Make it text, "
                 "name it 'turns' for a conversation, or change --endpoint."
             )
@@ -103,8 +103,8 @@ class Prompts:
                 raise self._needs_chat("content that is not plain text")
         return turns[:1]
 
-    def _needs_chat(self, what: str) -> Flaw:
-        return Flaw(
+    def _needs_chat(self, what: str) -> DatasetError:
+        return DatasetError(
             f"the row has {what}, and {self._endpoint} takes only text. "
             "Use --endpoint chat, or rows of plain prompts."
         )
@@ -164,7 +164,7 @@ def _as_text(value: Any) -> str:
 def _join(record: dict[str, Any], keys: list[str]) -> str:
     for key in keys:
         if plain(key) in _LISTS or _is_conversation(_messages_if_any(record[key])):
-            raise Flaw(
+            raise DatasetError(
                 f"{key!r} holds messages, which can't be joined. Name it alone in --columns."
             )
     return "\n\n".join(_as_text(record[key]) for key in keys)
@@ -189,7 +189,7 @@ def _add_system(record: dict[str, Any], keys: list[str], first: list[Message]) -
         if is_blank(text):
             continue
         if not isinstance(text, str | list):
-            raise Flaw(f"{key!r} is {shown(text)}. Make it text, or rename the column.")
+            raise DatasetError(f"{key!r} is {shown(text)}. Make it text, or rename the column.")
         if first and first[0]["role"] not in ("system", "developer"):
             first.insert(0, {"role": "system", "content": text})
 

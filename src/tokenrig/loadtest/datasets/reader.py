@@ -18,8 +18,8 @@ from tokenrig.loadtest.datasets.conventions import find_conventions
 from tokenrig.loadtest.datasets.findings import (
     MAX_DEPTH,
     TOO_DEEP,
-    Flaw,
-    Notes,
+    DatasetError,
+    DatasetWarnings,
     listed,
     most_row_bytes,
     too_large,
@@ -44,7 +44,7 @@ _TOOLS_FOLDER = re.compile(r"\..*|__MACOSX|__pycache__|_temporary|_delta_log|_sp
 _Files = dict[str, Callable[[], BinaryIO]]
 
 
-def files_in(folder: Path, notes: Notes) -> list[Path]:
+def files_in(folder: Path, notes: DatasetWarnings) -> list[Path]:
     """The data files, relative to the folder and sorted by name, with part-2 before part-10."""
     found: list[Path] = []
     passed_over: list[str] = []
@@ -61,12 +61,12 @@ def files_in(folder: Path, notes: Notes) -> list[Path]:
     found.sort(key=_natural)
     files = [path for path in found if suffix_of(path) in SUFFIXES]
     if not files:
-        raise Flaw(
+        raise DatasetError(
             f"the folder has no {', '.join(SUFFIXES)} files. Name a file, or another folder."
         )
     texts = [str(path) for path in files if suffix_of(path) == ".txt"]
     if 0 < len(texts) < len(files):
-        raise Flaw(
+        raise DatasetError(
             f"{listed(texts)} may be notes or prompts, as the other files are not plain text. "
             "Keep the two kinds in separate folders."
         )
@@ -103,12 +103,12 @@ def read_rows(
     shown_as: Path | None = None,
 ) -> Iterator[Row]:
     """Any row may raise `InvalidInput`. Warnings go to `note` after the last row, with counts."""
-    notes, numerals = Notes(), Numerals()
+    notes, numerals = DatasetWarnings(), Numerals()
     chosen = tuple(map(plain, columns))
     count, any_record = 0, False
     name = shown_as or path
 
-    def each_record(files: _Files, remarks: Notes) -> Generator[Any]:
+    def each_record(files: _Files, remarks: DatasetWarnings) -> Generator[Any]:
         for notes.file, open_file in files.items():
             remarks.file, notes.place = notes.file, ""
             with text_source.unpacked(open_file()) as file:
@@ -125,7 +125,7 @@ def read_rows(
             text_source.check_encoding(encoding)
         with _files(path, notes) as files:
             # The first pass discards the format's warnings, so that they aren't counted twice.
-            with contextlib.closing(each_record(files, Notes())) as first_pass:
+            with contextlib.closing(each_record(files, DatasetWarnings())) as first_pass:
                 conventions = find_conventions(first_pass, timed, numerals, notes)
             shaper = RowShaper(
                 endpoint=endpoint,
@@ -144,7 +144,7 @@ def read_rows(
                     count += 1
                     yield row
             shaper.finish()
-    except Flaw as flaw:
+    except DatasetError as flaw:
         where = ", ".join(filter(None, (str(name / notes.file), flaw.place or notes.place)))
         raise InvalidInput(_storable(f"{where}: {flaw.problem}")) from None
     except (OSError, EOFError, zlib.error) as error:
@@ -159,7 +159,7 @@ def read_rows(
 
 
 @contextlib.contextmanager
-def _files(path: Path, notes: Notes) -> Iterator[_Files]:
+def _files(path: Path, notes: DatasetWarnings) -> Iterator[_Files]:
     if path.is_dir():
         yield {str(name): partial(_open, path / name) for name in files_in(path, notes)}
     else:
@@ -169,7 +169,7 @@ def _files(path: Path, notes: Notes) -> Iterator[_Files]:
 
 def _open(path: Path) -> BinaryIO:
     if path.exists() and not path.is_file():
-        raise Flaw("it is not a regular file. Move it out of the folder.")
+        raise DatasetError("it is not a regular file. Move it out of the folder.")
     return path.open("rb")
 
 
@@ -190,12 +190,14 @@ def _check_sendable(row: Row) -> None:
         too_deep = size > MAX_DEPTH and nests_deeper(msgspec.json.encode(row), MAX_DEPTH)
     except UnicodeEncodeError as error:
         half = ord(error.object[error.start])
-        raise Flaw(f"the text holds \\u{half:x}, which is half a character. Remove it.") from None
+        raise DatasetError(
+            f"the text holds \\u{half:x}, which is half a character. Remove it."
+        ) from None
     except OverflowError:
-        raise Flaw("a number does not fit in 64 bits. Shorten it.") from None
+        raise DatasetError("a number does not fit in 64 bits. Shorten it.") from None
     except RecursionError:
-        raise Flaw(TOO_DEEP) from None
+        raise DatasetError(TOO_DEEP) from None
     if size > most_row_bytes():
-        raise Flaw(too_large())
+        raise DatasetError(too_large())
     if too_deep:
-        raise Flaw(TOO_DEEP)
+        raise DatasetError(TOO_DEEP)

@@ -23,10 +23,10 @@ from tokenrig.loadtest.datasets.columns import (
 from tokenrig.loadtest.datasets.conventions import Conventions, ids_fit
 from tokenrig.loadtest.datasets.conversations import with_named_conversation
 from tokenrig.loadtest.datasets.fields import field_value, unpacked
-from tokenrig.loadtest.datasets.findings import Flaw, Notes, listed, shown
+from tokenrig.loadtest.datasets.findings import DatasetError, DatasetWarnings, listed, shown
 from tokenrig.loadtest.datasets.numerals import Numerals, is_missing
 from tokenrig.loadtest.datasets.prompts import Prompts
-from tokenrig.loadtest.datasets.trace_times import Clock
+from tokenrig.loadtest.datasets.trace_times import TraceTimeReader
 from tokenrig.loadtest.rows import CONVERSING, Endpoint, Row, Turn
 
 _PATHS = {"chat/completions": "chat", "completions": "completions", "embeddings": "embeddings"}
@@ -65,7 +65,9 @@ def unwrapped(
     if url := record.get(layout.keys.get("url", "url")):
         _check_url(str(url), endpoint)
     if not any(plain(name) in _PROMPTS for name in body):
-        raise Flaw(f"{key!r} has no prompt (found {listed(body)}). Add messages, prompt or input.")
+        raise DatasetError(
+            f"{key!r} has no prompt (found {listed(body)}). Add messages, prompt or input."
+        )
     flat = {name: value for name, value in record.items() if name != key}
     fields = {}
     for name, value in body.items():
@@ -81,16 +83,18 @@ def _check_url(url: str, endpoint: Endpoint) -> None:
     path = url.partition("?")[0].strip().rstrip("/").lower()
     meant = next((name for end, name in _PATHS.items() if path.endswith(end)), None)
     if meant is None:
-        raise Flaw(f"the row is for {shown(url)}. Use rows for chat, completions or embeddings.")
+        raise DatasetError(
+            f"the row is for {shown(url)}. Use rows for chat, completions or embeddings."
+        )
     if meant != endpoint and not (meant == "chat" and endpoint in CONVERSING):
-        raise Flaw(
+        raise DatasetError(
             f"the row is for {shown(url)}, but the run is of {endpoint}. "
             f"Use --endpoint {meant}, or remove the row."
         )
 
 
 def check_left_out(record: dict[str, Any], layout: Layout, unsent: list[str], sent: Any) -> None:
-    """Raises a `Flaw` if text that may be input would not be sent.
+    """Raises a `DatasetError` if text that may be input would not be sent.
 
     `unsent` are the columns that went into no request, and `sent` is the content that did.
     """
@@ -106,7 +110,7 @@ def check_left_out(record: dict[str, Any], layout: Layout, unsent: list[str], se
         }
     if lost:
         keys = list(lost)[:12]
-        raise Flaw(
+        raise DatasetError(
             f"the text in {listed(lost)} would not be sent ({shown(record[keys[0]])}). "
             + _remedy(record, layout, unsent, keys)
         )
@@ -189,7 +193,7 @@ class RowShaper:
         columns: tuple[str, ...],
         conventions: Conventions,
         numerals: Numerals,
-        notes: Notes,
+        notes: DatasetWarnings,
     ) -> None:
         self._endpoint = endpoint
         self._columns = tuple(map(plain, columns))
@@ -198,7 +202,7 @@ class RowShaper:
         self._numerals = numerals
         self._notes = notes
         self._prompts = Prompts(endpoint, by_turn, notes)
-        self._clock = Clock(conventions, numerals, notes) if timed else None
+        self._clock = TraceTimeReader(conventions, numerals, notes) if timed else None
         self._last_layout: Layout | None = None
         self._spare: list[str] = []
         self._unremarkable: list[str] = []
@@ -248,16 +252,16 @@ class RowShaper:
         if self._ignored:
             self._notes.of_file(f"these columns were ignored: {listed(self._ignored, _MOST_NAMED)}")
 
-    def _no_column(self, found: dict[str, Any]) -> Flaw:
+    def _no_column(self, found: dict[str, Any]) -> DatasetError:
         wanted = listed(self._unseen.values() or self._columns)
-        return Flaw(f"there is no column {wanted} (found {listed(found)}). Mend --columns.")
+        return DatasetError(f"there is no column {wanted} (found {listed(found)}). Mend --columns.")
 
     def _made_up(self, record: dict[str, Any], layout: Layout, limit: int | None) -> Turn | None:
         length = self._tokens(record, layout, layout.input_lengths)
         if length is None and (layout.prompts or (layout.input_lengths and not self._clock)):
             return None
         if length is None and not self._clock:
-            raise Flaw(
+            raise DatasetError(
                 f"the row has no prompt (found {listed(record) or 'no keys'}). Give it one of "
                 f"{EXPECTED}, or a length as input_tokens. Or name its column with --columns."
             )
@@ -272,7 +276,7 @@ class RowShaper:
         sizes = [layout.keys["blocksize"]] if "blocksize" in layout.keys else []
         size = self._tokens(record, layout, sizes) or self._block_tokens
         if length and not ids_fit(len(blocks), length, size):
-            raise Flaw(
+            raise DatasetError(
                 f"{key!r} has {len(blocks)} ids, more than {length} tokens need in blocks of "
                 f"{size}. Give the rows a block_size that fits."
             )
@@ -285,7 +289,9 @@ class RowShaper:
             return {"timestamp": value}
         if isinstance(value, str):
             return {"prompt": value}
-        raise Flaw(f"the row is {shown(value)}. Make it an object, or text in double quotes.")
+        raise DatasetError(
+            f"the row is {shown(value)}. Make it an object, or text in double quotes."
+        )
 
     def _layout(self, record: dict[str, Any], columns: tuple[str, ...]) -> Layout:
         layout = Layout.of(tuple(record), columns)
@@ -293,7 +299,7 @@ class RowShaper:
             return layout
         self._last_layout = layout
         if layout.repeated:
-            raise Flaw(f"{listed(layout.repeated)} mean the same. Remove one.")
+            raise DatasetError(f"{listed(layout.repeated)} mean the same. Remove one.")
         for key in layout.chosen:
             self._unseen.pop(layout.names[key], None)
         self._spare = [
@@ -336,5 +342,7 @@ class RowShaper:
             self._notes.of_row(f"{key!r} of 0 was raised to 1")
             return 1
         if not 1 <= count <= _MOST_TOKENS:
-            raise Flaw(f"{key!r} is {count}. Make it 1 to {_MOST_TOKENS:,}, or leave it empty.")
+            raise DatasetError(
+                f"{key!r} is {count}. Make it 1 to {_MOST_TOKENS:,}, or leave it empty."
+            )
         return count

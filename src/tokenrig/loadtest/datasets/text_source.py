@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, BinaryIO, cast
 
-from tokenrig.loadtest.datasets.findings import Flaw, most_row_bytes, too_large
+from tokenrig.loadtest.datasets.findings import DatasetError, most_row_bytes, too_large
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = {
@@ -62,7 +62,7 @@ def unpacked(file: BinaryIO) -> Iterator[BinaryIO]:
         start = head(file)
         for magic, problem in _NOT_TEXT.items():
             if start.startswith(magic):
-                raise Flaw(problem)
+                raise DatasetError(problem)
         yield file
 
 
@@ -77,7 +77,7 @@ def check_encoding(encoding: str) -> None:
     try:
         b"\xff".decode(encoding, "replace")
     except (LookupError, ValueError):
-        raise Flaw(f"--encoding {encoding!r} is not known. Name one {_EXAMPLES}.") from None
+        raise DatasetError(f"--encoding {encoding!r} is not known. Name one {_EXAMPLES}.") from None
 
 
 def pieces(file: BinaryIO, encoding: str | None) -> Iterator[str]:
@@ -88,7 +88,7 @@ def pieces(file: BinaryIO, encoding: str | None) -> Iterator[str]:
         try:
             while piece := text.readline(most + 2):
                 if "\0" in piece:
-                    raise Flaw(_NUL, f"line {number}")
+                    raise DatasetError(_NUL, f"line {number}")
                 # Files joined with `cat` have a byte-order mark at the start of each part.
                 yield piece.lstrip("\ufeff")
                 number += piece[-1] == "\n"
@@ -96,20 +96,22 @@ def pieces(file: BinaryIO, encoding: str | None) -> Iterator[str]:
             # The decoder works a block ahead of the last whole line.
             before = error.object[: error.start].decode(codec, "replace")
             number += len(re.findall(r"\r\n?|\n", before))
-            raise Flaw(
+            raise DatasetError(
                 f"the text is not {codec.upper()}. Save the file as UTF-8, "
                 f"or name its encoding with --encoding, {_EXAMPLES}.",
                 f"line {number}",
             ) from None
         except UnicodeError as error:
-            raise Flaw(f"it is not {codec} ({error}). Change --encoding.", "line 1") from None
+            raise DatasetError(
+                f"it is not {codec} ({error}). Change --encoding.", "line 1"
+            ) from None
 
 
 def numbered(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
     most = most_row_bytes()
     for number, line in enumerate(lines, 1):
         if len(line) > most + 1:
-            raise Flaw(too_large(), f"line {number}")
+            raise DatasetError(too_large(), f"line {number}")
         yield number, line
 
 
@@ -122,7 +124,7 @@ def _codec(start: bytes, encoding: str | None) -> str:
     # Only the start is checked, since a stray NUL further on is better reported with its line.
     if not wide and start.count(0, 0, 64) > 1:
         order = "be" if start[::2].count(0) > start[1::2].count(0) else "le"
-        raise Flaw(
+        raise DatasetError(
             "it is binary, or UTF-16 with no byte-order mark. "
             f"Save it as UTF-8 text, or pass --encoding utf-16-{order}."
         )

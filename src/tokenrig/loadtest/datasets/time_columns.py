@@ -16,7 +16,7 @@ from tokenrig.loadtest.datasets.date_text import (
     read_moment,
     since_1970_unit,
 )
-from tokenrig.loadtest.datasets.findings import Flaw
+from tokenrig.loadtest.datasets.findings import DatasetError
 from tokenrig.loadtest.datasets.numerals import Numerals, is_missing
 
 _Kind = Literal["numbers", "clocks", "days", "dates"]
@@ -57,7 +57,7 @@ class TimeColumns:
         first = self._read(key, orders)
         for other in others if first.times else ():
             if (winner := _arrivals(first, self._read(other, orders))) is None:
-                raise Flaw(
+                raise DatasetError(
                     f"{key!r} and {other!r} disagree on when the requests came. "
                     "Name the right one timestamp, with any unit that it has, as in timestamp_ms."
                 )
@@ -81,7 +81,7 @@ class TimeColumns:
     def _cell(self, name: str, cell: Any, order: Order) -> tuple[_Kind, float] | None:
         try:
             number = self._numerals.parse(name, cell)
-        except Flaw:
+        except DatasetError:
             return None
         text = str(cell).strip()
         if number is not None and not expand_compact(text):

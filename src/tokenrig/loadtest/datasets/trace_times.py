@@ -14,7 +14,7 @@ from tokenrig.loadtest.datasets.date_text import (
     read_moment,
     since_1970_unit,
 )
-from tokenrig.loadtest.datasets.findings import Flaw, Notes, listed, shown
+from tokenrig.loadtest.datasets.findings import DatasetError, DatasetWarnings, listed, shown
 from tokenrig.loadtest.datasets.numerals import Numerals, is_missing
 
 _STARTS_WITH_CLOCK = re.compile(r"\d\d?:\d\d")
@@ -24,10 +24,12 @@ _SPREADSHEET_ORIGIN = date(1899, 12, 30)
 _SHORT_COMPACT = re.compile(r"[12]\d(0[1-9]|1[0-2])[0-3]\d[0-2]\d[0-5]\d[0-5]\d")
 
 
-class Clock:
+class TraceTimeReader:
     """Reads each row's time. All must be of one kind, since two kinds have no common origin."""
 
-    def __init__(self, conventions: Conventions, numerals: Numerals, notes: Notes) -> None:
+    def __init__(
+        self, conventions: Conventions, numerals: Numerals, notes: DatasetWarnings
+    ) -> None:
         self._conventions = conventions
         self._numerals = numerals
         self._notes = notes
@@ -36,14 +38,14 @@ class Clock:
 
     def seconds(self, record: dict[str, Any], layout: Layout) -> float:
         if not layout.times:
-            raise Flaw(
+            raise DatasetError(
                 f"the row has no time (found {listed(record) or 'nothing'}). Add timestamp "
                 "(seconds, or a date and time) or timestamp_ms, or pass the file as --dataset."
             )
         key = layout.keys.get(self._conventions.time_name, layout.times[0])
         value = record[key]
         if is_missing(value):
-            raise Flaw(f"{key!r} is empty. Give every row of a trace a time.")
+            raise DatasetError(f"{key!r} is empty. Give every row of a trace a time.")
         if len(layout.times) > 1:
             self._notes.of_file(f"the times are those of {key!r}")
         has_clock = isinstance(value, str) and ":" in value
@@ -56,12 +58,12 @@ class Clock:
             raise _unreadable(key, value)
         self._kind = self._kind or kind
         if kind != self._kind:
-            raise Flaw(
+            raise DatasetError(
                 f"{key!r} is {shown(value)} ({kind}), but earlier rows hold {self._kind}. "
                 "Write all times alike."
             )
         if kind == "times of day" and seconds < self._last_s - DAY_S / 2:
-            raise Flaw(f"{key!r} seems to pass midnight at {value}. Add the dates.")
+            raise DatasetError(f"{key!r} seems to pass midnight at {value}. Add the dates.")
         self._last_s = seconds
         return seconds
 
@@ -70,7 +72,9 @@ class Clock:
     ) -> tuple[str, float]:
         value = record[key]
         if isinstance(value, str) and _ROUNDED.fullmatch(value):
-            raise Flaw(f"{key!r} is {value}, as a spreadsheet rounds it. Save it with all digits.")
+            raise DatasetError(
+                f"{key!r} is {value}, as a spreadsheet rounds it. Save it with all digits."
+            )
         per_s = TIMES[layout.names[key]]
         if per_s is None and number >= 10**11 and expand_compact(str(number)):
             return self._from_text(key, str(number), record, layout)
@@ -94,7 +98,7 @@ class Clock:
         per_s = self._conventions.per_s
         like_mooncake = "hashids" in layout.keys and "parentchatid" not in layout.keys
         if per_s == 1 and layout.names[key] == "timestamp" and like_mooncake:
-            raise Flaw(
+            raise DatasetError(
                 f"hash_ids suggests that {key!r} is in milliseconds, but the first row has "
                 "none. Name it timestamp_ms or timestamp_s."
             )
@@ -106,7 +110,7 @@ class Clock:
         day = self._day(key, record, layout)
         if (clock := bare_clock(text)) and layout.names[key] != "date":
             if not day:
-                raise Flaw(
+                raise DatasetError(
                     f"{key!r} is {shown(text)}, which may be a date or a time of day. "
                     "Write 14:05:09, or 2024-01-31 14:05:09."
                 )
@@ -139,15 +143,15 @@ class Clock:
         raise _unreadable(key, text)
 
 
-def _without_seconds(key: str, value: Any) -> Flaw:
-    return Flaw(
+def _without_seconds(key: str, value: Any) -> DatasetError:
+    return DatasetError(
         f"{key!r} is {shown(value)} again, without seconds, so these requests would all be "
         "sent at once. Save the times in full, such as yyyy-mm-dd hh:mm:ss.000."
     )
 
 
-def _unreadable(key: str, value: Any) -> Flaw:
-    return Flaw(
+def _unreadable(key: str, value: Any) -> DatasetError:
+    return DatasetError(
         f"{key!r} is {shown(value)}, which is not a whole time, or does not agree with the other "
         "rows. Write seconds, or a date and time like 2024-01-31 14:05:09.250."
     )

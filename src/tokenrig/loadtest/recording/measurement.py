@@ -179,7 +179,7 @@ class _Asked(msgspec.Struct):
     model: str | None = None
 
 
-class Yardstick:
+class RequestMeasurer:
     def __init__(self, settings: Settings, count_tokens: Callable[[str], int] | None) -> None:
         self._stream, self._model = settings.stream, settings.model
         self._endpoint = settings.endpoint

@@ -18,7 +18,7 @@ from pathlib import Path
 import msgspec
 
 from tokenrig.loadtest.exchange import SECOND
-from tokenrig.loadtest.recording.measurement import Yardstick
+from tokenrig.loadtest.recording.measurement import RequestMeasurer
 from tokenrig.loadtest.recording.spool import (
     SEGMENT_BYTES,
     Cursor,
@@ -79,7 +79,7 @@ class Outage:
         self._began = None
 
 
-class Tally:
+class StageTotals:
     """The running totals of a stage, for progress displays."""
 
     def __init__(self, listener: Callable[[Record], None] | None = None) -> None:
@@ -112,11 +112,11 @@ class Recorder:
         store: RunStore,
         run_id: str,
         folder: Path,
-        yardstick: Yardstick,
+        yardstick: RequestMeasurer,
         cursor: str = "{}",
         outage: Outage | None = None,
     ) -> None:
-        self.tally = Tally()
+        self.tally = StageTotals()
         self.folder = folder
         self._store, self._run_id, self._yardstick = store, run_id, yardstick
         self._stored = msgspec.json.decode(cursor, type=Cursor)
@@ -183,7 +183,7 @@ class Recorder:
             self.tally.recording_lag_s = max(lag_s, self.tally.recording_lag_s or 0)
 
 
-class Background:
+class RecorderThread:
     """A context manager that runs the recorder in a thread of idle priority.
 
     A thread can't raise its priority again, so each stage gets a new one.
@@ -194,9 +194,9 @@ class Background:
         self._error: Exception | None = None
         # The store keeps a request in far less room than the spool does.
         self._most_backlog = min(MAX_BACKLOG_BYTES, shutil.disk_usage(recorder.folder).free // 4)
-        self._start(humble=True)
+        self._start(idle_priority=True)
 
-    def __enter__(self) -> "Background":
+    def __enter__(self) -> "RecorderThread":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -212,12 +212,12 @@ class Background:
             error, self._error = self._error, None
             raise error
         backlog = len(segments(self._recorder.folder)) * SEGMENT_BYTES
-        if self._humble and backlog > self._most_backlog:
+        if self._idle_priority and backlog > self._most_backlog:
             self._end()
-            self._start(humble=False)
+            self._start(idle_priority=False)
 
-    def _start(self, *, humble: bool) -> None:
-        self._humble, self._ending = humble, threading.Event()
+    def _start(self, *, idle_priority: bool) -> None:
+        self._idle_priority, self._ending = idle_priority, threading.Event()
         self._thread = threading.Thread(target=self._record, name="recorder", daemon=True)
         self._thread.start()
 
@@ -233,7 +233,7 @@ class Background:
     def _record(self) -> None:
         # `nice` is not enough: a sender that wakes would still wait for the end of this thread's
         # time slice.
-        if self._humble and sys.platform == "linux":
+        if self._idle_priority and sys.platform == "linux":
             with contextlib.suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
         try:

@@ -14,7 +14,7 @@ from tokenrig.loadtest.metrics.definitions import RATES
 from tokenrig.loadtest.metrics.level import ClientLoad, summarize
 from tokenrig.loadtest.metrics.result_builder import finalized, with_level, with_warnings
 from tokenrig.loadtest.metrics.samples import Samples
-from tokenrig.loadtest.recording.measurement import Yardstick
+from tokenrig.loadtest.recording.measurement import RequestMeasurer
 from tokenrig.loadtest.recording.recorder import Recorder
 from tokenrig.loadtest.result import Result
 from tokenrig.loadtest.run_folder import (
@@ -89,7 +89,7 @@ def _recorder(folder: RunFolder, store: RunStore, run: StoredRun) -> Recorder:
     if source := folder.read_note(TOKENIZER_NOTE):
         with contextlib.suppress(TokenrigError):
             count_tokens = Tokenizer(source).count
-    yardstick = Yardstick(Result.from_json(run.document).settings, count_tokens)
+    yardstick = RequestMeasurer(Result.from_json(run.document).settings, count_tokens)
     return Recorder(store, run.id, folder.path, yardstick, run.cursor)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 
 from tokenrig.loadtest.recording.disk_guard import DiskGuard
-from tokenrig.loadtest.recording.measurement import Yardstick
+from tokenrig.loadtest.recording.measurement import RequestMeasurer
 from tokenrig.loadtest.recording.recorder import Outage, Recorder
 from tokenrig.loadtest.result import Result
 from tokenrig.loadtest.run_folder import CAUSE_NOTE, PID_NOTE, RESULT_NOTE, STOP_NOTE, RunFolder
@@ -38,7 +38,7 @@ class ResultWriter:
     ) -> None:
         self._store, self._folder, self._run_id = store, folder, result.id
         self._outage = Outage(_OUTAGE_S)
-        yardstick = Yardstick(result.settings, count_tokens)
+        yardstick = RequestMeasurer(result.settings, count_tokens)
         self.recorder = Recorder(store, result.id, folder.path, yardstick, outage=self._outage)
         # Why the run is interrupted: the store or the disk is full, or the console is closing.
         self.error: str | None = None

@@ -17,7 +17,7 @@ from tokenrig.loadtest.recording.result_writer import ResultWriter, now
 from tokenrig.loadtest.result import Result, Settings
 from tokenrig.loadtest.run_folder import TOKENIZER_NOTE, RunFolder
 from tokenrig.loadtest.runner.model_discovery import deployment, only_model
-from tokenrig.loadtest.runner.progress_file import Posting
+from tokenrig.loadtest.runner.progress_file import ProgressFileWriter
 from tokenrig.loadtest.runner.run import Run
 from tokenrig.loadtest.runner.watcher import Watcher
 from tokenrig.loadtest.runner.worker_pool import LocalWorkerPool, Lost, WorkerPool
@@ -45,7 +45,7 @@ def prepare_run(plan: Plan, watcher: Watcher, claimed_id: str | None = None) -> 
     """
     run_id = claimed_id or new_run_id()
     with contextlib.ExitStack() as stack, contextlib.ExitStack() as unless_stored:
-        worker_pool, plan = _muster(plan)
+        worker_pool, plan = _start_worker_pool(plan)
         stack.callback(worker_pool.close)
         home = home_folder()
         store = RunStore(stack.enter_context(contextlib.closing(Database(home))))
@@ -93,7 +93,7 @@ def prepare_run(plan: Plan, watcher: Watcher, claimed_id: str | None = None) -> 
             result,
             worker_pool,
             result_writer,
-            Posting(folder, watcher),
+            ProgressFileWriter(folder, watcher),
         )
 
 
@@ -104,7 +104,7 @@ def _search() -> type[Run]:
     return Search
 
 
-def _muster(plan: Plan) -> tuple[WorkerPool, Plan]:
+def _start_worker_pool(plan: Plan) -> tuple[WorkerPool, Plan]:
     """Starts the senders. The returned plan has their number, which may depend on the cluster."""
     if plan.settings.ray is None:
         _check_file_limit(plan)

@@ -40,7 +40,7 @@ class ProgressFile(msgspec.Struct, frozen=True, kw_only=True):
         return cls() if RunFolder.exists(home, run_id) else None
 
 
-class Posting(Watcher):
+class ProgressFileWriter(Watcher):
     """Writes the progress file, and forwards every event to another watcher."""
 
     def __init__(self, folder: RunFolder, watcher: Watcher) -> None:

@@ -120,7 +120,7 @@ class RayWorkerPool(WorkerPool):
                         self._ask_time(sender)
                 case messages.Time():
                     pass
-                case messages.Shipped():
+                case messages.FinishedRequest():
                     self._keep(sender, report.sent)
                 case messages.Done():
                     self._asked.pop(sender, None)

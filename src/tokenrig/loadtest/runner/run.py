@@ -67,7 +67,7 @@ class Run:
         from tokenrig.loadtest.metrics.result_builder import finalized, with_warnings
 
         result = finalized(
-            with_warnings(self._result, *self._last_words()), *self._ending(), ended_at=now()
+            with_warnings(self._result, *self._final_warnings()), *self._ending(), ended_at=now()
         )
         unstored = self._result_writer.finish(result)
         return with_warnings(result, unstored) if unstored else result
@@ -182,7 +182,7 @@ class Run:
         lost = f"Nothing was measured at {missing}" if missing else f"It cut {last.label} short"
         return f"--max-total-tokens ended the run early. {lost}. Raise it, or ask for less load."
 
-    def _last_words(self) -> Iterator[str]:
+    def _final_warnings(self) -> Iterator[str]:
         stages, cap = self._stages, self._settings.max_total_tokens
         if cap and (stages.out_of_tokens or stages.tokens_spent > cap):
             yield (

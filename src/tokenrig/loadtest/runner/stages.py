@@ -12,7 +12,7 @@ import msgspec
 from tokenrig.core.errors import TokenrigError
 from tokenrig.loadtest.capacity.early_stop import EarlyStop
 from tokenrig.loadtest.exchange import SECOND
-from tokenrig.loadtest.recording.recorder import Background, Recorder, Tally
+from tokenrig.loadtest.recording.recorder import Recorder, RecorderThread, StageTotals
 from tokenrig.loadtest.recording.reply_reader import Failed
 from tokenrig.loadtest.result import Settings, describe_load
 from tokenrig.loadtest.runner.provider_probe import Prober
@@ -75,10 +75,10 @@ class Stages:
         if self._prober.requests_differ:
             self._learn(self._describe(level, warmup))
         early_stop = None if warmup else self._early_stop
-        self._recorder.tally = Tally(early_stop.ended if early_stop else None)
+        self._recorder.tally = StageTotals(early_stop.ended if early_stop else None)
         self.lost_load, stage = False, self._describe(level, warmup)
         endings = None if self.may_go_on else [messages.Done()]
-        with Background(self._recorder) as background:
+        with RecorderThread(self._recorder) as background:
             try:
                 while endings is None:
                     endings = self._follow(
@@ -171,7 +171,7 @@ class Stages:
         self,
         senders: Mapping[int, int | None],
         stage: Stage,
-        background: Background,
+        background: RecorderThread,
         early_stop: EarlyStop | None,
     ) -> list[messages.Done] | None:
         """Runs a stage and returns the senders' final reports.
@@ -179,7 +179,7 @@ class Stages:
         None means that it must start again, because a sender was lost or the requests were changed.
         """
         endings: dict[int, messages.Done] = {}
-        pulses: dict[int, messages.Pulse] = {}
+        pulses: dict[int, messages.SenderProgress] = {}
         doubts: dict[int, Failed] = {}
         refused: dict[int, Failed] = {}
         ready, start, stopping, misdealt = 0, None, False, False
@@ -191,15 +191,15 @@ class Stages:
                         ready += 1
                     case messages.Accepted():
                         self._trusted = True
-                        self._tell_all(senders, messages.Clear())
-                    case messages.Doubt():
+                        self._tell_all(senders, messages.AcceptedElsewhere())
+                    case messages.LastingRefusal():
                         doubts[sender] = report.refusal
                     case messages.Refused():
                         refused[sender] = report.refusal
                     case messages.Underway() if not underway:
                         underway = True
                         self._tell_all(senders, report)
-                    case messages.Pulse():
+                    case messages.SenderProgress():
                         pulses[sender] = report
                     case messages.Echo():
                         self._watcher.echo(report.data, last=report.last)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tokenrig.loadtest.recording.recorder import Tally
+from tokenrig.loadtest.recording.recorder import StageTotals
 from tokenrig.loadtest.result import Level
 
 
@@ -21,7 +21,7 @@ class Progress(NamedTuple):
     started: int
     in_flight: int
     # This counts stored requests, so it may lag.
-    tally: Tally
+    tally: StageTotals
 
 
 class Watcher:

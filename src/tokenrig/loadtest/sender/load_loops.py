@@ -22,7 +22,7 @@ from tokenrig.loadtest.sender.messages import Prepare, Setup, Share
 from tokenrig.loadtest.sender.refusals import pause_after
 from tokenrig.loadtest.sender.sender import Sender
 from tokenrig.loadtest.workload.bodies import Bodies
-from tokenrig.loadtest.workload.conversation import Conversation, Script, Supply
+from tokenrig.loadtest.workload.conversation import Conversation, ConversationQueue, RowSource
 from tokenrig.loadtest.workload.dataset_cache import DatasetCache
 from tokenrig.loadtest.workload.synthetic import SyntheticPrompts
 
@@ -69,7 +69,7 @@ class ClosedLoop:
         self,
         share: Share,
         length: Length,
-        supply: Supply,
+        supply: ConversationQueue,
         thinking: Thinking,
         ramp_s: float | None,
         longest_pause_s: float,
@@ -133,7 +133,11 @@ class ClosedLoop:
 
 class OpenLoop:
     def __init__(
-        self, times_s: Iterator[float], length: Length, supply: Supply, thinking: Thinking
+        self,
+        times_s: Iterator[float],
+        length: Length,
+        supply: ConversationQueue,
+        thinking: Thinking,
     ) -> None:
         self._duration_s = length.duration_s or math.inf
         self._times_s: Iterator[float] = islice(
@@ -213,10 +217,12 @@ def make_load(
     replay = settings.trace is not None and not stage.warmup
     dataset_cache = open_dataset_cache() if replay or settings.dataset else None
     synthetic = SyntheticPrompts(setup.words, settings.seed, stage.most_levels)
-    script = Script(
+    script = RowSource(
         settings, synthetic, dataset_cache, stage.level, stage.first_place, stage.first_row
     )
-    supply = Supply(script, Bodies(settings, setup.route.address, stage.quirks), share.numbers())
+    supply = ConversationQueue(
+        script, Bodies(settings, setup.route.address, stage.quirks), share.numbers()
+    )
     seed = f"{settings.seed}/{stage.level}/{stage.warmup}"
     thinking = Thinking(settings.think_time_s, f"{seed}/{share.sender}")
     if stage.warmup:

@@ -75,7 +75,7 @@ class Time(_Message, frozen=True):
     now: int
 
 
-class Shipped(_Message, frozen=True):
+class FinishedRequest(_Message, frozen=True):
     sent: Sent
 
 
@@ -125,7 +125,7 @@ class Underway(_Message, frozen=True):
     """A sender has recorded a request, so the stage can't start again. The run tells the others."""
 
 
-class Clear(_Message, frozen=True):
+class AcceptedElsewhere(_Message, frozen=True):
     """The server has accepted another sender's request."""
 
 
@@ -133,7 +133,7 @@ class Accepted(_Message, frozen=True):
     """The server has accepted this sender's first request."""
 
 
-class Doubt(_Message, frozen=True):
+class LastingRefusal(_Message, frozen=True):
     """It has only been refused, in a way that will last."""
 
     refusal: Failed
@@ -160,7 +160,7 @@ class Pending(msgspec.Struct, frozen=True, array_like=True, gc=False):
     silent: bool
 
 
-class Pulse(_Message, frozen=True):
+class SenderProgress(_Message, frozen=True):
     started: int
     in_flight: int
     pending: list[Pending] = []
@@ -186,18 +186,20 @@ class Done(_Message, frozen=True):
     error: str | None = None
 
 
-Order = Setup | DatasetCachePiece | AskTime | Ask | Prepare | Go | Clear | Underway | Stop
+Order = (
+    Setup | DatasetCachePiece | AskTime | Ask | Prepare | Go | AcceptedElsewhere | Underway | Stop
+)
 Report = (
     Time
-    | Shipped
+    | FinishedRequest
     | Answer
     | Heartbeat
     | Ready
     | Accepted
-    | Doubt
+    | LastingRefusal
     | Refused
     | Underway
-    | Pulse
+    | SenderProgress
     | Echo
     | Done
 )

@@ -120,7 +120,7 @@ class Uplink:
     def add(self, sent: Sent) -> None:
         if not self._gathered:
             asyncio.get_running_loop().call_later(_GATHER_S, self._flush)
-        self._gathered.append(frame(messages.Shipped(sent)))
+        self._gathered.append(frame(messages.FinishedRequest(sent)))
 
     def tell(self, report: messages.Report) -> None:
         """Sends a report, which arrives after every request that was added before it."""
@@ -133,7 +133,7 @@ class Uplink:
             self._outgoing.writelines(gathered)
 
 
-class Vitals:
+class LoopMonitor:
     """A context manager that measures the event loop's lag and CPU use while load is sent.
 
     It turns off the garbage collector, whose pauses would distort the measured times.
@@ -197,7 +197,7 @@ async def _obey(channel: Channel) -> None:
         while data := await incoming.read(2**16):
             for order in orders.feed(data):
                 if isinstance(order, messages.Setup):
-                    post = _Post(order, uplink, tasks)
+                    post = _OrderHandler(order, uplink, tasks)
                 else:
                     post.obey(order)
         beating.cancel()
@@ -209,7 +209,7 @@ async def _keep_beating(uplink: Uplink) -> None:
         uplink.tell(messages.Heartbeat())
 
 
-class _Post:
+class _OrderHandler:
     def __init__(self, setup: messages.Setup, uplink: Uplink, tasks: asyncio.TaskGroup) -> None:
         self._setup, self._uplink, self._tell, self._tasks = setup, uplink, uplink.tell, tasks
         raise_open_file_limit(setup.open_files)
@@ -236,7 +236,7 @@ class _Post:
                 self._begin(order)
             case messages.Go():
                 self._starts.put_nowait(order.at)
-            case messages.Clear():
+            case messages.AcceptedElsewhere():
                 self._trial.clear()
             case messages.Underway():
                 self._opening.release()
@@ -268,11 +268,11 @@ class _Post:
             self._setup, self._tell, keep, active=stage.may_restart
         )
         sender = Sender(self._setup, stage, Pool(self._dialer), trial, opening, echoer)
-        vitals = Vitals()
+        vitals = LoopMonitor()
         self._sending = asyncio.create_task(self._send(stage, sender, vitals))
-        self._tasks.create_task(self._oversee(self._sending, sender, vitals))
+        self._tasks.create_task(self._supervise(self._sending, sender, vitals))
 
-    async def _send(self, stage: messages.Prepare, sender: Sender, vitals: Vitals) -> None:
+    async def _send(self, stage: messages.Prepare, sender: Sender, vitals: LoopMonitor) -> None:
         load = make_load(self._setup, stage, self._dataset_cache.open)
         if self._spool:
             self._spool.open()
@@ -287,7 +287,9 @@ class _Post:
             await sender.opening.finish()
             writing.cancel()
 
-    async def _oversee(self, sending: asyncio.Task[None], sender: Sender, vitals: Vitals) -> None:
+    async def _supervise(
+        self, sending: asyncio.Task[None], sender: Sender, vitals: LoopMonitor
+    ) -> None:
         error: Exception | None = None
         with contextlib.closing(sender.pool):
             while not (await asyncio.wait([sending], timeout=_PULSE_S))[0]:

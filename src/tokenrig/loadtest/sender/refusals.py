@@ -8,7 +8,7 @@ from collections.abc import Callable
 from tokenrig.loadtest.exchange import Exchange
 from tokenrig.loadtest.recording.reply_reader import Failed, Reply, refusal
 from tokenrig.loadtest.rows import Endpoint
-from tokenrig.loadtest.sender.messages import Accepted, Doubt
+from tokenrig.loadtest.sender.messages import Accepted, LastingRefusal
 from tokenrig.protocol.retry_after import parse_retry_after
 
 # Without a pause, a timed level would spin if the server is down, or sends a 429 with no
@@ -40,13 +40,17 @@ def pause_after(exchange: Exchange) -> float:
 class RefusalCheck:
     """Distinguishes a wrong URL, key or model from an overloaded server.
 
-    It sends a `Doubt` if requests are refused for a lasting reason before any was accepted.
+    It sends a `LastingRefusal` if requests are refused for good before any was accepted.
     Refusals come faster than answers, so it first waits for the requests still in flight. The
     runner decides whether to stop, since another sender's request may have been accepted.
     """
 
     def __init__(
-        self, tell: Callable[[Accepted | Doubt], None], *, passed: bool, endpoint: Endpoint = "chat"
+        self,
+        tell: Callable[[Accepted | LastingRefusal], None],
+        *,
+        passed: bool,
+        endpoint: Endpoint = "chat",
     ) -> None:
         self._endpoint = endpoint
         self._tell = tell
@@ -86,7 +90,7 @@ class RefusalCheck:
             self._suspect = failure
         if self._suspect is not None and not (self._awaited or self._doubted):
             self._doubted = True
-            self._tell(Doubt(self._suspect))
+            self._tell(LastingRefusal(self._suspect))
 
 
 def _weight(failure: Failed, status: int | None) -> int:

@@ -12,7 +12,7 @@ from tokenrig.loadtest.exchange import MS, Exchange, Fault, Sent
 from tokenrig.loadtest.sender.connection import Connection
 from tokenrig.loadtest.sender.dialer import Pool
 from tokenrig.loadtest.sender.first_refusals import FirstRequests
-from tokenrig.loadtest.sender.messages import Echo, Pending, Prepare, Pulse, Setup
+from tokenrig.loadtest.sender.messages import Echo, Pending, Prepare, SenderProgress, Setup
 from tokenrig.loadtest.sender.refusals import RefusalCheck
 from tokenrig.loadtest.sender.token_budget import TokenBudget
 from tokenrig.loadtest.workload.conversation import Conversation
@@ -95,9 +95,9 @@ class Sender:
         self._numbers = stage.share.numbers()
         self._in_flight: dict[int, tuple[int, Connection]] = {}
 
-    def pulse(self) -> Pulse:
+    def pulse(self) -> SenderProgress:
         waiting = pending(self._in_flight) if self._stage.tell_pending else []
-        return Pulse(self.started, len(self._in_flight), waiting)
+        return SenderProgress(self.started, len(self._in_flight), waiting)
 
     async def send(self, talk: Conversation, user: int, due: int | None = None) -> Exchange | None:
         """Returns None if the token budget is used up. `due` is an open loop's scheduled time."""

@@ -17,7 +17,7 @@ from tokenrig.loadtest.workload.synthetic import DEFAULT_INPUT_TOKENS, Synthetic
 _PREPARED_BYTES = 32 * 2**20
 
 
-class Script:
+class RowSource:
     def __init__(
         self,
         settings: Settings,
@@ -103,10 +103,10 @@ class Conversation:
         return True
 
 
-class Supply:
+class ConversationQueue:
     """A queue of conversations. Those not prepared in advance are built when they are taken."""
 
-    def __init__(self, script: Script, bodies: Bodies, indexes: Iterator[int]) -> None:
+    def __init__(self, script: RowSource, bodies: Bodies, indexes: Iterator[int]) -> None:
         self._coming = (Conversation(index, script.row(index), bodies) for index in indexes)
         self._ready: deque[Conversation] = deque()
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from tokenrig.loadtest.datasets.findings import Flaw, shown
+from tokenrig.loadtest.datasets.findings import DatasetError, shown
 from tokenrig.loadtest.rows import Endpoint
 
 Fields = dict[str, Any]
@@ -20,8 +20,8 @@ _INLINE = re.compile(r"data:([^;,]+)[^,]*;base64,")
 _CHOICES = {"auto": "auto", "required": "any", "none": "none"}
 
 
-def no_place(what: str) -> Flaw:
-    return Flaw(
+def no_place(what: str) -> DatasetError:
+    return DatasetError(
         f"the row has {what}, which this endpoint has no place for. "
         "Remove it, or use --endpoint chat."
     )
@@ -70,7 +70,7 @@ def calls(message: Fields) -> Iterator[tuple[str, str, str]]:
             case {"id": str(key), "function": {"name": str(name), "arguments": str(arguments)}}:
                 yield key, name, arguments
             case _:
-                raise Flaw(
+                raise DatasetError(
                     f"a tool call is {shown(call)}. Give it an id, and a function with a name "
                     "and its arguments as text."
                 )
@@ -78,7 +78,7 @@ def calls(message: Fields) -> Iterator[tuple[str, str, str]]:
 
 def answered_call(message: Fields) -> str:
     if not isinstance(key := message.get("tool_call_id"), str):
-        raise Flaw("a tool's message has no 'tool_call_id'. Give it that of its call.")
+        raise DatasetError("a tool's message has no 'tool_call_id'. Give it that of its call.")
     return key
 
 
@@ -176,7 +176,9 @@ def _input(arguments: str) -> Fields:
     try:
         return msgspec.json.decode(arguments or "{}", type=Fields)
     except (ValueError, RecursionError):
-        raise Flaw(f"a call's arguments are {shown(arguments)}. Make them a JSON object.") from None
+        raise DatasetError(
+            f"a call's arguments are {shown(arguments)}. Make them a JSON object."
+        ) from None
 
 
 def _tool(function: Fields) -> Fields:
@@ -246,7 +248,8 @@ def _part(part: str | Fields) -> Fields:
     return {"type": "input_image", "image_url": part["url"], "detail": part.get("detail", "auto")}
 
 
-# Each function takes messages and a row's fields, and raises `Flaw` for what it can't translate.
+# Each function takes messages and a row's fields, and raises `DatasetError` for what it can't
+# translate.
 TRANSLATIONS: dict[Endpoint, Callable[[list[Fields], Fields], Fields]] = {
     "responses": as_response,
     "messages": as_message,

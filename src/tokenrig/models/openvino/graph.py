@@ -158,7 +158,7 @@ class Decoder:
             normed = self._norm(hidden, f"{at}.input_layernorm")
             hidden = ops.add(hidden, self._attention(normed, f"{at}.self_attn", layer))
             normed = self._norm(hidden, f"{at}.post_attention_layernorm")
-            gate, up = self._side_by_side(normed, f"{at}.mlp.gate_proj", f"{at}.mlp.up_proj")
+            gate, up = self._fused_linear(normed, f"{at}.mlp.gate_proj", f"{at}.mlp.up_proj")
             wide = ops.multiply(ops.swish(gate), up)
             hidden = ops.add(hidden, self._linear(wide, f"{at}.mlp.down_proj"))
         if "lm_head.weight" in constants:
@@ -170,7 +170,7 @@ class Decoder:
 
     def _attention(self, hidden: Node, at: str, layer: int) -> Node:
         size, heads = self._shape.head_size, self._config.num_attention_heads
-        projected = self._side_by_side(hidden, *(f"{at}.{name}_proj" for name in "qkv"))
+        projected = self._fused_linear(hidden, *(f"{at}.{name}_proj" for name in "qkv"))
 
         def split(name: str, count: int) -> Node:
             part = ops.reshape(projected["qkv".index(name)], [0, 0, count, size], True)
@@ -179,8 +179,8 @@ class Decoder:
             return ops.transpose(part, _HEADS_FIRST)
 
         query = self._rotated(split("q", heads))
-        key = self._remembered(self._rotated(split("k", self._shape.kv_heads)), f"{layer}.key")
-        value = self._remembered(split("v", self._shape.kv_heads), f"{layer}.value")
+        key = self._with_kv_cache(self._rotated(split("k", self._shape.kv_heads)), f"{layer}.key")
+        value = self._with_kv_cache(split("v", self._shape.kv_heads), f"{layer}.value")
         # Paged attention ignores the mask and is causal by itself. The graph always runs with paged
         # attention.
         mask = ops.unsqueeze(ops.convert(self._mask, np.float32), [1, 2])
@@ -188,7 +188,7 @@ class Decoder:
         joined = ops.reshape(ops.transpose(mixed, _HEADS_FIRST), [0, 0, heads * size], True)
         return self._linear(joined, f"{at}.o_proj")
 
-    def _remembered(self, new: Node, name: str) -> Node:
+    def _with_kv_cache(self, new: Node, name: str) -> Node:
         """All keys or values so far, with each head repeated for the queries that share it."""
         size, kept = self._shape.head_size, self._shape.kv_heads
         info = ov.op.util.VariableInfo()
@@ -228,7 +228,7 @@ class Decoder:
         gain = self._constants.vector(f"{name}.weight").reshape(*[1] * (rank - 1), -1)
         return ops.multiply(ops.constant(gain), normed)
 
-    def _side_by_side(self, hidden: Node, *names: str) -> list[Node]:
+    def _fused_linear(self, hidden: Node, *names: str) -> list[Node]:
         widths = [self._constants.rows(f"{name}.weight") for name in names]
         return list(ops.variadic_split(self._linear(hidden, *names), -1, widths).outputs())
 

@@ -15,7 +15,7 @@ import sys
 PIECE_BYTES = 90 * 2**10
 
 
-class Host:
+class ChildActor:
     def start(self, entry: str, environment: str, version: str) -> tuple[str, str | None]:
         """Starts the child. Returns the node's id, and the reason if the start failed."""
         import ray

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Mapping
 
 from tokenrig.core.errors import Failure, Unavailable
-from tokenrig.process.affinity import keep_off
+from tokenrig.process.affinity import exclude_core
 from tokenrig.process.channel import Channel, FrameReader, frame
 from tokenrig.process.ray import messages
 from tokenrig.process.ray_placement import AUTO, Node, Placement, check_address
@@ -20,12 +20,12 @@ _NEEDED = re.compile(r"(PATH|HOME|LANG|TMPDIR|TZ)$|PYTHON|(LC|LD|DYLD)_")
 
 
 @dataclasses.dataclass
-class Member:
+class RemoteChild:
     """A child process on a Ray node. The parent uses `connection`, and must close it."""
 
     number: int
     connection: socket.socket
-    vitals: messages.Vitals
+    vitals: messages.ResourceUsage
     node: Node | None = None
     refusal: Failure | None = None
     ending: str | None = None
@@ -41,12 +41,12 @@ class Bridge:
         if address == AUTO:
             address = os.environ.get("RAY_ADDRESS") or AUTO
         check_address(address)
-        self._members: list[Member] = []
+        self._members: list[RemoteChild] = []
         self._nodes: list[Node] | None = None
         self._refusal: Failure | None = None
         self._changed = threading.Condition()
         self._process, self._socket = spawn(_ENTRY, _environment(os.environ), own_session=True)
-        keep_off(None, self.pid)
+        exclude_core(None, self.pid)
         self._tell(address)
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
@@ -62,18 +62,20 @@ class Bridge:
             raise self._refusal.to_error()
         return self._nodes or []
 
-    def start(self, entry: str, environment: Filter, placement: Placement) -> Member:
+    def start(self, entry: str, environment: Filter, placement: Placement) -> RemoteChild:
         """Starts a child. `environment` runs on the node, so it must be a module-level function."""
         ours, theirs = socket.socketpair()
         with self._changed:
-            member = Member(len(self._members), ours, messages.Vitals(len(self._members)))
+            member = RemoteChild(
+                len(self._members), ours, messages.ResourceUsage(len(self._members))
+            )
             self._members.append(member)
         name = f"{environment.__module__}:{environment.__qualname__}"
         with theirs:
             self._tell(messages.Start(member.number, entry, name, placement), theirs.fileno())
         return member
 
-    def started(self, member: Member) -> Node:
+    def started(self, member: RemoteChild) -> Node:
         """Waits until the child runs, and returns its node. Raises if it can't be started."""
         self._wait(lambda: member.node or member.refusal or self._refusal)
         if member.node:
@@ -82,7 +84,7 @@ class Bridge:
         assert refusal is not None
         raise refusal.to_error()
 
-    def ended(self, member: Member, patience_s: float | None = None) -> str:
+    def ended(self, member: RemoteChild, patience_s: float | None = None) -> str:
         """Waits for the child to end, and returns a phrase such as "exited with code 1"."""
         self._wait(lambda: member.ending or member.refusal or self._refusal, patience_s)
         if member.ending:
@@ -91,7 +93,7 @@ class Bridge:
         cause = refusal.message.rstrip(".") if refusal else "It does not answer"
         return f"{'was cut off' if member.node else 'could not start'}. {cause}"
 
-    def terminate(self, member: Member) -> None:
+    def terminate(self, member: RemoteChild) -> None:
         self._tell(messages.Terminate(member.number))
 
     def kill(self) -> None:
@@ -132,7 +134,7 @@ class Bridge:
                     self._nodes = report.nodes
                 case messages.Started():
                     self._members[report.member].node = report.node
-                case messages.Vitals():
+                case messages.ResourceUsage():
                     self._members[report.member].vitals = report
                 case messages.Ended():
                     self._members[report.member].ending = report.how

@@ -59,12 +59,12 @@ class Relay:
         try:
             node = self._start(kind, order)
             self._channel.send(messages.Started(self._member, node))
-            for work in (self._carry_out, self._report_vitals):
+            for work in (self._relay_to_child, self._report_vitals):
                 threading.Thread(target=work, daemon=True).start()
-            self._channel.send(messages.Ended(self._member, self._carry_back(node)))
+            self._channel.send(messages.Ended(self._member, self._relay_to_parent(node)))
         except Exception as error:
             if not isinstance(error, Unavailable):
-                error = Unavailable(f"Ray could not start a process: {_gist(error)}")
+                error = Unavailable(f"Ray could not start a process: {_last_line(error)}")
             self._channel.send(messages.Refused(self._member, Failure.of(error)))
         finally:
             with contextlib.suppress(OSError):
@@ -100,7 +100,7 @@ class Relay:
             raise Unavailable(f"Ray's {node} {fault}")
         return node
 
-    def _carry_back(self, node: Node) -> str:
+    def _relay_to_parent(self, node: Node) -> str:
         try:
             while data := ray.get(self._actor.read.remote()):
                 with contextlib.suppress(ConnectionError):
@@ -109,7 +109,7 @@ class Relay:
         except RayError:
             return f"was lost with Ray's {node}, or with its actor there"
 
-    def _carry_out(self) -> None:
+    def _relay_to_child(self) -> None:
         with contextlib.suppress(RayError, OSError):
             while data := self._connection.recv(PIECE_BYTES):
                 ray.get(self._actor.write.remote(data))
@@ -119,7 +119,7 @@ class Relay:
         with contextlib.suppress(RayError, OSError):
             while True:
                 resident_bytes, effort = ray.get(self._actor.vitals.remote())
-                self._channel.send(messages.Vitals(self._member, resident_bytes, effort))
+                self._channel.send(messages.ResourceUsage(self._member, resident_bytes, effort))
                 time.sleep(_VITALS_S)
 
 
@@ -137,7 +137,7 @@ def _needs(of: Placement | Node) -> str:
     return f"{of.cpus:g} CPU{'s' * (of.cpus != 1)} and {of.gpus:g} GPU{'s' * (of.gpus != 1)}"
 
 
-def _gist(error: Exception) -> str:
+def _last_line(error: Exception) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[-1][:300]
 
 
@@ -156,7 +156,7 @@ def run(channel: Channel) -> None:
         return
     ray.cloudpickle.register_pickle_by_value(actor_module)
     # A thread each to read, to write, to ask for vitals and to terminate.
-    actor = ray.remote(max_concurrency=4, enable_task_events=False)(actor_module.Host)
+    actor = ray.remote(max_concurrency=4, enable_task_events=False)(actor_module.ChildActor)
     channel.send(messages.Joined(living_nodes()))
 
     reader = FrameReader[messages.Order](messages.Order)

@@ -33,7 +33,7 @@ class Started(_Message, frozen=True):
     node: Node
 
 
-class Vitals(_Message, frozen=True):
+class ResourceUsage(_Message, frozen=True):
     member: int
     resident_bytes: int = 0
     effort: float | None = None
@@ -52,4 +52,4 @@ class Refused(_Message, frozen=True):
 
 
 Order = Start | Terminate
-Report = Joined | Started | Vitals | Ended | Refused
+Report = Joined | Started | ResourceUsage | Ended | Refused
