@@ -228,9 +228,9 @@ class Search(Run):
             return None
         return "--max-total-tokens ended the search early. Raise it, or give a shorter --duration."
 
-    def _last_words(self) -> Iterator[str]:
+    def _final_warnings(self) -> Iterator[str]:
         yield from doubts(self._capacity, self._settings, self._result.levels)
-        yield from super()._last_words()
+        yield from super()._final_warnings()
 
 
 def _left_work_behind(level: Level) -> bool:
